@@ -1,0 +1,2 @@
+add_library(sluice_conversation INTERFACE)
+target_link_libraries(sluice_conversation INTERFACE sluice_options)

@@ -1,0 +1,35 @@
+// All that changes from one step of a model to the next.
+#pragma once
+
+#include <cstdint>
+#include <span>
+#include <vector>
+
+namespace sluice {
+
+using Token = int32_t;
+using PageId = int32_t;
+using StateSlot = int32_t;
+
+// Positions in one page of the KV cache. Page `i` of a sequence holds positions from `i * kPageTokens`.
+inline constexpr int kPageTokens = 32;
+
+// A run of consecutive tokens of one sequence.
+struct BatchSequence {
+  int first_row = 0;  // index into Batch::tokens
+  int rows = 0;
+  int position = 0;  // of the first row; all earlier positions are in the cache already
+  // One table for each CacheLayout::groups entry, covering positions [0, position + rows). In a windowed
+  // group, entries wholly before the first row's window are never read.
+  std::vector<std::span<const PageId>> page_tables;
+  // Recurrent state, updated in place. A run at position 0 starts from zeros, whatever the slot holds.
+  StateSlot state_slot = 0;
+};
+
+struct Batch {
+  std::vector<Token> tokens;
+  std::vector<BatchSequence> sequences;  // in row order, covering every row
+  std::vector<int> logit_rows;           // ascending; may be empty
+};
+
+}  // namespace sluice
