@@ -2,40 +2,34 @@
 #pragma once
 
 #include <cstdint>
+#include <future>
 #include <memory>
 
+#include "engine/options.h"
 #include "engine/request.h"
+#include "engine/stats.h"
 #include "graph/program.h"
 
 namespace sluice::engine {
-
-// In vLLM's words where it has them.
-struct Options {
-  int max_model_len = 0;
-  int max_num_seqs = 256;
-  int max_num_batched_tokens = 512;
-  bool enable_prefix_caching = true;
-};
-
-struct Stats {
-  int running = 0;
-  int waiting = 0;
-  double cache_usage = 0;  // 0 to 1, held by running sequences
-  uint64_t prefix_cache_queries = 0;
-  uint64_t prefix_cache_hits = 0;
-  uint64_t preemptions = 0;
-  uint64_t steps = 0;
-  double seconds_stalled = 0;  // since the last step ended, while there is work to do
-};
 
 // The limits to compile a Program with, so that its cache takes at most `cache_bytes`. Throws
 // std::runtime_error, naming the remedy, when one sequence of `max_model_len` would not fit.
 Limits plan_limits(const CacheLayout& layout, const Options& options, size_t cache_bytes);
 
+// How many tokens the cache holds, counted over sequences of `max_model_len`.
+int64_t cache_tokens(const CacheLayout& layout, const Limits& limits);
+
+enum class PauseMode {
+  kAbort,  // every open request finishes as cancelled
+  kWait,   // running requests finish first
+  kKeep,   // running requests freeze where they are
+};
+
 // Every method may be called from any thread, and returns without waiting for a step.
 class Engine {
  public:
-  Engine(std::unique_ptr<Program> program, const Options& options);
+  // `draft` is the draft model of Options::speculation, compiled with limits of its own.
+  Engine(std::unique_ptr<Program> program, const Options& options, std::unique_ptr<Program> draft = nullptr);
   // Finishes open requests as cancelled.
   ~Engine();
 
@@ -44,6 +38,13 @@ class Engine {
   // Both ignore a request that has finished.
   void cancel(RequestId id);
   void resume(RequestId id);
+
+  // No request starts or advances while paused; new ones wait. `mode` says what becomes of running ones.
+  // The future is ready once nothing runs any more.
+  std::future<void> pause(PauseMode mode);
+  void unpause();
+  // Forgets every prefix, on disk too, that no running request holds.
+  std::future<void> reset_prefix_cache();
 
   Stats stats() const;
 

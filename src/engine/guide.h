@@ -15,7 +15,8 @@ class Guide {
   virtual ~Guide() = default;
 
   // Fills `allowed` (bit `t % 32` of word `t / 32` for token `t`, over the model's vocabulary) and returns
-  // true, or returns false to leave this step unconstrained.
+  // true, or returns false to leave this step unconstrained. A mask of exactly one token forces it: the
+  // engine accepts it without running the model, and computes a run of such tokens in one step.
   virtual bool mask(std::span<uint32_t> allowed) = 0;
 
   // Sees every sampled token, a final stop token too.

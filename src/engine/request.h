@@ -54,6 +54,8 @@ class Listener {
  public:
   virtual ~Listener() = default;
 
+  // Once, when the request leaves the queue.
+  virtual void on_start() {}
   // Once, when the prompt is computed. `logprobs` has an entry for each prompt token after the first, if
   // asked.
   virtual void on_prompt(int cached_tokens, std::vector<PositionLogprobs> logprobs) = 0;

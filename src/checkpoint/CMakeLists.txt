@@ -1,0 +1,4 @@
+find_package(Boost 1.81 REQUIRED COMPONENTS json)
+find_package(CURL REQUIRED)
+find_package(OpenSSL REQUIRED)
+sluice_layer(checkpoint USES sluice_graph PRIVATE Boost::json CURL::libcurl OpenSSL::Crypto)

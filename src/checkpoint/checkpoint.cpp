@@ -1,0 +1,98 @@
+#include "checkpoint/checkpoint.h"
+
+#include <algorithm>
+#include <stdexcept>
+#include <vector>
+
+#include "checkpoint/mapped_file.h"
+#include "checkpoint/safetensors.h"
+
+namespace sluice::checkpoint {
+namespace {
+
+namespace fs = std::filesystem;
+
+std::vector<fs::path> files_with_extension(const fs::path& folder, std::string_view extension) {
+  std::vector<fs::path> files;
+  for (const fs::directory_entry& entry : fs::directory_iterator(folder)) {
+    // Copies from macOS carry a "._NAME" of metadata beside each file.
+    if (entry.path().filename().string().starts_with("._")) continue;
+    std::string found = entry.path().extension();
+    std::ranges::transform(found, found.begin(), [](unsigned char c) { return std::tolower(c); });
+    if (found == extension) files.push_back(entry.path());
+  }
+  std::ranges::sort(files);
+  return files;
+}
+
+[[noreturn]] void throw_no_weights(const fs::path& folder) {
+  for (const std::string_view extension : {".bin", ".pt", ".pth", ".ckpt"}) {
+    if (files_with_extension(folder, extension).empty()) continue;
+    throw std::runtime_error(folder.string() + " has only pickled weights (*" + std::string(extension) +
+                             "), which can run code when loaded; convert them to safetensors, for example "
+                             "with save_pretrained in transformers");
+  }
+  throw std::runtime_error(folder.string() +
+                           " has no *.safetensors file; give the folder that holds the model's weights");
+}
+
+std::vector<fs::path> weight_files(const fs::path& folder) {
+  if (!fs::is_directory(folder)) {
+    throw std::runtime_error(folder.string() + " is not a folder; give the folder that holds config.json");
+  }
+  // In the order that transformers looks.
+  if (fs::exists(folder / kSingleWeightsFile)) return {folder / kSingleWeightsFile};
+  std::vector<fs::path> files;
+  if (fs::exists(folder / kShardIndexFile)) {
+    for (const std::string& name : read_shard_names(folder / kShardIndexFile)) {
+      files.push_back(folder / name);
+      if (fs::exists(files.back())) continue;
+      throw std::runtime_error(files.back().string() + " is missing, though " + std::string(kShardIndexFile) +
+                               " lists it; download the rest of the model");
+    }
+    return files;
+  }
+  files = files_with_extension(folder, ".safetensors");
+  if (files.empty()) throw_no_weights(folder);
+  return files;
+}
+
+}  // namespace
+
+std::optional<std::string> read_text(const fs::path& file) {
+  std::error_code error;
+  if (!fs::exists(file, error) && !error) return std::nullopt;
+  const MappedFile mapping(file);
+  std::string_view text(reinterpret_cast<const char*>(mapping.bytes().data()), mapping.bytes().size());
+  if (text.starts_with("\xFF\xFE") || text.starts_with("\xFE\xFF")) {
+    throw std::runtime_error(file.string() + " is saved as UTF-16; save it as UTF-8");
+  }
+  if (text.starts_with("version https://git-lfs")) {
+    throw std::runtime_error(file.string() + " is a Git LFS pointer; run `git lfs pull` in its folder");
+  }
+  if (text.starts_with("\xEF\xBB\xBF")) text.remove_prefix(3);
+  return std::string(text);
+}
+
+Tensors open_weights(const fs::path& folder) {
+  Tensors tensors;
+  for (const fs::path& file : weight_files(folder)) {
+    Tensors shard = open_safetensors(file);
+    tensors.merge(shard);  // leaves behind the names that were already there
+    if (shard.empty()) continue;
+    throw std::runtime_error(file.string() + " repeats the tensor " + shard.begin()->first +
+                             " of another file; keep one copy of the weights in the folder");
+  }
+  return tensors;
+}
+
+std::string fingerprint(const fs::path& folder) {
+  std::string text = read_text(folder / "config.json").value_or("");
+  for (const fs::path& file : weight_files(folder)) {
+    text += "\n" + fs::canonical(file).string() + " " + std::to_string(fs::file_size(file)) + " " +
+            std::to_string(fs::last_write_time(file).time_since_epoch().count());
+  }
+  return text;
+}
+
+}  // namespace sluice::checkpoint

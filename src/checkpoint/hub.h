@@ -1,0 +1,54 @@
+// Turns what the user typed as MODEL into a folder, downloading from the Hugging Face hub when needed.
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <functional>
+#include <stdexcept>
+#include <string>
+#include <vector>
+
+namespace sluice::checkpoint {
+
+// The model cannot be had: the hub refused it, does not know it, or is out of reach with no copy cached.
+class ModelUnavailable : public std::runtime_error {
+ public:
+  using std::runtime_error::runtime_error;
+};
+
+struct DownloadProgress {
+  std::string file;
+  uint64_t done = 0;
+  uint64_t total = 0;  // a file's last report has done == total
+};
+using ProgressHandler = std::function<void(const DownloadProgress&)>;
+
+// Writes to standard error: one line redrawn on a terminal, or a line now and then in a log.
+ProgressHandler print_progress();
+
+struct HubOptions {
+  std::string endpoint = "https://huggingface.co";
+  std::filesystem::path cache;  // vLLM's --download-dir
+  std::string token;            // vLLM's --hf-token
+  bool offline = false;
+  std::string revision = "main";  // a branch, tag or commit
+  bool weights = true;            // false fetches the settings and tokenizer alone
+  ProgressHandler on_progress;    // may be empty
+
+  // Reads the variables and the token file that huggingface_hub reads, and prints progress.
+  static HubOptions from_environment();
+};
+
+// `model` is a folder, which is returned as it is, or a hub id. Throws ModelUnavailable, or
+// std::runtime_error for other faults, with one line that names the cause and the remedy.
+std::filesystem::path locate_model(const std::string& model, const HubOptions& options);
+
+// Given the path of every file in a repository, returns those that are wanted. It may throw.
+using FileChooser = std::function<std::vector<std::string>(const std::vector<std::string>& listed)>;
+
+// Downloads the chosen files of a hub repository and returns the folder that they are in. Offline, the
+// chooser sees only the files that are cached. Throws as locate_model does.
+std::filesystem::path fetch_files(const std::string& repository, const FileChooser& choose,
+                                  const HubOptions& options);
+
+}  // namespace sluice::checkpoint

@@ -1,0 +1,46 @@
+#include "checkpoint/mapped_file.h"
+
+#include <fcntl.h>
+#include <sys/mman.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <cerrno>
+#include <stdexcept>
+#include <system_error>
+
+namespace sluice::checkpoint {
+
+MappedFile::MappedFile(const std::filesystem::path& file) {
+  const int descriptor = ::open(file.c_str(), O_RDONLY | O_CLOEXEC);
+  struct stat status{};
+  int error = descriptor < 0 || ::fstat(descriptor, &status) != 0 ? errno : 0;
+  if (error == 0 && status.st_size > 0) {
+    size_ = static_cast<size_t>(status.st_size);
+    void* mapping = ::mmap(nullptr, size_, PROT_READ, MAP_PRIVATE, descriptor, 0);
+    if (mapping == MAP_FAILED) error = errno;
+    data_ = static_cast<std::byte*>(mapping);
+  }
+  if (descriptor >= 0) ::close(descriptor);
+  if (error != 0) {
+    throw std::runtime_error("cannot read " + file.string() + ": " + std::generic_category().message(error) +
+                             "; check that it is a file you may read");
+  }
+}
+
+MappedFile::~MappedFile() {
+  if (data_ != nullptr) ::munmap(data_, size_);
+}
+
+void MappedFile::release(const std::byte* data, size_t bytes) const {
+  if (bytes == 0 || data < data_ || data >= data_ + size_) return;
+  // Rounding outward is safe: a dropped page of a read-only mapping is read again when touched.
+  const auto page = static_cast<size_t>(::sysconf(_SC_PAGESIZE));
+  const auto offset = static_cast<size_t>(data - data_);
+  const size_t begin = offset / page * page;
+  const size_t end = offset + std::min(bytes, size_ - offset);
+  ::madvise(data_ + begin, end - begin, MADV_DONTNEED);
+}
+
+}  // namespace sluice::checkpoint

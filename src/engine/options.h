@@ -1,0 +1,37 @@
+// The engine's settings, in vLLM's words where it has them.
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <functional>
+#include <string>
+
+namespace sluice::engine {
+
+// Drafts come from the draft model if the engine was given one, and else from n-gram lookup.
+struct SpeculationOptions {
+  int num_speculative_tokens = 0;  // the most drafted in one step; 0 turns speculation off
+  int prompt_lookup_min = 2;
+  int prompt_lookup_max = 5;
+};
+
+struct DiskCacheOptions {
+  std::filesystem::path directory;  // empty keeps nothing on disk
+  uint64_t max_bytes = uint64_t{16} << 30;
+  // Anything that decides the cache's bits: weights, quantization, number types, build and instruction set.
+  std::string fingerprint;
+  std::function<void(const std::string&)> warn;  // hears of a failed write, on any thread; may be empty
+};
+
+struct Options {
+  int max_model_len = 0;
+  int max_num_seqs = 256;
+  int max_num_batched_tokens = 512;
+  bool enable_prefix_caching = true;
+  // How long a step should take while some sequence is decoding. Prefill is cut to fit.
+  double max_pause_seconds = 0.35;
+  SpeculationOptions speculation;
+  DiskCacheOptions disk_cache;
+};
+
+}  // namespace sluice::engine

@@ -1,0 +1,29 @@
+// What the engine reports about itself. Counters run from its start.
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+namespace sluice::engine {
+
+struct SpeculationStats {
+  uint64_t drafts = 0;
+  uint64_t draft_tokens = 0;
+  uint64_t accepted_tokens = 0;
+  std::vector<uint64_t> accepted_per_position;  // one for each of num_speculative_tokens
+};
+
+struct Stats {
+  int running = 0;
+  int waiting = 0;
+  bool paused = false;
+  double cache_usage = 0;             // 0 to 1, held by running sequences
+  uint64_t prefix_cache_queries = 0;  // in tokens
+  uint64_t prefix_cache_hits = 0;
+  uint64_t preemptions = 0;
+  uint64_t steps = 0;
+  double seconds_stalled = 0;  // since the last step ended, while there is work to do
+  SpeculationStats speculation;
+};
+
+}  // namespace sluice::engine
