@@ -1,0 +1,46 @@
+// One reply in the making: decides what may come next, and turns the tokens into Events.
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "conversation/conversation.h"
+#include "conversation/event.h"
+#include "engine/guide.h"
+#include "text/tokenizer.h"
+
+namespace sluice::chat {
+
+using text::Token;
+
+struct ReplyOptions {
+  int max_tokens = 0;  // as given to the engine, so that reasoning can leave room for an answer
+  int min_tokens = 0;
+  std::vector<std::string> stop;  // they apply to the answer's text, not to reasoning or calls
+  std::vector<Token> stop_token_ids;
+  bool ignore_eos = false;
+  bool include_stop_str_in_output = false;
+  bool skip_special_tokens = true;
+  OutputFormat format;
+  RepetitionDetection repetition;
+};
+
+// `accept` answers kStop at a stop token, a stop string or a detected repetition. One thread at a time.
+class Reply : public Guide {
+ public:
+  // Moves out the events of the tokens accepted so far.
+  virtual std::vector<Event> take_events() = 0;
+
+  // Call once, when the sequence has ended with kStop, kLength, kCancelled or kFailed. The next
+  // `take_events` then ends in Finished, whose reason may be a finer one: kToolCalls or kRepetition.
+  virtual void finish(FinishReason reason, std::string error = {}) = 0;
+
+  // All that was generated, with every marker and the stop token.
+  virtual const std::string& raw() const = 0;
+
+  // The text that must come next, if any: a marker that the server inserts or that opens a required call.
+  virtual std::string forced_text() = 0;
+};
+
+}  // namespace sluice::chat

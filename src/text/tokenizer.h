@@ -1,0 +1,61 @@
+// A Hugging Face tokenizer. Immutable once built, so any thread may use it.
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+struct SluiceTokenizer;
+
+namespace sluice::text {
+
+using Token = int32_t;
+
+// A token that is matched in the text before the rest is split.
+struct AddedToken {
+  Token id = 0;
+  std::string text;
+  bool special = false;
+  bool strips_space = false;  // it swallows the white space beside it
+};
+
+class Tokenizer {
+ public:
+  // Takes the text of a tokenizer.json. Throws std::runtime_error with the cause.
+  explicit Tokenizer(std::string_view json);
+
+  // `add_special_tokens` adds what the tokenizer puts around a whole text, such as a first <bos>.
+  std::vector<Token> encode(std::string_view text, bool add_special_tokens) const;
+  // Like `encode`, but the spelling of an added token that begins at one of the ascending byte offsets in
+  // `literal` stays ordinary text. `continues` says that `text` follows an added token.
+  std::vector<Token> encode_with_literals(std::string_view text, std::span<const size_t> literal,
+                                          bool continues) const;
+  // Ids outside the vocabulary decode to nothing, and broken UTF-8 to U+FFFD.
+  std::string decode(std::span<const Token> tokens, bool skip_special_tokens) const;
+
+  // One more than the highest id. A model's own vocabulary may be padded beyond it.
+  int size() const { return static_cast<int>(offsets_.size()) - 1; }
+  // What the token adds to a text, which may be part of a character. Empty outside the vocabulary.
+  std::string_view bytes(Token token) const;
+  // The token as the vocabulary spells it, such as "Ġthe".
+  std::string piece(Token token) const;
+  std::optional<Token> find(std::string_view piece) const;
+  bool is_special(Token token) const;
+  std::span<const AddedToken> added_tokens() const { return added_; }
+  // Whether decoding drops the space that begins a text, as SentencePiece does.
+  bool drops_first_space() const { return drops_first_space_; }
+
+ private:
+  std::shared_ptr<SluiceTokenizer> handle_;
+  std::string bytes_;
+  std::vector<uint32_t> offsets_;  // into bytes_, for each token and one more
+  std::vector<bool> special_;
+  std::vector<AddedToken> added_;
+  bool drops_first_space_ = false;
+};
+
+}  // namespace sluice::text

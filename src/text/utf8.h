@@ -1,0 +1,24 @@
+// Keeping text whole where bytes arrive in arbitrary pieces.
+#pragma once
+
+#include <string>
+#include <string_view>
+
+namespace sluice::text {
+
+// Passes on whole characters only. Bytes that can never be one become U+FFFD.
+class Utf8Stream {
+ public:
+  void push(std::string_view bytes, std::string& out);
+  // Ends the stream: the start of a character that is still held becomes U+FFFD.
+  void flush(std::string& out);
+
+ private:
+  std::string held_;
+};
+
+std::string to_valid_utf8(std::string_view bytes);
+
+void append_code_point(char32_t code_point, std::string& out);
+
+}  // namespace sluice::text
