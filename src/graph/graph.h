@@ -1,0 +1,40 @@
+// A model's forward pass, recorded once at load.
+#pragma once
+
+#include <vector>
+
+#include "graph/ops.h"
+
+namespace sluice {
+
+// The result of a node.
+struct Value {
+  int node = -1;
+  int width = 0;
+};
+
+struct Node {
+  Op op;
+  std::vector<Value> inputs;
+  int width = 0;
+};
+
+// Nodes run in the order they were added, and the last one gives the logits. A model need not pick out the
+// rows that want logits: a backend computes for those alone whatever feeds no cache. Projections of one value
+// that are added next to each other run together.
+class Graph {
+ public:
+  // Throws std::invalid_argument naming the op, what it needed and what it got.
+  Value add(Op op, std::vector<Value> inputs = {});
+  // The number by which KvWrite and Attend name it.
+  int add_cache(const KvCache& cache);
+
+  const std::vector<Node>& nodes() const { return nodes_; }
+  const std::vector<KvCache>& caches() const { return caches_; }
+
+ private:
+  std::vector<Node> nodes_;
+  std::vector<KvCache> caches_;
+};
+
+}  // namespace sluice

@@ -1,0 +1,109 @@
+// A weight matrix in any stored format. Loaders say how a format maps onto one general encoding, without
+// loss; backends pack that encoding and never learn the format's name.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <span>
+#include <vector>
+
+#include "graph/tensor.h"
+
+namespace sluice {
+
+// How the weight at column `i` of a row is computed:
+//
+//   value(code[i]) * scale[i / span] * factor[i / group] + offset[i / span] * offset_factor[i / group]
+//
+// A part that the encoding lacks drops out.
+struct Encoding {
+  enum class Codes {
+    kF32,
+    kF16,
+    kBF16,
+    kE4M3,
+    kUint4,  // value = code - zero, like the next three
+    kUint5,
+    kUint6,
+    kUint8,
+    kFp4,  // value = E2M1
+    kIq4,  // value = kIq4[code]
+  };
+  enum class Factors { kNone, kInt8, kE4M3, kE8M0 };
+
+  Codes codes = Codes::kF32;
+  int zero = 0;  // from 0 to 2^bits - 1; always 128 with kUint8
+  // Columns that share a scale: a multiple of 16, or at least the row's length. 0 with kF32, kF16 and kBF16,
+  // which have nothing but codes.
+  int span = 0;
+  bool f16_scales = false;  // every scale and offset is exactly an f16, and may be kept as one
+  Factors factors = Factors::kNone;
+  int group = 0;         // columns that share a factor: 16 or 32, dividing `span` unless that is the row
+  bool offsets = false;  // offset factors exist with these and kInt8 factors. kE4M3 codes have neither.
+
+  bool operator==(const Encoding&) const = default;
+
+  bool is_plain() const { return span == 0; }
+  size_t code_bytes() const;  // in an EncodedRow
+};
+
+// One row, unpacked. Codes narrower than a byte take a byte each.
+struct EncodedRow {
+  // Sizes the parts that the encoding has. It allocates only when a part outgrows its capacity.
+  void resize(const Encoding& encoding, int columns);
+
+  std::vector<uint8_t> codes;
+  std::vector<float> scales;
+  std::vector<uint8_t> factors;
+  std::vector<float> offsets;
+  std::vector<uint8_t> offset_factors;
+};
+
+// [rows, columns], which for a projection is [outputs, inputs]. Any thread may read it.
+class Matrix {
+ public:
+  Matrix(int rows, int columns, const Encoding& encoding);
+  virtual ~Matrix() = default;
+
+  int rows() const { return rows_; }
+  int columns() const { return columns_; }
+  const Encoding& encoding() const { return encoding_; }
+
+  // Fills `out`, which the caller has sized. Start-up time is mostly spent here.
+  virtual void read_row(int row, EncodedRow& out) const = 0;
+  // Says that these rows have been copied, so their pages need not stay resident. They remain readable.
+  virtual void release_rows(int first, int count) const = 0;
+
+ private:
+  int rows_;
+  int columns_;
+  Encoding encoding_;
+};
+
+using MatrixPtr = std::shared_ptr<const Matrix>;
+
+// The weights that a row stands for.
+void decode_row(const Encoding& encoding, const EncodedRow& row, std::span<float> out);
+
+// The rest throw std::runtime_error for a tensor that is not F32, F16 or BF16.
+
+std::vector<float> read_floats(const Tensor& tensor);
+
+// The tensor's last dimension is the columns; all the others together are the rows.
+MatrixPtr plain_matrix(const Tensor& tensor);
+
+// Slice `index` of a tensor stored as [..., columns, rows].
+MatrixPtr transposed_matrix(const Tensor& tensor, int index = 0);
+
+// Row `i` of the result is row `rows[i]` of the source.
+MatrixPtr select_rows(MatrixPtr source, std::vector<int> rows);
+MatrixPtr slice_rows(MatrixPtr source, int first, int count, int step = 1);
+
+// The source's weights as F32.
+MatrixPtr widened(MatrixPtr source);
+
+// The source's weights rounded to 8 or 4 bits, in blocks of 32.
+MatrixPtr quantized(MatrixPtr source, int bits);
+
+}  // namespace sluice

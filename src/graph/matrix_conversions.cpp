@@ -1,0 +1,98 @@
+// Matrices that encode another's weights anew, a row at a time.
+#include <algorithm>
+#include <cmath>
+#include <cstring>
+#include <utility>
+
+#include "graph/matrix.h"
+#include "graph/numbers.h"
+
+namespace sluice {
+namespace {
+
+constexpr int kBlock = 32;
+
+using Encoder = void (*)(std::span<const float> weights, EncodedRow& out);
+
+class ConvertedMatrix final : public Matrix {
+ public:
+  ConvertedMatrix(MatrixPtr source, const Encoding& encoding, Encoder encode)
+      : Matrix(source->rows(), source->columns(), encoding), source_(std::move(source)), encode_(encode) {}
+
+  void read_row(int row, EncodedRow& out) const override {
+    thread_local EncodedRow stored;
+    thread_local std::vector<float> weights;
+    stored.resize(source_->encoding(), columns());
+    weights.resize(columns());
+    source_->read_row(row, stored);
+    decode_row(source_->encoding(), stored, weights);
+    encode_(weights, out);
+  }
+
+  void release_rows(int first, int count) const override { source_->release_rows(first, count); }
+
+ private:
+  MatrixPtr source_;
+  Encoder encode_;
+};
+
+float round_to_f16(float value) { return f16_to_float(float_to_f16(value)); }
+
+std::span<const float> block_at(std::span<const float> weights, size_t block) {
+  return weights.subspan(block * kBlock, std::min<size_t>(kBlock, weights.size() - block * kBlock));
+}
+
+// The nearest of 0 to `top` to `weight / scale + shift`, for each weight.
+void round_block(std::span<const float> block, float scale, float shift, float top, uint8_t* codes) {
+  const float inverse = scale > 0 ? 1 / scale : 0;
+  for (size_t i = 0; i < block.size(); ++i) {
+    codes[i] = static_cast<uint8_t>(std::min(top, std::max(0.0F, block[i] * inverse + shift + 0.5F)));
+  }
+}
+
+void encode_f32(std::span<const float> weights, EncodedRow& out) {
+  std::memcpy(out.codes.data(), weights.data(), weights.size_bytes());
+}
+
+void encode_int8(std::span<const float> weights, EncodedRow& out) {
+  for (size_t index = 0; index < out.scales.size(); ++index) {
+    const auto block = block_at(weights, index);
+    // Magnitudes order as their bits do, and an integer maximum vectorises.
+    int32_t largest = 0;
+    for (const float weight : block) largest = std::max(largest, std::bit_cast<int32_t>(weight) & 0x7FFFFFFF);
+    out.scales[index] = round_to_f16(std::bit_cast<float>(largest) / 127);
+    round_block(block, out.scales[index], 128, 255, &out.codes[index * kBlock]);
+  }
+}
+
+void encode_int4(std::span<const float> weights, EncodedRow& out) {
+  for (size_t index = 0; index < out.scales.size(); ++index) {
+    const auto block = block_at(weights, index);
+    float low = block[0];
+    float high = block[0];
+    for (const float weight : block) {
+      low = std::min(low, weight);
+      high = std::max(high, weight);
+    }
+    // Giving up a quarter step at each end buys a finer step for the other thirty weights.
+    const float scale = out.scales[index] = round_to_f16((high - low) / 15.5F);
+    const float offset = out.offsets[index] = round_to_f16(low + scale / 4);
+    round_block(block, scale, scale > 0 ? -offset / scale : 0, 15, &out.codes[index * kBlock]);
+  }
+}
+
+}  // namespace
+
+MatrixPtr widened(MatrixPtr source) {
+  return std::make_shared<ConvertedMatrix>(std::move(source), Encoding{}, encode_f32);
+}
+
+MatrixPtr quantized(MatrixPtr source, int bits) {
+  constexpr Encoding kInt8{.codes = Encoding::Codes::kUint8, .zero = 128, .span = kBlock, .f16_scales = true};
+  constexpr Encoding kInt4{
+      .codes = Encoding::Codes::kUint4, .span = kBlock, .f16_scales = true, .offsets = true};
+  return bits == 8 ? std::make_shared<ConvertedMatrix>(std::move(source), kInt8, encode_int8)
+                   : std::make_shared<ConvertedMatrix>(std::move(source), kInt4, encode_int4);
+}
+
+}  // namespace sluice
