@@ -30,6 +30,7 @@ struct Tool {
   std::string description;
   std::string parameters;  // a JSON schema; empty when the client gave none
   bool strict = false;
+  bool deferred = false;  // callable, but defined inside a message rather than in the list of tools
 };
 
 struct ToolChoice {

@@ -40,7 +40,8 @@ struct Finished {
   std::variant<std::monostate, std::string, int32_t> stop_reason;  // the client's stop string or token
   ReasoningCut reasoning_cut = ReasoningCut::kNone;
   int reasoning_tokens = 0;
-  std::string error;  // with kFailed
+  std::string error;        // with kFailed
+  int recovered_calls = 0;  // calls read from a near miss of the dialect's form
 };
 
 using Event = std::variant<ReasoningDelta, TextDelta, CallStart, CallArguments, CallEnd, Finished>;
