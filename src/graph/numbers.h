@@ -1,6 +1,7 @@
 // Scalar conversions of the narrow float formats.
 #pragma once
 
+#include <algorithm>
 #include <array>
 #include <bit>
 #include <cstdint>
@@ -23,19 +24,29 @@ inline float f16_to_float(uint16_t bits) {
   return std::bit_cast<float>(magnitude | uint32_t{bits & 0x8000U} << 16);
 }
 
-// Rounds to nearest even. Whatever is too large becomes the largest finite value.
-inline uint16_t float_to_f16(float value) {
+// Rounds to nearest even, into a format whose exponent has this bias. Whatever is too large, or is NaN,
+// becomes `largest`.
+template <int kMantissaBits, int kBias, int kSignBit>
+uint32_t narrow_float(float value, float largest) {
+  constexpr int kDropped = 23 - kMantissaBits;
+  constexpr uint32_t kRebias = uint32_t{127 - kBias} << 23;
   const auto bits = std::bit_cast<uint32_t>(value);
-  const uint32_t sign = (bits >> 16) & 0x8000;
-  const uint32_t magnitude = bits & 0x7FFFFFFF;
-  if (magnitude >= 0x477FE000) return static_cast<uint16_t>(sign | 0x7BFF);
-  if (magnitude < 0x38800000) {
-    // Adding a half leaves the subnormal, rounded, in the low bits.
-    return static_cast<uint16_t>(sign |
-                                 (std::bit_cast<uint32_t>(std::bit_cast<float>(magnitude) + 0.5F) & 0x7FF));
+  const uint32_t sign = bits >> 31 << kSignBit;
+  const uint32_t magnitude = std::min(bits & 0x7FFFFFFF, std::bit_cast<uint32_t>(largest));
+  if (magnitude < kRebias + (1U << 23)) {
+    // Adding this leaves the subnormal, rounded, in the low bits.
+    constexpr auto kAligner = std::bit_cast<float>(kRebias + ((kDropped + 1U) << 23));
+    return sign | (std::bit_cast<uint32_t>(std::bit_cast<float>(magnitude) + kAligner) & 0xFFFF);
   }
-  return static_cast<uint16_t>(sign | (magnitude - 0x38000000 + 0xFFF + ((magnitude >> 13) & 1)) >> 13);
+  return sign |
+         (magnitude - kRebias + (1U << (kDropped - 1)) - 1 + ((magnitude >> kDropped) & 1)) >> kDropped;
 }
+
+inline uint16_t float_to_f16(float value) {
+  return static_cast<uint16_t>(narrow_float<10, 15, 15>(value, 65504));
+}
+
+inline uint8_t float_to_e4m3(float value) { return static_cast<uint8_t>(narrow_float<3, 7, 7>(value, 448)); }
 
 // The two NaN codes read as 480 and -480.
 inline float e4m3_to_float(uint8_t bits) {

@@ -1,0 +1,47 @@
+#include "backends/cpu/cache_store.h"
+
+#include <algorithm>
+
+#include "backends/cpu/kernels.h"
+
+namespace sluice::cpu {
+namespace {
+
+size_t state_floats(const Node& node) {
+  if (const auto* conv = std::get_if<op::CausalConv>(&node.op))
+    return size_t{1} * (conv->taps - 1) * node.width;
+  if (const auto* delta = std::get_if<op::GatedDelta>(&node.op)) {
+    return size_t{1} * delta->value_heads * delta->key_dim * padded_length(delta->value_dim);
+  }
+  return 0;
+}
+
+}  // namespace
+
+int padded_length(int length) { return round_up(length, kMaxLanes); }
+
+CacheStore::CacheStore(const Graph& graph, bool fp8) {
+  auto& groups = layout_.groups;
+  for (const KvCache& cache : graph.caches()) {
+    auto group = std::ranges::find(groups, cache.window, &CacheLayout::PageGroup::window);
+    if (group == groups.end()) group = groups.insert(group, {.window = cache.window});
+    kv_places_.push_back({cache, fp8, padded_length(cache.head_dim), static_cast<int>(group - groups.begin()),
+                          group->page_bytes});
+    group->page_bytes += cache.heads * kv_places_.back().head_bytes();
+  }
+  for (int node = 0; node < std::ssize(graph.nodes()); ++node) {
+    if (const size_t floats = state_floats(graph.nodes()[node])) {
+      state_offsets_[node] = layout_.state_bytes;
+      layout_.state_bytes += round_up(floats * sizeof(float), kCacheLine);
+    }
+  }
+}
+
+void CacheStore::reserve(const Limits& limits) {
+  for (size_t group = 0; group < layout_.groups.size(); ++group) {
+    pools_.emplace_back(limits.pages.at(group) * layout_.groups[group].page_bytes, Memory::Use::kDense);
+  }
+  slots_ = Memory(limits.state_slots * layout_.state_bytes, Memory::Use::kDense);
+}
+
+}  // namespace sluice::cpu

@@ -1,0 +1,53 @@
+// Where keys, values and recurrent state are kept.
+#pragma once
+
+#include <map>
+#include <vector>
+
+#include "backends/cpu/memory.h"
+#include "graph/graph.h"
+#include "graph/program.h"
+
+namespace sluice::cpu {
+
+// One attention layer's share of a page: its heads in turn, each as AttentionTile describes.
+struct KvPlace {
+  KvCache shape;
+  bool fp8 = false;
+  int padded_dim = 0;
+  int group = 0;
+  size_t offset = 0;
+
+  size_t element_bytes() const { return fp8 ? 1 : 2; }
+  size_t key_bytes() const { return element_bytes() * shape.head_dim * kPageTokens; }
+  size_t head_bytes() const { return key_bytes() + element_bytes() * padded_dim * kPageTokens; }
+};
+
+// The length to which a head's values, or a line of its state, are padded.
+int padded_length(int length);
+
+class CacheStore {
+ public:
+  // Lays pages and slots out, and reserves nothing.
+  CacheStore(const Graph& graph, bool fp8);
+
+  void reserve(const Limits& limits);
+
+  const CacheLayout& layout() const { return layout_; }
+  const KvPlace& kv_place(int cache) const { return kv_places_.at(cache); }
+  size_t state_offset(int node) const { return state_offsets_.at(node); }
+
+  uint8_t* page(int group, PageId page) const {
+    return pools_[group].data() + page * layout_.groups[group].page_bytes;
+  }
+  uint8_t* slot(StateSlot slot) const { return slots_.data() + slot * layout_.state_bytes; }
+
+ private:
+  CacheLayout layout_;
+  std::vector<KvPlace> kv_places_;
+  std::map<int, size_t> state_offsets_;
+  std::vector<Memory> pools_;
+  Memory slots_;
+};
+
+}  // namespace sluice::cpu

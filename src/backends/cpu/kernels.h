@@ -1,0 +1,151 @@
+// What each instruction set provides, and the memory layouts that its kernels read.
+//
+// This header is compiled with every instruction set's flags, so it holds data only: the linker may keep any
+// one copy of an inline function, and that copy might use instructions that the CPU lacks.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "graph/batch.h"
+#include "graph/ops.h"
+
+namespace sluice::cpu {
+
+inline constexpr int kBlock = 32;     // inputs that are rounded to int8 together
+inline constexpr int kMaxLanes = 16;  // floats in the widest vector
+
+// How a panel holds its codes. A panel is the weights of Kernels::panel_width outputs, interleaved so that
+// each vector lane owns one output and no sum ever crosses lanes.
+enum class Packing {
+  kF32,  // [column][output], like the next two
+  kF16,
+  kE4M3,
+  kBF16,       // likewise, but two vectors' outputs alternate, so that one load and two bit ops give both
+  kBF16Pairs,  // [column / 2][output][2], for the bf16 dot product
+  // The rest are [block][word][output] of 32-bit words. Step `s` of a block is its columns 4s to 4s + 3.
+  kBits8,  // word s is step s
+  kBits4,  // word s has step s in its low nibbles and step s + 4 in its high ones
+  kFp4,    // as kBits4, like the next
+  kIq4,
+  kBits5,  // as kBits4; then bit s of each byte of word 4 is step s's fifth bit
+  kBits6,  // as kBits4; then bits 2(s % 4) and up of each byte of word 4 + s / 4 are step s's top two
+};
+
+// The codes of kFp4 are looked up as kDoubledFp4 plus this, which makes them unsigned.
+inline constexpr int kFp4Zero = 12;
+
+// Panels follow each other. Each has its scales, offsets, factors and offset factors (all [index][output]),
+// and then its codes.
+struct PackedMatrix {
+  Packing packing = Packing::kF32;
+  int rows = 0;
+  int columns = 0;
+  int blocks = 0;
+  int panels = 0;
+  int span = 0;   // columns to a scale
+  int group = 0;  // columns whose products are summed as integers: 16 or 32
+  Encoding::Factors factors = Encoding::Factors::kNone;
+  bool f16_scales = false;
+  bool offsets = false;
+  size_t offsets_at = 0;
+  size_t factors_at = 0;
+  size_t offset_factors_at = 0;
+  size_t codes_at = 0;
+  size_t panel_bytes = 0;
+  uint8_t* data = nullptr;
+  const float* bias = nullptr;
+};
+
+// Activations as integer kernels take them. Entries 0 and 1 of each array are for the halves of the block,
+// and entry 2 for the whole.
+struct alignas(64) InputBlock {
+  int8_t values[kBlock];
+  int32_t starts[3];  // a sum that starts here ends up free of the weights' zero point
+  float sums[3];      // of the rounded activations, for the weights' offsets
+  float scale;
+};
+
+// A byte for each code, and a scale and an offset for each half.
+inline constexpr size_t kScratchPerBlock = kBlock + 4 * sizeof(float);
+
+struct Product {
+  const PackedMatrix* matrix = nullptr;
+  const uint8_t* const* inputs = nullptr;  // a pointer for each row, to the form that the packing takes
+  int rows = 0;
+  float* output = nullptr;
+  size_t output_stride = 0;
+};
+
+// Queries of one sequence that share a KV head. In a page, the head's keys are [head_dim][kPageTokens] and
+// its values, which follow, are [kPageTokens][padded_dim].
+struct AttentionTile {
+  const uint8_t* head = nullptr;  // in page 0
+  size_t page_bytes = 0;
+  const PageId* pages = nullptr;
+  bool fp8 = false;
+  int head_dim = 0;
+  int padded_dim = 0;  // a multiple of kMaxLanes
+  int window = 0;
+  int count = 0;
+  const float* queries = nullptr;  // [count][head_dim], scaled so that a weight is 2 to the score
+  const int* positions = nullptr;  // of each query, never descending
+};
+
+// A query's running softmax is `padded_dim` weighted values, then kMaxLanes partial sums of the weights, then
+// the score that the weights are relative to, then padding.
+inline constexpr int kSoftmaxExtra = 2 * kMaxLanes;
+inline constexpr float kNoScore = -1e30F;
+
+// E4M3 codes are widened by moving their bits into an f16, which reads this many times too small.
+inline constexpr float kE4M3Shortfall = 256;
+
+// One token's step of the gated delta rule, for one head.
+struct DeltaStep {
+  float* state = nullptr;  // [key_dim][padded_dim]
+  int key_dim = 0;
+  int value_dim = 0;
+  int padded_dim = 0;
+  const float* query = nullptr;  // normalised, like the key
+  const float* key = nullptr;
+  const float* value = nullptr;
+  float decay = 0;
+  float beta = 0;
+  float* output = nullptr;
+};
+
+// Unless noted, an output may be one of the inputs.
+struct Kernels {
+  int lanes;
+  int panel_width;
+
+  // Panels [first, end) of a product. `scratch` holds kScratchPerBlock bytes for each output and block of
+  // one panel.
+  void (*multiply)(const Product& product, int first, int end, uint8_t* scratch);
+  // `zero` is the zero point of the weights that these inputs will meet.
+  void (*to_blocks)(const float* x, int count, int zero, InputBlock* out);
+  // Writes an even count; null where there is no bf16 dot product.
+  void (*to_bf16)(const float* x, int count, uint16_t* out);
+  // Saturates, so that whatever a cache page holds is finite.
+  void (*to_f16)(const float* x, int count, uint16_t* out);
+
+  // Starts each query's running softmax afresh, and takes it over pages [first, end).
+  void (*attend)(const AttentionTile& tile, int first, int end, float* softmaxes);
+  void (*merge_softmax)(const float* part, int padded_dim, float* total);
+
+  // `weight` and `bias` may be null.
+  void (*norm)(const float* x, int count, float epsilon, bool centre, const float* weight, const float* bias,
+               float* out);
+  void (*rotate)(float* first, float* second, const float* angles, int pairs);
+  void (*activate)(Activation activation, const float* x, int count, float* out);
+  void (*glu)(Gating gating, const float* gate, const float* up, int count, float* out);
+  void (*add)(const float* a, const float* b, int count, float* out);
+  void (*scale)(const float* x, float factor, int count, float* out);
+  void (*add_scaled)(const float* x, float factor, int count, float* total);
+
+  // silu(sum of inputs[t] * weights[t]) over `taps` rows. The output is none of the inputs.
+  void (*convolve)(const float* const* inputs, const float* const* weights, int taps, int count, float* out);
+  void (*delta_step)(const DeltaStep& step);
+};
+
+}  // namespace sluice::cpu

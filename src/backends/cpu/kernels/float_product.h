@@ -1,0 +1,92 @@
+// Projections whose weights are floats.
+#pragma once
+
+#include "backends/cpu/kernels/panel.h"
+
+namespace sluice::cpu::SLUICE_ISA {
+
+template <typename Source, int kRows>
+__attribute__((noinline)) void sum_columns(const Panel& panel, int first_row, int first, int end,
+                                           Lookahead& lookahead, Floats (&out)[kRows][kPanelVectors]) {
+  constexpr size_t kLineBytes = kPanelWidth * Source::kBytes;
+  const float* rows[kRows];
+  for (int r = 0; r < kRows; ++r)
+    rows[r] = reinterpret_cast<const float*>(panel.product.inputs[first_row + r]);
+  Floats sums[kRows][kPanelVectors] = {};
+  accumulate<Source>(sums, rows, first, end, panel.codes() + first * kLineBytes, kLineBytes, lookahead);
+  for_each_sum<kRows, kPanelVectors>([&](int r, int v) SLUICE_LAMBDA { out[r][v] = sums[r][v]; });
+}
+
+// Calls sum_tile(first_row, lookahead, sums) for each tile of the panel, and stores the sums.
+template <typename SumTile>
+SLUICE_INLINE void float_panel(const Panel& panel, SumTile sum_tile) {
+  Lookahead lookahead = panel.lookahead(tile_count(panel.product.rows, kFloatRows));
+  for_each_tile<kFloatRows>(panel.product.rows, [&](int first_row, auto rows) SLUICE_LAMBDA {
+    Floats sums[decltype(rows)::value][kPanelVectors];
+    panel.fetch_outputs(first_row, rows.value);
+    sum_tile(first_row, lookahead, sums);
+    panel.store_rows(first_row, rows.value, sums);
+  });
+}
+
+template <typename Source>
+void multiply_plain(const Panel& panel) {
+  float_panel(panel, [&](int first_row, Lookahead& lookahead, auto& sums) SLUICE_LAMBDA {
+    sum_columns<Source>(panel, first_row, 0, panel.matrix.columns, lookahead, sums);
+  });
+}
+
+inline void multiply_e4m3(const Panel& panel) {
+  const PackedMatrix& matrix = panel.matrix;
+  float_panel(
+      panel, [&]<int kRows>(int first_row, Lookahead& lookahead, Floats(&totals)[kRows][kPanelVectors]) {
+        for_each_sum<kRows, kPanelVectors>([&](int r, int v) SLUICE_LAMBDA { totals[r][v] = Floats{}; });
+        for (int first = 0, index = 0; first < matrix.columns; first += matrix.span, ++index) {
+          Floats sums[kRows][kPanelVectors];
+          sum_columns<E4M3Source>(panel, first_row, first, lesser(first + matrix.span, matrix.columns),
+                                  lookahead, sums);
+          for (int v = 0; v < kPanelVectors; ++v) {
+            const Floats scale = panel.scale(0, index, v) * kE4M3Shortfall;
+            for (int r = 0; r < kRows; ++r) totals[r][v] = multiply_add(sums[r][v], scale, totals[r][v]);
+          }
+        }
+      });
+}
+
+#ifdef SLUICE_BF16_DOT
+inline void to_bf16(const float* x, int count, uint16_t* out) {
+  for_each_vector(count, [&](int i, int lanes) SLUICE_LAMBDA {
+    const auto bits = as<Words>(load(x + i, lanes));
+    const Words rounded = (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16;
+    store(out + i, __builtin_convertvector(rounded, Halves), lanes + lanes % 2);
+  });
+}
+
+template <int kRows>
+__attribute__((noinline)) void sum_bf16_pairs(const Panel& panel, int first_row, Lookahead& shared_lookahead,
+                                              Floats (&out)[kRows][kPanelVectors]) {
+  constexpr int kLineBytes = kPanelVectors * sizeof(Words);
+  const uint8_t* rows[kRows];
+  for (int r = 0; r < kRows; ++r) rows[r] = panel.product.inputs[first_row + r];
+  Floats sums[kRows][kPanelVectors] = {};
+  Lookahead lookahead = shared_lookahead;
+  const int step = lookahead.step_for(kLineBytes);
+  const uint8_t* line = panel.codes();
+  for (ptrdiff_t pair = 0, pairs = (panel.matrix.columns + 1) / 2; pair < pairs; ++pair, line += kLineBytes) {
+    lookahead.advance<kLineBytes>(step);
+    for_each_sum<kRows, kPanelVectors>([&](int r, int v) SLUICE_LAMBDA {
+      sums[r][v] =
+          bf16_dot(sums[r][v], read<Words>(line + v * sizeof(Words)), splat_word(rows[r] + 4 * pair));
+    });
+  }
+  shared_lookahead = lookahead;
+  for_each_sum<kRows, kPanelVectors>([&](int r, int v) SLUICE_LAMBDA { out[r][v] = sums[r][v]; });
+}
+
+inline void multiply_bf16_pairs(const Panel& panel) {
+  float_panel(panel, [&](int first_row, Lookahead& lookahead, auto& sums)
+                         SLUICE_LAMBDA { sum_bf16_pairs(panel, first_row, lookahead, sums); });
+}
+#endif
+
+}  // namespace sluice::cpu::SLUICE_ISA

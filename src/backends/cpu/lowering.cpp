@@ -1,0 +1,173 @@
+#include "backends/cpu/lowering.h"
+
+#include <cstring>
+#include <map>
+#include <tuple>
+
+#include "backends/cpu/stages/attention.h"
+#include "backends/cpu/stages/experts.h"
+#include "backends/cpu/stages/products.h"
+#include "backends/cpu/stages/recurrent.h"
+#include "backends/cpu/stages/rowwise.h"
+
+namespace sluice::cpu {
+namespace {
+
+bool writes_cache(const Op& op) {
+  return std::holds_alternative<op::KvWrite>(op) || std::holds_alternative<op::CausalConv>(op) ||
+         std::holds_alternative<op::GatedDelta>(op);
+}
+
+// What feeds no cache is needed only for the rows that want logits. That is most of the last layer, and all
+// of the layers that share earlier keys and values.
+std::vector<RowSpace> row_spaces(const std::vector<Node>& nodes) {
+  std::vector<RowSpace> spaces(nodes.size(), kLogitRows);
+  for (size_t index = nodes.size(); index-- > 0;) {
+    if (writes_cache(nodes[index].op)) spaces[index] = kTokenRows;
+    if (spaces[index] != kTokenRows) continue;
+    for (const Value& input : nodes[index].inputs) spaces[input.node] = kTokenRows;
+  }
+  return spaces;
+}
+
+class Lowering {
+ public:
+  Lowering(const Graph& graph, std::array<int, 2> max_rows, const Weights& weights, Workshop& workshop,
+           Activations& activations)
+      : nodes_(graph.nodes()),
+        spaces_(row_spaces(nodes_)),
+        max_rows_(max_rows),
+        weights_(weights),
+        workshop_(workshop),
+        activations_(activations),
+        results_(nodes_.size()) {}
+
+  Schedule run() && {
+    const int count = static_cast<int>(nodes_.size());
+    for (int index = 0; index < count;) {
+      space_ = spaces_[index];
+      index =
+          std::holds_alternative<op::Linear>(nodes_[index].op) ? lower_projections(index) : lower_node(index);
+    }
+    space_ = kLogitRows;
+    schedule_.logits = buffer_of({count - 1, nodes_.back().width});
+    return std::move(schedule_);
+  }
+
+ private:
+  // Both return the next node to lower.
+  int lower_projections(int first) {
+    std::vector<LinearPart> parts;
+    int end = first;
+    for (; end < std::ssize(nodes_) && spaces_[end] == space_; ++end) {
+      const auto* linear = std::get_if<op::Linear>(&nodes_[end].op);
+      if (linear == nullptr || nodes_[end].inputs[0].node >= first) break;
+      const PackedProjection& projection = weights_.of(linear->projection);
+      parts.push_back({&projection, buffer_of(nodes_[end].inputs[0], projection.input)});
+    }
+    activations_.advance();
+    for (int index = first; index < end; ++index) {
+      activations_.use(parts[index - first].input);
+      parts[index - first].output = define_result(index);
+    }
+    append(linear_stage(std::move(parts), workshop_, max_rows_[space_]));
+    return end;
+  }
+
+  int lower_node(int index) {
+    const Node& node = nodes_[index];
+    const Operands operands = operands_of(index);
+    if (const auto* attend = std::get_if<op::Attend>(&node.op)) {
+      append(attention_stage(*attend, node.width, operands, workshop_, max_rows_[space_]));
+    } else if (const auto* conv = std::get_if<op::CausalConv>(&node.op)) {
+      append(causal_conv_stage(*conv, workshop_.cache.state_offset(index), operands, workshop_));
+    } else if (const auto* delta = std::get_if<op::GatedDelta>(&node.op)) {
+      append(gated_delta_stage(*delta, workshop_.cache.state_offset(index), operands, workshop_));
+    } else if (const auto* experts = std::get_if<op::Experts>(&node.op)) {
+      append(experts_stage(*experts, node.inputs[1].width / 2, operands, weights_, workshop_,
+                           max_rows_[space_]));
+    } else {
+      append(row_function(node, operands, workshop_));
+    }
+    return index + 1;
+  }
+
+  Operands operands_of(int index) {
+    const Node& node = nodes_[index];
+    Operands operands;
+    if (const auto* mixture = std::get_if<op::Experts>(&node.op)) {
+      const auto& expert = mixture->experts.front();
+      operands.inputs = {buffer_of(node.inputs[0], weights_.of(expert.gate).input),
+                         buffer_of(node.inputs[0], weights_.of(expert.up).input), buffer_of(node.inputs[1])};
+    } else {
+      for (const Value& input : node.inputs) operands.inputs.push_back(buffer_of(input));
+    }
+    activations_.advance();
+    for (const Buffer* input : operands.inputs) activations_.use(input);
+    if (node.width > 0) operands.output = define_result(index);
+    return operands;
+  }
+
+  size_t stride_for(int width) const {
+    return width == nodes_.back().width ? width * sizeof(float) : padded_stride(width * sizeof(float));
+  }
+
+  const Buffer* define_result(int index) {
+    const Node& node = nodes_[index];
+    return results_[index] = activations_.define(space_, stride_for(node.width), works_in_place(node.op));
+  }
+
+  // A value's rows of the present space, in the given form. A copy is made once, where one is needed.
+  const Buffer* buffer_of(Value value, InputForm form = {}) {
+    const Buffer* source = results_[value.node];
+    const bool is_plain = form == InputForm{};
+    if (source->space == space_ && is_plain) return source;
+    const Buffer*& copy = copies_[{value.node, space_, form}];
+    if (copy != nullptr) return copy;
+
+    activations_.advance();
+    activations_.use(source);
+    copy = activations_.define(
+        space_, is_plain ? stride_for(value.width) : padded_stride(form.row_bytes(value.width)));
+    append([source, copy, form, value, &kernels = workshop_.kernels](int index, const Row& row, int) {
+      const float* x = source->floats(source->space == kTokenRows ? row.token_row : index);
+      form.convert(kernels, x, value.width, copy->bytes(index));
+    });
+    return copy;
+  }
+
+  void append(std::unique_ptr<Stage> stage) {
+    schedule_.entries.push_back({space_, std::move(stage)});
+    open_stage_ = nullptr;
+  }
+
+  void append(RowFunction function) {
+    if (open_stage_ == nullptr || schedule_.entries.back().space != space_) {
+      auto stage = std::make_unique<RowwiseStage>(workshop_);
+      open_stage_ = stage.get();
+      schedule_.entries.push_back({space_, std::move(stage)});
+    }
+    open_stage_->append(std::move(function));
+  }
+
+  const std::vector<Node>& nodes_;
+  std::vector<RowSpace> spaces_;
+  std::array<int, 2> max_rows_;
+  const Weights& weights_;
+  Workshop& workshop_;
+  Activations& activations_;
+  std::vector<const Buffer*> results_;
+  std::map<std::tuple<int, RowSpace, InputForm>, const Buffer*> copies_;
+  RowSpace space_ = kTokenRows;  // of the node being lowered
+  RowwiseStage* open_stage_ = nullptr;
+  Schedule schedule_;
+};
+
+}  // namespace
+
+Schedule lower(const Graph& graph, std::array<int, 2> max_rows, const Weights& weights, Workshop& workshop,
+               Activations& activations) {
+  return Lowering(graph, max_rows, weights, workshop, activations).run();
+}
+
+}  // namespace sluice::cpu

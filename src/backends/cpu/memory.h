@@ -1,0 +1,38 @@
+// Large zeroed allocations that cost nothing until they are touched.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+
+namespace sluice::cpu {
+
+inline constexpr size_t kCacheLine = 64;
+
+template <typename Integer>
+constexpr Integer divide_up(Integer value, Integer unit) {
+  return (value + unit - 1) / unit;
+}
+
+template <typename Integer>
+constexpr Integer round_up(Integer value, Integer unit) {
+  return divide_up(value, unit) * unit;
+}
+
+class Memory {
+ public:
+  // Huge pages make streaming faster, but memory that is touched sparsely would grow by 2 MB at a touch.
+  enum class Use { kDense, kSparse };
+
+  Memory() = default;
+  // Throws std::runtime_error when the address space is refused.
+  Memory(size_t bytes, Use use);
+
+  uint8_t* data() const { return data_; }
+
+ private:
+  std::shared_ptr<void> mapping_;
+  uint8_t* data_ = nullptr;
+};
+
+}  // namespace sluice::cpu

@@ -1,0 +1,201 @@
+#include "backends/cpu/packing.h"
+
+#include <algorithm>
+#include <array>
+#include <cstring>
+
+#include "backends/cpu/memory.h"
+#include "graph/numbers.h"
+
+namespace sluice::cpu {
+namespace {
+
+using Codes = Encoding::Codes;
+
+struct PackingFacts {
+  Packing packing;
+  int bits;
+};
+
+// In the order of Encoding::Codes.
+constexpr std::array<PackingFacts, 10> kPackings = {{{Packing::kF32, 32},
+                                                     {Packing::kF16, 16},
+                                                     {Packing::kBF16, 16},
+                                                     {Packing::kE4M3, 8},
+                                                     {Packing::kBits4, 4},
+                                                     {Packing::kBits5, 5},
+                                                     {Packing::kBits6, 6},
+                                                     {Packing::kBits8, 8},
+                                                     {Packing::kFp4, 4},
+                                                     {Packing::kIq4, 4}}};
+
+const PackingFacts& facts_of(const Matrix& matrix) {
+  return kPackings.at(static_cast<size_t>(matrix.encoding().codes));
+}
+
+// Writes one output's share of a section that is [index][output].
+template <size_t kUnit>
+void interleave(const void* source, size_t count, uint8_t* section, int output, int width) {
+  const auto* units = static_cast<const uint8_t*>(source);
+  uint8_t* out = section + output * kUnit;
+  const size_t stride = width * kUnit;
+#pragma GCC unroll 4
+  for (size_t i = 0; i < count; ++i) std::memcpy(out + i * stride, units + i * kUnit, kUnit);
+}
+
+// Squeezes blocks of one byte a code down to `kBits` words each, in place.
+template <int kBits>
+void squeeze(uint8_t* codes, int blocks) {
+  constexpr int kExtra = kBits - 4;
+  for (int block = 0; block < blocks; ++block) {
+    uint32_t steps[8];
+    uint32_t words[kBits] = {};
+    std::memcpy(steps, codes + block * sizeof steps, sizeof steps);
+#pragma GCC unroll 8
+    for (int s = 0; s < 8; ++s) {
+      words[s % 4] |= (steps[s] & 0x0F0F0F0F) << (s / 4 * 4);
+      if constexpr (kExtra > 0) {
+        words[4 + s * kExtra / 8] |= ((steps[s] >> 4) & (kExtra == 1 ? 0x01010101 : 0x03030303))
+                                     << (s * kExtra % 8);
+      }
+    }
+    std::memcpy(codes + block * sizeof words, words, sizeof words);
+  }
+}
+
+class RowPacker {
+ public:
+  RowPacker(const Matrix& matrix, const PackedMatrix& packed, const Kernels& kernels)
+      : matrix_(matrix), packed_(packed), lanes_(kernels.lanes), width_(kernels.panel_width) {}
+
+  void pack(int row) {
+    panel_ = packed_.data + row / width_ * packed_.panel_bytes;
+    output_ = row % width_;
+    row_.resize(matrix_.encoding(), matrix_.columns());
+    matrix_.read_row(row, row_);
+    pack_scales(row_.scales, 0);
+    pack_scales(row_.offsets, packed_.offsets_at);
+    put<1>(row_.factors.data(), row_.factors.size(), packed_.factors_at);
+    put<1>(row_.offset_factors.data(), row_.offset_factors.size(), packed_.offset_factors_at);
+    pack_codes();
+  }
+
+ private:
+  template <size_t kUnit>
+  void put(const void* units, size_t count, size_t section) const {
+    interleave<kUnit>(units, count, panel_ + section, output_, width_);
+  }
+
+  void pack_scales(const std::vector<float>& scales, size_t section) {
+    if (!packed_.f16_scales) return put<4>(scales.data(), scales.size(), section);
+    halves_.resize(scales.size());
+    std::ranges::transform(scales, halves_.begin(), [](float scale) { return float_to_f16(scale); });
+    put<2>(halves_.data(), halves_.size(), section);
+  }
+
+  void pack_codes() {
+    const size_t columns = packed_.columns;
+    row_.codes.resize(matrix_.encoding().code_bytes() * packed_.blocks * kBlock);
+    uint8_t* codes = row_.codes.data();
+    const int bits = facts_of(matrix_).bits;
+    switch (packed_.packing) {
+      case Packing::kE4M3:
+        return put<1>(codes, columns, packed_.codes_at);
+      case Packing::kBF16:
+        output_ = output_ / (2 * lanes_) * 2 * lanes_ + output_ % lanes_ * 2 + output_ / lanes_ % 2;
+        [[fallthrough]];
+      case Packing::kF16:
+        return put<2>(codes, columns, packed_.codes_at);
+      default:
+        if (bits < 8) (bits == 4 ? squeeze<4> : bits == 5 ? squeeze<5> : squeeze<6>)(codes, packed_.blocks);
+        return put<4>(codes, size_t{1} * packed_.blocks * bits, packed_.codes_at);
+    }
+  }
+
+  const Matrix& matrix_;
+  const PackedMatrix& packed_;
+  int lanes_;
+  int width_;
+  uint8_t* panel_ = nullptr;
+  int output_ = 0;
+  EncodedRow row_;
+  std::vector<uint16_t> halves_;
+};
+
+}  // namespace
+
+size_t InputForm::row_bytes(int columns) const {
+  if (kind == Kind::kBlocks) return divide_up(columns, kBlock) * sizeof(InputBlock);
+  return round_up(columns, 2) * (kind == Kind::kBF16 ? sizeof(uint16_t) : sizeof(float));
+}
+
+void InputForm::convert(const Kernels& kernels, const float* row, int columns, uint8_t* out) const {
+  switch (kind) {
+    case Kind::kBlocks:
+      return kernels.to_blocks(row, columns, zero, reinterpret_cast<InputBlock*>(out));
+    case Kind::kBF16:
+      return kernels.to_bf16(row, columns, reinterpret_cast<uint16_t*>(out));
+    case Kind::kF32:
+      std::memcpy(out, row, columns * sizeof(float));
+  }
+}
+
+PackedMatrix plan_packing(const Matrix& matrix, const Kernels& kernels, bool bf16_inputs) {
+  const Encoding& encoding = matrix.encoding();
+  const bool pairs = encoding.codes == Codes::kBF16 && bf16_inputs && kernels.to_bf16 != nullptr;
+  const int blocks = divide_up(matrix.columns(), kBlock);
+  const int padded_columns = blocks * kBlock;
+  const int span = encoding.span >= matrix.columns() ? padded_columns : encoding.span;
+  PackedMatrix packed{.packing = pairs ? Packing::kBF16Pairs : facts_of(matrix).packing,
+                      .rows = matrix.rows(),
+                      .columns = matrix.columns(),
+                      .blocks = blocks,
+                      .panels = divide_up(matrix.rows(), kernels.panel_width),
+                      .span = span,
+                      .group = encoding.group == 16 || span % kBlock != 0 ? 16 : kBlock,
+                      .factors = encoding.factors,
+                      .f16_scales = encoding.f16_scales,
+                      .offsets = encoding.offsets};
+
+  const auto section = [&](size_t bytes_for_output) {
+    return round_up(bytes_for_output * kernels.panel_width, kCacheLine);
+  };
+  const size_t scales =
+      span == 0 ? 0 : section(divide_up(padded_columns, span) * (packed.f16_scales ? 2 : 4));
+  const size_t factors = encoding.group == 0 ? 0 : section(padded_columns / packed.group);
+  packed.offsets_at = scales;
+  packed.factors_at = packed.offsets_at + (packed.offsets ? scales : 0);
+  packed.offset_factors_at = packed.factors_at + factors;
+  packed.codes_at = packed.offset_factors_at + (packed.offsets ? factors : 0);
+  packed.panel_bytes = packed.codes_at + section(padded_columns / 8 * facts_of(matrix).bits);
+  return packed;
+}
+
+InputForm input_form(const Matrix& matrix, const PackedMatrix& packed) {
+  switch (packed.packing) {
+    case Packing::kF32:
+    case Packing::kF16:
+    case Packing::kE4M3:
+    case Packing::kBF16:
+      return {InputForm::Kind::kF32};
+    case Packing::kBF16Pairs:
+      return {InputForm::Kind::kBF16};
+    case Packing::kFp4:
+      return {InputForm::Kind::kBlocks, kFp4Zero};
+    case Packing::kIq4:
+      return {InputForm::Kind::kBlocks, 128};
+    default:
+      return {InputForm::Kind::kBlocks, matrix.encoding().zero};
+  }
+}
+
+void pack_panels(const Matrix& matrix, const PackedMatrix& packed, const Kernels& kernels, int first,
+                 int end) {
+  const int first_row = first * kernels.panel_width;
+  const int end_row = std::min(end * kernels.panel_width, matrix.rows());
+  RowPacker packer(matrix, packed, kernels);
+  for (int row = first_row; row < end_row; ++row) packer.pack(row);
+  matrix.release_rows(first_row, end_row - first_row);
+}
+
+}  // namespace sluice::cpu

@@ -1,0 +1,31 @@
+// Lays a matrix out in panels, as kernels.h describes them.
+#pragma once
+
+#include <vector>
+
+#include "backends/cpu/kernels.h"
+
+namespace sluice::cpu {
+
+// What a packed matrix needs its inputs turned into.
+struct InputForm {
+  enum class Kind { kF32, kBF16, kBlocks };
+  Kind kind = Kind::kF32;
+  int zero = 0;  // with kBlocks
+
+  auto operator<=>(const InputForm&) const = default;
+
+  size_t row_bytes(int columns) const;
+  void convert(const Kernels& kernels, const float* row, int columns, uint8_t* out) const;
+};
+
+// The geometry alone: `data` and `bias` are left null. `bf16_inputs` allows the bf16 dot product.
+PackedMatrix plan_packing(const Matrix& matrix, const Kernels& kernels, bool bf16_inputs);
+
+InputForm input_form(const Matrix& matrix, const PackedMatrix& packed);
+
+// Writes panels [first, end) into zeroed memory.
+void pack_panels(const Matrix& matrix, const PackedMatrix& packed, const Kernels& kernels, int first,
+                 int end);
+
+}  // namespace sluice::cpu

@@ -1,0 +1,140 @@
+#include "backends/cpu/program.h"
+
+#include <climits>
+#include <cstring>
+#include <stdexcept>
+#include <string>
+
+#include "backends/cpu/lowering.h"
+
+namespace sluice::cpu {
+namespace {
+
+void require_below(const char* what, int64_t value, int64_t end) {
+  if (value < 0 || value >= end) {
+    throw std::out_of_range(std::string(what) + " " + std::to_string(value) + " is not from 0 to " +
+                            std::to_string(end - 1));
+  }
+}
+
+class CpuProgram final : public Program {
+ public:
+  CpuProgram(const Graph& graph, const Limits& limits, const Options& options, const Kernels& kernels)
+      : limits_(limits),
+        vocab_size_(graph.nodes().back().width),
+        workshop_(kernels, options.threads, CacheStore(graph, options.fp8_cache)),
+        weights_(graph, options, kernels) {
+    for (const Node& node : graph.nodes()) {
+      if (const auto* embed = std::get_if<op::Embed>(&node.op)) {
+        int& end = embed->by_position ? end_position_ : end_token_;
+        end = std::min(end, embed->table->rows());
+      }
+    }
+    const std::array max_rows = {limits.max_batch_tokens, limits.max_logit_rows};
+    schedule_ = lower(graph, max_rows, weights_, workshop_, activations_);
+    for (const RowSpace space : {kTokenRows, kLogitRows}) rows_[space].reserve(max_rows[space]);
+    activations_.allocate(max_rows);
+    workshop_.need_scratch(weights_.scratch_bytes());
+    workshop_.allocate();
+    workshop_.cache.reserve(limits);
+    weights_.pack(workshop_.pool);
+  }
+
+  int vocab_size() const override { return vocab_size_; }
+  const CacheLayout& cache_layout() const override { return workshop_.cache.layout(); }
+  const Limits& limits() const override { return limits_; }
+
+  std::span<float> run(const Batch& batch) override {
+    place_rows(batch);
+    for (const auto& [space, stage] : schedule_.entries) {
+      if (!rows_[space].empty()) stage->run(batch, rows_[space]);
+    }
+    return {schedule_.logits->floats(0), batch.logit_rows.size() * vocab_size_};
+  }
+
+  void read_page(int group, PageId page, std::span<std::byte> out) const override {
+    copy(page_bytes(group, page), out);
+  }
+  void write_page(int group, PageId page, std::span<const std::byte> in) override {
+    copy(in, page_bytes(group, page));
+  }
+  void copy_page(int group, PageId from, PageId to) override {
+    copy(page_bytes(group, from), page_bytes(group, to));
+  }
+  void read_state(StateSlot slot, std::span<std::byte> out) const override { copy(slot_bytes(slot), out); }
+  void write_state(StateSlot slot, std::span<const std::byte> in) override { copy(in, slot_bytes(slot)); }
+  void copy_state(StateSlot from, StateSlot to) override { copy(slot_bytes(from), slot_bytes(to)); }
+
+ private:
+  static void copy(std::span<const std::byte> from, std::span<std::byte> to) {
+    if (from.size() != to.size()) {
+      throw std::length_error("cannot copy " + std::to_string(from.size()) + " bytes of cache to " +
+                              std::to_string(to.size()));
+    }
+    std::memmove(to.data(), from.data(), from.size());
+  }
+
+  std::span<std::byte> page_bytes(int group, PageId page) const {
+    require_below("page", page, limits_.pages.at(group));
+    return std::as_writable_bytes(
+        std::span(workshop_.cache.page(group, page), cache_layout().groups[group].page_bytes));
+  }
+
+  std::span<std::byte> slot_bytes(StateSlot slot) const {
+    require_below("state slot", slot, limits_.state_slots);
+    return std::as_writable_bytes(std::span(workshop_.cache.slot(slot), cache_layout().state_bytes));
+  }
+
+  // Checks whatever will index a table, so that a faulty batch is an exception and not a stray write.
+  void place_rows(const Batch& batch) {
+    require_below("token count", std::ssize(batch.tokens), limits_.max_batch_tokens + 1);
+    require_below("logit row count", std::ssize(batch.logit_rows), limits_.max_logit_rows + 1);
+    auto& [tokens, logits] = rows_;
+    tokens.clear();
+    logits.clear();
+    for (const BatchSequence& sequence : batch.sequences) {
+      check_cache(sequence);
+      for (int offset = 0; offset < sequence.rows; ++offset) {
+        const int row = static_cast<int>(tokens.size());
+        require_below("token", batch.tokens.at(row), end_token_);
+        tokens.push_back({&sequence, sequence.position + offset, batch.tokens[row], row});
+      }
+    }
+    for (const int row : batch.logit_rows) logits.push_back(tokens.at(row));
+  }
+
+  void check_cache(const BatchSequence& sequence) const {
+    const int last = sequence.position + sequence.rows - 1;
+    require_below("position", last, end_position_);
+    const CacheLayout& layout = cache_layout();
+    if (layout.state_bytes > 0) require_below("state slot", sequence.state_slot, limits_.state_slots);
+    for (size_t group = 0; group < layout.groups.size(); ++group) {
+      const auto table = sequence.page_tables.at(group);
+      const int window = layout.groups[group].window;
+      const int first = window == 0 ? 0 : std::max(0, sequence.position + 1 - window);
+      require_below("page table entry", last / kPageTokens, std::ssize(table));
+      for (int entry = first / kPageTokens; entry <= last / kPageTokens; ++entry) {
+        require_below("page", table[entry], limits_.pages[group]);
+      }
+    }
+  }
+
+  Limits limits_;
+  int vocab_size_;
+  int end_token_ = INT_MAX;
+  int end_position_ = INT_MAX;
+  Workshop workshop_;
+  Weights weights_;
+  Activations activations_;
+  Schedule schedule_;
+  std::array<std::vector<Row>, 2> rows_;
+};
+
+}  // namespace
+
+std::unique_ptr<Program> make_program(const Graph& graph, const Limits& limits, const Options& options,
+                                      const Kernels& kernels) {
+  return std::make_unique<CpuProgram>(graph, limits, options, kernels);
+}
+
+}  // namespace sluice::cpu

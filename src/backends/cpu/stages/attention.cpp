@@ -1,0 +1,217 @@
+#include "backends/cpu/stages/attention.h"
+
+#include <numbers>
+#include <numeric>
+
+namespace sluice::cpu {
+namespace {
+
+// Every query takes its softmax over each span of this many pages apart, and merges them in order. Whether
+// the spans run on one thread or on many then makes no difference to the bits.
+constexpr int kSpanPages = 32;
+// Queries that meet a page while it is in the nearest cache.
+constexpr int kTileQueries = 48;
+// Room for the softmaxes of spans that run on threads of their own.
+constexpr size_t kSharedFloats = size_t{4} << 20;
+constexpr size_t kMaxSplitSpans = 1024;
+
+class AttentionStage final : public Stage {
+ public:
+  AttentionStage(const op::Attend& op, int width, Operands operands, Workshop& workshop, int max_rows)
+      : op_(op),
+        operands_(std::move(operands)),
+        workshop_(workshop),
+        place_(workshop.cache.kv_place(op.cache)),
+        heads_(place_.shape.heads),
+        head_dim_(place_.shape.head_dim),
+        group_size_(width / (heads_ * head_dim_)),
+        tile_rows_(std::max(1, kTileQueries / group_size_)),
+        max_queries_(padded_length(tile_rows_ * group_size_)),
+        stride_(place_.padded_dim + kSoftmaxExtra) {
+    workshop.need_scratch(max_queries_ * (2 * stride_ + head_dim_ + 1) * sizeof(float));
+    workshop.need_shared(kSharedFloats * sizeof(float));
+    tiles_.reserve(max_rows);
+    pieces_.reserve(max_rows + kMaxSplitSpans);
+    split_tiles_.reserve(max_rows);
+  }
+
+  void run(const Batch&, std::span<const Row> rows) override {
+    rows_ = rows;
+    cut_tiles();
+    cut_pieces();
+    const int pieces = static_cast<int>(pieces_.size());
+    workshop_.pool.run_each(heads_ * pieces, [&](int item, int worker) {
+      run_piece(pieces_[item % pieces], item / pieces, worker);
+    });
+    workshop_.pool.run_each(heads_ * static_cast<int>(split_tiles_.size()), [&](int item, int worker) {
+      const Tile& tile = *split_tiles_[item / heads_];
+      combine(tile, item % heads_, worker,
+              [&](int span) { return shared_softmaxes(tile, item % heads_, span); });
+    });
+  }
+
+ private:
+  // Neighbouring rows of one sequence.
+  struct Tile {
+    int first_row = 0;
+    int rows = 0;
+    int first_page = 0;
+    int end_page = 0;
+    size_t shared_at = 0;
+
+    int first_span() const { return first_page / kSpanPages; }
+    int spans() const { return divide_up(end_page, kSpanPages) - first_span(); }
+  };
+
+  struct Piece {
+    static constexpr int kAllSpans = -1;
+    const Tile* tile;
+    int span;  // counted from the tile's first
+  };
+
+  void cut_tiles() {
+    tiles_.clear();
+    const int window = place_.shape.window;
+    for (int index = 0; index < std::ssize(rows_); ++index) {
+      const Row& row = rows_[index];
+      if (index == 0 || row.sequence != rows_[index - 1].sequence || tiles_.back().rows == tile_rows_) {
+        const int first_seen = window == 0 ? 0 : std::max(0, row.position + 1 - window);
+        tiles_.push_back({.first_row = index, .first_page = first_seen / kPageTokens});
+      }
+      ++tiles_.back().rows;
+      tiles_.back().end_page = row.position / kPageTokens + 1;
+    }
+  }
+
+  // A tile that alone would be a large part of one thread's share has its spans run apart.
+  void cut_pieces() {
+    pieces_.clear();
+    split_tiles_.clear();
+    const auto cost = [](const Tile& tile) { return int64_t{tile.rows} * (tile.end_page - tile.first_page); };
+    const int64_t total =
+        heads_ * std::transform_reduce(tiles_.begin(), tiles_.end(), int64_t{0}, std::plus(), cost);
+    size_t shared_floats = 0;
+    size_t split_spans = 0;
+    // Later rows see more, and the longest pieces should start first.
+    for (auto tile = tiles_.rbegin(); tile != tiles_.rend(); ++tile) {
+      const size_t floats = tile->spans() * heads_ * softmax_floats(*tile);
+      const bool is_large =
+          workshop_.pool.size() > 1 && tile->spans() > 1 && cost(*tile) * 16 * workshop_.pool.size() > total;
+      if (!is_large || shared_floats + floats > kSharedFloats ||
+          split_spans + tile->spans() > kMaxSplitSpans) {
+        pieces_.push_back({&*tile, Piece::kAllSpans});
+        continue;
+      }
+      tile->shared_at = shared_floats;
+      shared_floats += floats;
+      split_spans += tile->spans();
+      split_tiles_.push_back(&*tile);
+      for (int span = 0; span < tile->spans(); ++span) pieces_.push_back({&*tile, span});
+    }
+  }
+
+  size_t softmax_floats(const Tile& tile) const { return stride_ * tile.rows * group_size_; }
+
+  float* shared_softmaxes(const Tile& tile, int head, int span) const {
+    return workshop_.shared() + tile.shared_at + (head * tile.spans() + span) * softmax_floats(tile);
+  }
+
+  // A worker's scratch is its total softmaxes, one span's, the queries, and their positions.
+  float* total_softmaxes(int worker) const { return workshop_.scratch<float>(worker); }
+  float* span_softmaxes(int worker) const { return total_softmaxes(worker) + max_queries_ * stride_; }
+
+  float* head_in(const Buffer* buffer, const Tile& tile, int head, int query) const {
+    return buffer->floats(tile.first_row + query / group_size_) + query_head(head, query) * head_dim_;
+  }
+
+  int query_head(int head, int query) const { return head * group_size_ + query % group_size_; }
+  float shortfall() const { return place_.fp8 ? kE4M3Shortfall : 1; }
+
+  AttentionTile gather_queries(const Tile& tile, int head, int worker) const {
+    float* queries = span_softmaxes(worker) + max_queries_ * stride_;
+    auto* positions = reinterpret_cast<int*>(queries + max_queries_ * head_dim_);
+    const int count = tile.rows * group_size_;
+    const float scale = op_.scale * std::numbers::log2e_v<float> * shortfall();
+    for (int query = 0; query < count; ++query) {
+      workshop_.kernels.scale(head_in(operands_.inputs[0], tile, head, query), scale, head_dim_,
+                              queries + query * head_dim_);
+      positions[query] = rows_[tile.first_row + query / group_size_].position;
+    }
+    return {.head = workshop_.cache.page(place_.group, 0) + place_.offset + head * place_.head_bytes(),
+            .page_bytes = workshop_.cache.layout().groups[place_.group].page_bytes,
+            .pages = rows_[tile.first_row].sequence->page_tables[place_.group].data(),
+            .fp8 = place_.fp8,
+            .head_dim = head_dim_,
+            .padded_dim = place_.padded_dim,
+            .window = place_.shape.window,
+            .count = count,
+            .queries = queries,
+            .positions = positions};
+  }
+
+  void run_piece(const Piece& piece, int head, int worker) const {
+    const Tile& tile = *piece.tile;
+    const AttentionTile queries = gather_queries(tile, head, worker);
+    const auto attend = [&](int span, float* softmaxes) {
+      const int first = (tile.first_span() + span) * kSpanPages;
+      workshop_.kernels.attend(queries, std::max(first, tile.first_page),
+                               std::min(first + kSpanPages, tile.end_page), softmaxes);
+      return softmaxes;
+    };
+    if (piece.span == Piece::kAllSpans) {
+      combine(tile, head, worker, [&](int span) { return attend(span, span_softmaxes(worker)); });
+    } else {
+      attend(piece.span, shared_softmaxes(tile, head, piece.span));
+    }
+  }
+
+  template <typename SoftmaxesOfSpan>
+  void combine(const Tile& tile, int head, int worker, SoftmaxesOfSpan softmaxes_of_span) const {
+    const int count = tile.rows * group_size_;
+    const int padded_dim = place_.padded_dim;
+    float* totals = total_softmaxes(worker);
+    std::fill_n(totals, softmax_floats(tile), 0.0F);
+    for (int query = 0; query < count; ++query) {
+      float* sums = totals + query * stride_ + padded_dim;
+      sums[0] = op_.sinks.empty() ? 0 : 1;
+      sums[kMaxLanes] =
+          op_.sinks.empty() ? kNoScore : op_.sinks[query_head(head, query)] * std::numbers::log2e_v<float>;
+    }
+    for (int span = 0; span < tile.spans(); ++span) {
+      const float* parts = softmaxes_of_span(span);
+      for (int query = 0; query < count; ++query) {
+        workshop_.kernels.merge_softmax(parts + query * stride_, padded_dim, totals + query * stride_);
+      }
+    }
+    for (int query = 0; query < count; ++query) {
+      const float* total = totals + query * stride_;
+      const float sum = std::accumulate(total + padded_dim, total + padded_dim + kMaxLanes, 0.0F);
+      workshop_.kernels.scale(total, shortfall() / sum, head_dim_,
+                              head_in(operands_.output, tile, head, query));
+    }
+  }
+
+  op::Attend op_;
+  Operands operands_;
+  Workshop& workshop_;
+  const KvPlace& place_;
+  int heads_;
+  int head_dim_;
+  int group_size_;  // query heads to a KV head
+  int tile_rows_;
+  size_t max_queries_;
+  size_t stride_;  // floats in a softmax
+  std::span<const Row> rows_;
+  std::vector<Tile> tiles_;
+  std::vector<Piece> pieces_;
+  std::vector<const Tile*> split_tiles_;
+};
+
+}  // namespace
+
+std::unique_ptr<Stage> attention_stage(const op::Attend& op, int width, const Operands& operands,
+                                       Workshop& workshop, int max_rows) {
+  return std::make_unique<AttentionStage>(op, width, operands, workshop, max_rows);
+}
+
+}  // namespace sluice::cpu

@@ -1,0 +1,199 @@
+#include "backends/cpu/stages/rowwise.h"
+
+#include <atomic>
+#include <cmath>
+#include <cstring>
+#include <memory>
+#include <numeric>
+#include <stdexcept>
+
+#include "backends/cpu/stages/attention.h"
+
+namespace sluice::cpu {
+namespace {
+
+const float* data_or_null(const std::vector<float>& values) {
+  return values.empty() ? nullptr : values.data();
+}
+
+// A table is read where it lies in the checkpoint, since few of its rows are ever needed.
+class TableReader {
+ public:
+  TableReader(MatrixPtr table, int workers) : table_(std::move(table)), rows_(workers) {
+    for (EncodedRow& row : rows_) row.resize(table_->encoding(), table_->columns());
+  }
+
+  void read(int row, int worker, float* out) {
+    table_->read_row(row, rows_[worker]);
+    decode_row(table_->encoding(), rows_[worker], {out, static_cast<size_t>(table_->columns())});
+    // Each read maps many neighbouring rows, which would add up to the whole table.
+    if (++reads_ % kReadsBetweenReleases == 0) table_->release_rows(0, table_->rows());
+  }
+
+ private:
+  static constexpr unsigned kReadsBetweenReleases = 256;
+  MatrixPtr table_;
+  std::vector<EncodedRow> rows_;
+  std::atomic<unsigned> reads_ = 0;
+};
+
+void route(const op::Route& op, const float* logits, int experts, int* order, float* out) {
+  // A NaN must not break the ordering: the numbers chosen here index the weights.
+  const auto key = [&](int expert) { return std::isnan(logits[expert]) ? -INFINITY : logits[expert]; };
+  std::iota(order, order + experts, 0);
+  std::partial_sort(order, order + op.top_k, order + experts,
+                    [&](int a, int b) { return key(a) != key(b) ? key(a) > key(b) : a < b; });
+  const auto weight = [&](int rank) { return std::exp(logits[order[rank]] - logits[order[0]]); };
+  float total = 0;
+  for (int rank = 0; rank < (op.renormalise ? op.top_k : experts); ++rank) total += weight(rank);
+  for (int rank = 0; rank < op.top_k; ++rank) {
+    out[rank] = static_cast<float>(order[rank]);
+    out[op.top_k + rank] =
+        weight(rank) / total * (op.expert_scales.empty() ? 1 : op.expert_scales[order[rank]]);
+  }
+}
+
+class Lowering {
+ public:
+  Lowering(const Node& node, const Operands& operands, Workshop& workshop)
+      : node_(node),
+        operands_(operands),
+        workshop_(workshop),
+        kernels_(workshop.kernels),
+        width_(node.width) {}
+
+  RowFunction operator()(const op::Embed& op) const {
+    auto reader = std::make_shared<TableReader>(op.table, workshop_.pool.size());
+    return [reader, by_position = op.by_position, out = operands_.output](int index, const Row& row,
+                                                                          int worker) {
+      reader->read(by_position ? row.position : row.token, worker, out->floats(index));
+    };
+  }
+
+  RowFunction operator()(const op::Columns& op) const {
+    return unary([op](const float* x, float* out) {
+      for (const int column : op.indices) *out++ = x[column];
+    });
+  }
+
+  RowFunction operator()(const op::Norm& op) const {
+    return unary([op, norm = kernels_.norm, width = width_](const float* x, float* out) {
+      for (int i = 0; i < width; i += op.width) {
+        norm(x + i, op.width, op.epsilon, op.centre, data_or_null(op.weight), data_or_null(op.bias), out + i);
+      }
+    });
+  }
+
+  RowFunction operator()(const op::Angles& op) const {
+    return [op, out = operands_.output](int index, const Row& row, int) {
+      float* cosines = out->floats(index);
+      float* sines = cosines + op.frequencies.size();
+      for (const float frequency : op.frequencies) {
+        const float angle = static_cast<float>(row.position) * frequency;
+        *cosines++ = std::cos(angle) * op.scale;
+        *sines++ = std::sin(angle) * op.scale;
+      }
+    };
+  }
+
+  RowFunction operator()(const op::Rope& op) const {
+    const int pairs = node_.inputs[1].width / 2;
+    return binary([op, pairs, rotate = kernels_.rotate, width = width_](const float* x, const float* angles,
+                                                                        float* out) {
+      if (out != x) std::memcpy(out, x, width * sizeof(float));
+      for (int i = 0; i < width; i += op.head_dim) rotate(out + i, out + i + op.pair_distance, angles, pairs);
+    });
+  }
+
+  RowFunction operator()(const op::Activate& op) const {
+    return unary([op, activate = kernels_.activate, width = width_](const float* x, float* out) {
+      activate(op.activation, x, width, out);
+    });
+  }
+
+  RowFunction operator()(const op::Glu& op) const {
+    if (node_.inputs[0].width == width_) {
+      return binary([op, glu = kernels_.glu, width = width_](const float* gate, const float* up, float* out) {
+        glu(op.gating, gate, up, width, out);
+      });
+    }
+    return binary([op, glu = kernels_.glu, width = width_](const float* gate, const float* up, float* out) {
+      std::array<float, 256> gates;
+      gates.fill(*gate);
+      for (int i = 0; i < width; i += gates.size()) {
+        glu(op.gating, gates.data(), up + i, std::min<int>(gates.size(), width - i), out + i);
+      }
+    });
+  }
+
+  RowFunction operator()(const op::Add&) const {
+    return binary([add = kernels_.add, width = width_](const float* a, const float* b, float* out) {
+      add(a, b, width, out);
+    });
+  }
+
+  RowFunction operator()(const op::Scale& op) const {
+    return unary([op, scale = kernels_.scale, width = width_](const float* x, float* out) {
+      scale(x, op.factor, width, out);
+    });
+  }
+
+  RowFunction operator()(const op::KvWrite& op) const { return kv_write_function(op, operands_, workshop_); }
+
+  RowFunction operator()(const op::Route& op) const {
+    const int experts = node_.inputs[0].width;
+    workshop_.need_scratch(experts * sizeof(int));
+    return [op, experts, &workshop = workshop_, operands = operands_](int index, const Row&, int worker) {
+      route(op, operands.inputs[0]->floats(index), experts, workshop.scratch<int>(worker),
+            operands.output->floats(index));
+    };
+  }
+
+  template <typename Other>
+  RowFunction operator()(const Other&) const {
+    throw std::logic_error("this op needs a stage of its own");
+  }
+
+ private:
+  template <typename Function>
+  RowFunction unary(Function function) const {
+    return [function, x = operands_.inputs[0], out = operands_.output](int index, const Row&, int) {
+      function(x->floats(index), out->floats(index));
+    };
+  }
+
+  template <typename Function>
+  RowFunction binary(Function function) const {
+    return
+        [function, a = operands_.inputs[0], b = operands_.inputs[1], out = operands_.output](
+            int index, const Row&, int) { function(a->floats(index), b->floats(index), out->floats(index)); };
+  }
+
+  const Node& node_;
+  const Operands& operands_;
+  Workshop& workshop_;
+  const Kernels& kernels_;
+  int width_;
+};
+
+}  // namespace
+
+void RowwiseStage::run(const Batch&, std::span<const Row> rows) {
+  workshop_.pool.run(static_cast<int>(rows.size()), {}, [&](int first, int end, int worker) {
+    for (int index = first; index < end; ++index) {
+      for (const RowFunction& function : functions_) function(index, rows[index], worker);
+    }
+  });
+}
+
+bool works_in_place(const Op& op) {
+  return std::holds_alternative<op::Norm>(op) || std::holds_alternative<op::Activate>(op) ||
+         std::holds_alternative<op::Glu>(op) || std::holds_alternative<op::Add>(op) ||
+         std::holds_alternative<op::Scale>(op);
+}
+
+RowFunction row_function(const Node& node, const Operands& operands, Workshop& workshop) {
+  return std::visit(Lowering(node, operands, workshop), node.op);
+}
+
+}  // namespace sluice::cpu

@@ -1,0 +1,31 @@
+// Ops that work on one row at a time. A run of them is one stage, so that a row goes through them all while
+// it is in the nearest cache.
+#pragma once
+
+#include <functional>
+
+#include "backends/cpu/stages/stage.h"
+
+namespace sluice::cpu {
+
+using RowFunction = std::function<void(int index, const Row& row, int worker)>;
+
+class RowwiseStage final : public Stage {
+ public:
+  explicit RowwiseStage(Workshop& workshop) : workshop_(workshop) {}
+
+  void append(RowFunction function) { functions_.push_back(std::move(function)); }
+  void run(const Batch& batch, std::span<const Row> rows) override;
+
+ private:
+  Workshop& workshop_;
+  std::vector<RowFunction> functions_;
+};
+
+// Whether row_function's output may be an input of the same width.
+bool works_in_place(const Op& op);
+
+// For every op but Linear, Attend, CausalConv, GatedDelta and Experts.
+RowFunction row_function(const Node& node, const Operands& operands, Workshop& workshop);
+
+}  // namespace sluice::cpu

@@ -1,0 +1,64 @@
+// A program is a list of stages. Each spreads its work over the threads, and ends before the next begins.
+#pragma once
+
+#include <algorithm>
+#include <array>
+#include <span>
+#include <vector>
+
+#include "backends/cpu/activations.h"
+#include "backends/cpu/cache_store.h"
+#include "backends/cpu/kernels.h"
+#include "backends/cpu/thread_pool.h"
+
+namespace sluice::cpu {
+
+struct Row {
+  const BatchSequence* sequence = nullptr;
+  int position = 0;
+  Token token = 0;
+  int token_row = 0;
+};
+
+// What the stages of one program share.
+class Workshop {
+ public:
+  Workshop(const Kernels& instruction_set, int threads, CacheStore store)
+      : kernels(instruction_set), pool(threads), cache(std::move(store)) {}
+
+  // While stages are made: each worker will need this much to itself, or all of them this much together.
+  void need_scratch(size_t bytes) { scratch_bytes_ = std::max(scratch_bytes_, round_up(bytes, kCacheLine)); }
+  void need_shared(size_t bytes) { shared_bytes_ = std::max(shared_bytes_, round_up(bytes, kCacheLine)); }
+  void allocate() { memory_ = Memory(shared_bytes_ + scratch_bytes_ * pool.size(), Memory::Use::kSparse); }
+
+  // Neither keeps its contents from one stage to the next.
+  template <typename T>
+  T* scratch(int worker) const {
+    return reinterpret_cast<T*>(memory_.data() + shared_bytes_ + worker * scratch_bytes_);
+  }
+  float* shared() const { return reinterpret_cast<float*>(memory_.data()); }
+
+  const Kernels& kernels;
+  ThreadPool pool;
+  CacheStore cache;
+
+ private:
+  size_t scratch_bytes_ = 0;
+  size_t shared_bytes_ = 0;
+  Memory memory_;
+};
+
+class Stage {
+ public:
+  virtual ~Stage() = default;
+  // `rows` are those of the stage's RowSpace, and never none.
+  virtual void run(const Batch& batch, std::span<const Row> rows) = 0;
+};
+
+// What a node is computed from, and into.
+struct Operands {
+  std::vector<const Buffer*> inputs;
+  const Buffer* output = nullptr;
+};
+
+}  // namespace sluice::cpu
