@@ -1,0 +1,35 @@
+// A family of models. To add one, write its file in this folder and list it below.
+#pragma once
+
+#include <array>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "models/builder.h"
+
+namespace sluice::models {
+
+struct Family {
+  std::vector<std::string_view> types;               // values of "model_type"
+  std::vector<std::string_view> gguf_architectures;  // for the first types, in order
+  std::string_view defaults;                         // JSON: what transformers assumes for absent keys
+  std::vector<std::string> stop_tokens;
+  void (*build)(Builder& builder) = nullptr;
+  // Fills in what gguf_config leaves to the family. The file's keys are there without their architecture.
+  void (*adapt_gguf)(Config& config, const Weights& weights) = nullptr;
+};
+
+Family llama_family();
+Family mistral_family();
+Family qwen_family();
+Family qwen3_5_family();
+Family gemma3_family();
+Family gemma4_family();
+Family gpt_oss_family();
+Family gpt2_family();
+
+inline constexpr std::array kFamilies = {llama_family,  mistral_family, qwen_family,    qwen3_5_family,
+                                         gemma3_family, gemma4_family,  gpt_oss_family, gpt2_family};
+
+}  // namespace sluice::models

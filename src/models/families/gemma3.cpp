@@ -1,0 +1,67 @@
+// Gemma 3's text model: five windowed layers to each full one, and a norm on both sides of every block.
+#include <cmath>
+
+#include "models/families/family.h"
+
+namespace sluice::models {
+namespace {
+
+void build(Builder& b) {
+  const Config& config = b.config;
+  if (config.flag("use_bidirectional_attention")) {
+    config.refuse("use_bidirectional_attention", "false", "use a model that generates text");
+  }
+  if (config.has("attn_logit_softcapping"))
+    config.refuse("attn_logit_softcapping", "null", "use another model");
+  b.norm_offset = b.weights.is_gguf() ? 0 : 1;
+  const std::vector<bool> is_full =
+      b.full_layers("sliding_attention", config.size("sliding_window_pattern", 6));
+
+  SelfAttention full{.heads = b.heads(),
+                     .scale = static_cast<float>(1 / std::sqrt(config.positive("query_pre_attn_scalar"))),
+                     .norms_heads = true};
+  SelfAttention sliding = full;
+  full.rotary = b.rotary(full.heads.dim, "full_attention");
+  sliding.rotary = b.rotary(full.heads.dim, "sliding_attention");
+  sliding.window = config.count("sliding_window");
+
+  Value x = b.embed();
+  x = b.scale(x, std::sqrt(x.width));
+  for (int i = 0; i < b.layer_count(); ++i) {
+    const std::string layer = layer_prefix(i);
+    const Value attended = b.self_attention(b.rms_norm(x, layer + "input_layernorm"), layer + "self_attn.",
+                                            is_full[i] ? full : sliding);
+    x = b.add(x, b.rms_norm(attended, layer + "post_attention_layernorm"));
+    const Value fed = b.mlp(b.rms_norm(x, layer + "pre_feedforward_layernorm"), layer + "mlp.",
+                            config.size("intermediate_size"), b.activation("hidden_activation"));
+    x = b.add(x, b.rms_norm(fed, layer + "post_feedforward_layernorm"));
+  }
+  b.logits(b.rms_norm(x, "norm"));
+}
+
+void adapt_gguf(Config& config, const Weights&) {
+  if (!config.has("sliding_window")) config.set_number("sliding_window_pattern", 1);
+  // The files leave this out. It is the head's size in every model but the 27B, which has 62 layers.
+  const bool is_27b = config.size("block_count") == 62;
+  config.set_number("query_pre_attn_scalar",
+                    is_27b ? config.positive("embedding_length") / config.size("attention.head_count")
+                           : config.size("attention.key_length"));
+}
+
+}  // namespace
+
+Family gemma3_family() {
+  // The published configs of the larger models rely on most of these defaults.
+  return {
+      .types = {"gemma3_text"},
+      .gguf_architectures = {"gemma3"},
+      .defaults = R"({"hidden_activation": "gelu_pytorch_tanh", "rms_norm_eps": 1e-6, "rope_theta": 1000000,
+                          "rope_local_base_freq": 10000, "sliding_window": 4096, "query_pre_attn_scalar": 256,
+                          "num_attention_heads": 8, "num_key_value_heads": 4, "head_dim": 256,
+                          "max_position_embeddings": 131072, "vocab_size": 262208, "tie_word_embeddings": true})",
+      .stop_tokens = {"<end_of_turn>"},
+      .build = build,
+      .adapt_gguf = adapt_gguf};
+}
+
+}  // namespace sluice::models

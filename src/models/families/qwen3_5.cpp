@@ -1,0 +1,173 @@
+// Qwen3.5's text model, dense or with experts: three Gated DeltaNet layers to each gated attention layer.
+#include <cmath>
+
+#include "models/families/family.h"
+
+namespace sluice::models {
+namespace {
+
+constexpr int kMaxDeltaSize = 1 << 12;
+
+Value gated_attention(Builder& b, Value x, const std::string& prefix, const Rotary& rotary) {
+  const Heads heads = b.heads();
+  // Each head's rows of q_proj are its query, then its gate.
+  const Dense fused = b.dense(prefix + "q_proj", 2 * heads.query * heads.dim, x.width);
+  const auto half = [&](int which) {
+    std::vector<int> rows = index_range(0, heads.query * heads.dim);
+    for (int& row : rows) row += (row / heads.dim + which) * heads.dim;
+    return b.apply(fused.outputs(rows), x);
+  };
+  Value queries = half(0);
+  const Value gate = half(1);
+  Value keys = b.linear(x, prefix + "k_proj", heads.kv * heads.dim);
+  const Value values = b.linear(x, prefix + "v_proj", heads.kv * heads.dim);
+  queries = b.rope(b.rms_norm(queries, prefix + "q_norm", heads.dim), rotary);
+  keys = b.rope(b.rms_norm(keys, prefix + "k_norm", heads.dim), rotary);
+  const op::Attend attend{b.write_cache(keys, values, heads, 0),
+                          1 / std::sqrt(static_cast<float>(heads.dim))};
+  return b.linear(b.glu(Activation::kSigmoid, gate, b.graph.add(attend, {queries})), prefix + "o_proj",
+                  x.width);
+}
+
+// Here consecutive value heads share a key head. llama.cpp's converter deals them out to the key heads in
+// turn instead, so everything that has a part for each value head is put back.
+class HeadOrder {
+ public:
+  HeadOrder(const op::GatedDelta& delta, bool is_gguf)
+      : key_heads_(is_gguf ? delta.key_heads : delta.value_heads), value_heads_(delta.value_heads) {}
+
+  bool is_changed() const { return key_heads_ != value_heads_; }
+
+  // Where each element is stored, when `skip` of them come before the heads' parts of `width` each.
+  std::vector<int> places(int width, int skip = 0) const {
+    std::vector<int> places = index_range(0, skip + value_heads_ * width);
+    const int sharing = value_heads_ / key_heads_;
+    for (int i = 0; i < value_heads_ * width; ++i) {
+      const int head = i / width;
+      places[skip + i] = skip + (head % sharing * key_heads_ + head / sharing) * width + i % width;
+    }
+    return places;
+  }
+
+  std::vector<float> restore(const std::vector<float>& stored, int width, int skip = 0) const {
+    std::vector<float> values;
+    for (const int place : places(width, skip)) values.push_back(stored[place]);
+    return values;
+  }
+
+  Dense restore_outputs(const Dense& stored, int width, int skip = 0) const {
+    return is_changed() ? stored.outputs(places(width, skip)) : stored;
+  }
+
+  // Quantized blocks run along the inputs, so it is the activations that move.
+  Dense restore_inputs(Dense stored, int width) const {
+    if (!is_changed()) return stored;
+    const std::vector<int> columns = places(width);
+    stored.column_order.resize(columns.size());
+    for (int input = 0; input < std::ssize(columns); ++input) stored.column_order[columns[input]] = input;
+    return stored;
+  }
+
+ private:
+  int key_heads_;
+  int value_heads_;
+};
+
+op::GatedDelta delta_shape(const Config& config) {
+  op::GatedDelta delta{.key_heads = config.integer("linear_num_key_heads", 1, kMaxDeltaSize),
+                       .value_heads = config.integer("linear_num_value_heads", 1, kMaxDeltaSize),
+                       .key_dim = config.integer("linear_key_head_dim", 1, kMaxDeltaSize),
+                       .value_dim = config.integer("linear_value_head_dim", 1, kMaxDeltaSize)};
+  if (delta.value_heads % delta.key_heads != 0)
+    config.refuse("linear_num_value_heads", "a multiple of linear_num_key_heads");
+  return delta;
+}
+
+Value delta_net(Builder& b, Value x, const std::string& prefix) {
+  op::GatedDelta delta = delta_shape(b.config);
+  const HeadOrder order(delta, b.weights.is_gguf());
+  const int heads = delta.value_heads;
+  const int dim = delta.value_dim;
+  const int keys = 2 * delta.key_heads * delta.key_dim;  // queries too
+  const auto project = [&](const char* module, int width, int skip) {
+    return b.apply(
+        order.restore_outputs(b.dense(prefix + module, skip + heads * width, x.width), width, skip), x);
+  };
+  Value qkv = project("in_proj_qkv", dim, keys);
+  const Value gate = project("in_proj_z", dim, 0);
+  const Value decay = project("in_proj_a", 1, 0);
+  const Value strength = project("in_proj_b", 1, 0);
+
+  const int taps = b.config.integer("linear_conv_kernel_dim", 2, op::CausalConv::kMaxTaps);
+  const std::vector<float> filters = b.weights.floats(prefix + "conv1d.weight", {qkv.width, 1, taps});
+  qkv = b.graph.add(op::CausalConv{taps, order.restore(filters, dim * taps, keys * taps)}, {qkv});
+
+  delta.decay_rate = order.restore(b.weights.floats(prefix + "A_log", {heads}), 1);
+  for (float& rate : delta.decay_rate)
+    rate = b.weights.is_gguf() ? -rate : std::exp(rate);  // GGUF has -exp(A_log)
+  delta.dt_bias = order.restore(b.weights.floats(prefix + "dt_bias", {heads}), 1);
+  Value y = b.graph.add(std::move(delta), {qkv, decay, strength});
+  // Alone among this family's norms, it adds nothing to its weight.
+  y = b.graph.add(b.rms(dim, b.weights.floats(prefix + "norm.weight", {dim})), {y});
+  y = b.glu(Activation::kSilu, gate, y);
+  return b.apply(order.restore_inputs(b.dense(prefix + "out_proj", x.width, y.width), dim), y);
+}
+
+Value feed_forward(Builder& b, Value x, const std::string& prefix) {
+  const Config& config = b.config;
+  const Activation activation = b.activation("hidden_act");
+  if (!config.word("model_type").starts_with("qwen3_5_moe"))
+    return b.mlp(x, prefix, config.size("intermediate_size"), activation);
+  const int count = config.size("num_experts");
+  const Value logits = b.linear(x, prefix + "gate", count);
+  const Value shared_gate = b.linear(x, prefix + "shared_expert_gate", 1);
+  Value shared =
+      b.mlp(x, prefix + "shared_expert.", config.size("shared_expert_intermediate_size"), activation);
+  shared = b.glu(Activation::kSigmoid, shared_gate, shared);
+  const Value route = b.graph.add(op::Route{config.integer("num_experts_per_tok", 1, count)}, {logits});
+  auto experts = b.experts(prefix + "experts.", count, config.size("moe_intermediate_size"), x.width);
+  return b.add(b.graph.add(op::Experts{std::move(experts), {activation}}, {x, route}), shared);
+}
+
+void build(Builder& b) {
+  b.norm_offset = b.weights.is_gguf() ? 0 : 1;
+  const std::vector<bool> is_full =
+      b.full_layers("linear_attention", b.config.size("full_attention_interval", 4));
+  const Rotary rotary = b.rotary(b.heads().dim);
+  Value x = b.embed();
+  for (int i = 0; i < b.layer_count(); ++i) {
+    const std::string layer = layer_prefix(i);
+    const Value normed = b.rms_norm(x, layer + "input_layernorm");
+    x = b.add(x, is_full[i] ? gated_attention(b, normed, layer + "self_attn.", rotary)
+                            : delta_net(b, normed, layer + "linear_attn."));
+    x = b.add(x, feed_forward(b, b.rms_norm(x, layer + "post_attention_layernorm"), layer + "mlp."));
+  }
+  b.logits(b.rms_norm(x, "norm"));
+}
+
+void adapt_gguf(Config& config, const Weights&) {
+  config.copy("linear_conv_kernel_dim", config, "ssm.conv_kernel");
+  config.copy("linear_key_head_dim", config, "ssm.state_size");
+  config.copy("linear_num_key_heads", config, "ssm.group_count");
+  config.copy("linear_num_value_heads", config, "ssm.time_step_rank");
+  config.set_number("linear_value_head_dim",
+                    config.positive("ssm.inner_size") / config.size("ssm.time_step_rank"));
+  config.set_number("partial_rotary_factor",
+                    config.positive("rope.dimension_count") / config.size("attention.key_length"));
+  config.copy("shared_expert_intermediate_size", config, "expert_shared_feed_forward_length");
+}
+
+}  // namespace
+
+Family qwen3_5_family() {
+  return {.types = {"qwen3_5_text", "qwen3_5_moe_text", "qwen3_5", "qwen3_5_moe"},
+          .gguf_architectures = {"qwen35", "qwen35moe"},
+          .defaults = R"({"hidden_act": "silu", "rms_norm_eps": 1e-6, "rope_theta": 10000, "head_dim": 256,
+                          "partial_rotary_factor": 0.25, "linear_conv_kernel_dim": 4, "linear_key_head_dim": 128,
+                          "linear_value_head_dim": 128, "max_position_embeddings": 32768, "vocab_size": 248320})",
+          .stop_tokens = {"<|im_end|>"},
+          .build = build,
+          .adapt_gguf = adapt_gguf};
+}
+
+}  // namespace sluice::models

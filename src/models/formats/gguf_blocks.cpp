@@ -1,0 +1,266 @@
+#include "models/formats/gguf_blocks.h"
+
+#include <climits>
+#include <cstring>
+#include <map>
+#include <stdexcept>
+#include <utility>
+
+#include "graph/numbers.h"
+
+namespace sluice::models {
+namespace {
+
+using checkpoint::GgufTensor;
+using Codes = Encoding::Codes;
+using Factors = Encoding::Factors;
+using Bytes = const uint8_t* __restrict;
+
+// Where one block's parts go in an EncodedRow.
+struct Block {
+  uint8_t* __restrict codes;
+  float* scale;
+  uint8_t* factors;
+  float* offset;
+  uint8_t* offset_factors;
+};
+
+float half_at(Bytes bytes) { return f16_to_float(static_cast<uint16_t>(bytes[0] | bytes[1] << 8)); }
+
+// `count` bytes give `count` codes from their low nibbles, then `count` from their high ones.
+template <int kCount>
+void split_nibbles(Bytes bytes, uint8_t* __restrict codes) {
+  for (int i = 0; i < kCount; ++i) codes[i] = bytes[i] & 15;
+  for (int i = 0; i < kCount; ++i) codes[kCount + i] = bytes[i] >> 4;
+}
+
+// 32 bytes hold a field of `kBits` bits for each of 32 * 8 / kBits codes: the lowest fields for the first 32
+// codes, and so on. Puts each field `kShift` bits up in its code.
+template <int kBits, int kShift>
+void merge_fields(Bytes bytes, uint8_t* __restrict codes) {
+  for (int field = 0; field < 8 / kBits; ++field) {
+    for (int i = 0; i < 32; ++i)
+      codes[32 * field + i] |= (bytes[i] >> (field * kBits) & ((1 << kBits) - 1)) << kShift;
+  }
+}
+
+// Four bytes hold the fifth bits of 32 codes, in order.
+void merge_fifth_bits(Bytes bytes, uint8_t* __restrict codes) {
+  for (size_t i = 0; i < 4; ++i) {
+    // Copies the byte eight times and keeps another bit of each copy; the addition carries it to the top.
+    const uint64_t bits = (bytes[i] * 0x0101010101010101ULL & 0x8040201008040201ULL) + 0x7F7F7F7F7F7F7F7FULL;
+    uint64_t eight = 0;
+    std::memcpy(&eight, codes + 8 * i, 8);
+    eight |= bits >> 3 & 0x1010101010101010ULL;
+    std::memcpy(codes + 8 * i, &eight, 8);
+  }
+}
+
+void unpack_two_bit_codes(Bytes bytes, uint8_t* __restrict codes) {
+  std::memset(codes, 0, 256);
+  merge_fields<2, 0>(bytes, codes);
+  merge_fields<2, 0>(bytes + 32, codes + 128);
+}
+
+void unpack_q8_0(Bytes in, const Block& out) {
+  *out.scale = half_at(in);
+  for (int i = 0; i < 32; ++i) out.codes[i] = in[2 + i] ^ 0x80;
+}
+
+// IQ4_NL too.
+void unpack_q4_0(Bytes in, const Block& out) {
+  *out.scale = half_at(in);
+  split_nibbles<16>(in + 2, out.codes);
+}
+
+void unpack_q4_1(Bytes in, const Block& out) {
+  *out.scale = half_at(in);
+  *out.offset = half_at(in + 2);
+  split_nibbles<16>(in + 4, out.codes);
+}
+
+void unpack_q5_0(Bytes in, const Block& out) {
+  *out.scale = half_at(in);
+  split_nibbles<16>(in + 6, out.codes);
+  merge_fifth_bits(in + 2, out.codes);
+}
+
+void unpack_q5_1(Bytes in, const Block& out) {
+  *out.scale = half_at(in);
+  *out.offset = half_at(in + 2);
+  split_nibbles<16>(in + 8, out.codes);
+  merge_fifth_bits(in + 4, out.codes);
+}
+
+void unpack_mxfp4(Bytes in, const Block& out) {
+  *out.scale = 1;
+  out.factors[0] = in[0];
+  split_nibbles<16>(in + 1, out.codes);
+}
+
+void unpack_q2_k(Bytes in, const Block& out) {
+  for (int i = 0; i < 16; ++i) {
+    out.factors[i] = in[i] & 15;
+    out.offset_factors[i] = in[i] >> 4;
+  }
+  unpack_two_bit_codes(in + 16, out.codes);
+  *out.scale = half_at(in + 80);
+  *out.offset = -half_at(in + 82);
+}
+
+void unpack_q3_k(Bytes in, const Block& out) {
+  unpack_two_bit_codes(in + 32, out.codes);
+  merge_fields<1, 2>(in, out.codes);
+  for (int i = 0; i < 16; ++i) {
+    const int low = in[96 + i % 8] >> (i / 8 * 4) & 15;
+    const int high = in[104 + i % 4] >> (i / 4 * 2) & 3;
+    out.factors[i] = static_cast<uint8_t>((low | high << 4) - 32);
+  }
+  *out.scale = half_at(in + 108);
+}
+
+// What Q4_K and Q5_K share: two halves, twelve bytes of six-bit factors, and the low nibbles.
+void unpack_k_block(Bytes in, Bytes nibbles, const Block& out) {
+  *out.scale = half_at(in);
+  *out.offset = -half_at(in + 2);
+  for (int i = 0; i < 4; ++i) {
+    out.factors[i] = in[4 + i] & 63;
+    out.offset_factors[i] = in[8 + i] & 63;
+    out.factors[4 + i] = (in[12 + i] & 15) | (in[4 + i] >> 6) << 4;
+    out.offset_factors[4 + i] = (in[12 + i] >> 4) | (in[8 + i] >> 6) << 4;
+    split_nibbles<32>(nibbles + 32 * i, out.codes + 64 * i);
+  }
+}
+
+void unpack_q4_k(Bytes in, const Block& out) { unpack_k_block(in, in + 16, out); }
+
+void unpack_q5_k(Bytes in, const Block& out) {
+  unpack_k_block(in, in + 48, out);
+  merge_fields<1, 4>(in + 16, out.codes);
+}
+
+void unpack_q6_k(Bytes in, const Block& out) {
+  for (int half = 0; half < 2; ++half) {
+    split_nibbles<64>(in + 64 * half, out.codes + 128 * half);
+    merge_fields<2, 4>(in + 128 + 32 * half, out.codes + 128 * half);
+  }
+  std::memcpy(out.factors, in + 192, 16);
+  *out.scale = half_at(in + 208);
+}
+
+void unpack_iq4_xs(Bytes in, const Block& out) {
+  *out.scale = half_at(in);
+  for (int i = 0; i < 8; ++i) {
+    const int low = in[4 + i / 2] >> (i % 2 * 4) & 15;
+    const int high = in[2 + i / 4] >> (i % 4 * 2) & 3;
+    out.factors[i] = static_cast<uint8_t>((low | high << 4) - 32);
+    split_nibbles<16>(in + 8 + 16 * i, out.codes + 32 * i);
+  }
+}
+
+using RowUnpacker = void (*)(const uint8_t* bytes, const checkpoint::GgufType& type, EncodedRow& out);
+
+template <void (*kUnpack)(Bytes, const Block&)>
+void unpack_row(const uint8_t* bytes, const checkpoint::GgufType& type, EncodedRow& out) {
+  const size_t blocks = out.codes.size() / type.block_weights;
+  // A part that the encoding lacks, or has once for the row, does not advance.
+  const size_t scale_step = out.scales.size() / blocks;
+  const size_t factor_step = out.factors.size() / blocks;
+  const size_t offset_step = out.offsets.size() / blocks;
+  const size_t offset_factor_step = out.offset_factors.size() / blocks;
+  const size_t code_step = type.block_weights;
+  const size_t byte_step = type.block_bytes;
+  Block block{out.codes.data(), out.scales.data(), out.factors.data(), out.offsets.data(),
+              out.offset_factors.data()};
+  for (size_t i = 0; i < blocks; ++i) {
+    kUnpack(bytes + i * byte_step, block);
+    block.codes += code_step;
+    block.scale += scale_step;
+    block.factors += factor_step;
+    block.offset += offset_step;
+    block.offset_factors += offset_factor_step;
+  }
+}
+
+struct Format {
+  Encoding encoding;  // a span of 0 stands for the whole row
+  RowUnpacker unpack;
+};
+
+constexpr Encoding small_blocks(Codes codes, int zero, bool offsets = false) {
+  return {.codes = codes, .zero = zero, .span = 32, .f16_scales = true, .offsets = offsets};
+}
+
+constexpr Encoding large_blocks(Codes codes, int zero, int group, bool offsets = false) {
+  return {codes, zero, 256, true, Factors::kInt8, group, offsets};
+}
+
+const std::map<std::string_view, Format>& formats() {
+  static const std::map<std::string_view, Format> formats = {
+      {"Q8_0", {small_blocks(Codes::kUint8, 128), unpack_row<unpack_q8_0>}},
+      {"Q4_0", {small_blocks(Codes::kUint4, 8), unpack_row<unpack_q4_0>}},
+      {"Q4_1", {small_blocks(Codes::kUint4, 0, true), unpack_row<unpack_q4_1>}},
+      {"Q5_0", {small_blocks(Codes::kUint5, 16), unpack_row<unpack_q5_0>}},
+      {"Q5_1", {small_blocks(Codes::kUint5, 0, true), unpack_row<unpack_q5_1>}},
+      {"IQ4_NL", {small_blocks(Codes::kIq4, 0), unpack_row<unpack_q4_0>}},
+      {"Q2_K", {large_blocks(Codes::kUint4, 0, 16, true), unpack_row<unpack_q2_k>}},
+      {"Q3_K", {large_blocks(Codes::kUint4, 4, 16), unpack_row<unpack_q3_k>}},
+      {"Q4_K", {large_blocks(Codes::kUint4, 0, 32, true), unpack_row<unpack_q4_k>}},
+      {"Q5_K", {large_blocks(Codes::kUint5, 0, 32, true), unpack_row<unpack_q5_k>}},
+      {"Q6_K", {large_blocks(Codes::kUint6, 32, 16), unpack_row<unpack_q6_k>}},
+      {"IQ4_XS", {large_blocks(Codes::kIq4, 0, 32), unpack_row<unpack_iq4_xs>}},
+      {"MXFP4", {{.codes = Codes::kFp4, .factors = Factors::kE8M0, .group = 32}, unpack_row<unpack_mxfp4>}},
+  };
+  return formats;
+}
+
+class BlockMatrix final : public Matrix {
+ public:
+  BlockMatrix(int rows, int columns, const Format& format, GgufTensor tensor)
+      : Matrix(rows, columns, format.encoding),
+        unpack_(format.unpack),
+        tensor_(std::move(tensor)),
+        row_bytes_(size_t{1} * columns / tensor_.type.block_weights * tensor_.type.block_bytes) {}
+
+  void read_row(int row, EncodedRow& out) const override {
+    unpack_(reinterpret_cast<const uint8_t*>(tensor_.data) + row * row_bytes_, tensor_.type, out);
+  }
+
+  void release_rows(int first, int count) const override {
+    if (tensor_.storage) tensor_.storage->release(tensor_.data + first * row_bytes_, count * row_bytes_);
+  }
+
+ private:
+  RowUnpacker unpack_;
+  GgufTensor tensor_;
+  size_t row_bytes_;
+};
+
+[[noreturn]] void refuse_type(const GgufTensor& tensor) {
+  throw std::runtime_error("tensor " + tensor.name + " has the type " + std::string(tensor.type.name) +
+                           ", which is not supported; use another quantization, such as Q4_K_M or Q8_0");
+}
+
+}  // namespace
+
+Tensor plain_tensor(const GgufTensor& tensor) {
+  for (const DType dtype : {DType::kF32, DType::kF16, DType::kBF16}) {
+    if (dtype_name(dtype) == tensor.type.name)
+      return {tensor.name, dtype, tensor.shape, tensor.data, tensor.storage};
+  }
+  refuse_type(tensor);
+}
+
+MatrixPtr gguf_matrix(const GgufTensor& tensor) {
+  if (tensor.type.block_weights == 1) return plain_matrix(plain_tensor(tensor));
+  const auto found = formats().find(tensor.type.name);
+  if (found == formats().end()) refuse_type(tensor);
+  int64_t rows = 1;
+  for (size_t i = 0; i + 1 < tensor.shape.size(); ++i) rows *= tensor.shape[i];
+  const auto columns = static_cast<int>(tensor.shape.back());
+  Format format = found->second;
+  if (format.encoding.span == 0) format.encoding.span = columns;
+  return std::make_shared<BlockMatrix>(rows > INT_MAX ? 0 : rows, columns, format, tensor);
+}
+
+}  // namespace sluice::models

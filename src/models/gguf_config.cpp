@@ -1,0 +1,90 @@
+#include <stdexcept>
+#include <utility>
+
+#include "models/gguf_model.h"
+
+namespace sluice::models {
+namespace {
+
+using Renaming = std::pair<const char*, const char*>;  // transformers' key, then GGUF's
+
+constexpr Renaming kSettings[] = {
+    {"max_position_embeddings", "context_length"},
+    {"hidden_size", "embedding_length"},
+    {"intermediate_size", "feed_forward_length"},
+    {"num_attention_heads", "attention.head_count"},
+    {"num_key_value_heads", "attention.head_count"},
+    {"num_key_value_heads", "attention.head_count_kv"},
+    {"head_dim", "attention.key_length"},
+    {"rms_norm_eps", "attention.layer_norm_rms_epsilon"},
+    {"sliding_window", "attention.sliding_window"},
+    {"rope_theta", "rope.freq_base"},
+    {"rope_local_base_freq", "rope.freq_base_swa"},
+    {"num_experts", "expert_count"},
+    {"num_experts_per_tok", "expert_used_count"},
+    {"moe_intermediate_size", "expert_feed_forward_length"},
+};
+
+constexpr Renaming kRopeScaling[] = {
+    {"rope_type", "rope.scaling.type"},
+    {"factor", "rope.scaling.factor"},
+    {"original_max_position_embeddings", "rope.scaling.original_context_length"},
+    {"attention_factor", "rope.scaling.yarn_attn_factor"},
+    {"beta_fast", "rope.scaling.yarn_beta_fast"},
+    {"beta_slow", "rope.scaling.yarn_beta_slow"},
+    {"truncate", "rope.scaling.yarn_truncate"},
+};
+
+void copy_own_keys(const checkpoint::GgufFile& file, Config& config) {
+  const std::string prefix = std::string(file.at("general.architecture").text()) + ".";
+  for (const auto& [name, value] : file.metadata()) {
+    if (!name.starts_with(prefix)) continue;
+    const std::string_view key = name.substr(prefix.size());
+    if (value.is_array()) {
+      if (!value.is_text()) config.set_numbers(key, value.numbers());
+    } else if (value.is_text()) {
+      config.set_word(key, value.text());
+    } else {
+      config.set_number(key, value.number());
+    }
+  }
+}
+
+void read_layer_types(Config& config) {
+  for (const auto& [key, type] : {std::pair{"attention.sliding_window_pattern", "sliding_attention"},
+                                  {"attention.recurrent_layers", "linear_attention"}}) {
+    if (!config.has_list(key)) continue;
+    std::vector<std::string> types;
+    for (const double flag : config.numbers(key)) types.emplace_back(flag != 0 ? type : "full_attention");
+    config.set_words("layer_types", types);
+    return;
+  }
+  config.copy("sliding_window_pattern", config, "attention.sliding_window_pattern");
+}
+
+}  // namespace
+
+Config gguf_config(const checkpoint::GgufFile& file) {
+  if (file.find("prism.hadamard.version")) {
+    throw std::runtime_error(file.name() +
+                             " holds rotated weights, which are not supported; use another quantization");
+  }
+  Config config("{}", file.name());
+  copy_own_keys(file, config);
+  for (const auto& [key, own] : kSettings) config.copy(key, config, own);
+  // The last blocks of some files predict further tokens, and are no part of the model proper.
+  config.set_number("num_hidden_layers", config.size("block_count") - config.count("nextn_predict_layers"));
+  read_layer_types(config);
+  if (config.word("rope.scaling.type", "none") != "none") {
+    Config scaling("{}", file.name());
+    for (const auto& [key, own] : kRopeScaling) scaling.copy(key, config, own);
+    config.set_child("rope_scaling", scaling);
+  }
+  const auto embeddings = file.tensors().find("token_embd.weight");
+  if (embeddings == file.tensors().end()) refuse_missing("token_embd.weight");
+  config.set_number("vocab_size", static_cast<double>(embeddings->second.shape.front()));
+  config.set_flag("tie_word_embeddings", !file.tensors().contains("output.weight"));
+  return config;
+}
+
+}  // namespace sluice::models

@@ -1,0 +1,182 @@
+#include <algorithm>
+#include <optional>
+#include <span>
+#include <string_view>
+
+#include "models/formats/gguf_blocks.h"
+#include "models/gguf_model.h"
+
+namespace sluice::models {
+namespace {
+
+// Which rows of a stored tensor are meant, where the converter joined several.
+enum class Rows { kAll, kFirst, kBeforeLast, kLast };
+
+struct Name {
+  std::string_view module;  // or a whole tensor's name
+  std::string_view stored;
+  Rows rows = Rows::kAll;
+};
+
+constexpr Name kModelNames[] = {
+    {"embed_tokens", "token_embd"},
+    {"norm", "output_norm"},
+    {"lm_head", "output"},
+    {"rope_freqs", "rope_freqs"},
+    {"embed_tokens_per_layer", "per_layer_token_embd"},
+    {"per_layer_model_projection", "per_layer_model_proj"},
+    {"per_layer_projection_norm", "per_layer_proj_norm"},
+    {"wte", "token_embd"},
+    {"wpe", "position_embd"},
+    {"ln_f", "output_norm"},
+};
+
+// Where a module has several entries, the first that the file holds counts.
+constexpr Name kLayerNames[] = {
+    {"input_layernorm", "attn_norm"},
+    {"post_attention_layernorm", "post_attention_norm"},
+    {"post_attention_layernorm", "ffn_norm"},
+    {"self_attn.q_proj", "attn_q"},
+    {"self_attn.q_proj", "attn_qkv", Rows::kFirst},
+    {"self_attn.k_proj", "attn_k"},
+    {"self_attn.k_proj", "attn_qkv", Rows::kBeforeLast},
+    {"self_attn.v_proj", "attn_v"},
+    {"self_attn.v_proj", "attn_qkv", Rows::kLast},
+    {"self_attn.o_proj", "attn_output"},
+    {"self_attn.q_norm", "attn_q_norm"},
+    {"self_attn.k_norm", "attn_k_norm"},
+    {"self_attn.sinks", "attn_sinks.weight"},
+    {"mlp.gate_proj", "ffn_gate"},
+    {"mlp.up_proj", "ffn_up"},
+    {"mlp.down_proj", "ffn_down"},
+    // Experts
+    {"mlp.gate", "ffn_gate_inp"},
+    {"mlp.router", "ffn_gate_inp"},
+    {"mlp.experts.gate_proj", "ffn_gate_exps"},
+    {"mlp.experts.up_proj", "ffn_up_exps"},
+    {"mlp.experts.gate_up_proj", "ffn_gate_up_exps"},
+    {"mlp.experts.down_proj", "ffn_down_exps"},
+    {"mlp.shared_expert.gate_proj", "ffn_gate_shexp"},
+    {"mlp.shared_expert.up_proj", "ffn_up_shexp"},
+    {"mlp.shared_expert.down_proj", "ffn_down_shexp"},
+    {"mlp.shared_expert_gate", "ffn_gate_inp_shexp"},
+    // Qwen3.5
+    {"linear_attn.in_proj_qkv", "attn_qkv"},
+    {"linear_attn.in_proj_qkv", "attn_qkv_gate", Rows::kFirst},
+    {"linear_attn.in_proj_z", "attn_gate"},
+    {"linear_attn.in_proj_z", "attn_qkv_gate", Rows::kLast},
+    {"linear_attn.in_proj_b", "ssm_beta"},
+    {"linear_attn.in_proj_b", "ssm_beta_alpha", Rows::kFirst},
+    {"linear_attn.in_proj_a", "ssm_alpha"},
+    {"linear_attn.in_proj_a", "ssm_beta_alpha", Rows::kLast},
+    {"linear_attn.conv1d", "ssm_conv1d"},
+    {"linear_attn.A_log", "ssm_a"},
+    {"linear_attn.dt_bias", "ssm_dt.bias"},
+    {"linear_attn.norm", "ssm_norm"},
+    {"linear_attn.out_proj", "ssm_out"},
+    // Gemma
+    {"pre_feedforward_layernorm", "ffn_norm"},
+    {"pre_feedforward_layernorm_2", "pre_ffw_norm_2"},
+    {"post_feedforward_layernorm", "post_ffw_norm"},
+    {"post_feedforward_layernorm_1", "post_ffw_norm_1"},
+    {"post_feedforward_layernorm_2", "post_ffw_norm_2"},
+    {"layer_scalar", "layer_output_scale.weight"},
+    {"per_layer_input_gate", "inp_gate"},
+    {"per_layer_projection", "proj"},
+    {"post_per_layer_input_norm", "post_norm"},
+    {"router.proj", "ffn_gate_inp"},
+    {"router.scale", "ffn_gate_inp.scale"},
+    {"router.per_expert_scale", "ffn_down_exps.scale"},
+    {"experts.gate_proj", "ffn_gate_exps"},
+    {"experts.up_proj", "ffn_up_exps"},
+    {"experts.gate_up_proj", "ffn_gate_up_exps"},
+    {"experts.down_proj", "ffn_down_exps"},
+    // GPT-2
+    {"ln_1", "attn_norm"},
+    {"ln_2", "ffn_norm"},
+    {"attn.c_attn", "attn_qkv"},
+    {"attn.c_proj", "attn_output"},
+    {"mlp.c_fc", "ffn_up"},
+    {"mlp.c_proj", "ffn_down"},
+};
+
+struct Candidate {
+  std::string name;
+  Rows rows = Rows::kAll;
+};
+
+std::vector<Candidate> stored_names(std::string_view name) {
+  std::string block;
+  std::span<const Name> names = kModelNames;
+  if (name.starts_with("layers.") || name.starts_with("h.")) {
+    name.remove_prefix(name.find('.') + 1);
+    const size_t length = name.find('.') + 1;
+    block = "blk." + std::string(name.substr(0, length));
+    name.remove_prefix(length);
+    names = kLayerNames;
+  }
+  const size_t stem = name.ends_with(".weight") || name.ends_with(".bias") ? name.rfind('.') : name.size();
+  std::vector<Candidate> candidates;
+  for (const Name& entry : names) {
+    if (entry.module != name.substr(0, stem)) continue;
+    candidates.push_back({block + std::string(entry.stored) + std::string(name.substr(stem)), entry.rows});
+  }
+  return candidates;
+}
+
+class GgufWeights final : public Weights {
+ public:
+  explicit GgufWeights(const checkpoint::GgufFile& file) : file_(file) {}
+
+  bool is_gguf() const override { return true; }
+
+  bool has(const std::string& name) const override { return find(name) || find(name + ".weight"); }
+
+  Tensor tensor(const std::string& name, const Shape& shape) const override {
+    return plain_tensor(part(name, shape));
+  }
+
+  StoredMatrix matrix(const std::string& module, const Shape& shape) const override {
+    return {gguf_matrix(part(module + ".weight", shape))};
+  }
+
+ private:
+  std::optional<Candidate> find(const std::string& name) const {
+    for (Candidate& candidate : stored_names(name)) {
+      if (file_.tensors().contains(candidate.name)) return std::move(candidate);
+    }
+    return std::nullopt;
+  }
+
+  checkpoint::GgufTensor part(const std::string& name, const Shape& shape) const {
+    const std::optional<Candidate> found = find(name);
+    if (!found) {
+      const std::vector<Candidate> candidates = stored_names(name);
+      refuse_missing(candidates.empty() ? name : candidates.front().name);
+    }
+    checkpoint::GgufTensor tensor = file_.tensors().find(found->name)->second;
+    Shape stored = shape;
+    if (found->rows != Rows::kAll) stored.front() = std::max(tensor.shape.front(), shape.front());
+    require_shape(tensor.name, tensor.shape, stored);
+    const int64_t spare = stored.front() - shape.front();
+    const int64_t first = found->rows == Rows::kLast         ? spare
+                          : found->rows == Rows::kBeforeLast ? spare - shape.front()
+                                                             : 0;
+    if (first < 0 || shape.back() % tensor.type.block_weights != 0)
+      refuse_shape(tensor.name, tensor.shape, shape_text(shape));
+    const int64_t row_weights = shape.size() == 1 ? 1 : shape.back();
+    tensor.data += first * row_weights / tensor.type.block_weights * tensor.type.block_bytes;
+    tensor.shape = shape;
+    return tensor;
+  }
+
+  const checkpoint::GgufFile& file_;
+};
+
+}  // namespace
+
+std::unique_ptr<Weights> gguf_weights(const checkpoint::GgufFile& file) {
+  return std::make_unique<GgufWeights>(file);
+}
+
+}  // namespace sluice::models

@@ -1,0 +1,14 @@
+// Weights as transformers and the quantization libraries save them.
+#pragma once
+
+#include <memory>
+
+#include "checkpoint/checkpoint.h"
+#include "models/formats/formats.h"
+#include "models/weights.h"
+
+namespace sluice::models {
+
+std::unique_ptr<Weights> safetensors_weights(checkpoint::Tensors tensors, Quantization quantization);
+
+}  // namespace sluice::models

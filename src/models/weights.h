@@ -1,0 +1,45 @@
+// A checkpoint's tensors, by the names that transformers gives them inside the text model, such as
+// "layers.0.mlp.up_proj", whatever the file and the number format.
+#pragma once
+
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "graph/matrix.h"
+
+namespace sluice::models {
+
+using Shape = std::vector<int64_t>;
+
+struct StoredMatrix {
+  MatrixPtr matrix;
+  std::vector<int> column_order;  // the input that each column multiplies; empty when in order
+};
+
+// Readers throw std::runtime_error for a tensor that is missing or has another shape.
+class Weights {
+ public:
+  virtual ~Weights() = default;
+
+  // Whether llama.cpp's converter wrote these. It reorders or shifts some, which the families undo.
+  virtual bool is_gguf() const = 0;
+  // `name` is a tensor, or a module that has a matrix.
+  virtual bool has(const std::string& name) const = 0;
+  // An F32, F16 or BF16 tensor.
+  virtual Tensor tensor(const std::string& name, const Shape& shape) const = 0;
+  // A module's matrix in any format. All dimensions but the last together are its rows.
+  virtual StoredMatrix matrix(const std::string& module, const Shape& shape) const = 0;
+
+  std::vector<float> floats(const std::string& name, const Shape& shape) const;
+  // For ops that cannot reorder their input.
+  MatrixPtr ordered_matrix(const std::string& module, const Shape& shape) const;
+};
+
+// Dimensions of size 1 do not count, since formats disagree about them.
+bool same_shape(Shape a, Shape b);
+void require_shape(const std::string& tensor, const Shape& found, const Shape& needed);
+[[noreturn]] void refuse_shape(const std::string& tensor, const Shape& found, const std::string& needed);
+[[noreturn]] void refuse_missing(const std::string& tensor);
+
+}  // namespace sluice::models
