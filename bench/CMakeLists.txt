@@ -1,0 +1,2 @@
+add_executable(step_bench step_bench.cpp)
+target_link_libraries(step_bench PRIVATE sluice_cpu sluice_models)

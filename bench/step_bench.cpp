@@ -1,0 +1,126 @@
+// Times single steps of a model with no server around them, for tuning and profiling the backend.
+//
+//   step_bench MODEL [--int8 | --int4] [--fp8-cache] SEQUENCESxROWS[@DEPTH]...
+//
+// 1x512 is a prefill, 16x1@128 a decode step of 16 clients. The cache holds zeros, which cost what any values
+// do.
+#include <algorithm>
+#include <chrono>
+#include <cstdio>
+#include <numeric>
+#include <random>
+#include <stdexcept>
+#include <string>
+#include <vector>
+
+#include "backends/cpu/backend.h"
+#include "models/model.h"
+
+namespace {
+
+using namespace sluice;
+using Clock = std::chrono::steady_clock;
+
+struct Shape {
+  std::string name;
+  int sequences = 0;
+  int rows = 0;
+  int depth = 0;
+
+  int pages_each() const { return (depth + rows) / kPageTokens + 1; }
+};
+
+Shape parse_shape(const std::string& text) {
+  const size_t times = text.find('x');
+  const size_t at = text.find('@');
+  if (times == std::string::npos) throw std::invalid_argument("'" + text + "' is not SEQUENCESxROWS[@DEPTH]");
+  return {text, std::stoi(text), std::stoi(text.substr(times + 1)),
+          at == std::string::npos ? 0 : std::stoi(text.substr(at + 1))};
+}
+
+double seconds_since(Clock::time_point start) {
+  return std::chrono::duration<double>(Clock::now() - start).count();
+}
+
+Limits limits_for(const std::vector<Shape>& shapes, const CacheLayout& layout) {
+  Limits limits;
+  int pages = 0;
+  for (const Shape& shape : shapes) {
+    limits.max_batch_tokens = std::max(limits.max_batch_tokens, shape.sequences * shape.rows);
+    limits.max_sequences = std::max(limits.max_sequences, shape.sequences);
+    pages = std::max(pages, shape.sequences * shape.pages_each());
+  }
+  limits.max_logit_rows = limits.state_slots = limits.max_sequences;
+  limits.pages.assign(layout.groups.size(), pages);
+  return limits;
+}
+
+void time_steps(Program& program, const Shape& shape) {
+  const CacheLayout& layout = program.cache_layout();
+  std::vector<PageId> pages(size_t{1} * shape.sequences * shape.pages_each());
+  std::iota(pages.begin(), pages.end(), 0);
+  // Memory that was never written is one shared page of zeros, and would read at the speed of the cache.
+  for (int group = 0; group < std::ssize(layout.groups); ++group) {
+    const std::vector<std::byte> zeros(layout.groups[group].page_bytes);
+    for (const PageId page : pages) program.write_page(group, page, zeros);
+  }
+
+  Batch batch;
+  batch.tokens.resize(size_t{1} * shape.sequences * shape.rows);
+  for (int sequence = 0; sequence < shape.sequences; ++sequence) {
+    const auto table =
+        std::span<const PageId>(pages).subspan(sequence * shape.pages_each(), shape.pages_each());
+    batch.sequences.push_back(
+        {sequence * shape.rows, shape.rows, shape.depth, {layout.groups.size(), table}, sequence});
+    batch.logit_rows.push_back((sequence + 1) * shape.rows - 1);
+  }
+
+  std::mt19937 random(1);
+  std::vector<double> times;
+  for (const auto start = Clock::now(); times.size() < 2 || seconds_since(start) < 1.5;) {
+    for (Token& token : batch.tokens) token = static_cast<Token>(random() % program.vocab_size());
+    const auto step_start = Clock::now();
+    program.run(batch);
+    times.push_back(seconds_since(step_start));
+  }
+  std::ranges::sort(times);
+  const double median = times[(times.size() - 1) / 2];
+  std::printf("%-14s median %8.2f ms  best %8.2f ms  %7.1f tokens/s\n", shape.name.c_str(), median * 1e3,
+              times[0] * 1e3, static_cast<double>(batch.tokens.size()) / median);
+}
+
+void run(const std::vector<std::string>& arguments) {
+  cpu::Options options;
+  std::vector<Shape> shapes;
+  for (size_t i = 1; i < arguments.size(); ++i) {
+    if (arguments[i] == "--int8" || arguments[i] == "--int4") {
+      options.quantization_bits = arguments[i].back() - '0';
+    } else if (arguments[i] == "--fp8-cache") {
+      options.fp8_cache = true;
+    } else {
+      shapes.push_back(parse_shape(arguments[i]));
+    }
+  }
+  if (shapes.empty())
+    throw std::invalid_argument("give a model and at least one shape, such as 1x512 or 16x1@128");
+
+  const auto start = Clock::now();
+  const models::Model model = models::load(arguments[0]);
+  const cpu::Backend backend(options);
+  const auto program = backend.compile(model.graph, limits_for(shapes, backend.cache_layout(model.graph)));
+  std::printf("%zu MB of weights loaded in %.2f s; %s on %d threads\n",
+              backend.weight_bytes(model.graph) / 1000000, seconds_since(start),
+              backend.options().instruction_set.c_str(), backend.options().threads);
+  for (const Shape& shape : shapes) time_steps(*program, shape);
+}
+
+}  // namespace
+
+int main(int count, char** arguments) {
+  try {
+    run({arguments + 1, arguments + count});
+  } catch (const std::exception& error) {
+    std::fprintf(stderr, "step_bench: %s\n", error.what());
+    return 1;
+  }
+}

@@ -1,0 +1,84 @@
+// Random weights, and a way to run sequences through a compiled graph.
+#pragma once
+
+#include <gtest/gtest.h>
+
+#include <functional>
+#include <random>
+#include <string>
+#include <vector>
+
+#include "backend/interpreter.h"
+#include "backends/cpu/backend.h"
+
+namespace sluice::test {
+
+class RowsMatrix final : public Matrix {
+ public:
+  RowsMatrix(int rows, int columns, const Encoding& encoding);
+  void read_row(int row, EncodedRow& out) const override { out = encoded[row]; }
+  void release_rows(int, int) const override {}
+
+  std::vector<EncodedRow> encoded;
+};
+
+MatrixPtr matrix_of(int rows, int columns, const std::function<float(int row, int column)>& weight);
+
+std::vector<Token> counting(int count);
+
+// Gives each sequence its own pages, in shuffled order, and its own state slot.
+class Runner {
+ public:
+  struct Chunk {
+    int sequence;
+    int rows;
+  };
+
+  Runner(const Graph& graph, const cpu::Options& options, std::vector<std::vector<Token>> sequences);
+
+  // Runs the next tokens of these sequences as one batch. Only positions that `logit_period` divides get
+  // logits.
+  void step(const std::vector<Chunk>& chunks, int logit_period = 1);
+  // Runs a sequence from its start to its end, over whatever its pages and slot hold.
+  const Table& run(int sequence, int chunk_rows);
+
+  int rows_left(int sequence) const;
+  const Table& logits(int sequence) const { return logits_[sequence]; }
+  Program& program() { return *program_; }
+  // Moves a sequence to the spare pages and slot, through the program's read, write and copy calls.
+  void relocate(int sequence);
+
+ private:
+  std::vector<std::vector<Token>> sequences_;
+  std::vector<std::vector<PageId>> pages_;  // the last entry is spare, as in `slots_`
+  std::vector<StateSlot> slots_;
+  std::vector<Table> logits_;
+  std::unique_ptr<Program> program_;
+};
+
+double largest_difference(const Table& a, const Table& b);
+
+// Runs once for each instruction set, and skips by name those that this CPU lacks.
+class OnEachInstructionSet : public testing::TestWithParam<std::string> {
+ protected:
+  void SetUp() override;
+
+  cpu::Options options(bool float32 = true, int threads = 2) const;
+
+  std::vector<float> normal(int count, float deviation = 1);
+  std::vector<Token> tokens(int count, int vocabulary);
+  // Uses every code, and keeps the product with unit inputs near unit size.
+  std::shared_ptr<RowsMatrix> weights(int rows, int columns, const Encoding& encoding = {});
+  // A new embedding, whose rows are standard normal.
+  Value input(Graph& graph, int vocabulary, int width);
+
+  std::mt19937 random_{7};
+};
+
+std::vector<std::string> all_instruction_sets();
+
+#define SLUICE_ON_EACH_INSTRUCTION_SET(Suite)                                                     \
+  INSTANTIATE_TEST_SUITE_P(Cpu, Suite, testing::ValuesIn(::sluice::test::all_instruction_sets()), \
+                           [](const auto& info) { return info.param; })
+
+}  // namespace sluice::test

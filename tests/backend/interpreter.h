@@ -1,0 +1,18 @@
+// What each op means, in plain loops over doubles.
+#pragma once
+
+#include <vector>
+
+#include "graph/batch.h"
+#include "graph/graph.h"
+
+namespace sluice::test {
+
+using Table = std::vector<std::vector<double>>;  // [row][column]
+
+// The last node's value for one whole sequence. Keys and values are rounded as the cache stores them.
+Table interpret(const Graph& graph, const std::vector<Token>& tokens, bool fp8_cache = false);
+
+std::vector<double> matrix_row(const Matrix& matrix, int row);
+
+}  // namespace sluice::test

@@ -1,0 +1,127 @@
+// Same request, same bits: on a model with every kind of layer.
+#include <algorithm>
+#include <cmath>
+
+#include "backend/harness.h"
+
+namespace sluice::test {
+namespace {
+
+using enum Encoding::Codes;
+
+constexpr int kVocabulary = 45;
+constexpr int kHidden = 40;
+constexpr Encoding kInt8{.codes = kUint8, .zero = 128, .span = 32};
+constexpr Encoding kInt4{.codes = kUint4, .span = 32, .offsets = true};
+
+class Invariance : public OnEachInstructionSet {
+ protected:
+  Graph hybrid_model() {
+    Graph graph;
+    const auto linear = [&](Value x, int width, const Encoding& encoding) {
+      return graph.add(op::Linear{{weights(width, x.width, encoding)}}, {x});
+    };
+    Value hidden = input(graph, kVocabulary, kHidden);
+    const auto normed = [&] { return graph.add(op::Norm{kHidden, 1e-5F, normal(kHidden)}, {hidden}); };
+    const auto add = [&](Value change) { hidden = graph.add(op::Add{}, {hidden, change}); };
+    const Value angles = graph.add(op::Angles{{1, 0.1F, 0.01F, 0.001F}});
+    const auto attention = [&](int cache, bool writes) {
+      const Value x = normed();
+      const Value queries = linear(x, 24, kInt8);
+      if (writes) {
+        const Value keys = linear(x, 8, kInt4);
+        const Value values = linear(x, 8, {kBF16});
+        graph.add(op::KvWrite{cache}, {graph.add(op::Rope{8, 4}, {keys, angles}), values});
+      }
+      const Value turned = graph.add(op::Rope{8, 4}, {queries, angles});
+      add(linear(graph.add(op::Attend{cache, 0.5F, normal(3)}, {turned}), kHidden, {kF16}));
+    };
+
+    attention(graph.add_cache({1, 8, 20}), true);
+
+    Value x = normed();
+    const Value qkv = graph.add(op::CausalConv{4, normal(4 * 32)}, {linear(x, 32, kInt8)});
+    const op::GatedDelta delta{1, 2, 8, 8, {0.1F, 1}, normal(2)};
+    add(linear(graph.add(delta, {qkv, linear(x, 2, {}), linear(x, 2, {})}), kHidden, kInt4));
+
+    x = normed();
+    op::Experts mixture;
+    for (int i = 0; i < 4; ++i) {
+      mixture.experts.push_back(
+          {{weights(16, kHidden, kInt4)}, {weights(16, kHidden, kInt8)}, {weights(kHidden, 16, kInt8)}});
+    }
+    add(graph.add(mixture, {x, graph.add(op::Route{2}, {linear(x, 4, {})})}));
+
+    const int full = graph.add_cache({1, 8});
+    attention(full, true);
+    attention(full, false);
+    linear(normed(), kVocabulary, {kBF16});
+    return graph;
+  }
+};
+
+TEST_P(Invariance, TheModelMatchesTheInterpreter) {
+  const Graph graph = hybrid_model();
+  const std::vector<Token> sequence = tokens(70, kVocabulary);
+  // A key or value that rounds to the other f16 moves by a thousandth.
+  EXPECT_LT(largest_difference(Runner(graph, options(), {sequence}).run(0, 33), interpret(graph, sequence)),
+            3e-3);
+}
+
+TEST_P(Invariance, LogitsIgnoreChunksMatesThreadsAndPlace) {
+  const Graph graph = hybrid_model();
+  std::vector<std::vector<Token>> sequences;
+  for (const int length : {1100, 1, 33, 64, 150}) sequences.push_back(tokens(length, kVocabulary));
+  Runner alone(graph, options(false, 1), sequences);
+  for (int sequence = 0; sequence < std::ssize(sequences); ++sequence) alone.run(sequence, 1100);
+
+  for (const int threads : {2, 5}) {
+    Runner together(graph, options(false, threads), sequences);
+    const int logit_period = threads - 1;
+    while (together.rows_left(0) > 0) {
+      std::vector<Runner::Chunk> chunks;
+      for (int sequence = 0; sequence < std::ssize(sequences); ++sequence) {
+        const int rows = std::min(together.rows_left(sequence),
+                                  random_() % 2 == 0 ? 1 : 1 + static_cast<int>(random_() % 40));
+        if (rows > 0) chunks.push_back({sequence, rows});
+      }
+      std::shuffle(chunks.begin(), chunks.end(), random_);
+      together.step(chunks, logit_period);
+      together.relocate(chunks.front().sequence);
+    }
+    for (int sequence = 0; sequence < std::ssize(sequences); ++sequence) {
+      ASSERT_EQ(together.rows_left(sequence), 0);
+      for (size_t at = 0; at < sequences[sequence].size(); at += logit_period) {
+        ASSERT_EQ(together.logits(sequence)[at], alone.logits(sequence)[at]) << sequence << " at " << at;
+      }
+    }
+  }
+}
+
+TEST_P(Invariance, AUsedSlotAndUsedPagesLeaveNoTrace) {
+  Runner runner(hybrid_model(), options(false), {tokens(50, kVocabulary)});
+  const Table fresh = runner.run(0, 50);
+  EXPECT_EQ(largest_difference(runner.run(0, 1), fresh), 0);
+}
+
+TEST_P(Invariance, NotANumberInOneSequenceStaysThere) {
+  Graph graph;
+  const Value x = graph.add(op::Embed{matrix_of(
+      2, 32, [](int row, int column) { return row == 0 ? 0.1F * static_cast<float>(column) : NAN; })});
+  op::Experts mixture{{3, {{weights(32, 32, kInt8)}, {weights(32, 32, kInt8)}, {weights(32, 32, kInt8)}}}};
+  const Value mixed =
+      graph.add(mixture, {x, graph.add(op::Route{2}, {graph.add(op::Columns{{0, 1, 2}}, {x})})});
+  const int cache = graph.add_cache({1, 32});
+  graph.add(op::KvWrite{cache}, {mixed, mixed});
+  graph.add(op::Attend{cache}, {mixed});
+
+  Runner runner(graph, options(false), {{0, 0, 0}, {1, 1, 1}});
+  runner.step({{1, 3}, {0, 3}});
+  const Table beside = runner.logits(0);
+  EXPECT_EQ(largest_difference(runner.run(0, 3), beside), 0);
+}
+
+SLUICE_ON_EACH_INSTRUCTION_SET(Invariance);
+
+}  // namespace
+}  // namespace sluice::test

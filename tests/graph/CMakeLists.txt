@@ -1,0 +1,1 @@
+sluice_suite(graph sluice_graph)
