@@ -1,0 +1,88 @@
+// The prefixes held in memory: a trie of token pages, with the checkpoints that hang on it.
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+#include <map>
+#include <memory>
+#include <set>
+#include <span>
+#include <vector>
+
+#include "engine/cache/digest.h"
+#include "engine/cache/geometry.h"
+#include "engine/cache/pool.h"
+
+namespace sluice::engine {
+
+using TokenSpan = std::span<const Token>;
+
+inline int common_length(TokenSpan a, TokenSpan b) {
+  return static_cast<int>(std::ranges::mismatch(a, b).in1 - a.begin());
+}
+
+// One page of tokens. A node with fewer is a leaf, and its pages may belong to a sequence that is still
+// writing the positions after it. A root has no tokens, and stands for one cache salt.
+struct Node {
+  struct TokenOrder {
+    bool operator()(TokenSpan a, TokenSpan b) const { return std::ranges::lexicographical_compare(a, b); }
+  };
+
+  Node* parent = nullptr;
+  std::vector<Token> tokens;
+  int end = 0;                    // tokens from the root to here
+  Digest key{};                   // of the root's key and those tokens
+  std::vector<Block> pages;       // one of each full-attention group
+  std::vector<Block> checkpoint;  // all else that resuming at `end` takes; may be empty
+  std::map<TokenSpan, std::unique_ptr<Node>, TokenOrder> children;  // a key views its child's tokens
+  int pins = 0;
+  uint64_t used_at = 0;
+  uint64_t checkpoint_used_at = 0;
+
+  Node* child(TokenSpan exact) const;
+  // A child that starts with as many of `wanted` as any does, or null if there is no child.
+  Node* nearest_child(TokenSpan wanted) const;
+};
+
+// Any call that is not const may delete nodes that are neither pinned nor above a pinned one.
+class Trie {
+ public:
+  Trie(const Geometry& geometry, std::vector<Pool>& pools) : geometry_(geometry), pools_(pools) {}
+  Trie(const Trie&) = delete;
+  Trie& operator=(const Trie&) = delete;
+  ~Trie();
+
+  Node* find_root(const Digest& key) const;
+  Node& root(const Digest& key);
+  // Adds a child that does not exist yet, and keeps `pages` for it.
+  Node& insert(Node& parent, TokenSpan tokens, std::vector<Block> pages);
+  void set_checkpoint(Node& node, std::vector<Block> blocks);
+
+  void pin(Node& node);
+  void unpin(Node& node);
+  // Makes the node and its checkpoint the last to be evicted.
+  void touch(Node& node);
+
+  // Drops the least recently used thing that could free an id of `pool`. False if there is none.
+  bool evict(int pool);
+  void clear();
+
+  std::vector<const Node*> nodes() const;
+
+ private:
+  using Queue = std::set<std::pair<uint64_t, Node*>>;
+
+  bool is_useless(const Node& node) const;
+  void settle(Node* node);
+  Node* erase(Node& leaf);
+  void drop_checkpoint(Node& node);
+
+  const Geometry& geometry_;
+  std::vector<Pool>& pools_;
+  std::map<Digest, std::unique_ptr<Node>> roots_;
+  Queue leaves_;  // those without pins, oldest first
+  Queue checkpoints_;
+  uint64_t clock_ = 0;
+};
+
+}  // namespace sluice::engine

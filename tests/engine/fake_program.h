@@ -1,0 +1,50 @@
+// A model made of hashes. Its logits depend on every byte of cache that a real model would read, so a wrong,
+// stale or missing page changes them.
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <vector>
+
+#include "graph/program.h"
+
+namespace sluice::engine {
+
+inline constexpr int kFakeVocab = 40;
+
+// One group for each window, where 0 is full attention.
+CacheLayout fake_layout(const std::vector<int>& windows, bool recurrent);
+
+class FakeProgram final : public Program {
+ public:
+  // Mostly the token after `t` is `t + 1`, which lets drafts come true. `weights` decides the exceptions.
+  FakeProgram(CacheLayout layout, Limits limits, uint64_t weights = 0);
+
+  int vocab_size() const override { return kFakeVocab; }
+  const CacheLayout& cache_layout() const override { return layout_; }
+  const Limits& limits() const override { return limits_; }
+  // Fails the test if the batch is malformed or beyond the limits.
+  std::span<float> run(const Batch& batch) override;
+  void read_page(int group, PageId page, std::span<std::byte> out) const override;
+  void write_page(int group, PageId page, std::span<const std::byte> in) override;
+  void copy_page(int group, PageId from, PageId to) override;
+  void read_state(StateSlot slot, std::span<std::byte> out) const override;
+  void write_state(StateSlot slot, std::span<const std::byte> in) override;
+  void copy_state(StateSlot from, StateSlot to) override;
+
+  int rows_computed = 0;
+  int highest_page = 0;
+  std::function<void(const Batch&, std::span<float>)> after_run;
+
+ private:
+  uint64_t step(const BatchSequence& sequence, int position, Token token);
+
+  CacheLayout layout_;
+  Limits limits_;
+  uint64_t weights_;
+  std::vector<std::vector<uint64_t>> cells_;  // one for each position of each group's pages
+  std::vector<uint64_t> states_;
+  std::vector<float> logits_;
+};
+
+}  // namespace sluice::engine

@@ -1,0 +1,95 @@
+// An engine on a fake model, stepped by hand and audited after every step.
+#pragma once
+
+#include <gtest/gtest.h>
+
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "engine/engine.h"
+#include "engine/fake_program.h"
+#include "engine/stepper.h"
+
+namespace sluice::engine {
+
+struct Family {
+  std::string name;
+  CacheLayout layout;
+};
+void PrintTo(const Family& family, std::ostream* out);
+
+// Full attention alone comes first, then the mixtures of windows and recurrent layers.
+std::vector<Family> families();
+
+std::vector<Token> random_tokens(int count, uint64_t seed);
+std::vector<Token> operator+(std::vector<Token> head, const std::vector<Token>& tail);
+
+// Samples at temperature 1, with log-probabilities.
+Request make_request(std::vector<Token> prompt, int max_tokens, uint64_t seed = 0);
+
+struct Reply : Listener {
+  void on_prompt(int cached, std::vector<PositionLogprobs> scores) override;
+  bool on_token(Token token, std::optional<PositionLogprobs> scores) override;
+  void on_finish(const Outcome& result) override;
+
+  RequestId id = 0;
+  bool is_reading = true;
+  int cached_tokens = -1;
+  std::vector<Token> tokens;
+  std::vector<float> logprobs;
+  std::vector<float> prompt_logprobs;
+  std::optional<Outcome> outcome;
+};
+
+// Forces the token 7 for `run` tokens in every `period`, and otherwise allows odd tokens alone.
+class ForcingGuide final : public Guide {
+ public:
+  ForcingGuide(int period, int run) : period_(period), run_(run) {}
+  bool mask(std::span<uint32_t> allowed) override;
+  Verdict accept(int32_t token) override;
+
+ private:
+  int period_;
+  int run_;
+  int masks_ = 0;
+  int accepted_ = 0;
+};
+
+// What the request must give, worked out token by token with no scheduler and no cache.
+Reply expected_reply(const CacheLayout& layout, const Request& request);
+
+class Rig {
+ public:
+  static constexpr size_t kRoomy = 200'000;
+  static Options options();  // 1,024 tokens of context, in chunks of 128
+
+  explicit Rig(const CacheLayout& layout, const Options& options = Rig::options(),
+               size_t cache_bytes = kRoomy, std::unique_ptr<FakeProgram> draft_model = nullptr);
+
+  std::shared_ptr<Reply> submit(Request request);
+  bool step();
+  void drain();
+  // Runs the request to its end, and checks it against expected_reply.
+  Reply complete(const Request& request);
+  void expect_exact(const Reply& reply, const Request& request) const;
+
+  double now = 0;
+  FakeProgram program;
+  std::unique_ptr<FakeProgram> draft;
+  Stepper stepper;
+
+ private:
+  RequestId last_id_ = 0;
+};
+
+// The smallest cache that plan_limits accepts.
+size_t least_cache_bytes(const CacheLayout& layout, const Options& options);
+
+class EveryFamily : public testing::TestWithParam<Family> {
+ protected:
+  static const CacheLayout& layout() { return GetParam().layout; }
+};
+
+}  // namespace sluice::engine
