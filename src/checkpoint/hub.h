@@ -31,6 +31,7 @@ struct HubOptions {
   std::filesystem::path cache;  // vLLM's --download-dir
   std::string token;            // vLLM's --hf-token
   bool offline = false;
+  int timeout_seconds = 30;       // the longest silence from the hub
   std::string revision = "main";  // a branch, tag or commit
   bool weights = true;            // false fetches the settings and tokenizer alone
   ProgressHandler on_progress;    // may be empty
@@ -39,7 +40,7 @@ struct HubOptions {
   static HubOptions from_environment();
 };
 
-// `model` is a folder, which is returned as it is, or a hub id. Throws ModelUnavailable, or
+// `model` is a folder or file, which is returned as it is, or a hub id. Throws ModelUnavailable, or
 // std::runtime_error for other faults, with one line that names the cause and the remedy.
 std::filesystem::path locate_model(const std::string& model, const HubOptions& options);
 
@@ -48,7 +49,7 @@ using FileChooser = std::function<std::vector<std::string>(const std::vector<std
 
 // Downloads the chosen files of a hub repository and returns the folder that they are in. Offline, the
 // chooser sees only the files that are cached. Throws as locate_model does.
-std::filesystem::path fetch_files(const std::string& repository, const FileChooser& choose,
+std::filesystem::path fetch_files(const std::string& id, const FileChooser& choose,
                                   const HubOptions& options);
 
 }  // namespace sluice::checkpoint

@@ -1,0 +1,113 @@
+#include "checkpoint/hub.h"
+
+#include <unistd.h>
+
+#include <algorithm>
+#include <array>
+#include <cstdlib>
+
+#include "checkpoint/repository.h"
+#include "checkpoint/safetensors.h"
+
+namespace sluice::checkpoint {
+namespace {
+
+namespace fs = std::filesystem;
+
+// Repositories also hold training logs and the same weights in other formats, which can be far larger.
+constexpr auto kSettingsFiles =
+    std::to_array<std::string_view>({"config.json", "generation_config.json", "hf_quant_config.json",
+                                     "quantize_config.json", "tokenizer.json", "tokenizer_config.json",
+                                     "special_tokens_map.json", "added_tokens.json", "chat_template.json"});
+
+// The first of the variables that is set.
+std::string variable(std::initializer_list<const char*> names, const std::string& fallback = "") {
+  for (const char* name : names) {
+    const char* value = std::getenv(name);
+    if (value != nullptr && *value != '\0') return value;
+  }
+  return fallback;
+}
+
+bool is_switched_on(std::initializer_list<const char*> names) {
+  std::string value = variable(names);
+  std::ranges::transform(value, value.begin(), [](unsigned char c) { return std::tolower(c); });
+  return value == "1" || value == "on" || value == "yes" || value == "true";
+}
+
+fs::path expand_home(const std::string& path) {
+  return path == "~" || path.starts_with("~/") ? variable({"HOME"}, ".") + path.substr(1) : path;
+}
+
+std::vector<std::string> weight_files(const Repository& repository) {
+  const std::vector<std::string>& files = repository.files();
+  if (std::ranges::count(files, kSingleWeightsFile) > 0) return {std::string(kSingleWeightsFile)};
+  if (std::ranges::count(files, kShardIndexFile) > 0) {
+    repository.fetch(std::string(kShardIndexFile));
+    const std::set<std::string> shards = read_shard_names(repository.folder() / kShardIndexFile);
+    return {shards.begin(), shards.end()};
+  }
+  std::vector<std::string> weights;
+  std::ranges::copy_if(files, std::back_inserter(weights), [](const std::string& name) {
+    return name.ends_with(".safetensors") && name.find('/') == std::string::npos;
+  });
+  return weights;
+}
+
+}  // namespace
+
+HubOptions HubOptions::from_environment() {
+  HubOptions options;
+  const fs::path home =
+      expand_home(variable({"HF_HOME"}, variable({"XDG_CACHE_HOME"}, "~/.cache") + "/huggingface"));
+  options.endpoint = variable({"HF_ENDPOINT"}, options.endpoint);
+  options.cache = expand_home(variable({"HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE"}, home / "hub"));
+  options.offline = is_switched_on({"HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE"});
+  options.token = variable({"HF_TOKEN", "HUGGING_FACE_HUB_TOKEN"});
+  const fs::path token_file = expand_home(variable({"HF_TOKEN_PATH"}, home / "token"));
+  if (options.token.empty() && ::access(token_file.c_str(), R_OK) == 0)
+    options.token = read_text(token_file).value_or("");
+  std::erase_if(options.token, [](unsigned char c) { return std::isspace(c) != 0; });
+  const long timeout = std::strtol(variable({"HF_HUB_DOWNLOAD_TIMEOUT"}).c_str(), nullptr, 10);
+  if (timeout > 0) options.timeout_seconds = static_cast<int>(std::min(timeout, 86'400L));
+  if (!is_switched_on({"HF_HUB_DISABLE_PROGRESS_BARS"})) options.on_progress = print_progress();
+  return options;
+}
+
+fs::path locate_model(const std::string& model, const HubOptions& options) {
+  std::error_code error;
+  if (fs::exists(expand_home(model), error)) return expand_home(model);
+
+  const Repository repository(model, options);
+  const std::vector<std::string> weights =
+      options.weights ? weight_files(repository) : std::vector<std::string>();
+  if (options.weights && weights.empty()) {
+    if (!repository.offline_cause().empty()) throw ModelUnavailable(repository.offline_cause());
+    const bool has_gguf = std::ranges::any_of(
+        repository.files(), [](const std::string& name) { return name.ends_with(".gguf"); });
+    throw std::runtime_error(model + " has no safetensors weights; " +
+                             (has_gguf ? "name one of its GGUF files, as in " + model + ":Q4_K_M"
+                                       : "choose a release that has them"));
+  }
+  for (const std::string& name : repository.files()) {
+    if (std::ranges::count(kSettingsFiles, name) > 0 || name.ends_with(".jinja")) repository.fetch(name);
+  }
+  for (const std::string& name : weights) repository.fetch(name);
+  repository.record_revision();
+  return repository.folder();
+}
+
+fs::path fetch_files(const std::string& id, const FileChooser& choose, const HubOptions& options) {
+  const Repository repository(id, options);
+  for (const std::string& name : choose(repository.files())) {
+    if (std::ranges::count(repository.files(), name) == 0) {
+      if (!repository.offline_cause().empty()) throw ModelUnavailable(repository.offline_cause());
+      throw ModelUnavailable(id + " has no file " + net::excerpt(name) + "; check the name");
+    }
+    repository.fetch(name);
+  }
+  repository.record_revision();
+  return repository.folder();
+}
+
+}  // namespace sluice::checkpoint

@@ -1,0 +1,2 @@
+find_package(CURL REQUIRED)
+sluice_layer(net PRIVATE CURL::libcurl)

@@ -1,0 +1,153 @@
+#include "net/http.h"
+
+#include <curl/curl.h>
+
+#include <algorithm>
+#include <array>
+#include <cctype>
+#include <cstdlib>
+#include <exception>
+#include <memory>
+
+namespace sluice::net {
+namespace {
+
+constexpr size_t kMaxBodyBytes = size_t{64} << 20;
+constexpr size_t kExcerptBytes = 300;
+
+bool is_control(unsigned char c) { return c < ' ' || c == 0x7f; }
+
+std::string_view trim(std::string_view text) {
+  const size_t first = text.find_first_not_of(" \t\r\n");
+  return first == std::string_view::npos ? ""
+                                         : text.substr(first, text.find_last_not_of(" \t\r\n") + 1 - first);
+}
+
+struct Transfer {
+  const Request& request;
+  Response response;
+  std::exception_ptr error;
+
+  void take_header(std::string_view line) {
+    if (line.starts_with("HTTP/")) {  // one for each hop of a redirect
+      const std::string code(line.substr(std::min(line.size(), line.find(' '))));
+      response = {.status = static_cast<int>(std::strtol(code.c_str(), nullptr, 10))};
+    } else if (const size_t colon = line.find(':'); colon != std::string_view::npos) {
+      std::string name(line.substr(0, colon));
+      std::ranges::transform(name, name.begin(), [](unsigned char c) { return std::tolower(c); });
+      response.headers[name] = trim(line.substr(colon + 1));
+    }
+  }
+
+  void take_body(std::string_view bytes) {
+    if (request.on_body && response.ok()) return request.on_body(response, bytes);
+    if (response.body.size() > kMaxBodyBytes) throw ConnectionError("the answer is larger than 64 MiB");
+    response.body += bytes;
+  }
+};
+
+// An exception must not cross libcurl's frames.
+template <void (Transfer::*take)(std::string_view)>
+size_t callback(char* data, size_t size, size_t count, void* state) {
+  auto& transfer = *static_cast<Transfer*>(state);
+  try {
+    (transfer.*take)({data, size * count});
+    return size * count;
+  } catch (...) {
+    transfer.error = std::current_exception();
+    return 0;
+  }
+}
+
+using HeaderList = std::unique_ptr<curl_slist, decltype(&curl_slist_free_all)>;
+
+HeaderList make_headers(const Request& request) {
+  std::vector<std::string> lines = request.headers;
+  if (std::ranges::any_of(request.bearer, is_control)) {
+    throw std::runtime_error("the token or API key contains a line break or another control character");
+  }
+  if (!request.bearer.empty()) lines.push_back("Authorization: Bearer " + request.bearer);
+  if (request.json) lines.insert(lines.end(), {"Content-Type: application/json", "Expect:"});
+  curl_slist* list = nullptr;
+  for (const std::string& line : lines) list = curl_slist_append(list, line.c_str());
+  return {list, curl_slist_free_all};
+}
+
+// libcurl leaves these to its caller, and users behind a firewall expect what Python and curl(1) do.
+void apply_environment(CURL* handle) {
+  for (const char* name : {"SSL_CERT_FILE", "CURL_CA_BUNDLE", "REQUESTS_CA_BUNDLE"}) {
+    const char* file = std::getenv(name);
+    if (file != nullptr && *file != '\0') curl_easy_setopt(handle, CURLOPT_CAINFO, file);
+  }
+  if (std::getenv("no_proxy") == nullptr && std::getenv("NO_PROXY") == nullptr) {
+    curl_easy_setopt(handle, CURLOPT_NOPROXY, "localhost,127.0.0.1,::1");
+  }
+}
+
+}  // namespace
+
+std::string Response::header(std::string_view name) const {
+  const auto found = headers.find(name);
+  return found == headers.end() ? "" : found->second;
+}
+
+Response send(const Request& request) {
+  static const CURLcode initialised = curl_global_init(CURL_GLOBAL_DEFAULT);
+  const std::unique_ptr<CURL, decltype(&curl_easy_cleanup)> owner(curl_easy_init(), curl_easy_cleanup);
+  CURL* handle = owner.get();
+  if (initialised != CURLE_OK || handle == nullptr) throw ConnectionError("libcurl failed to start");
+
+  Transfer transfer{request};
+  const HeaderList headers = make_headers(request);
+  std::array<char, CURL_ERROR_SIZE> message{};
+  curl_easy_setopt(handle, CURLOPT_URL, request.url.c_str());
+  curl_easy_setopt(handle, CURLOPT_PROTOCOLS_STR, "http,https");
+  curl_easy_setopt(handle, CURLOPT_USERAGENT, "sluice");
+  curl_easy_setopt(handle, CURLOPT_HTTPHEADER, headers.get());
+  curl_easy_setopt(handle, CURLOPT_NOBODY, static_cast<long>(request.head));
+  curl_easy_setopt(handle, CURLOPT_FOLLOWLOCATION, static_cast<long>(request.follow_redirects));
+  curl_easy_setopt(handle, CURLOPT_MAXREDIRS, 10L);
+  curl_easy_setopt(handle, CURLOPT_NOSIGNAL, 1L);
+  curl_easy_setopt(handle, CURLOPT_CONNECTTIMEOUT, static_cast<long>(request.connect_seconds));
+  curl_easy_setopt(handle, CURLOPT_LOW_SPEED_LIMIT, static_cast<long>(request.stall_seconds > 0));
+  curl_easy_setopt(handle, CURLOPT_LOW_SPEED_TIME, static_cast<long>(request.stall_seconds));
+  curl_easy_setopt(handle, CURLOPT_ERRORBUFFER, message.data());
+  curl_easy_setopt(handle, CURLOPT_HEADERFUNCTION, callback<&Transfer::take_header>);
+  curl_easy_setopt(handle, CURLOPT_HEADERDATA, &transfer);
+  curl_easy_setopt(handle, CURLOPT_WRITEFUNCTION, callback<&Transfer::take_body>);
+  curl_easy_setopt(handle, CURLOPT_WRITEDATA, &transfer);
+  if (request.json) curl_easy_setopt(handle, CURLOPT_POSTFIELDS, request.json->c_str());
+  apply_environment(handle);
+
+  const CURLcode result = curl_easy_perform(handle);
+  if (transfer.error) std::rethrow_exception(transfer.error);
+  if (result != CURLE_OK)
+    throw ConnectionError(excerpt(message[0] != '\0' ? message.data() : curl_easy_strerror(result)));
+  return std::move(transfer.response);
+}
+
+std::string escape(std::string_view text, std::string_view keep) {
+  constexpr std::string_view kHexDigits = "0123456789ABCDEF";
+  std::string escaped;
+  for (const char c : text) {
+    const auto byte = static_cast<unsigned char>(c);
+    if (std::isalnum(byte) != 0 || std::string_view("-._~").find(c) != keep.npos ||
+        keep.find(c) != keep.npos) {
+      escaped += c;
+    } else {
+      escaped += {'%', kHexDigits[byte >> 4], kHexDigits[byte & 15]};
+    }
+  }
+  return escaped;
+}
+
+std::string excerpt(std::string_view text) {
+  text = trim(text);
+  size_t length = std::min(text.size(), kExcerptBytes);
+  while (length > 0 && length < text.size() && (text[length] & 0xc0) == 0x80) --length;
+  std::string line(text.substr(0, length));
+  std::ranges::replace_if(line, is_control, ' ');
+  return length < text.size() ? line + "..." : line;
+}
+
+}  // namespace sluice::net

@@ -1,0 +1,51 @@
+// One outgoing HTTP request, over libcurl.
+#pragma once
+
+#include <functional>
+#include <map>
+#include <optional>
+#include <stdexcept>
+#include <string>
+#include <string_view>
+#include <vector>
+
+namespace sluice::net {
+
+// No whole answer came: the host is unknown or down, or the connection broke or stalled.
+class ConnectionError : public std::runtime_error {
+ public:
+  using std::runtime_error::runtime_error;
+};
+
+struct Response {
+  int status = 0;
+  std::map<std::string, std::string, std::less<>> headers;  // names in lower case
+  std::string body;
+
+  bool ok() const { return status / 100 == 2; }
+  std::string header(std::string_view name) const;  // empty if absent
+};
+
+struct Request {
+  std::string url;
+  std::string bearer;  // never follows a redirect to another host
+  std::vector<std::string> headers;
+  std::optional<std::string> json;  // makes it a POST
+  bool head = false;
+  bool follow_redirects = true;
+  int connect_seconds = 10;
+  int stall_seconds = 0;  // the longest silence; 0 waits for ever
+  // Takes the body of a 2xx answer as it comes, in place of Response::body. What it throws passes through.
+  std::function<void(const Response&, std::string_view)> on_body;
+};
+
+// Blocks, and may be called from several threads.
+Response send(const Request& request);
+
+// Percent-encodes all but letters, digits, "-._~" and the characters of `keep`.
+std::string escape(std::string_view text, std::string_view keep = "");
+
+// The start of what a server said, as one line that is safe to print.
+std::string excerpt(std::string_view text);
+
+}  // namespace sluice::net

@@ -1,0 +1,1 @@
+sluice_suite(checkpoint sluice_checkpoint)
