@@ -1,0 +1,194 @@
+#include "api/choices_writer.h"
+
+#include <fmt/core.h>
+
+namespace sluice::api {
+namespace {
+
+const char* finish_reason(FinishReason reason) {
+  switch (reason) {
+    case FinishReason::kStop:
+      return "stop";
+    case FinishReason::kToolCalls:
+      return "tool_calls";
+    case FinishReason::kLength:
+      return "length";
+    case FinishReason::kRepetition:
+      return "repetition";
+    case FinishReason::kCancelled:
+      return "abort";
+    case FinishReason::kFailed:
+      break;
+  }
+  return "error";
+}
+
+void add_finish(const Choice& choice, json::object& members) {
+  const Finished& finished = *choice.finished;
+  members["finish_reason"] = finish_reason(finished.reason);
+  json::value& stop_reason = members["stop_reason"];
+  if (const auto* text = std::get_if<std::string>(&finished.stop_reason)) stop_reason = *text;
+  if (const auto* token = std::get_if<int32_t>(&finished.stop_reason)) stop_reason = *token;
+  if (finished.reason == FinishReason::kRepetition) stop_reason = "repetition_detected";
+  note_reasoning_cut(choice, members);
+}
+
+json::object usage_object(const Usage& usage) {
+  return {{"prompt_tokens", usage.prompt},
+          {"completion_tokens", usage.output},
+          {"total_tokens", usage.prompt + usage.output},
+          {"prompt_tokens_details", json::object{{"cached_tokens", usage.cached}}},
+          {"completion_tokens_details", json::object{{"reasoning_tokens", usage.reasoning}}}};
+}
+
+std::string shown_token(const TokenScore& score, bool as_id) {
+  return as_id ? fmt::format("token_id:{}", score.token) : score.bytes;
+}
+
+json::object chat_logprob(const TokenScore& score, bool as_id) {
+  json::array bytes;
+  for (const char byte : score.bytes) bytes.emplace_back(static_cast<int>(static_cast<unsigned char>(byte)));
+  return {{"token", shown_token(score, as_id)},
+          {"logprob", shown_logprob(score.logprob)},
+          {"bytes", std::move(bytes)}};
+}
+
+}  // namespace
+
+ChoicesWriter::ChoicesWriter(const Field& body, const Context& context, const Names& names)
+    : Writer(body["stream"].boolean().value_or(false)),
+      wants_token_ids_(body["return_token_ids"].boolean().value_or(false)),
+      wants_prompt_logprobs_(body["prompt_logprobs"]),
+      tokens_as_ids_(body["return_tokens_as_token_ids"].boolean().value_or(context.tokens_as_ids)),
+      names_(names),
+      model_(context.model) {
+  const std::string_view given = context.request_id.empty() ? body["request_id"].text() : context.request_id;
+  id_ = fmt::format("{}{}", names.id_prefix, given.empty() ? random_id() : std::string(given.substr(0, 256)));
+  const Field options = body["stream_options"];
+  final_usage_ = context.force_usage || options["include_usage"].boolean().value_or(false);
+  continuous_usage_ =
+      final_usage_ && options["continuous_usage_stats"].boolean().value_or(context.force_usage);
+  if (streams() && body["prompt_logprobs"].integer() > 0)
+    body["prompt_logprobs"].refuse("left out of a stream");
+
+  chunk_start_ = "data: " + to_json(envelope(names.chunk_object));
+  chunk_start_.back() = ',';
+  chunk_start_ += R"("choices":[{"index":)";
+}
+
+json::object ChoicesWriter::envelope(std::string_view object) const {
+  return {{names_.id_key, id_}, {"object", object}, {"created", created_}, {"model", model_}};
+}
+
+std::string ChoicesWriter::whole() const {
+  json::array list;
+  for (const Choice& choice : choices()) {
+    json::object members{{"index", choice.index}};
+    for (auto& member : whole_choice(choice)) members[member.key()] = std::move(member.value());
+    if (wants_token_ids_) members["token_ids"] = id_array(choice.tokens);
+    add_finish(choice, members);
+    list.push_back(std::move(members));
+  }
+  json::value reply = envelope(names_.whole_object);
+  reply.get_object()["choices"] = std::move(list);
+  reply.get_object()["usage"] = usage_object(usage());
+  add_members(reply.get_object());
+  return to_json(reply);
+}
+
+void ChoicesWriter::before_update(const Choice& /*choice*/, const Update& update) {
+  unsent_tokens_ = update.tokens.size();
+}
+
+void ChoicesWriter::begin_chunk(const Choice& choice) {
+  stream_ += chunk_start_;
+  stream_ += std::to_string(choice.index);
+  stream_ += ',';
+}
+
+void ChoicesWriter::end_chunk(const Choice& choice, bool last) {
+  const size_t count = std::exchange(unsent_tokens_, 0);
+  if (wants_logprobs_ && count > 0) {
+    stream_ += R"(,"logprobs":)";
+    append_json(stream_, logprobs(choice, std::span(choice.scores).last(count)));
+  } else {
+    stream_ += R"(,"logprobs":null)";
+  }
+  if (wants_token_ids_) {
+    stream_ += R"(,"token_ids":)";
+    append_json(stream_, id_array(std::span(choice.tokens).last(count)));
+  }
+  if (last && choice.finished->reason != FinishReason::kFailed) {
+    json::object members;
+    add_finish(choice, members);
+    stream_ += ',' + to_json(members).substr(1) + ']';
+  } else {
+    stream_ += R"(,"finish_reason":null}])";
+  }
+  if (wants_token_ids_ && count > 0 && count == choice.tokens.size()) {
+    stream_ += R"(,"prompt_token_ids":)";
+    append_json(stream_, id_array(prompt_of(choice).tokens));
+  }
+  if (continuous_usage_) {
+    const size_t prompt = prompt_of(choice).tokens.size();
+    stream_ += fmt::format(R"(,"usage":{{"prompt_tokens":{},"completion_tokens":{},"total_tokens":{}}})",
+                           prompt, choice.tokens.size(), prompt + choice.tokens.size());
+  }
+  stream_ += "}\n\n";
+}
+
+void ChoicesWriter::on_end() {
+  if (failure()) {
+    send(error_body(Protocol::kOpenAi, *failure()));
+  } else if (final_usage_) {
+    json::object chunk = envelope(names_.chunk_object);
+    chunk["choices"] = json::array();
+    chunk["usage"] = usage_object(usage());
+    send(std::move(chunk));
+  }
+  stream_ += "data: [DONE]\n\n";
+}
+
+std::string ChoicesWriter::token_text(const TokenScore& score) const {
+  return shown_token(score, tokens_as_ids_);
+}
+
+json::array ChoicesWriter::prompt_logprobs(const Choice& choice) const {
+  json::array positions;
+  for (const ScoredPosition& position : choice.prompt.scores) {
+    if (positions.empty()) {
+      positions.emplace_back(nullptr);
+      continue;
+    }
+    json::object entries;
+    const auto add = [&](const TokenScore& score) {
+      entries[std::to_string(score.token)] = {
+          {"logprob", shown_logprob(score.logprob)}, {"rank", score.rank}, {"decoded_token", score.bytes}};
+    };
+    add(position.chosen);
+    for (const TokenScore& score : position.top) add(score);
+    positions.push_back(std::move(entries));
+  }
+  return positions;
+}
+
+double shown_logprob(float logprob) {
+  constexpr double kFloor = -9999;
+  return logprob > kFloor ? shortest_double(logprob) : kFloor;
+}
+
+json::array chat_logprobs(std::span<const ScoredPosition> scores, bool tokens_as_ids) {
+  json::array entries;
+  for (const ScoredPosition& position : scores) {
+    json::array top;
+    for (const TokenScore& score : position.top) top.push_back(chat_logprob(score, tokens_as_ids));
+    json::object entry = chat_logprob(position.chosen, tokens_as_ids);
+    entry["top_logprobs"] = std::move(top);
+    entries.push_back(std::move(entry));
+  }
+  return entries;
+}
+
+json::array id_array(std::span<const int32_t> tokens) { return json::array(tokens.begin(), tokens.end()); }
+
+}  // namespace sluice::api

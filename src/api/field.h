@@ -1,0 +1,58 @@
+// A place in a request. Reading it checks its type, and a refusal names the place and the value.
+#pragma once
+
+#include <climits>
+#include <cstdint>
+#include <initializer_list>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "api/json.h"
+
+namespace sluice::api {
+
+// A view: the JSON value must outlive it. Null reads as absent. Every method may throw RequestError.
+class Field {
+ public:
+  explicit Field(const json::value& value, std::string path = {}) : Field(&value, std::move(path)) {}
+
+  explicit operator bool() const { return value_ != nullptr; }
+  bool is_string() const { return value_ != nullptr && value_->is_string(); }
+  bool is_array() const { return value_ != nullptr && value_->is_array(); }
+  bool is_object() const { return value_ != nullptr && value_->is_object(); }
+  bool is_number() const { return value_ != nullptr && value_->is_number(); }
+  const std::string& path() const { return path_; }
+  const json::value& value() const;
+
+  Field operator[](std::string_view key) const;
+  // This field if it is present, and else `other`.
+  Field or_else(const Field& other) const { return *this ? *this : other; }
+  const Field& required() const;
+
+  // These take an absent field as empty.
+  std::vector<Field> items(size_t limit = SIZE_MAX) const;
+  std::vector<int32_t> token_ids(size_t limit = SIZE_MAX) const;
+  std::string_view text() const;
+  std::string object_text() const;  // a JSON object, written out
+  std::string_view one_of(std::initializer_list<std::string_view> choices) const;
+
+  std::optional<bool> boolean() const;
+  std::optional<int> integer(int lowest = INT_MIN, int highest = INT_MAX) const;
+  std::optional<float> number(double lowest, double highest) const;
+
+  // `need` completes "PATH must be ...".
+  [[noreturn]] void refuse(std::string_view need) const;
+
+ private:
+  Field(const json::value* value, std::string path)
+      : value_(value != nullptr && value->is_null() ? nullptr : value), path_(std::move(path)) {}
+
+  const json::array& array(size_t limit) const;
+
+  const json::value* value_;
+  std::string path_;
+};
+
+}  // namespace sluice::api

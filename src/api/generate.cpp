@@ -1,0 +1,139 @@
+#include "api/generate.h"
+
+#include "api/choices_writer.h"
+#include "api/limits.h"
+#include "api/parameters.h"
+
+namespace sluice::api {
+namespace {
+
+json::object id_logprob(const TokenScore& score) {
+  return {{"token_id", score.token}, {"logprob", shown_logprob(score.logprob)}, {"rank", score.rank}};
+}
+
+class GenerateWriter final : public ChoicesWriter {
+ public:
+  GenerateWriter(const Field& body, const Context& context)
+      : ChoicesWriter(body, context, {"", "generate", "generate.chunk", "request_id"}),
+        as_text_(body["output_mode"].one_of({"tokens", "text"}) == "text") {
+    wants_token_ids_ = true;
+    wants_logprobs_ = static_cast<bool>(body["sampling_params"]["logprobs"]);
+    wants_prompt_logprobs_ = static_cast<bool>(body["sampling_params"]["prompt_logprobs"]);
+  }
+
+ private:
+  json::object whole_choice(const Choice& choice) const override {
+    json::object members{{"logprobs", wants_logprobs_ ? scored(choice.scores) : nullptr}};
+    if (as_text_) members["text"] = choice.joined(Block::Kind::kText);
+    return members;
+  }
+
+  void add_members(json::object& reply) const override {
+    if (wants_prompt_logprobs_) reply["prompt_logprobs"] = prompt_logprobs(choices().front());
+  }
+
+  json::value logprobs(const Choice& /*choice*/, std::span<const ScoredPosition> scores) override {
+    return scored(scores);
+  }
+
+  json::value scored(std::span<const ScoredPosition> scores) const {
+    if (as_text_) return json::object{{"content", chat_logprobs(scores, tokens_as_ids_)}};
+    json::array content;
+    for (const ScoredPosition& position : scores) {
+      json::array top;
+      top.push_back(id_logprob(position.chosen));
+      for (const TokenScore& score : position.top) {
+        if (score.token != position.chosen.token) top.push_back(id_logprob(score));
+      }
+      content.push_back(id_logprob(position.chosen));
+      content.back().get_object()["top_logprobs"] = std::move(top);
+    }
+    return json::object{{"content", std::move(content)}};
+  }
+
+  void on_delta(const Choice& /*choice*/, std::string_view text) override { unsent_text_ += text; }
+
+  void after_update(const Choice& choice) override {
+    begin_chunk(choice);
+    if (as_text_) {
+      stream_ += R"("text":)";
+      append_quoted(stream_, unsent_text_);
+    } else {
+      stream_.pop_back();  // the comma before a first member
+    }
+    unsent_text_.clear();
+    end_chunk(choice, choice.finished.has_value());
+  }
+
+  bool as_text_;
+  std::string unsent_text_;
+};
+
+json::value structured_outputs(const OutputFormat& format) {
+  switch (format.kind) {
+    case OutputFormat::Kind::kText:
+      break;
+    case OutputFormat::Kind::kJsonObject:
+      return json::object{{"json_object", true}};
+    case OutputFormat::Kind::kJsonSchema:
+      return json::object{{"json", format.definition}};
+    case OutputFormat::Kind::kRegex:
+      return json::object{{"regex", format.definition}};
+    case OutputFormat::Kind::kGrammar:
+      return json::object{{"grammar", format.definition}};
+    case OutputFormat::Kind::kChoice:
+      return json::object{{"choice", json::array(format.choices.begin(), format.choices.end())}};
+  }
+  return nullptr;
+}
+
+}  // namespace
+
+Call read_generate(const Field& body, const Context& context) {
+  const Field parameters = body["sampling_params"];
+  Call call{read_parameters(parameters), std::make_unique<GenerateWriter>(body, context)};
+  Generation& generation = call.generation;
+  generation.inputs.emplace_back(body["token_ids"].required().token_ids());
+  generation.n = parameters["n"].integer(1, limits::kChoices).value_or(1);
+  generation.sampling.max_tokens = parameters["max_tokens"].integer(1);
+  generation.sampling.logprobs = parameters["logprobs"].integer(0);
+  generation.cache_salt = body["cache_salt"].text();
+  generation.priority = body["priority"].integer().value_or(0);
+  return call;
+}
+
+json::object generate_request(const Generation& generation, const Sampling& sampling,
+                              std::span<const int32_t> prompt, const Context& context, bool streams) {
+  json::object parameters{{"n", generation.n},
+                          {"max_tokens", *sampling.max_tokens},
+                          {"min_tokens", sampling.min_tokens},
+                          {"top_k", *sampling.top_k},
+                          {"stop", json::array(sampling.stop.begin(), sampling.stop.end())},
+                          {"stop_token_ids", id_array(sampling.stop_token_ids)},
+                          {"ignore_eos", sampling.ignore_eos},
+                          {"include_stop_str_in_output", sampling.include_stop_str_in_output},
+                          {"skip_special_tokens", sampling.skip_special_tokens},
+                          {"structured_outputs", structured_outputs(generation.format)}};
+  for (const auto& [key, value] :
+       {std::pair{"temperature", sampling.temperature}, std::pair{"top_p", sampling.top_p},
+        std::pair{"min_p", sampling.min_p}, std::pair{"presence_penalty", sampling.presence_penalty},
+        std::pair{"frequency_penalty", sampling.frequency_penalty},
+        std::pair{"repetition_penalty", sampling.repetition_penalty}}) {
+    parameters[key] = shortest_double(*value);
+  }
+  if (sampling.seed) parameters["seed"] = static_cast<int64_t>(*sampling.seed);
+  if (sampling.logprobs) parameters["logprobs"] = *sampling.logprobs;
+  if (sampling.prompt_logprobs) parameters["prompt_logprobs"] = *sampling.prompt_logprobs;
+  json::object& biases = parameters["logit_bias"].emplace_object();
+  for (const auto& [token, bias] : sampling.logit_bias) biases[std::to_string(token)] = shortest_double(bias);
+  json::object request{{"request_id", context.request_id.empty() ? random_id() : context.request_id},
+                       {"model", context.model},
+                       {"token_ids", id_array(prompt)},
+                       {"sampling_params", std::move(parameters)},
+                       {"stream", streams},
+                       {"priority", generation.priority}};
+  if (!generation.cache_salt.empty()) request["cache_salt"] = generation.cache_salt;
+  return request;
+}
+
+}  // namespace sluice::api

@@ -1,0 +1,182 @@
+#include <map>
+
+#include "api/limits.h"
+#include "api/messages.h"
+#include "api/parameters.h"
+
+namespace sluice::api {
+namespace {
+
+// Claude Code's first system block. It differs between conversations, and would defeat the prefix cache.
+constexpr std::string_view kBillingLine = "x-anthropic-billing-header:";
+
+std::string read_system(const Field& system) {
+  std::string joined;
+  for (const Field& block : system.is_string() ? std::vector{system} : system.items(limits::kMessages)) {
+    std::string text = read_part(block);
+    if (text.starts_with(kBillingLine)) text.erase(0, std::min(text.find('\n'), text.size() - 1) + 1);
+    append_line(joined, text);
+  }
+  return joined;
+}
+
+std::string_view block_type(const Field& block) { return block.is_object() ? block["type"].text() : "text"; }
+
+class ConversationReader {
+ public:
+  Conversation read(const Field& body) && {
+    read_tools(body["tools"]);
+    if (std::string system = read_system(body["system"]); !system.empty())
+      add(Role::kSystem, std::move(system));
+    const std::vector<Field> messages = body["messages"].required().items(limits::kMessages);
+    if (messages.empty()) body["messages"].refuse("an array of at least one message");
+    for (const Field& message : messages) read_message(message);
+    return std::move(conversation_);
+  }
+
+ private:
+  // Tools that Anthropic's servers would run have no schema, and are left out.
+  void read_tools(const Field& field) {
+    bool hosted_search = false;
+    for (const Field& definition : field.items(limits::kTools)) {
+      const std::string_view type = definition["type"].text();
+      hosted_search = hosted_search || type.starts_with("tool_search_tool");
+      if (!definition["input_schema"] && !type.empty() && type != "custom") continue;
+      Tool tool = read_tool(definition, "input_schema");
+      if (definition["defer_loading"].boolean().value_or(false)) {
+        deferred_.emplace(tool.name, tool);
+      } else {
+        conversation_.tools.push_back(std::move(tool));
+      }
+    }
+    // With no one to search for them, deferred tools would be out of reach.
+    if (!hosted_search) return;
+    for (auto& [name, tool] : std::exchange(deferred_, {})) conversation_.tools.push_back(std::move(tool));
+  }
+
+  Message& add(Role role, std::string content) {
+    return conversation_.messages.emplace_back(Message{role, std::move(content)});
+  }
+
+  void read_message(const Field& message) {
+    const std::string_view role = message["role"].required().one_of({"user", "assistant", "system"});
+    const Field content = message["content"];
+    if (role == "system") {
+      add(Role::kSystem, read_system(content));
+    } else if (!content.is_array()) {
+      add(role == "user" ? Role::kUser : Role::kAssistant, read_content(content));
+    } else if (role == "user") {
+      read_user(content.items(limits::kMessages));
+    } else {
+      read_assistant(content.items(limits::kMessages));
+    }
+  }
+
+  void read_user(const std::vector<Field>& blocks) {
+    std::string text;
+    bool has_results = false;
+    for (const Field& block : blocks) {
+      if (block_type(block) == "tool_result") {
+        add(Role::kTool, read_result(block)).tool_call_id = block["tool_use_id"].text();
+        has_results = true;
+      } else {
+        append_line(text, read_part(block));
+      }
+    }
+    if (!has_results) {
+      add(Role::kUser, std::move(text));
+    } else {
+      // A user turn here would end the model's own: templates then drop its reasoning, and Gemma answers
+      // the note instead of the question.
+      append_line(conversation_.messages.back().content, text);
+    }
+  }
+
+  std::string read_result(const Field& block) {
+    const Field content = block["content"];
+    std::string text = content.is_array() ? "" : read_content(content);
+    for (const Field& part : content.is_array() ? content.items(limits::kMessages) : std::vector<Field>()) {
+      append_line(
+          text, block_type(part) == "tool_reference" ? load_tool(part["tool_name"].text()) : read_part(part));
+    }
+    return block["is_error"].boolean().value_or(false) ? "Error: " + text : text;
+  }
+
+  // The definition goes here, not into the tool list, so that the prompt before this point stays as it was.
+  std::string load_tool(std::string_view name) {
+    const auto found = deferred_.find(name);
+    if (found == deferred_.end() || found->second.deferred)
+      return "This tool can be called: " + std::string(name);
+    found->second.deferred = true;
+    conversation_.tools.push_back(found->second);
+    return tool_definition(found->second);
+  }
+
+  void read_assistant(const std::vector<Field>& blocks) {
+    Message& message = add(Role::kAssistant, "");
+    for (const Field& block : blocks) {
+      const std::string_view type = block_type(block);
+      if (type == "thinking") {
+        message.reasoning += block["thinking"].text();
+      } else if (type == "tool_use") {
+        message.tool_calls.push_back({std::string(block["id"].text()), std::string(block["name"].text()),
+                                      block["input"] ? to_json(block["input"].value()) : "{}"});
+      } else if (type != "redacted_thinking") {
+        message.content += read_part(block);
+      }
+    }
+  }
+
+  Conversation conversation_;
+  std::map<std::string, Tool, std::less<>> deferred_;
+};
+
+void read_tool_choice(const Field& field, ToolChoice& choice) {
+  const std::string_view type = field["type"].one_of({"auto", "any", "tool", "none"});
+  if (type == "any") choice.mode = ToolChoice::Mode::kRequired;
+  if (type == "none") choice.mode = ToolChoice::Mode::kNone;
+  if (type == "tool") {
+    choice.mode = ToolChoice::Mode::kNamed;
+    choice.name = field["name"].required().text();
+  }
+  choice.parallel = !field["disable_parallel_tool_use"].boolean().value_or(false);
+}
+
+void read_thinking(const Field& body, Thinking& thinking) {
+  if (const Field effort = body["output_config"]["effort"]) thinking.effort = effort.text();
+  const Field field = body["thinking"];
+  const std::string_view type = field["type"].text();
+  if (type == "disabled") thinking.enabled = false;
+  if (type == "enabled") thinking.enabled = true;
+  if (const auto budget = field["budget_tokens"].integer(0)) thinking.token_budget = budget;
+}
+
+}  // namespace
+
+Conversation read_messages_conversation(const Field& body) {
+  Conversation conversation = ConversationReader().read(body);
+  // A choice that points at a tool which was left out cannot be met, and a plain answer is accepted.
+  if (!conversation.tools.empty() || body["tools"].items().empty()) {
+    read_tool_choice(body["tool_choice"], conversation.tool_choice);
+  }
+  read_template_fields(body, conversation);
+  read_thinking(body, conversation.thinking);
+  const Message& last = conversation.messages.back();
+  if (last.role == Role::kAssistant && last.tool_calls.empty() && !last.content.empty()) {
+    conversation.continue_final_message = true;
+    conversation.add_generation_prompt = false;
+  }
+  return conversation;
+}
+
+Call read_messages(const Field& body, const Context& context) {
+  Call call{read_parameters(body), make_messages_writer(body, context)};
+  Generation& generation = call.generation;
+  generation.inputs.emplace_back(read_messages_conversation(body));
+  generation.sampling.max_tokens = body["max_tokens"].integer(1);
+  if (const Field stops = body["stop_sequences"]) generation.sampling.stop = read_stops(stops);
+  read_response_format(body["output_config"]["format"].or_else(body["output_format"]), generation.format);
+  return call;
+}
+
+}  // namespace sluice::api

@@ -1,0 +1,136 @@
+#include <fmt/core.h>
+
+#include "api/messages.h"
+
+namespace sluice::api {
+namespace {
+
+// Clients hand it back unread. The reasoning itself travels in the block, whatever `display` says.
+constexpr std::string_view kSignature = "c2x1aWNl";
+
+json::object stop_members(const Choice& choice) {
+  const Finished& finished = *choice.finished;
+  json::object members{{"stop_reason", "max_tokens"}, {"stop_sequence", nullptr}};
+  if (finished.reason == FinishReason::kToolCalls) members["stop_reason"] = "tool_use";
+  if (finished.reason == FinishReason::kStop) members["stop_reason"] = "end_turn";
+  if (const auto* stop = std::get_if<std::string>(&finished.stop_reason);
+      stop != nullptr && finished.reason == FinishReason::kStop) {
+    members["stop_reason"] = "stop_sequence";
+    members["stop_sequence"] = *stop;
+  }
+  note_reasoning_cut(choice, members);
+  return members;
+}
+
+// A call's arguments are spliced in as written, so that numbers keep every digit.
+std::string block_text(const Block& block) {
+  if (block.kind == Block::Kind::kText) return to_json({{"type", "text"}, {"text", block.text}});
+  if (block.kind == Block::Kind::kReasoning) {
+    return to_json({{"type", "thinking"},
+                    {"thinking", block.text},
+                    {"signature", block.text.empty() ? "" : kSignature}});
+  }
+  std::string text = to_json({{"type", "tool_use"}, {"id", block.call_id}, {"name", block.name}});
+  text.pop_back();
+  return fmt::format(R"({},"input":{}}})", text, block.text.empty() ? "{}" : block.text);
+}
+
+class MessagesWriter final : public Writer {
+ public:
+  MessagesWriter(bool streams, std::string model) : Writer(streams), model_(std::move(model)) {}
+
+  void keep_alive() override { send_event({{"type", "ping"}}); }
+
+  // `input` must be an object, so there is no way to show a cut call that a client could not run.
+  std::string whole() const override {
+    const Choice& choice = choices().front();
+    json::object reply = message();
+    for (auto& member : stop_members(choice)) reply[member.key()] = std::move(member.value());
+    std::string content;
+    for (const Block& block : choice.blocks) {
+      if (!block.cut) content += (content.empty() ? "" : ",") + block_text(block);
+    }
+    std::string text = to_json(std::move(reply));
+    text.pop_back();
+    return fmt::format(R"({},"content":[{}]}})", text, content);
+  }
+
+ private:
+  json::object usage_object() const {
+    return {{"input_tokens", usage().prompt - usage().cached},
+            {"cache_creation_input_tokens", 0},
+            {"cache_read_input_tokens", usage().cached},
+            {"output_tokens", usage().output}};
+  }
+
+  json::object message() const {
+    return {{"id", id_},
+            {"type", "message"},
+            {"role", "assistant"},
+            {"model", model_},
+            {"stop_reason", nullptr},
+            {"stop_sequence", nullptr},
+            {"usage", usage_object()}};
+  }
+
+  void on_start() override {
+    json::object start = message();
+    start["content"] = json::array();
+    send_event({{"type", "message_start"}, {"message", std::move(start)}});
+  }
+
+  void begin_event(std::string_view type, const Choice& choice) {
+    stream_ +=
+        fmt::format("event: {0}\ndata: {{\"type\":\"{0}\",\"index\":{1}", type, choice.blocks.size() - 1);
+  }
+
+  void on_open(const Choice& choice) override {
+    begin_event("content_block_start", choice);
+    stream_ += R"(,"content_block":)" + block_text(choice.blocks.back()) + "}\n\n";
+  }
+
+  void send_delta(const Choice& choice, std::string_view start, std::string_view text) {
+    begin_event("content_block_delta", choice);
+    stream_ += start;
+    append_quoted(stream_, text);
+    stream_ += "}}\n\n";
+  }
+
+  void on_delta(const Choice& choice, std::string_view text) override {
+    const Block::Kind kind = choice.blocks.back().kind;
+    send_delta(choice,
+               kind == Block::Kind::kText        ? R"(,"delta":{"type":"text_delta","text":)"
+               : kind == Block::Kind::kReasoning ? R"(,"delta":{"type":"thinking_delta","thinking":)"
+                                                 : R"(,"delta":{"type":"input_json_delta","partial_json":)",
+               text);
+  }
+
+  void on_close(const Choice& choice) override {
+    if (choice.blocks.back().kind == Block::Kind::kReasoning) {
+      send_delta(choice, R"(,"delta":{"type":"signature_delta","signature":)", kSignature);
+    }
+    begin_event("content_block_stop", choice);
+    stream_ += "}\n\n";
+  }
+
+  void on_end() override {
+    if (failure()) {
+      send_event(error_body(Protocol::kAnthropic, *failure()));
+      return;
+    }
+    send_event(
+        {{"type", "message_delta"}, {"delta", stop_members(choices().front())}, {"usage", usage_object()}});
+    send_event({{"type", "message_stop"}});
+  }
+
+  std::string id_ = "msg_" + random_id();
+  std::string model_;
+};
+
+}  // namespace
+
+std::unique_ptr<Writer> make_messages_writer(const Field& body, const Context& context) {
+  return std::make_unique<MessagesWriter>(body["stream"].boolean().value_or(false), context.model);
+}
+
+}  // namespace sluice::api

@@ -1,0 +1,240 @@
+#include "api/parameters.h"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <charconv>
+#include <set>
+
+#include "api/limits.h"
+#include "conversation/error.h"
+
+namespace sluice::api {
+namespace {
+
+using Kind = OutputFormat::Kind;
+
+// Ignoring these would give other output than the client asked for.
+void refuse_unsupported(const Field& body) {
+  for (const char* key : {"use_beam_search", "allowed_token_ids", "bad_words", "logits_processors", "suffix",
+                          "prompt_embeds", "logprob_token_ids", "chat_template", "documents"}) {
+    const Field field = body[key];
+    const json::value& value = field.value();
+    if (!field || value == false || value == "" || value == json::array()) continue;
+    throw RequestError(key, fmt::format("{} is not supported in a request; leave it out", key));
+  }
+}
+
+std::optional<uint64_t> read_seed(const Field& seed) {
+  if (!seed) return std::nullopt;
+  if (seed.value().is_uint64()) return seed.value().get_uint64();
+  if (!seed.value().is_int64()) seed.refuse("an integer");
+  if (seed.value() == -1) return std::nullopt;
+  return static_cast<uint64_t>(seed.value().get_int64());
+}
+
+std::vector<std::pair<int32_t, float>> read_logit_bias(const Field& field) {
+  std::vector<std::pair<int32_t, float>> biases;
+  if (!field) return biases;
+  if (!field.is_object() || field.value().get_object().size() > limits::kTokenList) {
+    field.refuse(fmt::format("an object within the limit of {} entries", limits::kTokenList));
+  }
+  for (const auto& entry : field.value().get_object()) {
+    const std::string_view key = entry.key();
+    int32_t token = -1;
+    if (std::from_chars(key.begin(), key.end(), token).ptr != key.end() || token < 0) {
+      throw RequestError(field.path(),
+                         fmt::format("{} has the key {}, not a token id", field.path(), excerpt(key)));
+    }
+    biases.emplace_back(token, std::clamp(*field[key].required().number(-1e30, 1e30), -100.0F, 100.0F));
+  }
+  return biases;
+}
+
+RepetitionDetection read_repetition(const Field& field) {
+  RepetitionDetection detection;
+  detection.max_pattern_size = field["max_pattern_size"].integer(0, limits::kRepetitionPattern).value_or(0);
+  if (detection.max_pattern_size == 0) return detection;
+  detection.min_pattern_size = field["min_pattern_size"].integer(0, detection.max_pattern_size).value_or(0);
+  detection.min_count = *field["min_count"].required().integer(2, limits::kRepetitionPattern);
+  return detection;
+}
+
+Sampling read_sampling(const Field& body) {
+  Sampling sampling;
+  sampling.temperature = body["temperature"].number(0, 1000);
+  if (const auto top_k = body["top_k"].integer(-1)) sampling.top_k = std::max(*top_k, 0);
+  sampling.top_p = body["top_p"].number(0, 1);
+  if (sampling.top_p == 0.0F) body["top_p"].refuse("above 0");
+  sampling.min_p = body["min_p"].number(0, 1);
+  sampling.presence_penalty = body["presence_penalty"].number(-2, 2);
+  sampling.frequency_penalty = body["frequency_penalty"].number(-2, 2);
+  sampling.repetition_penalty = body["repetition_penalty"].number(0.001, 1000);
+  sampling.seed = read_seed(body["seed"]);
+  sampling.logit_bias = read_logit_bias(body["logit_bias"]);
+  sampling.stop = read_stops(body["stop"]);
+  sampling.stop_token_ids = body["stop_token_ids"].token_ids(limits::kTokenList);
+  sampling.ignore_eos = body["ignore_eos"].boolean().value_or(false);
+  sampling.include_stop_str_in_output = body["include_stop_str_in_output"].boolean().value_or(false);
+  sampling.skip_special_tokens = body["skip_special_tokens"].boolean().value_or(true);
+  sampling.min_tokens = body["min_tokens"].integer(0).value_or(0);
+  sampling.prompt_logprobs = body["prompt_logprobs"].integer(0);
+  sampling.repetition = read_repetition(body["repetition_detection"]);
+  return sampling;
+}
+
+void set_format(OutputFormat& format, Kind kind, const Field& field) {
+  if (!field) return;
+  if (format.kind != Kind::kText) {
+    throw RequestError(field.path(), fmt::format("{} cannot be used with {}", field.path(), format.field));
+  }
+  format.kind = kind;
+  format.field = field.path();
+  if (kind == Kind::kChoice) {
+    for (const Field& choice : field.items(limits::kTokenList)) format.choices.emplace_back(choice.text());
+    if (format.choices.empty()) field.refuse("an array of at least one string");
+  } else if (kind != Kind::kJsonObject) {
+    format.definition = kind == Kind::kJsonSchema && !field.is_string() ? field.object_text() : field.text();
+  }
+  size_t bytes = format.definition.size();
+  for (const std::string& choice : format.choices) bytes += choice.size();
+  if (bytes > limits::kFormatBytes)
+    field.refuse(fmt::format("within the limit of {} bytes", limits::kFormatBytes));
+}
+
+OutputFormat read_structured_outputs(const Field& body) {
+  OutputFormat format;
+  const Field outputs = body["structured_outputs"];
+  for (const auto& [name, kind] :
+       {std::pair{"json", Kind::kJsonSchema}, std::pair{"regex", Kind::kRegex},
+        std::pair{"choice", Kind::kChoice}, std::pair{"grammar", Kind::kGrammar}}) {
+    set_format(format, kind, outputs[name]);
+    set_format(format, kind, body[fmt::format("guided_{}", name)]);
+  }
+  if (outputs["json_object"].boolean().value_or(false))
+    set_format(format, Kind::kJsonObject, outputs["json_object"]);
+  if (const Field tag = outputs["structural_tag"]) tag.refuse("left out, as it is not supported");
+  read_response_format(body["response_format"], format);
+  return format;
+}
+
+std::string chosen_name(const Field& choice) {
+  return std::string(choice["function"]["name"].or_else(choice["name"]).or_else(choice["type"]).text());
+}
+
+}  // namespace
+
+Generation read_parameters(const Field& body) {
+  refuse_unsupported(body);
+  Generation generation;
+  generation.sampling = read_sampling(body);
+  generation.format = read_structured_outputs(body);
+  generation.truncation.tokens = body["truncate_prompt_tokens"].integer(-1).value_or(0);
+  generation.truncation.keep_start = body["truncation_side"].one_of({"left", "right"}) == "right";
+  generation.cache_salt = body["cache_salt"].text();
+  generation.priority = body["priority"].integer().value_or(0);
+  generation.stream_interval = body["stream_interval"].integer(1);
+  return generation;
+}
+
+std::vector<std::string> read_stops(const Field& stops) {
+  std::vector<std::string> texts;
+  for (const Field& stop : stops.is_string() ? std::vector{stops} : stops.items(limits::kStops)) {
+    if (stop.text().empty() || stop.text().size() > limits::kStopBytes) {
+      stop.refuse(fmt::format("a string of 1 to {} bytes", limits::kStopBytes));
+    }
+    texts.emplace_back(stop.text());
+  }
+  return texts;
+}
+
+void read_response_format(const Field& field, OutputFormat& format) {
+  if (!field) return;
+  const std::string_view type = field["type"].required().one_of({"text", "json_object", "json_schema"});
+  if (type == "json_object") set_format(format, Kind::kJsonObject, field);
+  if (type == "json_schema") {
+    set_format(format, Kind::kJsonSchema, field["json_schema"].or_else(field)["schema"].required());
+  }
+}
+
+void read_template_fields(const Field& body, Conversation& conversation) {
+  conversation.template_kwargs = body["chat_template_kwargs"].object_text();
+  conversation.continue_final_message = body["continue_final_message"].boolean().value_or(false);
+  const Field add_prompt = body["add_generation_prompt"];
+  conversation.add_generation_prompt = add_prompt.boolean().value_or(!conversation.continue_final_message);
+  if (conversation.add_generation_prompt && conversation.continue_final_message) {
+    add_prompt.refuse("false with continue_final_message");
+  }
+  conversation.thinking.effort = body["reasoning_effort"].or_else(body["reasoning"]["effort"]).text();
+  if (const auto budget = body["thinking_token_budget"].integer(-1); budget >= 0) {
+    conversation.thinking.token_budget = budget;
+  }
+}
+
+Tool read_tool(const Field& definition, std::string_view schema_key) {
+  Tool tool;
+  tool.name = definition["name"].required().text();
+  if (tool.name.empty()) definition["name"].refuse("a name");
+  tool.description = definition["description"].text();
+  tool.parameters = definition[schema_key].object_text();
+  tool.strict = definition["strict"].boolean().value_or(false);
+  return tool;
+}
+
+void read_openai_tool_choice(const Field& body, Conversation& conversation) {
+  using Mode = ToolChoice::Mode;
+  ToolChoice& choice = conversation.tool_choice;
+  choice.parallel = body["parallel_tool_calls"].boolean().value_or(true);
+  const Field field = body["tool_choice"];
+  if (field.is_object() && field["type"].text() != "allowed_tools") {
+    choice.mode = Mode::kNamed;
+    choice.name = chosen_name(field);
+    return;
+  }
+  const Field allowed = field.is_object() ? field["allowed_tools"].or_else(field) : field;
+  const std::string_view mode =
+      (field.is_object() ? allowed["mode"] : field).one_of({"auto", "none", "required"});
+  choice.mode = mode == "none" ? Mode::kNone : mode == "required" ? Mode::kRequired : Mode::kAuto;
+  if (!field.is_object()) return;
+  std::set<std::string> names;
+  for (const Field& tool : allowed["tools"].items(limits::kTools)) names.insert(chosen_name(tool));
+  std::erase_if(conversation.tools, [&](const Tool& tool) { return !names.contains(tool.name); });
+}
+
+std::string read_part(const Field& part) {
+  if (!part || part.is_string()) return std::string(part.text());
+  const std::string_view type = part["type"].text();
+  if (const Field text = part["text"].or_else(part["refusal"])) return std::string(text.text());
+  if (type.ends_with("text")) return {};
+  if (type == "document" && part["source"]["type"].text() == "text") {
+    return std::string(part["source"]["data"].text());
+  }
+  const std::string_view kind = type.find("image") != std::string_view::npos   ? "image"
+                                : type.find("audio") != std::string_view::npos ? "audio"
+                                : type.find("video") != std::string_view::npos ? "video"
+                                                                               : "attachment";
+  return fmt::format("[{} omitted: this model reads text only]", kind);
+}
+
+std::string read_content(const Field& content) {
+  if (!content.is_array()) {
+    if (content && !content.is_string()) content.refuse("a string or an array of parts");
+    return std::string(content.text());
+  }
+  std::string text;
+  for (const Field& part : content.items(limits::kMessages)) append_line(text, read_part(part));
+  return text;
+}
+
+void append_line(std::string& text, std::string_view line) {
+  if (!text.empty() && !line.empty()) text += '\n';
+  text += line;
+}
+
+std::string tool_definition(const Tool& tool) {
+  return fmt::format(R"(This tool can now be called: {{"name":{},"description":{},"parameters":{}}})",
+                     to_json(json::string(tool.name)), to_json(json::string(tool.description)),
+                     tool.parameters.empty() ? "{}" : tool.parameters);
+}
+
+}  // namespace sluice::api

@@ -1,0 +1,41 @@
+// Request fields that several APIs share.
+#pragma once
+
+#include <string>
+#include <string_view>
+
+#include "api/field.h"
+#include "conversation/generation.h"
+
+namespace sluice::api {
+
+// Sampling, stops, structured output and scheduling, under vLLM's names. The length limit and logprobs of the
+// output are left to each API, which spell them differently.
+Generation read_parameters(const Field& body);
+
+std::vector<std::string> read_stops(const Field& stops);
+
+// `response_format`, Responses' `text.format` or Anthropic's `output_config.format`. Keeps `format` as it is
+// when the field asks for plain text.
+void read_response_format(const Field& field, OutputFormat& format);
+
+// vLLM's fields for the chat template and for thinking.
+void read_template_fields(const Field& body, Conversation& conversation);
+
+// From an object that has `name`, `description`, `strict`, and a schema under `schema_key`.
+Tool read_tool(const Field& definition, std::string_view schema_key);
+
+// The string and object forms of both OpenAI APIs. May take tools out of the conversation.
+void read_openai_tool_choice(const Field& body, Conversation& conversation);
+
+// A string, or parts joined by newlines. A part that is not text becomes a placeholder, so that a history
+// which holds one can go on.
+std::string read_content(const Field& content);
+std::string read_part(const Field& part);
+
+void append_line(std::string& text, std::string_view line);
+
+// How a deferred tool is shown to the model, at the place in the conversation that loads it.
+std::string tool_definition(const Tool& tool);
+
+}  // namespace sluice::api

@@ -1,0 +1,47 @@
+// OpenAI's POST /v1/responses.
+#pragma once
+
+#include <functional>
+#include <map>
+#include <optional>
+#include <string>
+#include <string_view>
+
+#include "api/field.h"
+#include "api/writer.h"
+
+namespace sluice::api {
+
+// JSON texts: the response, and every item that came before its output, those of earlier responses included.
+struct StoredResponse {
+  std::string response;
+  std::string input;
+};
+using ResponseFinder = std::function<std::optional<StoredResponse>(std::string_view id)>;
+
+struct ResponseCall {
+  Call call;  // its writer's `whole` gives the response as it stands, at any time after `start`
+  std::string id;
+  bool store = false;
+  bool background = false;
+  std::string input;  // for StoredResponse, when `store`
+};
+
+ResponseCall read_response(const Field& body, const Context& context, const ResponseFinder& find);
+
+// The event that ends the stream of a response with this status.
+std::string last_event_type(std::string_view status);
+
+// The model sees every tool as a function with one flat name. This is how the client knows it.
+struct ClientTool {
+  enum class Kind { kFunction, kCustom, kSearch };
+  Kind kind = Kind::kFunction;
+  std::string name;
+  std::string space;  // its namespace, if any
+};
+using ClientTools = std::map<std::string, ClientTool, std::less<>>;
+
+std::unique_ptr<Writer> make_response_writer(const Field& body, const Context& context, const std::string& id,
+                                             ClientTools tools);
+
+}  // namespace sluice::api

@@ -1,0 +1,289 @@
+#include <fmt/core.h>
+
+#include "api/choices_writer.h"
+#include "api/responses.h"
+#include "conversation/error.h"
+
+namespace sluice::api {
+namespace {
+
+using Kind = Block::Kind;
+
+// The request's fields that a response repeats, with their defaults.
+json::object repeated_fields(const Field& body) {
+  json::object fields{{"background", false},
+                      {"instructions", nullptr},
+                      {"max_output_tokens", nullptr},
+                      {"metadata", json::object()},
+                      {"parallel_tool_calls", true},
+                      {"previous_response_id", nullptr},
+                      {"prompt_cache_key", nullptr},
+                      {"reasoning", nullptr},
+                      {"store", true},
+                      {"temperature", nullptr},
+                      {"text", json::object{{"format", json::object{{"type", "text"}}}}},
+                      {"tool_choice", "auto"},
+                      {"tools", json::array()},
+                      {"top_p", nullptr},
+                      {"truncation", "disabled"},
+                      {"user", nullptr}};
+  for (auto& field : fields) {
+    if (const Field given = body[field.key()]) field.value() = given.value();
+  }
+  return fields;
+}
+
+// Null while the arguments are unfinished.
+json::value parsed_arguments(const Block& block) {
+  try {
+    return parse_object(block.text, "arguments");
+  } catch (const RequestError&) {
+    return nullptr;
+  }
+}
+
+std::string custom_input(const Block& block) {
+  const json::value arguments = parsed_arguments(block);
+  if (arguments.is_null()) return {};
+  const Field input = Field(arguments)["input"];
+  return input.is_string() ? std::string(input.text()) : block.text;
+}
+
+json::array list_of(json::value item) {
+  json::array list;
+  list.push_back(std::move(item));
+  return list;
+}
+
+json::object content_part(const Block& block) {
+  if (block.kind == Kind::kReasoning) return {{"type", "reasoning_text"}, {"text", block.text}};
+  return {{"type", "output_text"},
+          {"text", block.text},
+          {"annotations", json::array()},
+          {"logprobs", json::array()}};
+}
+
+json::value transcript_messages(const Transcript& transcript, std::span<const int32_t> tokens) {
+  if (!transcript.harmony_messages.empty()) return parse_json(transcript.harmony_messages, "the messages");
+  return list_of(
+      {{"type", "raw_message_tokens"}, {"message", transcript.text}, {"tokens", id_array(tokens)}});
+}
+
+class ResponseWriter final : public Writer {
+ public:
+  // A background response is always written as a stream too, for whoever attaches to it.
+  ResponseWriter(const Field& body, const Context& context, std::string id, ClientTools tools)
+      : Writer(body["stream"].boolean().value_or(false) || body["background"].boolean().value_or(false)),
+        id_(std::move(id)),
+        model_(context.model),
+        repeated_(repeated_fields(body)),
+        tools_(std::move(tools)),
+        wants_messages_(body["enable_response_messages"].boolean().value_or(false)) {}
+
+  // Codex does not count comments, and the `openai` package refuses `ping`.
+  void keep_alive() override { emit("keepalive", {}); }
+
+  std::string whole() const override { return to_json(response()); }
+
+ private:
+  const Choice& choice() const { return choices().front(); }
+
+  std::string_view status() const {
+    if (!choice().finished) return "in_progress";
+    switch (choice().finished->reason) {
+      case FinishReason::kStop:
+      case FinishReason::kToolCalls:
+        return "completed";
+      case FinishReason::kCancelled:
+        return "cancelled";
+      case FinishReason::kFailed:
+        return "failed";
+      default:
+        return "incomplete";
+    }
+  }
+
+  json::object response() const {
+    json::array output;
+    for (size_t index = 0; index < choice().blocks.size(); ++index) output.push_back(item(index));
+    json::object reply{{"id", id_},
+                       {"object", "response"},
+                       {"created_at", created_},
+                       {"model", model_},
+                       {"status", status()},
+                       {"output", std::move(output)},
+                       {"error", nullptr},
+                       {"incomplete_details", nullptr},
+                       {"usage", nullptr}};
+    reply.insert(repeated_.begin(), repeated_.end());
+    if (!choice().finished) return reply;
+    if (failure()) reply["error"] = {{"code", "server_error"}, {"message", failure()->message}};
+    if (status() == "incomplete") reply["incomplete_details"] = json::object{{"reason", "max_output_tokens"}};
+    reply["usage"] = {
+        {"input_tokens", usage().prompt},
+        {"input_tokens_details", {{"cached_tokens", usage().cached}, {"cache_write_tokens", 0}}},
+        {"output_tokens", usage().output},
+        {"output_tokens_details", json::object{{"reasoning_tokens", usage().reasoning}}},
+        {"total_tokens", usage().prompt + usage().output}};
+    note_reasoning_cut(choice(), reply);
+    if (wants_messages_) {
+      reply["input_messages"] = transcript_messages(prompts().front().transcript, prompts().front().tokens);
+      reply["output_messages"] = transcript_messages(choice().transcript, choice().tokens);
+    }
+    return reply;
+  }
+
+  ClientTool client_tool(const Block& block) const {
+    const auto found = tools_.find(block.name);
+    return found != tools_.end() ? found->second : ClientTool{ClientTool::Kind::kFunction, block.name};
+  }
+
+  std::string item_id(size_t index) const {
+    const Kind kind = choice().blocks[index].kind;
+    return fmt::format("{}_{}_{}",
+                       kind == Kind::kText        ? "msg"
+                       : kind == Kind::kReasoning ? "rs"
+                                                  : "fc",
+                       std::string_view(id_).substr(id_.find('_') + 1), index);
+  }
+
+  json::object item(size_t index) const {
+    const Block& block = choice().blocks[index];
+    const bool last = index + 1 == choice().blocks.size();
+    const bool open = last && choice().block_open;
+    const bool stopped_early = last && choice().finished && status() != "completed";
+    const bool cut = block.kind == Kind::kCall ? block.cut : stopped_early;
+    json::object item{{"id", item_id(index)},
+                      {"status", open  ? "in_progress"
+                                 : cut ? "incomplete"
+                                       : "completed"}};
+    if (block.kind == Kind::kCall) {
+      add_call(block, item);
+      return item;
+    }
+    item["content"] = block.text.empty() ? json::array() : list_of(content_part(block));
+    if (block.kind == Kind::kText) {
+      item.insert({{"type", "message"}, {"role", "assistant"}});
+    } else {
+      item.insert({{"type", "reasoning"}, {"summary", json::array()}, {"encrypted_content", nullptr}});
+    }
+    return item;
+  }
+
+  void add_call(const Block& block, json::object& item) const {
+    const ClientTool tool = client_tool(block);
+    item["call_id"] = block.call_id;
+    if (tool.kind == ClientTool::Kind::kSearch) {
+      item.insert(
+          {{"type", "tool_search_call"}, {"execution", "client"}, {"arguments", parsed_arguments(block)}});
+      return;
+    }
+    item["name"] = tool.name;
+    if (!tool.space.empty()) item["namespace"] = tool.space;
+    if (tool.kind == ClientTool::Kind::kCustom) {
+      item.insert({{"type", "custom_tool_call"}, {"input", custom_input(block)}});
+    } else {
+      item.insert({{"type", "function_call"}, {"arguments", block.text}});
+    }
+  }
+
+  void emit(std::string_view type, const json::object& members) {
+    json::object event{{"type", type}, {"sequence_number", sequence_++}};
+    event.insert(members.begin(), members.end());
+    send_event(event);
+  }
+
+  // An event about the last item's content.
+  void emit_inner(std::string_view type, json::object members) {
+    const size_t index = choice().blocks.size() - 1;
+    members.insert({{"item_id", item_id(index)}, {"output_index", index}});
+    if (choice().blocks.back().kind != Kind::kCall) members["content_index"] = 0;
+    emit(type, members);
+  }
+
+  void emit_item(std::string_view type) {
+    const size_t index = choice().blocks.size() - 1;
+    emit(type, {{"output_index", index}, {"item", item(index)}});
+  }
+
+  void on_start() override {
+    emit("response.created", {{"response", response()}});
+    emit("response.in_progress", {{"response", response()}});
+  }
+
+  void on_open(const Choice& choice) override {
+    const Block& block = choice.blocks.back();
+    const size_t index = choice.blocks.size() - 1;
+    emit_item("response.output_item.added");
+    delta_start_.clear();
+    const bool call = block.kind == Kind::kCall;
+    if (!call) emit_inner("response.content_part.added", {{"part", content_part(block)}});
+    if (call && client_tool(block).kind != ClientTool::Kind::kFunction) return;
+    delta_start_ = fmt::format(
+        "event: response.{0}.delta\ndata: "
+        "{{\"type\":\"response.{0}.delta\",\"item_id\":\"{1}\",\"output_index\":{2},{3}{4}"
+        "\"sequence_number\":",
+        call                        ? "function_call_arguments"
+        : block.kind == Kind::kText ? "output_text"
+                                    : "reasoning_text",
+        item_id(index), index, call ? "" : R"("content_index":0,)",
+        block.kind == Kind::kText ? R"("logprobs":[],)" : "");
+  }
+
+  void on_delta(const Choice& /*choice*/, std::string_view text) override {
+    if (delta_start_.empty()) return;
+    stream_ += delta_start_;
+    stream_ += std::to_string(sequence_++);
+    stream_ += R"(,"delta":)";
+    append_quoted(stream_, text);
+    stream_ += "}\n\n";
+  }
+
+  void on_close(const Choice& choice) override {
+    const Block& block = choice.blocks.back();
+    if (block.kind == Kind::kText) {
+      emit_inner("response.output_text.done", {{"text", block.text}, {"logprobs", json::array()}});
+    } else if (block.kind == Kind::kReasoning) {
+      emit_inner("response.reasoning_text.done", {{"text", block.text}});
+    } else if (!block.cut) {
+      close_call(block);
+    }
+    if (block.kind != Kind::kCall) emit_inner("response.content_part.done", {{"part", content_part(block)}});
+    emit_item("response.output_item.done");
+  }
+
+  void close_call(const Block& block) {
+    const ClientTool tool = client_tool(block);
+    if (tool.kind == ClientTool::Kind::kFunction) {
+      emit_inner("response.function_call_arguments.done", {{"name", tool.name}, {"arguments", block.text}});
+    } else if (tool.kind == ClientTool::Kind::kCustom) {
+      emit_inner("response.custom_tool_call_input.delta", {{"delta", custom_input(block)}});
+      emit_inner("response.custom_tool_call_input.done", {{"input", custom_input(block)}});
+    }
+  }
+
+  void on_end() override { emit(last_event_type(status()), {{"response", response()}}); }
+
+  std::string id_;
+  std::string model_;
+  int64_t created_ = unix_seconds();
+  json::object repeated_;
+  ClientTools tools_;
+  bool wants_messages_;
+  int64_t sequence_ = 0;
+  std::string delta_start_;  // of the open item's delta events; empty if it has none
+};
+
+}  // namespace
+
+// There is no event for a cancelled response.
+std::string last_event_type(std::string_view status) {
+  return fmt::format("response.{}", status == "cancelled" ? "incomplete" : status);
+}
+
+std::unique_ptr<Writer> make_response_writer(const Field& body, const Context& context, const std::string& id,
+                                             ClientTools tools) {
+  return std::make_unique<ResponseWriter>(body, context, id, std::move(tools));
+}
+
+}  // namespace sluice::api

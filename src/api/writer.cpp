@@ -1,0 +1,142 @@
+#include "api/writer.h"
+
+#include <fmt/core.h>
+
+#include <chrono>
+#include <random>
+
+namespace sluice::api {
+
+std::string Choice::joined(Block::Kind kind) const {
+  std::string text;
+  for (const Block& block : blocks) {
+    if (block.kind == kind) text += block.text;
+  }
+  return text;
+}
+
+void Writer::start(std::vector<RenderedPrompt> prompts, int n) {
+  prompts_ = std::move(prompts);
+  n_ = n;
+  for (const RenderedPrompt& prompt : prompts_) usage_.prompt += std::ssize(prompt.tokens);
+  open_choices_ = prompts_.size() * n;
+  choices_.resize(open_choices_);
+  for (size_t index = 0; index < choices_.size(); ++index) choices_[index].index = static_cast<int>(index);
+  if (streams_) on_start();
+}
+
+void Writer::add(Update update) {
+  Choice& choice = choices_.at(update.choice);
+  if (update.prompt) {
+    choice.prompt = std::move(*update.prompt);
+    if (choice.index % n_ == 0) usage_.cached += choice.prompt.cached_tokens;
+  }
+  if (update.transcript) choice.transcript = std::move(*update.transcript);
+  usage_.output += std::ssize(update.tokens);
+  choice.tokens.insert(choice.tokens.end(), update.tokens.begin(), update.tokens.end());
+  choice.scores.insert(choice.scores.end(), update.scores.begin(), update.scores.end());
+
+  if (streams_) before_update(choice, update);
+  for (Event& event : update.events) apply(choice, event);
+  if (streams_) after_update(choice);
+  if (streams_ && finished()) on_end();
+}
+
+void Writer::apply(Choice& choice, Event& event) {
+  if (const auto* text = std::get_if<TextDelta>(&event)) {
+    add_text(choice, Block::Kind::kText, text->text);
+  } else if (const auto* reasoning = std::get_if<ReasoningDelta>(&event)) {
+    add_text(choice, Block::Kind::kReasoning, reasoning->text);
+  } else if (auto* call = std::get_if<CallStart>(&event)) {
+    open(choice, {Block::Kind::kCall, {}, std::move(call->id), std::move(call->name), choice.calls++});
+  } else if (const auto* arguments = std::get_if<CallArguments>(&event)) {
+    add_arguments(choice, arguments->text);
+  } else if (std::holds_alternative<CallEnd>(event)) {
+    close(choice, true);
+  } else {
+    choice.finished = std::move(std::get<Finished>(event));
+    close(choice);
+    usage_.reasoning += choice.finished->reasoning_tokens;
+    if (choice.finished->reason == FinishReason::kFailed) failure_ = Failure{500, choice.finished->error};
+    --open_choices_;
+  }
+}
+
+void Writer::open(Choice& choice, Block block) {
+  close(choice);
+  choice.blocks.push_back(std::move(block));
+  choice.block_open = true;
+  if (streams_) on_open(choice);
+}
+
+void Writer::extend(Choice& choice, std::string_view text) {
+  if (text.empty()) return;
+  choice.blocks.back().text += text;
+  if (streams_) on_delta(choice, text);
+}
+
+void Writer::add_text(Choice& choice, Block::Kind kind, std::string_view text) {
+  if (!choice.block_open || choice.blocks.back().kind != kind) open(choice, {kind});
+  extend(choice, text);
+}
+
+// Some clients run a call as soon as its arguments parse. A last brace therefore waits for more arguments or
+// for the call's end.
+void Writer::add_arguments(Choice& choice, std::string_view text) {
+  std::string piece = std::move(choice.held_arguments);
+  piece += text;
+  const size_t last = piece.find_last_not_of(" \t\r\n");
+  const size_t kept = last != std::string::npos && piece[last] == '}' ? last : piece.size();
+  choice.held_arguments = piece.substr(kept);
+  piece.resize(kept);
+  extend(choice, piece);
+}
+
+void Writer::close(Choice& choice, bool call_ended) {
+  if (!choice.block_open) return;
+  Block& block = choice.blocks.back();
+  if (block.kind == Block::Kind::kCall) {
+    block.cut = !call_ended;
+    if (call_ended) extend(choice, choice.held_arguments);
+    choice.held_arguments.clear();
+    // Clients read no arguments at all as {}, which would make a cut call runnable.
+    if (block.text.empty()) extend(choice, call_ended ? "{}" : "{");
+  }
+  choice.block_open = false;
+  if (streams_) on_close(choice);
+}
+
+void Writer::take_stream(std::string& out) {
+  out += stream_;
+  stream_.clear();
+}
+
+void Writer::send(const json::value& data) {
+  stream_ += "data: ";
+  append_json(stream_, data);
+  stream_ += "\n\n";
+}
+
+void Writer::send_event(const json::object& data) {
+  stream_ += "event: ";
+  stream_ += std::string_view(data.at("type").as_string());
+  stream_ += '\n';
+  send(data);
+}
+
+std::string random_id() {
+  thread_local std::random_device device;
+  return fmt::format("{:08x}{:08x}{:08x}{:08x}", device(), device(), device(), device());
+}
+
+int64_t unix_seconds() { return std::chrono::system_clock::to_time_t(std::chrono::system_clock::now()); }
+
+void note_reasoning_cut(const Choice& choice, json::object& reply) {
+  const ReasoningCut cut = choice.finished ? choice.finished->reasoning_cut : ReasoningCut::kNone;
+  if (cut == ReasoningCut::kNone) return;
+  reply["reasoning_cut"] = cut == ReasoningCut::kBudget ? "budget"
+                           : cut == ReasoningCut::kLoop ? "loop"
+                                                        : "room";
+}
+
+}  // namespace sluice::api

@@ -1,0 +1,131 @@
+// A reply, folded from Updates. A stream is written as the fold goes, and a whole reply from its result, so
+// the two cannot differ.
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "api/errors.h"
+#include "api/json.h"
+#include "conversation/generation.h"
+#include "conversation/update.h"
+
+namespace sluice::api {
+
+// A run of reasoning or of text, or one call.
+struct Block {
+  enum class Kind { kReasoning, kText, kCall };
+  Kind kind = Kind::kText;
+  std::string text;  // a call's arguments
+  std::string call_id;
+  std::string name;
+  int call_index = 0;
+  bool cut = false;  // a call that was never finished; its arguments are never valid JSON
+};
+
+struct Choice {
+  int index = 0;
+  PromptResult prompt;
+  std::vector<Block> blocks;
+  std::vector<int32_t> tokens;
+  std::vector<ScoredPosition> scores;
+  Transcript transcript;
+  std::optional<Finished> finished;
+  int calls = 0;
+  bool block_open = false;
+  std::string held_arguments;  // see Writer::add_arguments
+
+  std::string joined(Block::Kind kind) const;
+};
+
+struct Usage {
+  int64_t prompt = 0;
+  int64_t cached = 0;
+  int64_t output = 0;
+  int64_t reasoning = 0;
+};
+
+// What the server adds to a request.
+struct Context {
+  std::string model;       // the name to answer with
+  std::string request_id;  // from the client's header; may be empty
+  bool force_usage = false;
+  bool tokens_as_ids = false;
+};
+
+class Writer {
+ public:
+  explicit Writer(bool streams) : streams_(streams) {}
+  virtual ~Writer() = default;
+
+  // Call `start` once, then `add` until `finished`.
+  void start(std::vector<RenderedPrompt> prompts, int n);
+  void add(Update update);
+  bool finished() const { return open_choices_ == 0; }
+
+  bool streams() const { return streams_; }
+  // Appends the server-sent events written since the last call.
+  void take_stream(std::string& out);
+  // Writes something that this API's clients count as a sign of life.
+  virtual void keep_alive() { stream_ += ": keep-alive\n\n"; }
+
+  // Set once a choice has failed. It then takes the place of the whole reply.
+  const std::optional<Failure>& failure() const { return failure_; }
+  virtual std::string whole() const = 0;
+
+ protected:
+  // Called only when streaming. The block in question is the choice's last.
+  virtual void on_start() {}
+  virtual void before_update(const Choice& /*choice*/, const Update& /*update*/) {}
+  virtual void on_open(const Choice& /*choice*/) {}
+  virtual void on_delta(const Choice& choice, std::string_view text) = 0;
+  virtual void on_close(const Choice& /*choice*/) {}
+  virtual void after_update(const Choice& /*choice*/) {}
+  virtual void on_end() = 0;
+
+  const std::vector<Choice>& choices() const { return choices_; }
+  const std::vector<RenderedPrompt>& prompts() const { return prompts_; }
+  const RenderedPrompt& prompt_of(const Choice& choice) const { return prompts_[choice.index / n_]; }
+  const Usage& usage() const { return usage_; }
+
+  void send(const json::value& data);
+  // With an `event:` line that repeats the data's type.
+  void send_event(const json::object& data);
+
+  std::string stream_;
+
+ private:
+  void apply(Choice& choice, Event& event);
+  void open(Choice& choice, Block block);
+  void extend(Choice& choice, std::string_view text);
+  void add_text(Choice& choice, Block::Kind kind, std::string_view text);
+  void add_arguments(Choice& choice, std::string_view text);
+  void close(Choice& choice, bool call_ended = false);
+
+  bool streams_;
+  int n_ = 1;
+  size_t open_choices_ = 1;
+  std::vector<RenderedPrompt> prompts_;
+  std::vector<Choice> choices_;
+  Usage usage_;
+  std::optional<Failure> failure_;
+};
+
+// A request that has been read: what to run, and what will write its reply.
+struct Call {
+  Generation generation;
+  std::unique_ptr<Writer> writer;
+};
+
+// 128 random bits in hexadecimal: clients lose turns when an id repeats, also across restarts.
+std::string random_id();
+int64_t unix_seconds();
+
+// Adds `reasoning_cut` when the server closed the model's reasoning.
+void note_reasoning_cut(const Choice& choice, json::object& reply);
+
+}  // namespace sluice::api

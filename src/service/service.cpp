@@ -1,0 +1,262 @@
+#include "service/service.h"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+
+#include "conversation/error.h"
+#include "service/log.h"
+
+namespace sluice::service {
+namespace {
+
+constexpr size_t kTokensPerWholeUpdate = 64;
+
+[[noreturn]] void refuse_length(size_t tokens, size_t maximum) {
+  throw RequestError("", fmt::format("prompt is too long: {} tokens > {} maximum", tokens, maximum),
+                     ErrorKind::kContextOverflow);
+}
+
+size_t text_bytes(const Input& input) {
+  if (const auto* text = std::get_if<TextInput>(&input)) return text->text.size();
+  size_t bytes = 0;
+  if (const auto* conversation = std::get_if<Conversation>(&input)) {
+    for (const Message& message : conversation->messages) bytes += message.content.size();
+  }
+  return bytes;
+}
+
+template <typename Value>
+void fill(std::optional<Value>& value, const std::optional<Value>& fallback, Value neutral) {
+  if (!value) value = fallback.value_or(neutral);
+}
+
+}  // namespace
+
+Job::~Job() {
+  state_->mailbox.watch({});
+  for (const auto& id : open_) {
+    if (id) runner_.cancel(*id);
+  }
+}
+
+std::vector<Update>& Job::take() {
+  const bool paused = state_->mailbox.take(taken_);
+  for (const Update& update : taken_) {
+    if (!update.events.empty() && std::holds_alternative<Finished>(update.events.back()))
+      open_[update.choice].reset();
+  }
+  for (size_t choice = 0; paused && choice < open_.size(); ++choice) {
+    if (open_[choice]) runner_.resume(*open_[choice]);
+  }
+  return taken_;
+}
+
+Service::Service(std::unique_ptr<chat::Processor> processor, std::unique_ptr<Runner> runner, Options options,
+                 Observer& observer)
+    : options_(std::move(options)),
+      observer_(observer),
+      seeds_(options_.seed.value_or(std::random_device()())),
+      processor_(std::move(processor)),
+      recorder_(options_.record.empty() ? nullptr : std::make_unique<Recorder>(options_.record)),
+      runner_(std::move(runner)) {
+  const text::Tokenizer& tokenizer = processor_->tokenizer();
+  for (Token token = 0; token < tokenizer.size(); ++token) {
+    longest_token_ = std::max(longest_token_, tokenizer.bytes(token).size());
+  }
+}
+
+chat::Prompt Service::render(const Input& input) const {
+  if (const auto* tokens = std::get_if<std::vector<Token>>(&input)) {
+    check_tokens(*tokens, "prompt");
+    return {.tokens = *tokens};
+  }
+  if (const auto* text = std::get_if<TextInput>(&input)) {
+    return {text->text, processor_->tokenizer().encode(text->text, text->add_special_tokens)};
+  }
+  const auto& conversation = std::get<Conversation>(input);
+  if (options_.exclude_tools_when_tool_choice_none &&
+      conversation.tool_choice.mode == ToolChoice::Mode::kNone) {
+    Conversation bare = conversation;
+    bare.tools.clear();
+    return processor_->render(bare);
+  }
+  return processor_->render(conversation);
+}
+
+// Tokenizing megabytes takes seconds, so a text that could not fit even as the longest tokens is not tried.
+void Service::refuse_hopeless(const Input& input) const {
+  constexpr size_t kQuickBytes = size_t{1} << 20;
+  const size_t bytes = text_bytes(input);
+  const size_t context = options_.max_model_len;
+  if (bytes > kQuickBytes && bytes / longest_token_ > context) refuse_length(bytes / longest_token_, context);
+}
+
+chat::Prompt Service::render_to_fit(const Input& input, const Generation& generation) const {
+  const Truncation& truncation = generation.truncation;
+  if (truncation.tokens == 0) refuse_hopeless(input);
+  chat::Prompt prompt = render(input);
+  std::vector<Token>& tokens = prompt.tokens;
+  if (tokens.empty()) throw RequestError("prompt", "the prompt is empty");
+
+  const size_t context = options_.max_model_len;
+  const size_t wanted = generation.sampling.max_tokens.value_or(1);
+  const size_t kept = truncation.tokens > 0 ? truncation.tokens : context - std::min(wanted, context / 2);
+  if (truncation.tokens != 0 && tokens.size() > kept) {
+    if (!truncation.keep_start) tokens.erase(tokens.begin(), tokens.end() - static_cast<ptrdiff_t>(kept));
+    tokens.resize(kept);
+    prompt.text = processor_->tokenizer().decode(tokens, false);
+    prompt.checkpoint_hints.clear();
+  }
+  if (tokens.size() + std::min<size_t>(wanted, 1) > context) {
+    refuse_length(tokens.size(), std::min(context, tokens.size() - 1));
+  }
+  return prompt;
+}
+
+Sampling Service::resolve(const Sampling& asked, size_t prompt_tokens) const {
+  const Sampling& defaults = options_.defaults;
+  Sampling sampling = asked;
+  fill(sampling.temperature, defaults.temperature, 1.0F);
+  fill(sampling.top_k, defaults.top_k, 0);
+  fill(sampling.top_p, defaults.top_p, 1.0F);
+  fill(sampling.min_p, defaults.min_p, 0.0F);
+  fill(sampling.presence_penalty, defaults.presence_penalty, 0.0F);
+  fill(sampling.frequency_penalty, defaults.frequency_penalty, 0.0F);
+  fill(sampling.repetition_penalty, defaults.repetition_penalty, 1.0F);
+  const int room = options_.max_model_len - static_cast<int>(prompt_tokens);
+  fill(sampling.max_tokens, defaults.max_tokens, room);
+  sampling.max_tokens = std::min({*sampling.max_tokens, room, options_.max_output_tokens.value_or(room)});
+  sampling.min_tokens = std::min(sampling.min_tokens, *sampling.max_tokens);
+  return sampling;
+}
+
+void Service::check_tokens(std::span<const Token> tokens, const std::string& field) const {
+  for (const Token token : tokens) {
+    if (token < options_.vocab_size) continue;
+    throw RequestError(field, fmt::format("{} holds the token id {}, but the vocabulary ends at {}", field,
+                                          token, options_.vocab_size - 1));
+  }
+}
+
+void Service::check(const Generation& generation) const {
+  const Sampling& sampling = generation.sampling;
+  for (const auto& [field, count] :
+       {std::pair{"logprobs", sampling.logprobs}, std::pair{"prompt_logprobs", sampling.prompt_logprobs}}) {
+    if (count <= options_.max_logprobs) continue;
+    throw RequestError(field, fmt::format("{} asks for {} alternatives, but the limit (--max-logprobs) is {}",
+                                          field, *count, options_.max_logprobs));
+  }
+  if (sampling.max_tokens && sampling.min_tokens > *sampling.max_tokens) {
+    throw RequestError("min_tokens",
+                       fmt::format("min_tokens must be at most max_tokens, which is {}, but is {}",
+                                   *sampling.max_tokens, sampling.min_tokens));
+  }
+  check_tokens(sampling.stop_token_ids, "stop_token_ids");
+  for (const auto& bias : sampling.logit_bias) check_tokens({&bias.first, 1}, "logit_bias");
+  const int sequences = static_cast<int>(generation.inputs.size()) * generation.n;
+  if (open_sequences_ + sequences > options_.max_open_sequences) {
+    throw RequestError(
+        "",
+        fmt::format("the queue is full: the limit (--max-num-queued-reqs) is {} sequences",
+                    options_.max_open_sequences),
+        sequences > options_.max_open_sequences ? ErrorKind::kInvalid : ErrorKind::kOverloaded);
+  }
+}
+
+engine::Request Service::make_request(const Generation& generation, const chat::Prompt& prompt, int index) {
+  Sampling sampling = resolve(generation.sampling, prompt.tokens.size());
+  if (!sampling.seed) {
+    const std::lock_guard lock(seeds_mutex_);
+    sampling.seed = seeds_();
+  }
+  std::vector<Token> stops = sampling.stop_token_ids;
+  if (!sampling.ignore_eos)
+    stops.insert(stops.end(), options_.stop_tokens.begin(), options_.stop_tokens.end());
+  return {.prompt = prompt.tokens,
+          .sampling = {.temperature = *sampling.temperature,
+                       .top_k = *sampling.top_k,
+                       .top_p = *sampling.top_p,
+                       .min_p = *sampling.min_p,
+                       .seed = *sampling.seed + index,
+                       .presence_penalty = *sampling.presence_penalty,
+                       .frequency_penalty = *sampling.frequency_penalty,
+                       .repetition_penalty = *sampling.repetition_penalty,
+                       .logit_bias = sampling.logit_bias,
+                       .stop_tokens = std::move(stops),
+                       .min_tokens = sampling.min_tokens,
+                       .max_tokens = *sampling.max_tokens,
+                       .logprobs = sampling.logprobs,
+                       .prompt_logprobs = sampling.prompt_logprobs},
+          .checkpoint_hints = prompt.checkpoint_hints,
+          .cache_salt = generation.cache_salt,
+          .priority = options_.priority_scheduling ? generation.priority : 0};
+}
+
+std::shared_ptr<chat::Reply> Service::make_reply(const Generation& generation, const Input& input,
+                                                 const chat::Prompt& prompt, int max_tokens) const {
+  const Sampling& sampling = generation.sampling;
+  const chat::ReplyOptions options{.max_tokens = max_tokens,
+                                   .min_tokens = std::min(sampling.min_tokens, max_tokens),
+                                   .stop = sampling.stop,
+                                   .stop_token_ids = sampling.stop_token_ids,
+                                   .ignore_eos = sampling.ignore_eos,
+                                   .include_stop_str_in_output = sampling.include_stop_str_in_output,
+                                   .skip_special_tokens = sampling.skip_special_tokens,
+                                   .format = generation.format,
+                                   .repetition = sampling.repetition};
+  const auto* conversation = std::get_if<Conversation>(&input);
+  return conversation != nullptr ? processor_->chat_reply(*conversation, prompt, options)
+                                 : processor_->text_reply(prompt.tokens, options);
+}
+
+Transcript Service::transcript(const Input& input, const chat::Prompt& prompt) const {
+  const auto* conversation = std::get_if<Conversation>(&input);
+  const bool harmony = conversation != nullptr && processor_->dialect_name() == "harmony";
+  return {prompt.text.empty() ? processor_->tokenizer().decode(prompt.tokens, false) : prompt.text,
+          harmony ? processor_->harmony_input_messages(*conversation) : ""};
+}
+
+std::unique_ptr<Job> Service::start(const Generation& generation, bool streamed, Origin origin) {
+  check(generation);
+  const std::shared_ptr<RequestState> state(
+      new RequestState{*processor_, observer_, open_sequences_, recorder_.get(),
+                       std::make_shared<Origin>(std::move(origin)), Clock::now()});
+  state->tokens_per_update =
+      streamed ? generation.stream_interval.value_or(options_.stream_interval) : kTokensPerWholeUpdate;
+  state->wants_transcript = generation.wants_transcript;
+  if (options_.log_outputs) state->logged_output_bytes = options_.max_log_bytes;
+  std::unique_ptr<Job> job(new Job(*runner_, state));
+
+  // Nothing is submitted until every choice is known to be sound.
+  std::vector<std::pair<engine::Request, chat::Reply*>> requests;
+  for (const Input& input : generation.inputs) {
+    chat::Prompt prompt = render_to_fit(input, generation);
+    for (int index = 0; index < generation.n; ++index) {
+      engine::Request request = make_request(generation, prompt, index);
+      const std::shared_ptr<chat::Reply> reply =
+          make_reply(generation, input, prompt, request.sampling.max_tokens);
+      request.guide = reply;
+      request.listener =
+          std::make_shared<ChoiceListener>(state, reply, request, requests.size(), generation.n);
+      requests.emplace_back(std::move(request), reply.get());
+    }
+    if (options_.log_requests)
+      log::info("prompt: " + transcript(input, prompt).text.substr(0, options_.max_log_bytes));
+    Transcript shown = generation.wants_transcript ? transcript(input, prompt) : Transcript();
+    job->prompts_.push_back({std::move(prompt.tokens), std::move(shown)});
+  }
+  for (auto& [request, reply] : requests) {
+    ++open_sequences_;
+    try {
+      job->open_.emplace_back(runner_->submit(std::move(request), *reply));
+    } catch (const std::exception& error) {
+      --open_sequences_;
+      if (dynamic_cast<const std::invalid_argument*>(&error) != nullptr) throw RequestError("", error.what());
+      throw;
+    }
+  }
+  return job;
+}
+
+}  // namespace sluice::service

@@ -1,0 +1,104 @@
+// A request's life: its prompts are rendered, each choice is submitted, and Updates come back.
+#pragma once
+
+#include <atomic>
+#include <filesystem>
+#include <functional>
+#include <map>
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <random>
+#include <vector>
+
+#include "chat/processor.h"
+#include "conversation/generation.h"
+#include "conversation/update.h"
+#include "service/choice_listener.h"
+#include "service/runner.h"
+
+namespace sluice::service {
+
+struct Options {
+  int max_model_len = 0;
+  int vocab_size = 0;
+  std::vector<Token> stop_tokens;
+  std::map<std::string, std::string> special_tokens;  // by role, such as "eos_token"
+  Sampling defaults;                                  // only its optional numbers are read
+  std::optional<int> max_output_tokens;
+  std::optional<uint64_t> seed;  // of the seeds given to requests that bring none
+  int max_logprobs = 20;
+  int max_open_sequences = 4096;
+  int stream_interval = 1;
+  bool priority_scheduling = false;
+  bool exclude_tools_when_tool_choice_none = false;
+  std::filesystem::path record;
+  bool log_requests = false;
+  bool log_outputs = false;
+  size_t max_log_bytes = SIZE_MAX;
+};
+
+// A Generation under way. Destroying it cancels what is left. It must not outlive its Service.
+class Job {
+ public:
+  ~Job();
+
+  std::vector<RenderedPrompt> take_prompts() { return std::move(prompts_); }
+  // See Mailbox::watch.
+  void watch(std::function<void()> wake) { state_->mailbox.watch(std::move(wake)); }
+  // The updates since the last call, which last until the next. A job that is not read pauses.
+  std::vector<Update>& take();
+
+ private:
+  friend class Service;
+  Job(Runner& runner, std::shared_ptr<RequestState> state) : runner_(runner), state_(std::move(state)) {}
+
+  Runner& runner_;
+  std::shared_ptr<RequestState> state_;
+  std::vector<RenderedPrompt> prompts_;
+  std::vector<std::optional<engine::RequestId>> open_;  // by choice; empty once it has finished
+  std::vector<Update> taken_;
+};
+
+// Any thread may call any method. Those that render may take a while, and throw RequestError.
+class Service {
+ public:
+  Service(std::unique_ptr<chat::Processor> processor, std::unique_ptr<Runner> runner, Options options,
+          Observer& observer);
+
+  const chat::Processor& processor() const { return *processor_; }
+  const Options& options() const { return options_; }
+  Runner& runner() const { return *runner_; }
+  int open_sequences() const { return open_sequences_; }
+
+  void check_tokens(std::span<const Token> tokens, const std::string& field) const;
+  // With no regard to the context's size.
+  chat::Prompt render(const Input& input) const;
+  // Truncated as asked, and refused if it leaves no room.
+  chat::Prompt render_to_fit(const Input& input, const Generation& generation) const;
+  // The request's sampling with the defaults filled in and `max_tokens` lowered to what fits.
+  Sampling resolve(const Sampling& asked, size_t prompt_tokens) const;
+
+  // A job that is not `streamed` reports in larger pieces.
+  std::unique_ptr<Job> start(const Generation& generation, bool streamed, Origin origin = {});
+
+ private:
+  void check(const Generation& generation) const;
+  void refuse_hopeless(const Input& input) const;
+  engine::Request make_request(const Generation& generation, const chat::Prompt& prompt, int index);
+  std::shared_ptr<chat::Reply> make_reply(const Generation& generation, const Input& input,
+                                          const chat::Prompt& prompt, int max_tokens) const;
+  Transcript transcript(const Input& input, const chat::Prompt& prompt) const;
+
+  Options options_;
+  Observer& observer_;
+  std::atomic<int> open_sequences_ = 0;
+  std::mutex seeds_mutex_;
+  std::mt19937_64 seeds_;
+  size_t longest_token_ = 1;  // in bytes
+  std::unique_ptr<chat::Processor> processor_;
+  std::unique_ptr<Recorder> recorder_;
+  std::unique_ptr<Runner> runner_;  // last, because it finishes open sequences as it is destroyed
+};
+
+}  // namespace sluice::service
