@@ -1,0 +1,42 @@
+// Who may use the server: API keys, and web pages of other origins.
+#pragma once
+
+#include <array>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "api/errors.h"
+#include "server/http.h"
+
+namespace sluice::server {
+
+struct AccessOptions {
+  std::vector<std::string> api_keys;
+  std::vector<std::string> allowed_origins;  // these three may hold "*"
+  std::vector<std::string> allowed_methods = {"*"};
+  std::vector<std::string> allowed_headers = {"*"};
+  bool allow_credentials = false;
+};
+
+class Access {
+ public:
+  explicit Access(AccessOptions options);
+
+  // For a route that is not open to all.
+  std::optional<api::Failure> refusal(const HttpRequest& request) const;
+
+  static bool is_preflight(const HttpRequest& request);
+  bool allows_origin(const HttpRequest& request) const;
+  void add_cors_headers(const HttpRequest& request, Headers& headers) const;
+
+ private:
+  using Digest = std::array<unsigned char, 32>;
+  static Digest digest(std::string_view key);
+  bool knows(std::string_view key) const;
+
+  AccessOptions options_;
+  std::vector<Digest> keys_;
+};
+
+}  // namespace sluice::server

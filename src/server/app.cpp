@@ -1,0 +1,124 @@
+#include "server/app.h"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+
+#include "conversation/error.h"
+#include "server/routes.h"
+#include "service/log.h"
+
+namespace sluice::server {
+namespace {
+
+// More than a small machine has cores, so that a quick request need not wait behind a long prompt.
+constexpr int kWorkerThreads = 4;
+
+HttpResponse failure_response(std::string_view path, const api::Failure& failure) {
+  const api::Protocol protocol =
+      path.starts_with("/v1/messages") ? api::Protocol::kAnthropic : api::Protocol::kOpenAi;
+  api::Failure shown = failure;
+  if (shown.status == 429) shown.code = "rate_limit_exceeded";
+  HttpResponse response{shown.status, api::to_json(api::error_body(protocol, shown))};
+  if (shown.status == 429 || shown.status == 503) response.headers.emplace_back("Retry-After", "1");
+  if (shown.status == 401) response.headers.emplace_back("WWW-Authenticate", "Bearer");
+  return response;
+}
+
+}  // namespace
+
+App::App(Options options) : options_(std::move(options)), access_(options_.access), pool_(kWorkerThreads) {}
+
+Serving& App::open(std::unique_ptr<Metrics> metrics, std::unique_ptr<service::Service> service) {
+  serving_.reset(new Serving{options_, std::move(metrics), std::move(service), {options_.store, pool_}});
+  ready_ = true;
+  return *serving_;
+}
+
+// A proxy may or may not have taken the root path off.
+std::string_view App::route_path(const HttpRequest& request) const {
+  std::string_view path = request.path;
+  const std::string& root = options_.root_path;
+  if (path == root) return "/";
+  if (path.starts_with(root) && path.substr(root.size()).starts_with('/')) path.remove_prefix(root.size());
+  if (path.size() > 1 && path.ends_with('/')) path.remove_suffix(1);
+  return path;
+}
+
+std::optional<api::Failure> App::refusal(const HttpRequest& request) const {
+  const Match match = find_route(request.method, route_path(request));
+  if (match.route == nullptr) {
+    return api::Failure{match.other_method ? 405 : 404,
+                        fmt::format("there is no route {} {}", request.method, api::excerpt(request.path))};
+  }
+  const Audience audience = match.route->audience;
+  if (audience == Audience::kDocs && !options_.docs)
+    return api::Failure{404, "the documentation routes are off"};
+  if (audience == Audience::kControl && !options_.control_routes) {
+    return api::Failure{404, "control routes are off; see --enable-control-routes"};
+  }
+  if (audience == Audience::kUser || audience == Audience::kControl ||
+      (audience == Audience::kMonitor && options_.metrics_need_key)) {
+    if (auto failure = access_.refusal(request)) return failure;
+  }
+  if (!ready_) return api::Failure{503, "the model is still loading"};
+  if (draining_ && audience != Audience::kMonitor) return api::Failure{503, "the server is shutting down"};
+  if (const std::string_view coding = request.header("content-encoding");
+      !coding.empty() && coding != "identity") {
+    return api::Failure{415, fmt::format("the Content-Encoding {} is not supported", api::excerpt(coding))};
+  }
+  return std::nullopt;
+}
+
+std::optional<HttpResponse> App::screen(const HttpRequest& request) {
+  if (Access::is_preflight(request)) {
+    if (access_.allows_origin(request)) return HttpResponse{};
+    return refuse(request, 403, "this origin is not in --allowed-origins");
+  }
+  const std::optional<api::Failure> failure = refusal(request);
+  if (failure) return failure_response(route_path(request), *failure);
+  return std::nullopt;
+}
+
+void App::handle(std::shared_ptr<HttpRequest> request, std::function<void(HttpResponse)> respond) {
+  const Match match = find_route(request->method, route_path(*request));
+  auto work = [this, match, request = std::move(request), respond = std::move(respond)] {
+    respond(run(*match.route, *request, match.id));
+  };
+  if (match.route->quick) {
+    work();
+  } else {
+    pool_.post(std::move(work));
+  }
+}
+
+HttpResponse App::run(const Route& route, HttpRequest& request, std::string_view id) {
+  try {
+    return route.handle({*serving_, route, request, id});
+  } catch (const Unavailable& error) {
+    return failure_response(route.path, {503, error.what()});
+  } catch (const std::exception& error) {
+    const api::Failure failure = api::to_failure(error);
+    if (failure.status >= 500) log::error(fmt::format("{} failed: {}", route.path, error.what()));
+    return failure_response(route.path, failure);
+  }
+}
+
+HttpResponse App::refuse(const HttpRequest& request, int status, std::string message) {
+  return failure_response(route_path(request), {status, std::move(message)});
+}
+
+void App::finish(const HttpRequest& request, HttpResponse& response) {
+  access_.add_cors_headers(request, response.headers);
+  const std::string_view id = request.header("x-request-id");
+  if (!id.empty() || options_.request_id_headers) {
+    response.headers.emplace_back("X-Request-Id", id.empty() ? api::random_id() : std::string(id));
+  }
+  if (options_.access_log &&
+      std::ranges::find(options_.unlogged_paths, route_path(request)) == options_.unlogged_paths.end()) {
+    log::info(fmt::format("{} {} {} {}", request.peer, request.method, request.path.substr(0, 200),
+                          response.status));
+  }
+}
+
+}  // namespace sluice::server

@@ -1,0 +1,199 @@
+// The routes that read a prompt.
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <charconv>
+
+#include "api/chat_completions.h"
+#include "api/choices_writer.h"
+#include "api/completions.h"
+#include "api/generate.h"
+#include "api/messages.h"
+#include "conversation/error.h"
+#include "server/reply_producer.h"
+#include "server/routes.h"
+
+namespace sluice::server {
+namespace {
+
+namespace json = api::json;
+using api::Field;
+using Reader = api::Call (*)(const Field&, const api::Context&);
+
+// A request's JSON body, whose model is one that this server answers to.
+class Body {
+ public:
+  explicit Body(const Exchange& exchange)
+      : exchange_(exchange),
+        value_(api::parse_object(std::exchange(exchange.request.body, {}), "the body")),
+        field(value_) {
+    const Options& options = exchange.serving.options;
+    const std::string_view model = field["model"].text();
+    const std::vector<std::string>& names = options.model_names;
+    if (!model.empty() && !options.any_model_name && std::ranges::find(names, model) == names.end()) {
+      throw RequestError("model",
+                         fmt::format("The model {} does not exist. This server has: {}", api::excerpt(model),
+                                     fmt::join(names, ", ")),
+                         ErrorKind::kNotFound);
+    }
+    context = {std::string(model.empty() ? names.front() : model.substr(0, 1024)),
+               std::string(exchange.request.header("x-request-id")), options.force_usage,
+               options.tokens_as_ids};
+  }
+
+  service::Service& service() const { return *exchange_.serving.service; }
+  bool streams() const { return field["stream"].boolean().value_or(false); }
+
+  // For a request that is about to run.
+  service::Origin admit() const {
+    if (exchange_.serving.refusing) throw Unavailable("the server is paused");
+    if (service().options().record.empty()) return {};
+    return {std::string(exchange_.route.path), api::to_json(value_)};
+  }
+
+ private:
+  const Exchange& exchange_;
+  json::value value_;
+
+ public:
+  Field field;
+  api::Context context;
+};
+
+template <Reader kRead, api::Protocol kProtocol = api::Protocol::kOpenAi>
+HttpResponse generate(const Exchange& exchange) {
+  const Body body(exchange);
+  return respond_with(std::make_shared<ReplyProducer>(body.service(), kRead(body.field, body.context),
+                                                      kProtocol, body.admit()),
+                      body.streams());
+}
+
+api::Call read_invocation(const Field& body, const api::Context& context) {
+  return body["messages"] ? api::read_chat_completion(body, context) : api::read_completion(body, context);
+}
+
+api::ResponseCall read_response(const Exchange& exchange, const Body& body) {
+  return api::read_response(body.field, body.context,
+                            [&](std::string_view id) { return exchange.serving.responses.find(id); });
+}
+
+HttpResponse create_response(const Exchange& exchange) {
+  const Body body(exchange);
+  return exchange.serving.responses.start(body.service(), read_response(exchange, body), body.streams(),
+                                          body.admit());
+}
+
+HttpResponse get_response(const Exchange& exchange) {
+  StoredResponses& responses = exchange.serving.responses;
+  if (exchange.request.parameter("stream") != "true") return {200, responses.get(exchange.id).response};
+  const std::string_view after = exchange.request.parameter("starting_after");
+  uint32_t seen = 0;
+  if (std::from_chars(after.data(), after.data() + after.size(), seen).ptr != after.data() + after.size()) {
+    throw RequestError("starting_after",
+                       "starting_after must be a sequence number, but is " + api::excerpt(after));
+  }
+  return responses.follow(exchange.id, after.empty() ? 0 : size_t{seen} + 1);
+}
+
+HttpResponse cancel_response(const Exchange& exchange) {
+  return {200, exchange.serving.responses.cancel(exchange.id)};
+}
+
+HttpResponse delete_response(const Exchange& exchange) {
+  exchange.serving.responses.erase(exchange.id);
+  return json_response({{"id", exchange.id}, {"object", "response"}, {"deleted", true}});
+}
+
+HttpResponse count_response_tokens(const Exchange& exchange) {
+  const Body body(exchange);
+  const chat::Prompt prompt =
+      body.service().render(read_response(exchange, body).call.generation.inputs.front());
+  return json_response({{"object", "response.input_tokens"}, {"input_tokens", prompt.tokens.size()}});
+}
+
+HttpResponse count_message_tokens(const Exchange& exchange) {
+  const Body body(exchange);
+  return json_response(
+      {{"input_tokens", body.service().render(api::read_messages_conversation(body.field)).tokens.size()}});
+}
+
+json::array generate_requests(const Body& body, const Generation& generation) {
+  json::array requests;
+  for (const Input& input : generation.inputs) {
+    const chat::Prompt prompt = body.service().render_to_fit(input, generation);
+    const Sampling sampling = body.service().resolve(generation.sampling, prompt.tokens.size());
+    requests.push_back(
+        api::generate_request(generation, sampling, prompt.tokens, body.context, body.streams()));
+  }
+  return requests;
+}
+
+template <Reader kRead, bool kAsList = false>
+HttpResponse render(const Exchange& exchange) {
+  const Body body(exchange);
+  json::array requests = generate_requests(body, kRead(body.field, body.context).generation);
+  return {200, kAsList ? api::to_json(std::move(requests)) : api::to_json(requests.front())};
+}
+
+HttpResponse render_response(const Exchange& exchange) {
+  const Body body(exchange);
+  return {200, api::to_json(generate_requests(body, read_response(exchange, body).call.generation).front())};
+}
+
+HttpResponse tokenize(const Exchange& exchange) {
+  const Body body(exchange);
+  const Field& field = body.field;
+  const Input input = field["messages"] ? Input(api::read_chat_conversation(field))
+                                        : TextInput{std::string(field["prompt"].required().text()),
+                                                    field["add_special_tokens"].boolean().value_or(true)};
+  const std::vector<Token> tokens = body.service().render(input).tokens;
+  json::object reply{{"count", tokens.size()},
+                     {"max_model_len", body.service().options().max_model_len},
+                     {"tokens", api::id_array(tokens)},
+                     {"token_strs", nullptr}};
+  if (field["return_token_strs"].boolean().value_or(false)) {
+    json::array& pieces = reply["token_strs"].emplace_array();
+    for (const Token token : tokens) pieces.emplace_back(body.service().processor().tokenizer().piece(token));
+  }
+  return json_response(std::move(reply));
+}
+
+HttpResponse detokenize(const Exchange& exchange) {
+  const Body body(exchange);
+  const std::vector<Token> tokens = body.field["tokens"].required().token_ids();
+  body.service().check_tokens(tokens, "tokens");
+  return json_response({{"prompt", body.service().processor().tokenizer().decode(tokens, false)}});
+}
+
+}  // namespace
+
+std::vector<Route> inference_routes() {
+  const auto post = [](std::string_view path, HttpResponse (*handle)(const Exchange&),
+                       std::string_view summary) {
+    return Route{"POST", path, Audience::kUser, false, handle, summary};
+  };
+  return {
+      post("/v1/chat/completions", generate<api::read_chat_completion>, "OpenAI Chat Completions"),
+      post("/v1/completions", generate<api::read_completion>, "OpenAI Completions"),
+      post("/v1/messages", generate<api::read_messages, api::Protocol::kAnthropic>, "Anthropic Messages"),
+      post("/v1/messages/count_tokens", count_message_tokens, "The length of a Messages request's prompt"),
+      post("/v1/responses", create_response, "OpenAI Responses"),
+      post("/v1/responses/input_tokens", count_response_tokens, "The length of a Responses request's prompt"),
+      post("/v1/responses/{id}/cancel", cancel_response, "Cancel a background response"),
+      {"GET", "/v1/responses/{id}", Audience::kUser, false, get_response,
+       "A stored response, or with ?stream=true its events"},
+      {"DELETE", "/v1/responses/{id}", Audience::kUser, false, delete_response, "Delete a stored response"},
+      post("/invocations", generate<read_invocation>, "A chat or a plain completion, as SageMaker sends it"),
+      post("/inference/v1/generate", generate<api::read_generate>, "Token ids in, token ids out"),
+      post("/v1/chat/completions/render", render<api::read_chat_completion>,
+           "A chat request as a generate request"),
+      post("/v1/completions/render", render<api::read_completion, true>,
+           "A completion request as generate requests"),
+      post("/v1/messages/render", render<api::read_messages>, "A Messages request as a generate request"),
+      post("/v1/responses/render", render_response, "A Responses request as a generate request"),
+      post("/tokenize", tokenize, "The token ids of `prompt` or `messages`"),
+      post("/detokenize", detokenize, "The text of `tokens`"),
+  };
+}
+
+}  // namespace sluice::server

@@ -1,0 +1,233 @@
+#include "server/metrics.h"
+
+#include <fmt/core.h>
+#include <prometheus/histogram.h>
+#include <prometheus/metric_family.h>
+#include <prometheus/text_serializer.h>
+
+#include <array>
+#include <atomic>
+#include <deque>
+#include <functional>
+#include <utility>
+
+namespace sluice::server {
+namespace {
+
+using engine::Stats;
+using prometheus::MetricType;
+using service::SequenceReport;
+using Labels = std::vector<prometheus::ClientMetric::Label>;
+using Counter = std::atomic<uint64_t>;
+
+// The bucket boundaries are vLLM's, so that its dashboards' quantiles mean the same.
+const std::vector<double> kFirstTokenSeconds = {0.001, 0.005, 0.01, 0.02, 0.04, 0.06, 0.08, 0.1,
+                                                0.25,  0.5,   0.75, 1,    2.5,  5,    7.5,  10,
+                                                20,    40,    80,   160,  640,  2560};
+const std::vector<double> kTokenSeconds = {0.01, 0.025, 0.05, 0.075, 0.1, 0.15, 0.2, 0.3, 0.4, 0.5,
+                                           0.75, 1,     2.5,  5,     7.5, 10,   20,  40,  80};
+const std::vector<double> kRequestSeconds = {0.3, 0.5, 0.8, 1,  1.5, 2,   2.5, 5,   10,   15,  20,
+                                             30,  40,  50,  60, 120, 240, 480, 960, 1920, 7680};
+const std::vector<double> kTokenCounts = {1,    2,    5,    10,    20,    50,    100,    200,    500,
+                                          1000, 2000, 5000, 10000, 20000, 50000, 100000, 200000, 500000};
+const std::vector<double> kChoiceCounts = {1, 2, 5, 10, 20};
+
+struct HistogramRow {
+  const char* name;
+  const char* help;
+  const std::vector<double>& buckets;
+  double (*of)(const SequenceReport&);  // null for the two that are observed for each token
+};
+
+enum { kFirstTokenRow, kInterTokenRow };
+
+using Report = const SequenceReport&;
+const std::vector<HistogramRow> kHistograms = {
+    {"vllm:time_to_first_token_seconds", "From arrival to the first token.", kFirstTokenSeconds, nullptr},
+    {"vllm:inter_token_latency_seconds", "Between one token and the next.", kTokenSeconds, nullptr},
+    {"vllm:request_time_per_output_token_seconds", "A request's mean time between tokens.", kTokenSeconds,
+     [](Report r) { return r.decode / std::max(r.output_tokens - 1, 1); }},
+    {"vllm:e2e_request_latency_seconds", "From arrival to the end.", kRequestSeconds,
+     [](Report r) { return r.queued + r.prefill + r.decode; }},
+    {"vllm:request_queue_time_seconds", "From arrival to the start of work.", kRequestSeconds,
+     [](Report r) { return r.queued; }},
+    {"vllm:request_inference_time_seconds", "From the start of work to the end.", kRequestSeconds,
+     [](Report r) { return r.prefill + r.decode; }},
+    {"vllm:request_prefill_time_seconds", "From the start of work to the first token.", kRequestSeconds,
+     [](Report r) { return r.prefill; }},
+    {"vllm:request_decode_time_seconds", "From the first token to the end.", kRequestSeconds,
+     [](Report r) { return r.decode; }},
+    {"vllm:request_prompt_tokens", "Tokens in a prompt.", kTokenCounts,
+     [](Report r) -> double { return r.prompt_tokens; }},
+    {"vllm:request_prefill_kv_computed_tokens", "Prompt tokens that were not in the cache.", kTokenCounts,
+     [](Report r) -> double { return r.prompt_tokens - r.cached_tokens; }},
+    {"vllm:request_generation_tokens", "Tokens in a reply.", kTokenCounts,
+     [](Report r) -> double { return r.output_tokens; }},
+    {"vllm:request_max_num_generation_tokens", "Tokens in a reply, counted for each choice.", kTokenCounts,
+     [](Report r) -> double { return r.output_tokens; }},
+    {"vllm:request_params_max_tokens", "The limit on a reply's length.", kTokenCounts,
+     [](Report r) -> double { return r.max_tokens; }},
+    {"vllm:request_params_n", "Choices asked for.", kChoiceCounts, [](Report r) -> double { return r.n; }},
+};
+
+// In the order of FinishReason and of ReasoningCut. The first entry of each is not reported.
+constexpr std::array kFinishLabels = {"", "stop", "length", "repetition", "abort", "error"};
+constexpr std::array kCutLabels = {"", "budget", "loop", "room"};
+
+}  // namespace
+
+struct Metrics::Totals {
+  Counter prompt_tokens = 0;
+  Counter cached_tokens = 0;
+  Counter computed_tokens = 0;
+  Counter output_tokens = 0;
+  Counter recovered_calls = 0;
+  std::array<Counter, kFinishLabels.size()> finished{};
+  std::array<Counter, kCutLabels.size()> cuts{};
+  std::deque<prometheus::Histogram> histograms;
+
+  uint64_t summarized_prompt_tokens = 0;
+  uint64_t summarized_output_tokens = 0;
+};
+
+namespace {
+
+struct Sample {
+  template <typename Number>
+  Sample(const Number& number, Labels own = {})
+      : value(static_cast<double>(number)), labels(std::move(own)) {}
+  double value;
+  Labels labels;
+};
+
+struct Family {
+  const char* name;
+  const char* help;
+  std::vector<Sample> samples;
+};
+
+template <size_t kSize>
+std::vector<Sample> by_label(const char* label, const std::array<const char*, kSize>& values,
+                             const std::array<Counter, kSize>& counts) {
+  std::vector<Sample> samples;
+  for (size_t index = 1; index < kSize; ++index)
+    samples.emplace_back(counts[index].load(), Labels{{label, values[index]}});
+  return samples;
+}
+
+// Names that end in "_total" are counters, and the others gauges.
+std::vector<Family> families(const Stats& stats, const Metrics::Totals& totals, const CacheInfo& cache) {
+  std::vector<Sample> accepted;
+  for (const uint64_t count : stats.speculation.accepted_per_position) {
+    accepted.emplace_back(count, Labels{{"position", std::to_string(accepted.size())}});
+  }
+  const Labels cache_labels = {{"block_size", std::to_string(cache.block_size)},
+                               {"num_gpu_blocks", std::to_string(cache.blocks)},
+                               {"cache_dtype", cache.dtype},
+                               {"enable_prefix_caching", cache.prefix_caching ? "True" : "False"}};
+  return {
+      {"vllm:num_requests_running", "Sequences in the running batch.", {stats.running}},
+      {"vllm:num_requests_waiting", "Sequences in the queue.", {stats.waiting}},
+      {"vllm:kv_cache_usage_perc",
+       "The share of the KV cache that running sequences hold, 0 to 1.",
+       {stats.cache_usage}},
+      {"vllm:cache_config_info", "The cache's settings, as labels.", {Sample(1, cache_labels)}},
+      {"vllm:prefix_cache_queries_total",
+       "Tokens looked up in the prefix cache.",
+       {stats.prefix_cache_queries}},
+      {"vllm:prefix_cache_hits_total", "Tokens found in the prefix cache.", {stats.prefix_cache_hits}},
+      {"vllm:num_preemptions_total",
+       "Sequences put back in the queue for lack of cache.",
+       {stats.preemptions}},
+      {"vllm:prompt_tokens_total", "Prompt tokens, cached ones included.", {totals.prompt_tokens.load()}},
+      {"vllm:prompt_tokens_cached_total",
+       "Prompt tokens that came from the cache.",
+       {totals.cached_tokens.load()}},
+      {"vllm:generation_tokens_total", "Tokens generated.", {totals.output_tokens.load()}},
+      {"vllm:request_success_total", "Sequences that ended.",
+       by_label("finished_reason", kFinishLabels, totals.finished)},
+      {"vllm:spec_decode_num_drafts_total", "Drafts proposed.", {stats.speculation.drafts}},
+      {"vllm:spec_decode_num_draft_tokens_total", "Tokens in drafts.", {stats.speculation.draft_tokens}},
+      {"vllm:spec_decode_num_accepted_tokens_total",
+       "Draft tokens accepted.",
+       {stats.speculation.accepted_tokens}},
+      {"vllm:spec_decode_num_accepted_tokens_per_pos_total", "Draft tokens accepted, by position.",
+       std::move(accepted)},
+      {"sluice:engine_steps_total", "Batches run.", {stats.steps}},
+      {"sluice:tool_calls_recovered_total",
+       "Calls read from a near miss of the model's form.",
+       {totals.recovered_calls.load()}},
+      {"sluice:reasoning_closed_total", "Reasoning blocks that the server closed.",
+       by_label("cause", kCutLabels, totals.cuts)},
+  };
+}
+
+}  // namespace
+
+Metrics::Metrics(std::string model_name, CacheInfo cache)
+    : model_name_(std::move(model_name)), cache_(std::move(cache)), totals_(std::make_unique<Totals>()) {
+  for (const HistogramRow& row : kHistograms) totals_->histograms.emplace_back(row.buckets);
+}
+
+Metrics::~Metrics() = default;
+
+void Metrics::on_prompt(int tokens, int cached_tokens) {
+  totals_->prompt_tokens += tokens;
+  totals_->cached_tokens += cached_tokens;
+  totals_->computed_tokens += tokens - cached_tokens;
+}
+
+void Metrics::on_token(double seconds, bool first) {
+  ++totals_->output_tokens;
+  totals_->histograms[first ? kFirstTokenRow : kInterTokenRow].Observe(seconds);
+}
+
+void Metrics::on_finish(const SequenceReport& report) {
+  // A stop and a stop with calls share a label, and so one counter.
+  ++totals_->finished[std::max<size_t>(static_cast<size_t>(report.finished.reason), 1)];
+  ++totals_->cuts[static_cast<size_t>(report.finished.reasoning_cut)];
+  totals_->recovered_calls += report.finished.recovered_calls;
+  for (size_t row = 0; row < kHistograms.size(); ++row) {
+    if (kHistograms[row].of != nullptr) totals_->histograms[row].Observe(kHistograms[row].of(report));
+  }
+}
+
+std::string Metrics::scrape(const Stats& stats) const {
+  const Labels common = {{"engine", "0"}, {"model_name", model_name_}};
+  std::vector<prometheus::MetricFamily> collected;
+  for (const Family& family : families(stats, *totals_, cache_)) {
+    const bool counter = std::string_view(family.name).ends_with("_total");
+    collected.push_back({family.name, family.help, counter ? MetricType::Counter : MetricType::Gauge});
+    for (const Sample& sample : family.samples) {
+      prometheus::ClientMetric& metric = collected.back().metric.emplace_back();
+      metric.label = common;
+      metric.label.insert(metric.label.end(), sample.labels.begin(), sample.labels.end());
+      metric.counter.value = metric.gauge.value = sample.value;
+    }
+  }
+  for (size_t row = 0; row < kHistograms.size(); ++row) {
+    prometheus::ClientMetric metric = totals_->histograms[row].Collect();
+    metric.label = common;
+    collected.push_back(
+        {kHistograms[row].name, kHistograms[row].help, MetricType::Histogram, {std::move(metric)}});
+  }
+  return prometheus::TextSerializer().Serialize(collected);
+}
+
+std::string Metrics::summary(const Stats& stats, double seconds) {
+  const auto rate = [&](uint64_t total, uint64_t& summarized) {
+    return static_cast<double>(total - std::exchange(summarized, total)) / seconds;
+  };
+  const double prompt = rate(totals_->computed_tokens, totals_->summarized_prompt_tokens);
+  const double output = rate(totals_->output_tokens, totals_->summarized_output_tokens);
+  if (prompt == 0 && output == 0 && stats.running + stats.waiting == 0) return {};
+  return fmt::format(
+      "prompt {:.1f} tokens/s, generation {:.1f} tokens/s, running {}, waiting {}, KV cache usage {:.1f}%, "
+      "prefix cache hit "
+      "rate {:.1f}%",
+      prompt, output, stats.running, stats.waiting, 100 * stats.cache_usage,
+      100 * static_cast<double>(stats.prefix_cache_hits) /
+          static_cast<double>(std::max<uint64_t>(stats.prefix_cache_queries, 1)));
+}
+
+}  // namespace sluice::server

@@ -1,0 +1,43 @@
+// What /metrics and the periodic log line report. One table in metrics.cpp names every metric.
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <string>
+
+#include "engine/stats.h"
+#include "service/observer.h"
+
+namespace sluice::server {
+
+struct CacheInfo {
+  int block_size = 0;
+  int blocks = 0;
+  bool prefix_caching = false;
+  std::string dtype;
+};
+
+// Any thread may call any method, and none waits for the engine.
+class Metrics final : public service::Observer {
+ public:
+  Metrics(std::string model_name, CacheInfo cache);
+  ~Metrics() override;
+
+  void on_prompt(int tokens, int cached_tokens) override;
+  void on_token(double seconds, bool first) override;
+  void on_finish(const service::SequenceReport& report) override;
+
+  // In Prometheus' text format.
+  std::string scrape(const engine::Stats& stats) const;
+  // Covers the `seconds` since the last call. Empty if the server has been idle since.
+  std::string summary(const engine::Stats& stats, double seconds);
+
+  struct Totals;
+
+ private:
+  std::string model_name_;
+  CacheInfo cache_;
+  std::unique_ptr<Totals> totals_;
+};
+
+}  // namespace sluice::server

@@ -1,0 +1,46 @@
+#include "server/reply_producer.h"
+
+namespace sluice::server {
+
+ReplyProducer::ReplyProducer(service::Service& service, api::Call call, api::Protocol protocol,
+                             service::Origin origin)
+    : writer_(std::move(call.writer)),
+      job_(service.start(call.generation, writer_->streams(), std::move(origin))),
+      protocol_(protocol) {
+  writer_->start(job_->take_prompts(), call.generation.n);
+}
+
+bool ReplyProducer::advance() {
+  if (writer_->finished()) return true;
+  for (Update& update : job_->take()) writer_->add(std::move(update));
+  return writer_->finished();
+}
+
+bool ReplyProducer::pull(std::string& out) {
+  const bool ended = advance();
+  if (writer_->streams()) {
+    writer_->take_stream(out);
+  } else if (ended) {
+    out +=
+        writer_->failure() ? api::to_json(api::error_body(protocol_, *writer_->failure())) : writer_->whole();
+  }
+  return ended;
+}
+
+void ReplyProducer::keep_alive(std::string& out) {
+  if (writer_->finished()) return;
+  writer_->keep_alive();
+  writer_->take_stream(out);
+}
+
+void ReplyProducer::cancel() {
+  if (advance()) return;
+  job_.reset();
+  writer_->add({.events = {Finished{FinishReason::kCancelled}}});
+}
+
+HttpResponse respond_with(std::shared_ptr<Producer> producer, bool streams) {
+  return {.content_type = streams ? kEventStreamType : kJsonType, .producer = std::move(producer)};
+}
+
+}  // namespace sluice::server

@@ -1,0 +1,36 @@
+// Feeds a Job's updates to a Writer, and the Writer's bytes to a connection.
+#pragma once
+
+#include <memory>
+
+#include "api/writer.h"
+#include "server/http.h"
+#include "service/service.h"
+
+namespace sluice::server {
+
+class ReplyProducer : public Producer {
+ public:
+  // Starts the call. Throws RequestError.
+  ReplyProducer(service::Service& service, api::Call call, api::Protocol protocol, service::Origin origin);
+
+  void watch(std::function<void()> wake) override { job_->watch(std::move(wake)); }
+  bool pull(std::string& out) override;
+  void keep_alive(std::string& out) override;
+  int status() const override { return writer_->failure() ? writer_->failure()->status : 200; }
+
+  const api::Writer& writer() const { return *writer_; }
+  // Gives the writer the updates that have come. True once the reply has ended.
+  bool advance();
+  // Ends a reply of one choice where it stands.
+  void cancel();
+
+ private:
+  std::unique_ptr<api::Writer> writer_;
+  std::unique_ptr<service::Job> job_;
+  api::Protocol protocol_;
+};
+
+HttpResponse respond_with(std::shared_ptr<Producer> producer, bool streams);
+
+}  // namespace sluice::server

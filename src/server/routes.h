@@ -1,0 +1,58 @@
+// The table of routes. It decides access, and /openapi.json and /docs are written from it.
+#pragma once
+
+#include <stdexcept>
+#include <string_view>
+#include <vector>
+
+#include "api/json.h"
+#include "server/app.h"
+
+namespace sluice::server {
+
+enum class Audience {
+  kAnyone,
+  kDocs,     // anyone, unless switched off
+  kMonitor,  // anyone, unless metrics need the key
+  kUser,     // holders of the key, if there is one
+  kControl,  // likewise, and only when switched on
+};
+
+struct Exchange {
+  Serving& serving;
+  const Route& route;
+  HttpRequest& request;
+  std::string_view id;  // what stood for {id} in the path
+};
+
+struct Route {
+  std::string_view method;
+  std::string_view path;
+  Audience audience;
+  bool quick;  // runs on the I/O thread, so that it never waits behind other requests
+  HttpResponse (*handle)(const Exchange&);  // may throw RequestError or Unavailable
+  std::string_view summary;
+};
+
+// The server cannot take the request now.
+class Unavailable : public std::runtime_error {
+ public:
+  using std::runtime_error::runtime_error;
+};
+
+std::vector<Route> inference_routes();
+std::vector<Route> operation_routes();
+std::vector<Route> page_routes();
+const std::vector<Route>& all_routes();
+
+struct Match {
+  const Route* route = nullptr;
+  std::string_view id;
+  bool other_method = false;  // the path is known
+};
+
+Match find_route(std::string_view method, std::string_view path);
+
+HttpResponse json_response(api::json::object body);
+
+}  // namespace sluice::server
