@@ -2,6 +2,7 @@
 
 #include <map>
 #include <utility>
+#include <vector>
 
 namespace sluice::cpu {
 
@@ -17,6 +18,7 @@ const Buffer* Activations::use(const Buffer* buffer) {
 void Activations::allocate(std::array<int, 2> max_rows) {
   // For each kind of buffer, the latest tenant of each piece of memory.
   std::map<std::pair<RowSpace, size_t>, std::vector<const Life*>> tenants;
+  size_t bytes = 0;
   for (Life& life : lives_) {
     auto& candidates = tenants[{life.space, life.stride}];
     // What was used last is likeliest to be in the cache.
@@ -26,16 +28,15 @@ void Activations::allocate(std::array<int, 2> max_rows) {
       if (is_over && (best == nullptr || tenant->last_use > (*best)->last_use)) best = &tenant;
     }
     if (best != nullptr) {
-      life.data = std::exchange(*best, &life)->data;
+      life.offset = std::exchange(*best, &life)->offset;
     } else {
-      // Staggered, or the same column of every buffer would fall in the same cache set.
-      const size_t stagger = memory_.size() % 64 * 5 * kCacheLine;
-      life.data =
-          memory_.emplace_back(stagger + life.stride * max_rows[life.space], Memory::Use::kSparse).data() +
-          stagger;
+      life.offset = bytes;
+      bytes += padded_stride(life.stride * max_rows[life.space]);
       candidates.push_back(&life);
     }
   }
+  memory_ = Memory(bytes);
+  for (Life& life : lives_) life.data = memory_.data() + life.offset;
 }
 
 }  // namespace sluice::cpu

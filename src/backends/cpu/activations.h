@@ -3,7 +3,6 @@
 
 #include <array>
 #include <deque>
-#include <vector>
 
 #include "backends/cpu/memory.h"
 
@@ -42,11 +41,12 @@ class Activations {
     int first_write = 0;
     mutable int last_use = 0;
     bool in_place = false;
+    size_t offset = 0;
   };
 
   std::deque<Life> lives_;
   int now_ = 0;
-  std::vector<Memory> memory_;
+  Memory memory_;
 };
 
 // A stride for rows of this size. It is an odd number of lines, so that rows spread over the cache's sets.

@@ -39,9 +39,9 @@ CacheStore::CacheStore(const Graph& graph, bool fp8) {
 
 void CacheStore::reserve(const Limits& limits) {
   for (size_t group = 0; group < layout_.groups.size(); ++group) {
-    pools_.emplace_back(limits.pages.at(group) * layout_.groups[group].page_bytes, Memory::Use::kDense);
+    pools_.emplace_back(limits.pages.at(group) * layout_.groups[group].page_bytes);
   }
-  slots_ = Memory(limits.state_slots * layout_.state_bytes, Memory::Use::kDense);
+  slots_ = Memory(limits.state_slots * layout_.state_bytes);
 }
 
 }  // namespace sluice::cpu

@@ -19,11 +19,11 @@ struct KvPlace {
   size_t offset = 0;
 
   size_t element_bytes() const { return fp8 ? 1 : 2; }
-  size_t key_bytes() const { return element_bytes() * shape.head_dim * kPageTokens; }
-  size_t head_bytes() const { return key_bytes() + element_bytes() * padded_dim * kPageTokens; }
+  size_t key_bytes() const { return element_bytes() * padded_dim * kPageTokens; }
+  size_t head_bytes() const { return 2 * key_bytes(); }
 };
 
-// The length to which a head's values, or a line of its state, are padded.
+// The length to which a head's keys and values, or a line of its state, are padded.
 int padded_length(int length);
 
 class CacheStore {

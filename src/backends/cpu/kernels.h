@@ -15,15 +15,16 @@ namespace sluice::cpu {
 inline constexpr int kBlock = 32;     // inputs that are rounded to int8 together
 inline constexpr int kMaxLanes = 16;  // floats in the widest vector
 
-// How a panel holds its codes. A panel is the weights of Kernels::panel_width outputs, interleaved so that
-// each vector lane owns one output and no sum ever crosses lanes.
+// How a panel holds its codes, as a list of lines. A panel is the weights of Kernels::panel_width outputs,
+// interleaved so that each vector lane owns one output and no sum ever crosses lanes.
 enum class Packing {
-  kF32,  // [column][output], like the next two
+  kF32,  // a line is one column of every output, like the next two
   kF16,
   kE4M3,
   kBF16,       // likewise, but two vectors' outputs alternate, so that one load and two bit ops give both
-  kBF16Pairs,  // [column / 2][output][2], for the bf16 dot product
-  // The rest are [block][word][output] of 32-bit words. Step `s` of a block is its columns 4s to 4s + 3.
+  kBF16Pairs,  // a line is two columns of every output, for the bf16 dot product
+  // In the rest, a line is a 32-bit word of every output, and each block has a word for each bit of a code.
+  // Step `s` of a block is its columns 4s to 4s + 3.
   kBits8,  // word s is step s
   kBits4,  // word s has step s in its low nibbles and step s + 4 in its high ones
   kFp4,    // as kBits4, like the next
@@ -35,8 +36,12 @@ enum class Packing {
 // The codes of kFp4 are looked up as kDoubledFp4 plus this, which makes them unsigned.
 inline constexpr int kFp4Zero = 12;
 
-// Panels follow each other. Each has its scales, offsets, factors and offset factors (all [index][output]),
-// and then its codes.
+// One core reads four long streams a third faster than one. So a panel's lines are dealt in turn to this many
+// planes (or to five or six, for codes of that many bits), and each plane runs on through all the panels.
+inline constexpr int kPlanes = 4;
+
+// First comes a head for each panel, with its scales, offsets, factors and offset factors, all
+// [index][output]. The planes follow.
 struct PackedMatrix {
   Packing packing = Packing::kF32;
   int rows = 0;
@@ -51,8 +56,11 @@ struct PackedMatrix {
   size_t offsets_at = 0;
   size_t factors_at = 0;
   size_t offset_factors_at = 0;
-  size_t codes_at = 0;
-  size_t panel_bytes = 0;
+  size_t head_bytes = 0;
+  int planes = 0;
+  size_t planes_at = 0;
+  size_t plane_bytes = 0;
+  size_t share_bytes = 0;  // of one panel in one plane
   uint8_t* data = nullptr;
   const float* bias = nullptr;
 };
@@ -77,18 +85,20 @@ struct Product {
   size_t output_stride = 0;
 };
 
-// Queries of one sequence that share a KV head. In a page, the head's keys are [head_dim][kPageTokens] and
+// Queries of one sequence that share a KV head. In a page, the head's keys are [padded_dim][kPageTokens] and
 // its values, which follow, are [kPageTokens][padded_dim].
 struct AttentionTile {
   const uint8_t* head = nullptr;  // in page 0
   size_t page_bytes = 0;
   const PageId* pages = nullptr;
   bool fp8 = false;
-  int head_dim = 0;
   int padded_dim = 0;  // a multiple of kMaxLanes
   int window = 0;
+  // The pages that this thread will go through, before it goes through the same of the next head.
+  int first_page = 0;
+  int end_page = 0;
   int count = 0;
-  const float* queries = nullptr;  // [count][head_dim], scaled so that a weight is 2 to the score
+  const float* queries = nullptr;  // [count][padded_dim], scaled so that a weight is 2 to the score
   const int* positions = nullptr;  // of each query, never descending
 };
 
@@ -124,7 +134,7 @@ struct Kernels {
   void (*multiply)(const Product& product, int first, int end, uint8_t* scratch);
   // `zero` is the zero point of the weights that these inputs will meet.
   void (*to_blocks)(const float* x, int count, int zero, InputBlock* out);
-  // Writes an even count; null where there is no bf16 dot product.
+  // Null where there is no bf16 dot product.
   void (*to_bf16)(const float* x, int count, uint16_t* out);
   // Saturates, so that whatever a cache page holds is finite.
   void (*to_f16)(const float* x, int count, uint16_t* out);

@@ -7,7 +7,7 @@
 
 namespace sluice::cpu {
 
-Memory::Memory(size_t bytes, Use use) {
+Memory::Memory(size_t bytes) {
   constexpr size_t kHugePage = size_t{2} << 20;
   const size_t length = bytes + kHugePage;
   void* start =
@@ -19,7 +19,7 @@ Memory::Memory(size_t bytes, Use use) {
   mapping_ = {start, [length](void* mapping) { munmap(mapping, length); }};
   const auto address = reinterpret_cast<size_t>(start);
   data_ = static_cast<uint8_t*>(start) + (round_up(address, kHugePage) - address);
-  madvise(data_, bytes, use == Use::kDense ? MADV_HUGEPAGE : MADV_NOHUGEPAGE);
+  madvise(data_, bytes, MADV_HUGEPAGE);
 }
 
 }  // namespace sluice::cpu

@@ -1,4 +1,4 @@
-// Large zeroed allocations that cost nothing until they are touched.
+// Large zeroed allocations, in huge pages, that cost nothing until they are touched.
 #pragma once
 
 #include <cstddef>
@@ -21,12 +21,9 @@ constexpr Integer round_up(Integer value, Integer unit) {
 
 class Memory {
  public:
-  // Huge pages make streaming faster, but memory that is touched sparsely would grow by 2 MB at a touch.
-  enum class Use { kDense, kSparse };
-
   Memory() = default;
   // Throws std::runtime_error when the address space is refused.
-  Memory(size_t bytes, Use use);
+  explicit Memory(size_t bytes);
 
   uint8_t* data() const { return data_; }
 

@@ -12,6 +12,9 @@ namespace {
 
 using Codes = Encoding::Codes;
 
+// Keeps the planes out of step in the cache's sets and the memory's banks.
+constexpr size_t kPlaneStagger = 17 * kCacheLine;
+
 struct PackingFacts {
   Packing packing;
   int bits;
@@ -33,14 +36,13 @@ const PackingFacts& facts_of(const Matrix& matrix) {
   return kPackings.at(static_cast<size_t>(matrix.encoding().codes));
 }
 
-// Writes one output's share of a section that is [index][output].
+// Writes every `step`th unit as one output's part of a section that is [index][output].
 template <size_t kUnit>
-void interleave(const void* source, size_t count, uint8_t* section, int output, int width) {
+void interleave(const void* source, size_t count, size_t step, uint8_t* section, int output, int width) {
   const auto* units = static_cast<const uint8_t*>(source);
   uint8_t* out = section + output * kUnit;
-  const size_t stride = width * kUnit;
 #pragma GCC unroll 4
-  for (size_t i = 0; i < count; ++i) std::memcpy(out + i * stride, units + i * kUnit, kUnit);
+  for (size_t i = 0; i < count; ++i) std::memcpy(out + i * width * kUnit, units + i * step * kUnit, kUnit);
 }
 
 // Squeezes blocks of one byte a code down to `kBits` words each, in place.
@@ -69,7 +71,7 @@ class RowPacker {
       : matrix_(matrix), packed_(packed), lanes_(kernels.lanes), width_(kernels.panel_width) {}
 
   void pack(int row) {
-    panel_ = packed_.data + row / width_ * packed_.panel_bytes;
+    panel_ = row / width_;
     output_ = row % width_;
     row_.resize(matrix_.encoding(), matrix_.columns());
     matrix_.read_row(row, row_);
@@ -83,7 +85,16 @@ class RowPacker {
  private:
   template <size_t kUnit>
   void put(const void* units, size_t count, size_t section) const {
-    interleave<kUnit>(units, count, panel_ + section, output_, width_);
+    interleave<kUnit>(units, count, 1, packed_.data + panel_ * packed_.head_bytes + section, output_, width_);
+  }
+
+  template <size_t kUnit>
+  void deal(const uint8_t* units) const {
+    uint8_t* share = packed_.data + packed_.planes_at + panel_ * packed_.share_bytes;
+    const size_t lines = packed_.share_bytes / (width_ * kUnit);
+    for (int plane = 0; plane < packed_.planes; ++plane, share += packed_.plane_bytes) {
+      interleave<kUnit>(units + plane * kUnit, lines, packed_.planes, share, output_, width_);
+    }
   }
 
   void pack_scales(const std::vector<float>& scales, size_t section) {
@@ -94,21 +105,20 @@ class RowPacker {
   }
 
   void pack_codes() {
-    const size_t columns = packed_.columns;
     row_.codes.resize(matrix_.encoding().code_bytes() * packed_.blocks * kBlock);
     uint8_t* codes = row_.codes.data();
     const int bits = facts_of(matrix_).bits;
     switch (packed_.packing) {
       case Packing::kE4M3:
-        return put<1>(codes, columns, packed_.codes_at);
+        return deal<1>(codes);
       case Packing::kBF16:
         output_ = output_ / (2 * lanes_) * 2 * lanes_ + output_ % lanes_ * 2 + output_ / lanes_ % 2;
         [[fallthrough]];
       case Packing::kF16:
-        return put<2>(codes, columns, packed_.codes_at);
+        return deal<2>(codes);
       default:
         if (bits < 8) (bits == 4 ? squeeze<4> : bits == 5 ? squeeze<5> : squeeze<6>)(codes, packed_.blocks);
-        return put<4>(codes, size_t{1} * packed_.blocks * bits, packed_.codes_at);
+        return deal<4>(codes);
     }
   }
 
@@ -116,7 +126,7 @@ class RowPacker {
   const PackedMatrix& packed_;
   int lanes_;
   int width_;
-  uint8_t* panel_ = nullptr;
+  size_t panel_ = 0;
   int output_ = 0;
   EncodedRow row_;
   std::vector<uint16_t> halves_;
@@ -126,18 +136,22 @@ class RowPacker {
 
 size_t InputForm::row_bytes(int columns) const {
   if (kind == Kind::kBlocks) return divide_up(columns, kBlock) * sizeof(InputBlock);
-  return round_up(columns, 2) * (kind == Kind::kBF16 ? sizeof(uint16_t) : sizeof(float));
+  return round_up(columns, kBlock) * (kind == Kind::kBF16 ? sizeof(uint16_t) : sizeof(float));
 }
 
 void InputForm::convert(const Kernels& kernels, const float* row, int columns, uint8_t* out) const {
-  switch (kind) {
-    case Kind::kBlocks:
-      return kernels.to_blocks(row, columns, zero, reinterpret_cast<InputBlock*>(out));
-    case Kind::kBF16:
-      return kernels.to_bf16(row, columns, reinterpret_cast<uint16_t*>(out));
-    case Kind::kF32:
-      std::memcpy(out, row, columns * sizeof(float));
+  if (kind == Kind::kBlocks) return kernels.to_blocks(row, columns, zero, reinterpret_cast<InputBlock*>(out));
+  const size_t bytes = columns * (kind == Kind::kBF16 ? sizeof(uint16_t) : sizeof(float));
+  if (kind == Kind::kBF16) {
+    kernels.to_bf16(row, columns, reinterpret_cast<uint16_t*>(out));
+  } else {
+    std::memcpy(out, row, bytes);
   }
+  if (kind != Kind::kF32) std::memset(out + bytes, 0, row_bytes(columns) - bytes);
+}
+
+size_t packed_bytes(const PackedMatrix& packed) {
+  return packed.planes_at + packed.planes * packed.plane_bytes;
 }
 
 PackedMatrix plan_packing(const Matrix& matrix, const Kernels& kernels, bool bf16_inputs) {
@@ -166,8 +180,13 @@ PackedMatrix plan_packing(const Matrix& matrix, const Kernels& kernels, bool bf1
   packed.offsets_at = scales;
   packed.factors_at = packed.offsets_at + (packed.offsets ? scales : 0);
   packed.offset_factors_at = packed.factors_at + factors;
-  packed.codes_at = packed.offset_factors_at + (packed.offsets ? factors : 0);
-  packed.panel_bytes = packed.codes_at + section(padded_columns / 8 * facts_of(matrix).bits);
+  packed.head_bytes = packed.offset_factors_at + (packed.offsets ? factors : 0);
+
+  const int bits = facts_of(matrix).bits;
+  packed.planes = bits == 5 || bits == 6 ? bits : kPlanes;
+  packed.share_bytes = size_t{1} * padded_columns / 8 * bits * kernels.panel_width / packed.planes;
+  packed.planes_at = packed.panels * packed.head_bytes;
+  packed.plane_bytes = round_up(packed.panels * packed.share_bytes, kCacheLine) + kPlaneStagger;
   return packed;
 }
 
@@ -177,7 +196,7 @@ InputForm input_form(const Matrix& matrix, const PackedMatrix& packed) {
     case Packing::kF16:
     case Packing::kE4M3:
     case Packing::kBF16:
-      return {InputForm::Kind::kF32};
+      return {packed.columns % kPlanes == 0 ? InputForm::Kind::kF32 : InputForm::Kind::kPaddedF32};
     case Packing::kBF16Pairs:
       return {InputForm::Kind::kBF16};
     case Packing::kFp4:

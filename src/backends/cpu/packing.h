@@ -9,7 +9,8 @@ namespace sluice::cpu {
 
 // What a packed matrix needs its inputs turned into.
 struct InputForm {
-  enum class Kind { kF32, kBF16, kBlocks };
+  // All but the first are padded with zeros to whole blocks.
+  enum class Kind { kF32, kPaddedF32, kBF16, kBlocks };
   Kind kind = Kind::kF32;
   int zero = 0;  // with kBlocks
 
@@ -21,6 +22,8 @@ struct InputForm {
 
 // The geometry alone: `data` and `bias` are left null. `bf16_inputs` allows the bf16 dot product.
 PackedMatrix plan_packing(const Matrix& matrix, const Kernels& kernels, bool bf16_inputs);
+
+size_t packed_bytes(const PackedMatrix& packed);
 
 InputForm input_form(const Matrix& matrix, const PackedMatrix& packed);
 

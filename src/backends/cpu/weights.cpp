@@ -9,8 +9,6 @@ namespace {
 // Packed by one thread at a go: enough that two threads seldom wait on the same huge page being zeroed.
 constexpr size_t kPieceBytes = size_t{8} << 20;
 
-size_t total_bytes(const PackedMatrix& matrix) { return matrix.panels * matrix.panel_bytes; }
-
 }  // namespace
 
 Weights::Weights(const Graph& graph, const Options& options, const Kernels& kernels) : kernels_(kernels) {
@@ -45,7 +43,7 @@ void Weights::add(const Projection& projection, int quantization_bits, bool floa
       PackedProjection{matrix, input_form(*source, matrix), projection.bias, source});
   if (!packed.bias.empty()) packed.matrix.bias = packed.bias.data();
   by_projection_[&projection] = &packed;
-  bytes_ += total_bytes(matrix);
+  bytes_ += packed_bytes(matrix);
   scratch_bytes_ = std::max(scratch_bytes_, kScratchPerBlock * matrix.blocks * kernels_.panel_width);
 }
 
@@ -56,13 +54,13 @@ void Weights::pack(ThreadPool& pool) {
     int end;
   };
   std::vector<Piece> pieces;
-  memory_ = Memory(bytes_, Memory::Use::kDense);
+  memory_ = Memory(bytes_);
   uint8_t* next = memory_.data();
   for (PackedProjection& projection : projections_) {
     PackedMatrix& matrix = projection.matrix;
     matrix.data = next;
-    next += total_bytes(matrix);
-    const int panels = static_cast<int>(divide_up(kPieceBytes, matrix.panel_bytes));
+    next += packed_bytes(matrix);
+    const int panels = static_cast<int>(divide_up(kPieceBytes * matrix.panels, packed_bytes(matrix)));
     for (int first = 0; first < matrix.panels; first += panels) {
       pieces.push_back({&projection, first, std::min(first + panels, matrix.panels)});
     }

@@ -1,5 +1,6 @@
 // Attention, a page at a time. A query's arithmetic depends on nothing but its own position, so prefill and
-// decode give the same bits: positions that it may not see get a weight of exactly zero, and add nothing.
+// decode give the same bits: positions that it may not see get a weight of exactly zero, and add nothing,
+// since whatever a page holds is finite.
 #pragma once
 
 #include "backends/cpu/kernels/float_tile.h"
@@ -14,23 +15,22 @@ constexpr int widest_tile(int rows) { return rows == 1 ? 8 : rows == 2 ? 2 * kPa
 // sums[r] (+)= rows[r] times the matrix in `lines`, over `vectors` vectors of columns. Where `sums` is not
 // added to, it is overwritten.
 template <typename Source, bool kAdd, int kRows, int kVectors>
-SLUICE_INLINE void multiply_lines(const float* const (&rows)[kRows], int first, int end, const uint8_t* lines,
-                                  size_t line_stride, int vectors, float* out, size_t out_stride,
-                                  Lookahead& lookahead) {
+SLUICE_INLINE void multiply_lines(const float* const (&rows)[kRows], Lines lines, int first, int end,
+                                  int vectors, float* out, size_t out_stride, Lookahead& lookahead) {
   for (; vectors >= kVectors; vectors -= kVectors) {
     Floats sums[kRows][kVectors];
     for_each_sum<kRows, kVectors>([&](int r, int v) SLUICE_LAMBDA {
       sums[r][v] = kAdd ? load(out + r * out_stride + v * kLanes) : Floats{};
     });
-    accumulate<Source>(sums, rows, first, end, lines, line_stride, lookahead);
+    accumulate<Source>(sums, rows, lines, first, end, lookahead);
     for_each_sum<kRows, kVectors>(
         [&](int r, int v) SLUICE_LAMBDA { store(out + r * out_stride + v * kLanes, sums[r][v]); });
-    lines += kVectors * kLanes * Source::kBytes;
+    lines.first += kVectors * kLanes * Source::kBytes;
     out += kVectors * kLanes;
   }
   if constexpr (kVectors * kLanes > kMaxLanes) {
-    multiply_lines<Source, kAdd, kRows, kVectors / 2>(rows, first, end, lines, line_stride, vectors, out,
-                                                      out_stride, lookahead);
+    multiply_lines<Source, kAdd, kRows, kVectors / 2>(rows, lines, first, end, vectors, out, out_stride,
+                                                      lookahead);
   }
 }
 
@@ -78,7 +78,7 @@ __attribute__((noinline)) void attend_page(const AttentionTile& tile, int page, 
   const float* queries[kRows];
   const float* weights[kRows];
   for (int r = 0; r < kRows; ++r) {
-    queries[r] = tile.queries + (first_query + r) * tile.head_dim;
+    queries[r] = tile.queries + (first_query + r) * tile.padded_dim;
     weights[r] = scores[r];
   }
 
@@ -86,7 +86,8 @@ __attribute__((noinline)) void attend_page(const AttentionTile& tile, int page, 
   constexpr size_t kKeyLine = kPageTokens * Source::kBytes;
   const uint8_t* keys = tile.head + tile.pages[page] * tile.page_bytes;
   multiply_lines<Source, false, kRows, (kWidest < kPageVectors ? kWidest : kPageVectors)>(
-      queries, 0, tile.head_dim, keys, kKeyLine, kPageVectors, scores[0], kPageTokens, lookahead);
+      queries, {keys, kKeyLine, kPlanes * kKeyLine}, 0, tile.padded_dim, kPageVectors, scores[0], kPageTokens,
+      lookahead);
 
   const size_t stride = tile.padded_dim + kSoftmaxExtra;
   softmaxes += first_query * stride;
@@ -94,16 +95,31 @@ __attribute__((noinline)) void attend_page(const AttentionTile& tile, int page, 
     weigh(scores[r], first_seen(r), end_seen(r), tile.padded_dim, softmaxes + r * stride);
 
   const size_t value_line = tile.padded_dim * Source::kBytes;
-  const uint8_t* values = keys + tile.head_dim * kKeyLine + first * value_line;
-  multiply_lines<Source, true, kRows, kWidest>(weights, first, end, values, value_line,
+  const Lines values{keys + tile.padded_dim * kKeyLine, value_line, kPlanes * value_line};
+  multiply_lines<Source, true, kRows, kWidest>(weights, values, first / kPlanes * kPlanes, whole_rounds(end),
                                                tile.padded_dim / kLanes, softmaxes, stride, lookahead);
+}
+
+// Each of the next four pages has one quarter fetched, the nearest its last. That makes four streams.
+template <typename Source>
+SLUICE_INLINE Lookahead pages_after(const AttentionTile& tile, int page) {
+  const size_t head_bytes = size_t{2} * tile.padded_dim * kPageTokens * Source::kBytes;
+  Lookahead lookahead{{}, tile_count(tile.count, kFloatRows)};
+  const uint8_t* head = tile.head;
+  for (int quarter = kPlanes - 1; quarter >= 0; --quarter) {
+    if (++page == tile.end_page) {
+      page = tile.first_page;
+      head += head_bytes;
+    }
+    lookahead.streams[quarter] = head + tile.pages[page] * tile.page_bytes + quarter * head_bytes / kPlanes;
+  }
+  return lookahead;
 }
 
 template <typename Source>
 void attend_pages(const AttentionTile& tile, int first, int end, float* softmaxes) {
   for (int page = first; page < end; ++page) {
-    const uint8_t* next = tile.head + tile.pages[lesser(page + 1, end - 1)] * tile.page_bytes;
-    Lookahead lookahead{next, tile_count(tile.count, kFloatRows)};
+    Lookahead lookahead = pages_after<Source>(tile, page);
     for_each_tile<kFloatRows>(tile.count, [&](int first_query, auto rows) SLUICE_LAMBDA {
       attend_page<Source, decltype(rows)::value>(tile, page, first_query, softmaxes, lookahead);
     });

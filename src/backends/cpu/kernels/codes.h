@@ -8,36 +8,42 @@ namespace sluice::cpu::SLUICE_ISA {
 
 inline constexpr int kSteps = kBlock / 4;
 
-SLUICE_INLINE Words word_at(const uint8_t* block, int word, int v) {
-  return read<Words>(block + (word * kPanelVectors + v) * sizeof(Words));
-}
+// Where a block's words are. With eight of them, it has two lines in each plane.
+template <int kWordCount>
+struct BlockWords {
+  static constexpr int kWords = kWordCount;
+  static constexpr int kPlaneCount = kWords == kSteps ? kPlanes : kWords;
+  static constexpr size_t kShareBytes = kWords / kPlaneCount * kPanelVectors * sizeof(Words);
+
+  const uint8_t* share;  // in the first plane
+  size_t plane_bytes;
+
+  SLUICE_INLINE size_t offset(int word, int v) const {
+    return word % kPlaneCount * plane_bytes + (word / kPlaneCount * kPanelVectors + v) * sizeof(Words);
+  }
+  SLUICE_INLINE Words word(int word, int v) const { return read<Words>(share + offset(word, v)); }
+  SLUICE_INLINE Words nibbles(int s, int v) const { return (word(s % 4, v) >> (s / 4 * 4)) & 0x0F0F0F0F; }
+  SLUICE_INLINE void next_block() { share += kShareBytes; }
+};
 
 // Codes are `kWide` when they use all eight bits, around a zero point of 128.
 template <bool kIsWide>
-struct ByteCodes {
-  static constexpr int kWords = kSteps;
+struct ByteCodes : BlockWords<kSteps> {
   static constexpr bool kWide = kIsWide;
-  static SLUICE_INLINE Words step(const uint8_t* block, int s, int v) { return word_at(block, s, v); }
+  SLUICE_INLINE Words step(int s, int v) const { return word(s, v); }
 };
 
-struct NibbleCodes {
-  static constexpr int kWords = 4;
+// Nibbles, with up to two more bits on top.
+template <int kBits>
+struct NarrowCodes : BlockWords<kBits> {
   static constexpr bool kWide = false;
-  static SLUICE_INLINE Words step(const uint8_t* block, int s, int v) {
-    return (word_at(block, s % 4, v) >> (s / 4 * 4)) & 0x0F0F0F0F;
-  }
-};
-
-// Nibbles with `kExtra` more bits on top.
-template <int kExtra>
-struct ExtendedCodes {
-  static constexpr int kWords = 4 + kExtra;
-  static constexpr bool kWide = false;
-  static SLUICE_INLINE Words step(const uint8_t* block, int s, int v) {
-    const Words extra = word_at(block, 4 + s * kExtra / 8, v);
+  SLUICE_INLINE Words step(int s, int v) const {
+    constexpr int kExtra = kBits - 4;
+    if constexpr (kExtra == 0) return this->nibbles(s, v);
+    const Words extra = this->word(4 + s * kExtra / 8, v);
     const int bit = s * kExtra % 8;
     const Words moved = bit < 4 ? extra << (4 - bit) : extra >> (bit - 4);
-    return NibbleCodes::step(block, s, v) | (moved & (kExtra == 1 ? 0x10101010 : 0x30303030));
+    return this->nibbles(s, v) | (moved & (kExtra == 1 ? 0x10101010 : 0x30303030));
   }
 };
 
@@ -52,29 +58,26 @@ consteval CodeTable unsigned_table(const std::array<int8_t, 16>& values, int zer
 }
 
 template <bool kIsIq4>
-struct TableCodes {
-  static constexpr int kWords = 4;
+struct TableCodes : BlockWords<4> {
   static constexpr bool kWide = kIsIq4;
   static constexpr CodeTable kTable =
       kIsIq4 ? unsigned_table(kIq4, 128) : unsigned_table(kDoubledFp4, kFp4Zero);
-  static SLUICE_INLINE Words step(const uint8_t* block, int s, int v) {
-    return look_up(kTable.bytes, NibbleCodes::step(block, s, v));
-  }
+  SLUICE_INLINE Words step(int s, int v) const { return look_up(kTable.bytes, nibbles(s, v)); }
 };
 
+// Rewrites a panel's codes as bytes, so that many rows pay for the unpacking once.
 template <typename Codes>
-inline constexpr int kBlockBytes = Codes::kWords * kPanelVectors * sizeof(Words);
-
-// Rewrites a panel's codes as ByteCodes, so that many rows pay for the unpacking once.
-template <typename Codes>
-void expand(const uint8_t* codes, int blocks, uint8_t* out) {
-  for (; blocks > 0; --blocks, codes += kBlockBytes<Codes>) {
-    SLUICE_UNROLL for (int s = 0; s < kSteps; ++s) {
-      SLUICE_UNROLL for (int v = 0; v < kPanelVectors; ++v, out += sizeof(Words)) {
-        write(out, Codes::step(codes, s, v));
-      }
+ByteCodes<Codes::kWide> expand(Codes codes, int blocks, uint8_t* out) {
+  using Bytes = ByteCodes<Codes::kWide>;
+  const Bytes bytes{{out, blocks * Bytes::kShareBytes}};
+  for (; blocks > 0; --blocks, codes.next_block(), out += Bytes::kShareBytes) {
+    SLUICE_UNROLL for (int v = 0; v < kPanelVectors; ++v) {
+      Words steps[kSteps];
+      SLUICE_UNROLL for (int s = 0; s < kSteps; ++s) steps[s] = codes.step(s, v);
+      SLUICE_UNROLL for (int s = 0; s < kSteps; ++s) write(out + bytes.offset(s, v), steps[s]);
     }
   }
+  return bytes;
 }
 
 }  // namespace sluice::cpu::SLUICE_ISA

@@ -13,14 +13,18 @@ __attribute__((noinline)) void sum_columns(const Panel& panel, int first_row, in
   for (int r = 0; r < kRows; ++r)
     rows[r] = reinterpret_cast<const float*>(panel.product.inputs[first_row + r]);
   Floats sums[kRows][kPanelVectors] = {};
-  accumulate<Source>(sums, rows, first, end, panel.codes() + first * kLineBytes, kLineBytes, lookahead);
+  const Lines lines{panel.codes, panel.matrix.plane_bytes, kLineBytes};
+  accumulate<Source>(sums, rows, lines, first, whole_rounds(end), lookahead);
   for_each_sum<kRows, kPanelVectors>([&](int r, int v) SLUICE_LAMBDA { out[r][v] = sums[r][v]; });
 }
 
 // Calls sum_tile(first_row, lookahead, sums) for each tile of the panel, and stores the sums.
 template <typename SumTile>
 SLUICE_INLINE void float_panel(const Panel& panel, SumTile sum_tile) {
-  Lookahead lookahead = panel.lookahead(tile_count(panel.product.rows, kFloatRows));
+  Lookahead lookahead{{}, panel.passes_to_fetch_over(kFloatRows)};
+  for (int plane = 0; plane < kPlanes; ++plane) {
+    lookahead.streams[plane] = panel.codes + plane * panel.matrix.plane_bytes + panel.matrix.share_bytes;
+  }
   for_each_tile<kFloatRows>(panel.product.rows, [&](int first_row, auto rows) SLUICE_LAMBDA {
     Floats sums[decltype(rows)::value][kPanelVectors];
     panel.fetch_outputs(first_row, rows.value);
@@ -58,28 +62,26 @@ inline void to_bf16(const float* x, int count, uint16_t* out) {
   for_each_vector(count, [&](int i, int lanes) SLUICE_LAMBDA {
     const auto bits = as<Words>(load(x + i, lanes));
     const Words rounded = (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16;
-    store(out + i, __builtin_convertvector(rounded, Halves), lanes + lanes % 2);
+    store(out + i, __builtin_convertvector(rounded, Halves), lanes);
   });
 }
 
 template <int kRows>
-__attribute__((noinline)) void sum_bf16_pairs(const Panel& panel, int first_row, Lookahead& shared_lookahead,
+__attribute__((noinline)) void sum_bf16_pairs(const Panel& panel, int first_row, Lookahead& lookahead,
                                               Floats (&out)[kRows][kPanelVectors]) {
   constexpr int kLineBytes = kPanelVectors * sizeof(Words);
   const uint8_t* rows[kRows];
   for (int r = 0; r < kRows; ++r) rows[r] = panel.product.inputs[first_row + r];
   Floats sums[kRows][kPanelVectors] = {};
-  Lookahead lookahead = shared_lookahead;
-  const int step = lookahead.step_for(kLineBytes);
-  const uint8_t* line = panel.codes();
-  for (ptrdiff_t pair = 0, pairs = (panel.matrix.columns + 1) / 2; pair < pairs; ++pair, line += kLineBytes) {
-    lookahead.advance<kLineBytes>(step);
-    for_each_sum<kRows, kPanelVectors>([&](int r, int v) SLUICE_LAMBDA {
-      sums[r][v] =
-          bf16_dot(sums[r][v], read<Words>(line + v * sizeof(Words)), splat_word(rows[r] + 4 * pair));
-    });
-  }
-  shared_lookahead = lookahead;
+  const Lines lines{panel.codes, panel.matrix.plane_bytes, kLineBytes};
+  const int pairs = whole_rounds((panel.matrix.columns + 1) / 2);
+  for_each_line<kLineBytes>(
+      lines, 0, pairs, lookahead, [&](ptrdiff_t pair, const uint8_t* line) SLUICE_LAMBDA {
+        for_each_sum<kRows, kPanelVectors>([&](int r, int v) SLUICE_LAMBDA {
+          sums[r][v] =
+              bf16_dot(sums[r][v], read<Words>(line + v * sizeof(Words)), splat_word(rows[r] + 4 * pair));
+        });
+      });
   for_each_sum<kRows, kPanelVectors>([&](int r, int v) SLUICE_LAMBDA { out[r][v] = sums[r][v]; });
 }
 

@@ -38,39 +38,57 @@ struct BF16Source {
 // Fetches what comes next while the present data is worked on, so that memory and arithmetic overlap. When
 // the present data is read in several passes, the fetching is spread over all of them.
 struct Lookahead {
-  const uint8_t* next;
-  int passes;
+  const uint8_t* streams[kPlanes];
+  int passes;  // 0 stands still, and leaves the fetching to the hardware
 
-  SLUICE_INLINE int step_for(int bytes_read) const { return tile_count(bytes_read, passes); }
-  SLUICE_INLINE void fetch(int offset) const { __builtin_prefetch(next + offset, 0, 2); }
-
-  template <int kBytesRead>
-  SLUICE_INLINE void advance(int step) {
-    constexpr int kLines = (kBytesRead + 63) / 64;
-    SLUICE_UNROLL for (int line = 0; line < kLines; ++line) fetch(line * 64);
-    next += step;
+  SLUICE_INLINE int step_for(int bytes_read) const {
+    return passes == 0 ? 0 : tile_count(bytes_read, passes);
   }
 };
 
-// sums[r] += rows[r][k] * line k, for k from `first` to `end` in order. `lines` is line `first`.
-template <typename Source, int kRows, int kVectors>
-SLUICE_INLINE void accumulate(Floats (&sums)[kRows][kVectors], const float* const (&rows)[kRows], int first,
-                              int end, const uint8_t* lines, size_t line_stride,
-                              Lookahead& shared_lookahead) {
-  constexpr int kLineBytes = kVectors * kLanes * Source::kBytes;
-  Lookahead lookahead = shared_lookahead;
-  const int step = lookahead.step_for(kLineBytes);
-  _Pragma("GCC unroll 2") for (ptrdiff_t k = first; k < end; ++k, lines += line_stride) {
-    lookahead.advance<kLineBytes>(step);
-    Floats line[kVectors];
-    SLUICE_UNROLL for (int v = 0; v < kVectors; ++v) line[v] = Source::vector(lines, v);
-    SLUICE_UNROLL for (int r = 0; r < kRows; ++r) {
-      const Floats input = splat(rows[r][k]);
-      SLUICE_UNROLL for (int v = 0; v < kVectors; ++v) sums[r][v] = multiply_add(line[v], input, sums[r][v]);
+SLUICE_INLINE void fetch(const uint8_t* address) { __builtin_prefetch(address, 0, 2); }
+
+// Line k is at first + k / kPlanes * round_stride + k % kPlanes * plane_stride.
+struct Lines {
+  const uint8_t* first;
+  size_t plane_stride;
+  size_t round_stride;
+};
+
+// Calls body(k, line) for k from `first` to `end`, which are multiples of kPlanes.
+template <int kLineBytes, typename Body>
+SLUICE_INLINE void for_each_line(Lines lines, int first, int end, Lookahead& lookahead, Body body) {
+  const ptrdiff_t step = lookahead.step_for(kLineBytes);
+  const uint8_t* round = lines.first + first / kPlanes * lines.round_stride;
+  ptrdiff_t ahead = 0;
+  for (ptrdiff_t k = first; k < end; k += kPlanes, round += lines.round_stride, ahead += step) {
+    SLUICE_UNROLL for (int plane = 0; plane < kPlanes; ++plane) {
+      SLUICE_UNROLL for (int byte = 0; byte < kLineBytes; byte += 64)
+          fetch(lookahead.streams[plane] + ahead + byte);
+      body(k + plane, round + plane * lines.plane_stride);
     }
   }
-  shared_lookahead = lookahead;
+  for (const uint8_t*& stream : lookahead.streams) stream += ahead;
 }
+
+// sums[r] += rows[r][k] * line k, for k from `first` to `end` in order.
+template <typename Source, int kRows, int kVectors>
+SLUICE_INLINE void accumulate(Floats (&sums)[kRows][kVectors], const float* const (&rows)[kRows], Lines lines,
+                              int first, int end, Lookahead& lookahead) {
+  constexpr int kLineBytes = kVectors * kLanes * Source::kBytes;
+  for_each_line<kLineBytes>(
+      lines, first, end, lookahead, [&](ptrdiff_t k, const uint8_t* stored) SLUICE_LAMBDA {
+        Floats line[kVectors];
+        SLUICE_UNROLL for (int v = 0; v < kVectors; ++v) line[v] = Source::vector(stored, v);
+        SLUICE_UNROLL for (int r = 0; r < kRows; ++r) {
+          const Floats input = splat(rows[r][k]);
+          SLUICE_UNROLL for (int v = 0; v < kVectors; ++v) sums[r][v] =
+              multiply_add(line[v], input, sums[r][v]);
+        }
+      });
+}
+
+SLUICE_INLINE int whole_rounds(int lines) { return tile_count(lines, kPlanes) * kPlanes; }
 
 // Calls body(row, vector) for each register of a tile.
 template <int kRows, int kVectors, typename Body>

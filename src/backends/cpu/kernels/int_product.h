@@ -12,18 +12,47 @@ inline constexpr int kCompactRows = 2;
 
 using PanelFloats = Floats[kPanelVectors];
 
-// A panel's codes, with a plain scale and offset for each group.
-struct ScaledCodes {
-  const uint8_t* codes;
+// A plain scale and offset for each group of a panel.
+struct GroupScales {
   const PanelFloats* scales;
   const PanelFloats* offsets;  // or null
+};
+
+// Fetches the next panel a little for each block, over all the passes that are made through this one.
+class NextPanel {
+ public:
+  NextPanel(const Panel& panel, int passes)
+      : next_(panel.codes + panel.matrix.share_bytes),
+        due_(next_),
+        step_(passes == 0
+                  ? 0
+                  : tile_count(static_cast<int>(panel.matrix.share_bytes), passes * panel.matrix.blocks)),
+        plane_bytes_(panel.matrix.plane_bytes),
+        all_planes_bytes_(plane_bytes_ * panel.matrix.planes) {
+    const size_t head_bytes = panel.matrix.head_bytes;
+    for (size_t byte = 0; byte < head_bytes; byte += 64) fetch(panel.head + head_bytes + byte);
+  }
+
+  SLUICE_INLINE void advance() {
+    for (due_ += step_; next_ < due_; next_ += 64) {
+      _Pragma("GCC unroll 1") for (size_t plane = 0; plane < all_planes_bytes_; plane += plane_bytes_)
+          fetch(next_ + plane);
+    }
+  }
+
+ private:
+  const uint8_t* next_;
+  const uint8_t* due_;
+  size_t step_;
+  size_t plane_bytes_;
+  size_t all_planes_bytes_;
 };
 
 template <Encoding::Factors kFactors>
 void multiply_out(const Panel& panel, size_t scales_at, size_t factors_at, float constant, PanelFloats* out) {
   const int groups = panel.matrix.blocks * kBlock / panel.matrix.group;
   const int groups_in_span = panel.matrix.span / panel.matrix.group;
-  const uint8_t* factors = panel.data + factors_at;
+  const uint8_t* factors = panel.head + factors_at;
   if (kFactors == Encoding::Factors::kE4M3) constant *= kE4M3Shortfall;
   for (int group = 0, span = 0; group < groups; ++span) {
     PanelFloats scale;
@@ -46,7 +75,7 @@ void multiply_out(const Panel& panel, size_t scales_at, size_t factors_at, float
   }
 }
 
-inline ScaledCodes decode_scales(const Panel& panel, PanelFloats* scratch) {
+inline GroupScales decode_scales(const Panel& panel, PanelFloats* scratch) {
   using enum Encoding::Factors;
   const PackedMatrix& matrix = panel.matrix;
   const auto decode = matrix.factors == kNone   ? multiply_out<kNone>
@@ -56,14 +85,14 @@ inline ScaledCodes decode_scales(const Panel& panel, PanelFloats* scratch) {
   decode(panel, 0, matrix.factors_at, matrix.packing == Packing::kFp4 ? 0.5F : 1, scratch);
   PanelFloats* offsets = matrix.offsets ? scratch + 2 * matrix.blocks : nullptr;
   if (offsets != nullptr) decode(panel, matrix.offsets_at, matrix.offset_factors_at, 1, offsets);
-  return {panel.codes(), scratch, offsets};
+  return {scratch, offsets};
 }
 
 template <typename Codes, bool kHalfGroups, int kRows>
 class IntTile {
  public:
-  static __attribute__((noinline)) void run(const Panel& panel, const ScaledCodes& weights, int first_row,
-                                            Lookahead& lookahead) {
+  static __attribute__((noinline)) void run(const Panel& panel, Codes codes, GroupScales groups,
+                                            int first_row, NextPanel& next_panel) {
     IntTile tile;
     for (int r = 0; r < kRows; ++r) {
       tile.rows_[r] = reinterpret_cast<const InputBlock*>(panel.product.inputs[first_row + r]);
@@ -71,8 +100,8 @@ class IntTile {
     panel.fetch_outputs(first_row, kRows);
     // The 16-bit sums need the registers, and a load and a store for each block cost no arithmetic.
     Floats totals[kRows][kPanelVectors];
-    tile.start(weights.offsets, panel.matrix.blocks, totals);
-    tile.add_blocks(weights, panel.matrix, lookahead, totals);
+    tile.start(groups.offsets, panel.matrix.blocks, totals);
+    tile.add_blocks(codes, groups.scales, panel.matrix.blocks, next_panel, totals);
     panel.store_rows(first_row, kRows, totals);
   }
 
@@ -100,17 +129,10 @@ class IntTile {
     each([&](int r, int v) SLUICE_LAMBDA { totals[r][v] = sums[r][v]; });
   }
 
-  SLUICE_INLINE void add_blocks(const ScaledCodes& weights, const PackedMatrix& matrix,
-                                Lookahead& shared_lookahead, Totals& totals) const {
-    Lookahead lookahead = shared_lookahead;
-    const ptrdiff_t blocks = matrix.blocks;
-    const int step = lookahead.step_for(tile_count(static_cast<int>(matrix.panel_bytes), matrix.blocks));
-    const uint8_t* codes = weights.codes;
-    const PanelFloats* scales = weights.scales;
-    for (ptrdiff_t block = 0; block < blocks;
-         ++block, codes += kBlockBytes<Codes>, scales += kGroupsInBlock) {
-      _Pragma("GCC unroll 1") for (int offset = 0; offset < step; offset += 64) lookahead.fetch(offset);
-      lookahead.next += step;
+  SLUICE_INLINE void add_blocks(Codes codes, const PanelFloats* scales, ptrdiff_t blocks,
+                                NextPanel& next_panel, Totals& totals) const {
+    for (ptrdiff_t block = 0; block < blocks; ++block, codes.next_block(), scales += kGroupsInBlock) {
+      next_panel.advance();
       Sums sums;
       if constexpr (kHalfGroups) {
         SLUICE_UNROLL for (int half = 0; half < 2; ++half) {
@@ -128,17 +150,16 @@ class IntTile {
         add_scaled(sums, block, *scales, totals);
       }
     }
-    shared_lookahead = lookahead;
   }
 
-  SLUICE_INLINE void dot(const uint8_t* codes, ptrdiff_t block, int part, Sums& out) const {
+  SLUICE_INLINE void dot(const Codes& codes, ptrdiff_t block, int part, Sums& out) const {
     Words sums[kRows][kPanelVectors];
     each([&](int r, int v) SLUICE_LAMBDA { sums[r][v] = splat_word(&rows_[r][block].starts[part]); });
     SLUICE_UNROLL for (int s = 0; s < kSteps; ++s) {
       if (part != kWhole && s / 4 != part) continue;
       Words step[kPanelVectors];
       SLUICE_UNROLL for (int v = 0; v < kPanelVectors; ++v) {
-        step[v] = Codes::step(codes, s, v) ^ (kSignedWeights && Codes::kWide ? 0x80808080 : 0);
+        step[v] = codes.step(s, v) ^ (kSignedWeights && Codes::kWide ? 0x80808080 : 0);
       }
       SLUICE_UNROLL for (int r = 0; r < kRows; ++r) {
         const Words inputs = splat_word(rows_[r][block].values + 4 * s);
@@ -162,15 +183,15 @@ class IntTile {
   const InputBlock* rows_[kRows];
 };
 
-template <typename Codes, int kMaxRows>
-void run_int_tiles(const Panel& panel, const ScaledCodes& weights) {
-  Lookahead lookahead = panel.lookahead(tile_count(panel.product.rows, kMaxRows));
+template <int kMaxRows, typename Codes>
+void run_int_tiles(const Panel& panel, Codes codes, GroupScales groups) {
+  NextPanel next_panel(panel, panel.passes_to_fetch_over(kMaxRows));
   for_each_tile<kMaxRows>(panel.product.rows, [&](int first_row, auto rows) SLUICE_LAMBDA {
     constexpr int kRows = decltype(rows)::value;
     if (panel.matrix.group == kBlock) {
-      IntTile<Codes, false, kRows>::run(panel, weights, first_row, lookahead);
+      IntTile<Codes, false, kRows>::run(panel, codes, groups, first_row, next_panel);
     } else {
-      IntTile<Codes, true, kRows>::run(panel, weights, first_row, lookahead);
+      IntTile<Codes, true, kRows>::run(panel, codes, groups, first_row, next_panel);
     }
   });
 }
@@ -179,14 +200,17 @@ template <typename Codes>
 void multiply_codes(const Panel& panel, uint8_t* scratch) {
   // Scales and offsets take up to two entries each for a block, and the expanded codes follow them.
   auto* floats = reinterpret_cast<PanelFloats*>(scratch);
-  ScaledCodes weights = decode_scales(panel, floats);
-  if constexpr (Codes::kWords < kSteps) {
-    if (panel.product.rows <= kCompactRows) return run_int_tiles<Codes, kCompactRows>(panel, weights);
-    auto* bytes = reinterpret_cast<uint8_t*>(floats + 4 * panel.matrix.blocks);
-    expand<Codes>(weights.codes, panel.matrix.blocks, bytes);
-    weights.codes = bytes;
+  const GroupScales groups = decode_scales(panel, floats);
+  const Codes codes{{panel.codes, panel.matrix.plane_bytes}};
+  const int blocks = panel.matrix.blocks;
+  if constexpr (Codes::kWords == kSteps) {
+    run_int_tiles<kIntRows>(panel, codes, groups);
+  } else if (panel.product.rows <= kCompactRows) {
+    run_int_tiles<kCompactRows>(panel, codes, groups);
+  } else {
+    run_int_tiles<kIntRows>(panel, expand(codes, blocks, reinterpret_cast<uint8_t*>(floats + 4 * blocks)),
+                            groups);
   }
-  run_int_tiles<ByteCodes<Codes::kWide>, kIntRows>(panel, weights);
 }
 
 }  // namespace sluice::cpu::SLUICE_ISA

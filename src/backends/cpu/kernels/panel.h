@@ -8,23 +8,27 @@ namespace sluice::cpu::SLUICE_ISA {
 struct Panel {
   const Product& product;
   const PackedMatrix& matrix;
-  const uint8_t* data;
+  const uint8_t* head;
+  const uint8_t* codes;  // in the first plane
   int first_output;
 
   Panel(const Product& of, int index)
       : product(of),
         matrix(*of.matrix),
-        data(matrix.data + index * matrix.panel_bytes),
+        head(matrix.data + index * matrix.head_bytes),
+        codes(matrix.data + matrix.planes_at + index * matrix.share_bytes),
         first_output(index * kPanelWidth) {}
 
-  const uint8_t* codes() const { return data + matrix.codes_at; }
-  Lookahead lookahead(int passes) const { return {data + matrix.panel_bytes, passes}; }
+  // The hardware keeps ahead of a single pass better than instructions can.
+  int passes_to_fetch_over(int tile_rows) const {
+    return product.rows > tile_rows ? tile_count(product.rows, tile_rows) : 0;
+  }
 
   // Vector `v` of entry `index` of the scales, or of the offsets.
   SLUICE_INLINE Floats scale(size_t section, int index, int v) const {
     const int position = index * kPanelVectors + v;
-    return matrix.f16_scales ? F16Source::vector(data + section, position)
-                             : F32Source::vector(data + section, position);
+    return matrix.f16_scales ? F16Source::vector(head + section, position)
+                             : F32Source::vector(head + section, position);
   }
 
   void store_rows(int first_row, int rows, const Floats (*sums)[kPanelVectors]) const {

@@ -28,15 +28,15 @@ void multiply_panel(const Panel& panel, uint8_t* scratch) {
     case Packing::kBits8:
       return multiply_codes<ByteCodes<true>>(panel, scratch);
     case Packing::kBits4:
-      return multiply_codes<NibbleCodes>(panel, scratch);
+      return multiply_codes<NarrowCodes<4>>(panel, scratch);
     case Packing::kFp4:
       return multiply_codes<TableCodes<false>>(panel, scratch);
     case Packing::kIq4:
       return multiply_codes<TableCodes<true>>(panel, scratch);
     case Packing::kBits5:
-      return multiply_codes<ExtendedCodes<1>>(panel, scratch);
+      return multiply_codes<NarrowCodes<5>>(panel, scratch);
     case Packing::kBits6:
-      return multiply_codes<ExtendedCodes<2>>(panel, scratch);
+      return multiply_codes<NarrowCodes<6>>(panel, scratch);
   }
 }
 

@@ -28,7 +28,7 @@ class AttentionStage final : public Stage {
         tile_rows_(std::max(1, kTileQueries / group_size_)),
         max_queries_(padded_length(tile_rows_ * group_size_)),
         stride_(place_.padded_dim + kSoftmaxExtra) {
-    workshop.need_scratch(max_queries_ * (2 * stride_ + head_dim_ + 1) * sizeof(float));
+    workshop.need_scratch(max_queries_ * (2 * stride_ + place_.padded_dim + 1) * sizeof(float));
     workshop.need_shared(kSharedFloats * sizeof(float));
     tiles_.reserve(max_rows);
     pieces_.reserve(max_rows + kMaxSplitSpans);
@@ -39,10 +39,12 @@ class AttentionStage final : public Stage {
     rows_ = rows;
     cut_tiles();
     cut_pieces();
-    const int pieces = static_cast<int>(pieces_.size());
-    workshop_.pool.run_each(heads_ * pieces, [&](int item, int worker) {
-      run_piece(pieces_[item % pieces], item / pieces, worker);
-    });
+    // A thread that goes on to the next head finds its first pages fetched.
+    workshop_.pool.run(heads_ * static_cast<int>(pieces_.size()), {.most = heads_},
+                       [&](int first, int end, int worker) {
+                         for (int item = first; item < end; ++item)
+                           run_piece(pieces_[item / heads_], item % heads_, worker);
+                       });
     workshop_.pool.run_each(heads_ * static_cast<int>(split_tiles_.size()), [&](int item, int worker) {
       const Tile& tile = *split_tiles_[item / heads_];
       combine(tile, item % heads_, worker,
@@ -61,6 +63,9 @@ class AttentionStage final : public Stage {
 
     int first_span() const { return first_page / kSpanPages; }
     int spans() const { return divide_up(end_page, kSpanPages) - first_span(); }
+    int page_of(int span) const {
+      return std::clamp((first_span() + span) * kSpanPages, first_page, end_page);
+    }
   };
 
   struct Piece {
@@ -129,21 +134,23 @@ class AttentionStage final : public Stage {
 
   AttentionTile gather_queries(const Tile& tile, int head, int worker) const {
     float* queries = span_softmaxes(worker) + max_queries_ * stride_;
-    auto* positions = reinterpret_cast<int*>(queries + max_queries_ * head_dim_);
+    auto* positions = reinterpret_cast<int*>(queries + max_queries_ * place_.padded_dim);
     const int count = tile.rows * group_size_;
     const float scale = op_.scale * std::numbers::log2e_v<float> * shortfall();
     for (int query = 0; query < count; ++query) {
-      workshop_.kernels.scale(head_in(operands_.inputs[0], tile, head, query), scale, head_dim_,
-                              queries + query * head_dim_);
+      float* scaled = queries + query * place_.padded_dim;
+      workshop_.kernels.scale(head_in(operands_.inputs[0], tile, head, query), scale, head_dim_, scaled);
+      std::fill(scaled + head_dim_, scaled + place_.padded_dim, 0.0F);
       positions[query] = rows_[tile.first_row + query / group_size_].position;
     }
     return {.head = workshop_.cache.page(place_.group, 0) + place_.offset + head * place_.head_bytes(),
             .page_bytes = workshop_.cache.layout().groups[place_.group].page_bytes,
             .pages = rows_[tile.first_row].sequence->page_tables[place_.group].data(),
             .fp8 = place_.fp8,
-            .head_dim = head_dim_,
             .padded_dim = place_.padded_dim,
             .window = place_.shape.window,
+            .first_page = tile.first_page,
+            .end_page = tile.end_page,
             .count = count,
             .queries = queries,
             .positions = positions};
@@ -151,18 +158,18 @@ class AttentionStage final : public Stage {
 
   void run_piece(const Piece& piece, int head, int worker) const {
     const Tile& tile = *piece.tile;
-    const AttentionTile queries = gather_queries(tile, head, worker);
-    const auto attend = [&](int span, float* softmaxes) {
-      const int first = (tile.first_span() + span) * kSpanPages;
-      workshop_.kernels.attend(queries, std::max(first, tile.first_page),
-                               std::min(first + kSpanPages, tile.end_page), softmaxes);
-      return softmaxes;
-    };
-    if (piece.span == Piece::kAllSpans) {
-      combine(tile, head, worker, [&](int span) { return attend(span, span_softmaxes(worker)); });
-    } else {
-      attend(piece.span, shared_softmaxes(tile, head, piece.span));
+    AttentionTile queries = gather_queries(tile, head, worker);
+    if (piece.span != Piece::kAllSpans) {
+      queries.first_page = tile.page_of(piece.span);
+      queries.end_page = tile.page_of(piece.span + 1);
+      workshop_.kernels.attend(queries, queries.first_page, queries.end_page,
+                               shared_softmaxes(tile, head, piece.span));
+      return;
     }
+    combine(tile, head, worker, [&](int span) {
+      workshop_.kernels.attend(queries, tile.page_of(span), tile.page_of(span + 1), span_softmaxes(worker));
+      return span_softmaxes(worker);
+    });
   }
 
   template <typename SoftmaxesOfSpan>
