@@ -27,7 +27,8 @@ class Engine::Loop {
 
   RequestId submit(Request request) {
     const RequestId id = ++last_id_;
-    auto sequence = std::make_unique<Sequence>(id, std::move(request), vocab_size_, max_model_len_);
+    auto sequence =
+        std::make_unique<Sequence>(id, std::move(request), vocab_size_, max_model_len_, steady_seconds());
     post([this, sequence = std::move(sequence)]() mutable { stepper_.add(std::move(sequence)); }, 1);
     return id;
   }

@@ -11,6 +11,7 @@ constexpr int kFirstBandDepth = 512;
 constexpr int kRowsBeforeMeasuring = 16;
 // A lone step of fewer rows mostly measures the reading of the weights.
 constexpr int kTellingRows = 16;
+constexpr double kOverrun = 1.4;
 
 int band(int position) { return std::bit_width(static_cast<unsigned>(position / kFirstBandDepth)); }
 
@@ -37,10 +38,13 @@ double Pacer::row_seconds(int position) const {
 
 void Pacer::record(double seconds, bool has_streams, std::span<const Chunk> prefill) {
   if (prefill.empty()) {
-    decode_seconds_ = decode_seconds_ == 0 ? seconds : 0.75 * decode_seconds_ + 0.25 * seconds;
+    // One slow step on a busy machine must not pass for a slow model.
+    decode_seconds_ = decode_seconds_ == 0 ? seconds : std::min(seconds, 2 * decode_seconds_);
+    overruns_ = 0;
     return;
   }
   if (has_streams) decode_seconds_ = std::min(decode_seconds_, seconds);
+  if (has_streams && seconds > kOverrun * max_pause_) ++overruns_;
   double expected = 0;
   int rows = 0;
   for (const Chunk& chunk : prefill) {
@@ -57,7 +61,7 @@ void Pacer::record(double seconds, bool has_streams, std::span<const Chunk> pref
     const int middle = chunk.position + chunk.rows / 2;
     const double measured = row_seconds(middle) * spent / expected;
     // Bad news counts at once and good news by halves, since only an overrun is felt.
-    const double known = row_seconds_[band(middle)];
+    const double known = has_streams ? row_seconds(middle) : row_seconds_[band(middle)];
     learnt[band(middle)] = std::max(measured, (measured + known) / 2);
   }
   row_seconds_ = learnt;

@@ -14,12 +14,23 @@ constexpr int kMinCheckpointGain = 16;
 constexpr int kMinFollowingGain = 32;
 // Prefill advances by this much however slow the step.
 constexpr int kMinPrefillRows = 4;
+constexpr int kMaxBurstPrompt = 1024;
 // Logits are large: this bounds the memory that prompt_logprobs touches.
 constexpr int kMaxScoredRows = 64;
 constexpr std::chrono::milliseconds kLoadSlice{50};
 
 bool is_loaded(const Sequence& sequence) { return sequence.lease.unloaded.empty(); }
 bool is_runnable(const Sequence& sequence) { return !sequence.paused && is_loaded(sequence); }
+
+// Whether a prefill is cut by time. Short prompts that came in one burst with all the streams are not: small
+// chunks would delay the whole burst, most of all where they leave each expert one token.
+bool must_spare(std::span<Sequence* const> streams, const Sequence& sequence) {
+  if (streams.empty() || sequence.is_streaming()) return false;
+  const int size = sequence.length() - (sequence.started ? sequence.cached_tokens : sequence.lease.position);
+  return size > kMaxBurstPrompt || !std::ranges::all_of(streams, [&](const Sequence* stream) {
+           return stream->arrived_with(sequence);
+         });
+}
 
 }  // namespace
 
@@ -58,37 +69,36 @@ std::vector<Run> Scheduler::plan(bool admit_new) {
   } while (!load_from_disk());
   secure_next_rows();
 
+  return share_step(order_runnable());
+}
+
+std::vector<Run> Scheduler::share_step(const std::vector<Sequence*>& order) {
+  const std::span streams(order.begin(), std::ranges::find_if_not(order, &Sequence::is_streaming));
   std::vector<Run> runs;
-  int rows_left = limits_.max_batch_tokens;
+  int rows_left = limits_.max_batch_tokens - static_cast<int>(streams.size());
   int logits_left = limits_.max_logit_rows;
-  double seconds_left = pacer_.allowance();
-  int least_rows = kMinPrefillRows;
-  const std::vector<Sequence*> order = order_runnable();
-  const bool is_paced = !order.empty() && order.front()->is_streaming();
-  int streams_left = static_cast<int>(std::ranges::count_if(order, &Sequence::is_streaming));
+  double seconds_left = pacer_.needs_decode_alone() ? 0 : pacer_.allowance();
+  int least_rows = pacer_.needs_decode_alone() ? 0 : kMinPrefillRows;
   for (Sequence* sequence : order) {
     const int position = sequence->lease.position;
-    if (sequence->is_streaming()) --streams_left;
-    int rows = std::min(sequence->uncomputed(), rows_left - streams_left);
+    const double row_seconds = sequence->is_streaming() ? 0 : pacer_.row_seconds(position);
+    if (sequence->is_streaming()) ++rows_left;  // the one that was set aside for it
     const int without_logits = std::max(0, sequence->first_logit_position() - position);
-    rows = std::min(rows, without_logits + std::min(logits_left, kMaxScoredRows));
+    int rows =
+        std::min({sequence->uncomputed(), rows_left, without_logits + std::min(logits_left, kMaxScoredRows)});
     // Recurrent state can be had only where a run ends.
-    if (cache_.geometry().has_state() && !sequence->marks.empty()) {
+    if (cache_.geometry().has_state() && !sequence->marks.empty())
       rows = std::min(rows, *sequence->marks.begin() - position);
+    if (must_spare(streams, *sequence)) {
+      const auto affordable = static_cast<int>(std::clamp<double>(seconds_left / row_seconds, 0, rows));
+      rows = std::min(rows, std::max(least_rows, affordable));
     }
-    const bool is_timed = is_paced && !sequence->is_streaming();
-    if (is_timed) {
-      const double affordable = std::min<double>(rows, seconds_left / pacer_.row_seconds(position));
-      rows = std::min(rows, std::max(least_rows, static_cast<int>(affordable)));
-    }
-    if (rows <= 0) continue;
+    if (rows == 0) continue;
     rows = cache_.grow(sequence->lease, rows);
-    if (is_timed) {
-      seconds_left -= rows * pacer_.row_seconds(position);
-      least_rows -= rows;
-    }
     rows_left -= rows;
     logits_left -= std::max(0, rows - without_logits);
+    seconds_left -= rows * row_seconds;
+    if (!sequence->is_streaming()) least_rows -= rows;
     start(*sequence);
     runs.push_back({sequence, rows});
   }

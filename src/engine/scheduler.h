@@ -52,6 +52,7 @@ class Scheduler {
   bool load_from_disk();
   void secure_next_rows();
   std::vector<Sequence*> order_runnable();
+  std::vector<Run> share_step(const std::vector<Sequence*>& order);
   void start(Sequence& sequence);
 
   Cache& cache_;

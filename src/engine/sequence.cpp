@@ -9,6 +9,8 @@
 namespace sluice::engine {
 namespace {
 
+constexpr double kBurstSeconds = 0.25;
+
 template <typename Value>
 void require(bool holds, std::string_view field, std::string_view rule, Value value) {
   if (holds) return;
@@ -66,8 +68,9 @@ std::optional<Token> only_token(std::span<const uint32_t> mask) {
 
 }  // namespace
 
-Sequence::Sequence(RequestId request_id, Request request, int vocab_size, int max_model_len)
+Sequence::Sequence(RequestId request_id, Request request, int vocab_size, int max_model_len, double now)
     : id(request_id),
+      arrival(now),
       priority(request.priority),
       cache_salt(std::move(request.cache_salt)),
       checkpoint_hints(std::move(request.checkpoint_hints)),
@@ -75,6 +78,7 @@ Sequence::Sequence(RequestId request_id, Request request, int vocab_size, int ma
       params(checked_params(request, vocab_size, max_model_len)),
       listener(std::move(request.listener)),
       tokens(std::move(request.prompt)),
+      burst_end(now + kBurstSeconds),
       vocab_size_(vocab_size),
       guide_(std::move(request.guide)),
       history_(params, tokens) {

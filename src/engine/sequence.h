@@ -18,13 +18,18 @@ inline constexpr int kMaxForcedTokens = 64;
 class Sequence {
  public:
   // Throws std::invalid_argument, naming the field and value, for a request that could never run.
-  Sequence(RequestId request_id, Request request, int vocab_size, int max_model_len);
+  // `now` is in seconds, on the stepper's clock.
+  Sequence(RequestId request_id, Request request, int vocab_size, int max_model_len, double now);
 
   int length() const { return static_cast<int>(tokens.size()); }
   int uncomputed() const { return length() - lease.position; }
   int tokens_left() const { return params.max_tokens - history_.generated(); }
   // Whether its client is being sent tokens, rather than waiting for a prefill.
   bool is_streaming() const { return history_.generated() > 0 && uncomputed() <= 2 * kMaxForcedTokens; }
+  // Whether the two came at about the same time, and before either had a token.
+  bool arrived_with(const Sequence& other) const {
+    return std::max(arrival, other.arrival) < std::min(burst_end, other.burst_end);
+  }
   // The first position whose logits are still needed. What is before it may come from the cache.
   int first_logit_position() const;
 
@@ -36,6 +41,7 @@ class Sequence {
   std::optional<Outcome> take_forced_tokens();
 
   const RequestId id;
+  const double arrival;
   const int priority;
   const std::string cache_salt;
   const std::vector<int> checkpoint_hints;
@@ -48,6 +54,7 @@ class Sequence {
   // The scheduler's.
   Lease lease;
   std::set<int> marks;  // positions at which to leave a checkpoint
+  double burst_end;     // requests that arrive before this arrived with it
   bool started = false;
   int cached_tokens = 0;
   RequestId leader = 0;  // is computing this sequence's first `leader_length` tokens

@@ -159,6 +159,7 @@ void Stepper::settle(const Run& run, std::span<float> logits) {
     ++accepted;
     outcome = take_row();
   }
+  if (known_rows > 0) sequence.burst_end = std::min(sequence.burst_end, clock_());
   if (drafted > 0) record_draft(sequence, drafted, accepted);
 
   if (!outcome || outcome->finish != Finish::kFailed) {

@@ -112,8 +112,8 @@ std::shared_ptr<Reply> Rig::submit(Request request) {
   auto reply = std::make_shared<Reply>();
   reply->id = ++last_id_;
   request.listener = reply;
-  stepper.add(
-      std::make_unique<Sequence>(reply->id, std::move(request), kFakeVocab, program.limits().max_context));
+  stepper.add(std::make_unique<Sequence>(reply->id, std::move(request), kFakeVocab,
+                                         program.limits().max_context, now));
   return reply;
 }
 

@@ -34,28 +34,77 @@ TEST(Scheduler, SixteenRequestsShareTheirSteps) {
   EXPECT_EQ(rig.stepper.stats().steps, 20);
 }
 
-TEST(Scheduler, PrefillIsCutByTimeOnlyWhileAStreamRuns) {
-  Rig rig(kFull, {.max_model_len = 9000}, 400'000);
+// On a clock that only the model moves, at about the speed of a small model on two cores.
+class Pacing : public testing::Test {
+ protected:
+  Pacing() {
+    rig.program.after_run = [this](const Batch& batch, auto) {
+      double seconds = weight_seconds;
+      for (const BatchSequence& run : batch.sequences) seconds += run.rows * (0.004 + run.position * 2e-6);
+      rig.now += seconds;
+      longest = std::max(longest, seconds);
+    };
+  }
+
+  void start_stream() {
+    rig.submit(make_request({1, 2, 3}, 8000));
+    rig.step();
+  }
+
+  // Returns the steps that it took.
+  int prefill(int length) {
+    longest = 0;
+    const auto reply = rig.submit(make_request(random_tokens(length, length), 1));
+    int steps = 0;
+    for (; !reply->outcome; ++steps) rig.step();
+    return steps;
+  }
+
+  Rig rig{kFull, {.max_model_len = 9000}, 400'000};
+  double weight_seconds = 0.025;
   double longest = 0;
-  size_t most_rows = 0;
-  rig.program.after_run = [&](const Batch& batch, auto) {
-    double seconds = 0.025;
-    for (const BatchSequence& run : batch.sequences) seconds += run.rows * (0.004 + run.position * 2e-6);
-    rig.now += seconds;
-    longest = std::max(longest, seconds);
-    most_rows = std::max(most_rows, batch.tokens.size());
-  };
-  const auto stream = rig.submit(make_request({1, 2, 3}, 8000));
-  rig.step();
-  const auto prefill = rig.submit(make_request(random_tokens(4096, 1), 1));
-  while (!prefill->outcome) rig.step();
+};
+
+TEST_F(Pacing, ALonePrefillTakesWholeChunks) { EXPECT_EQ(prefill(1024), 2); }
+
+TEST_F(Pacing, AStreamNeverPausesForLongAndPrefillHardlyPays) {
+  start_stream();
+  prefill(4096);
   EXPECT_LT(longest, 0.5);
   EXPECT_LT(rig.now, 1.15 * 4096 * (0.004 + 2048 * 2e-6));
+  prefill(500);
+  EXPECT_LT(longest, 0.5);
+}
 
-  rig.stepper.cancel(stream->id);
-  rig.submit(make_request(random_tokens(600, 2), 1));
+TEST_F(Pacing, OneSlowStepDoesNotLiftTheLimit) {
+  start_stream();
+  rig.step();
+  weight_seconds = 3;
+  rig.step();
+  weight_seconds = 0.025;
+  prefill(1000);
+  EXPECT_LT(longest, 0.5);
+}
+
+TEST_F(Pacing, AModelTooSlowForTheLimitStillPrefills) {
+  weight_seconds = 1;
+  start_stream();
+  EXPECT_LT(prefill(2000), 30);
+}
+
+TEST_F(Pacing, ABurstOfShortPromptsIsNotSlowed) {
+  for (int seed = 0; seed < 16; ++seed) rig.submit(make_request(random_tokens(256, seed), 10));
   rig.drain();
-  EXPECT_EQ(most_rows, 512);
+  EXPECT_LE(rig.stepper.stats().steps, 9 + 9);
+}
+
+TEST_F(Pacing, ALongPromptInABurstIsStillCut) {
+  rig.submit(make_request(random_tokens(512, 1), 8000));
+  const auto reply = rig.submit(make_request(random_tokens(2048, 2), 1));
+  rig.step();
+  longest = 0;
+  while (!reply->outcome) rig.step();
+  EXPECT_LT(longest, 0.5);
 }
 
 TEST(Scheduler, AShortPromptDoesNotWaitForALongOne) {

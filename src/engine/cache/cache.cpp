@@ -306,7 +306,10 @@ void Cache::remember_at(Lease& lease, TokenSpan tokens, int position, bool closi
     if (longer != nullptr && common_length(longer->tokens, tail) == std::ssize(tail)) node = longer;
   }
   if (node == nullptr) node = add_checkpoint(lease, tail, position, closing);
-  if (node == nullptr) return;
+  if (node == nullptr) {
+    if (disk_) disk_->renew_checkpoint(lease.path.front()->key, tokens.first(position));
+    return;
+  }
   trie_.touch(*node);
   if (!disk_) return;
   disk_->save_checkpoint(*node);

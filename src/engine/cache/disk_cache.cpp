@@ -81,6 +81,11 @@ bool DiskCache::load(const Record& record) {
   return true;
 }
 
+void DiskCache::renew_checkpoint(const Digest& root, TokenSpan tokens) {
+  for (const Record& record : records(root, tokens, static_cast<int>(tokens.size()) / kPageTokens))
+    store_.touch(record.key);
+}
+
 void DiskCache::save_pages(const Node& node) {
   if (!fits({}, node.end)) return;
   for (const Block& block : node.pages) note(node.key, block);

@@ -31,6 +31,8 @@ class DiskCache {
   bool load(const Record& record);
   void discard(const Record& record) { store_.discard(record.key); }
 
+  // Makes the checkpoint after `tokens` the last to be deleted, if it is on disk.
+  void renew_checkpoint(const Digest& root, TokenSpan tokens);
   // Both only take note. A block that is evicted before `pump` gets to it is skipped.
   void save_pages(const Node& node);
   void save_checkpoint(const Node& node);
