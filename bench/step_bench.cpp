@@ -2,10 +2,8 @@
 //
 //   step_bench MODEL [--int8 | --int4] [--fp8-cache] SEQUENCESxROWS[@DEPTH]...
 //
-// 1x512 is a prefill, 16x1@128 a decode step of 16 clients. The cache holds zeros, which cost what any values
-// do.
+// The cache holds zeros, which cost what any values do.
 #include <algorithm>
-#include <chrono>
 #include <cstdio>
 #include <numeric>
 #include <random>
@@ -14,33 +12,16 @@
 #include <vector>
 
 #include "backends/cpu/backend.h"
+#include "command.h"
 #include "models/model.h"
+#include "shape.h"
 
 namespace {
 
 using namespace sluice;
-using Clock = std::chrono::steady_clock;
+using namespace sluice::bench;
 
-struct Shape {
-  std::string name;
-  int sequences = 0;
-  int rows = 0;
-  int depth = 0;
-
-  int pages_each() const { return (depth + rows) / kPageTokens + 1; }
-};
-
-Shape parse_shape(const std::string& text) {
-  const size_t times = text.find('x');
-  const size_t at = text.find('@');
-  if (times == std::string::npos) throw std::invalid_argument("'" + text + "' is not SEQUENCESxROWS[@DEPTH]");
-  return {text, std::stoi(text), std::stoi(text.substr(times + 1)),
-          at == std::string::npos ? 0 : std::stoi(text.substr(at + 1))};
-}
-
-double seconds_since(Clock::time_point start) {
-  return std::chrono::duration<double>(Clock::now() - start).count();
-}
+int pages_each(const Shape& shape) { return (shape.depth + shape.rows) / kPageTokens + 1; }
 
 Limits limits_for(const std::vector<Shape>& shapes, const CacheLayout& layout) {
   Limits limits;
@@ -48,7 +29,7 @@ Limits limits_for(const std::vector<Shape>& shapes, const CacheLayout& layout) {
   for (const Shape& shape : shapes) {
     limits.max_batch_tokens = std::max(limits.max_batch_tokens, shape.sequences * shape.rows);
     limits.max_sequences = std::max(limits.max_sequences, shape.sequences);
-    pages = std::max(pages, shape.sequences * shape.pages_each());
+    pages = std::max(pages, shape.sequences * pages_each(shape));
   }
   limits.max_logit_rows = limits.state_slots = limits.max_sequences;
   limits.pages.assign(layout.groups.size(), pages);
@@ -57,7 +38,7 @@ Limits limits_for(const std::vector<Shape>& shapes, const CacheLayout& layout) {
 
 void time_steps(Program& program, const Shape& shape) {
   const CacheLayout& layout = program.cache_layout();
-  std::vector<PageId> pages(size_t{1} * shape.sequences * shape.pages_each());
+  std::vector<PageId> pages(size_t{1} * shape.sequences * pages_each(shape));
   std::iota(pages.begin(), pages.end(), 0);
   // Memory that was never written is one shared page of zeros, and would read at the speed of the cache.
   for (int group = 0; group < std::ssize(layout.groups); ++group) {
@@ -69,7 +50,7 @@ void time_steps(Program& program, const Shape& shape) {
   batch.tokens.resize(size_t{1} * shape.sequences * shape.rows);
   for (int sequence = 0; sequence < shape.sequences; ++sequence) {
     const auto table =
-        std::span<const PageId>(pages).subspan(sequence * shape.pages_each(), shape.pages_each());
+        std::span<const PageId>(pages).subspan(sequence * pages_each(shape), pages_each(shape));
     batch.sequences.push_back(
         {sequence * shape.rows, shape.rows, shape.depth, {layout.groups.size(), table}, sequence});
     batch.logit_rows.push_back((sequence + 1) * shape.rows - 1);
@@ -98,7 +79,7 @@ void run(const std::vector<std::string>& arguments) {
     } else if (arguments[i] == "--fp8-cache") {
       options.fp8_cache = true;
     } else {
-      shapes.push_back(parse_shape(arguments[i]));
+      shapes.emplace_back(arguments[i]);
     }
   }
   if (shapes.empty())
@@ -116,11 +97,4 @@ void run(const std::vector<std::string>& arguments) {
 
 }  // namespace
 
-int main(int count, char** arguments) {
-  try {
-    run({arguments + 1, arguments + count});
-  } catch (const std::exception& error) {
-    std::fprintf(stderr, "step_bench: %s\n", error.what());
-    return 1;
-  }
-}
+int main(int count, char** arguments) { return run_command(count, arguments, run); }

@@ -14,7 +14,7 @@ inline constexpr int kIntRows = 4;
 inline constexpr bool kShortSums = false;
 inline constexpr bool kSignedWeights = true;
 
-SLUICE_INLINE void pin(Words&) {}
+SLUICE_INLINE void pin(Words& sums) { asm volatile("" : "+w"(sums)); }
 
 SLUICE_INLINE Floats multiply_add(Floats a, Floats b, Floats c) {
   return as<Floats>(vfmaq_f32(as<float32x4_t>(c), as<float32x4_t>(a), as<float32x4_t>(b)));

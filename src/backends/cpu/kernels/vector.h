@@ -2,14 +2,14 @@
 // kernels/ calls a template or inline function from outside that set's namespace: see kernels.h.
 #pragma once
 
-#if defined(SLUICE_PORTABLE)
-#include "backends/cpu/kernels/isa_portable.h"
-#elif defined(__AVX512VNNI__)
+#if defined(__AVX512VNNI__) && !defined(SLUICE_PORTABLE)
 #include "backends/cpu/kernels/isa_avx512.h"
-#elif defined(__AVX2__)
+#elif defined(__AVX2__) && !defined(SLUICE_PORTABLE)
 #include "backends/cpu/kernels/isa_avx2.h"
-#else
+#elif defined(__ARM_FEATURE_DOTPROD) && !defined(SLUICE_PORTABLE)
 #include "backends/cpu/kernels/isa_neon.h"
+#else
+#include "backends/cpu/kernels/isa_portable.h"
 #endif
 
 #include "backends/cpu/kernels.h"
