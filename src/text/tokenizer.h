@@ -15,12 +15,16 @@ namespace sluice::text {
 
 using Token = int32_t;
 
+// A Unicode noncharacter. Inside the spelling of an added token it keeps that spelling ordinary text, and is
+// not itself encoded. Two in a row stand for the character.
+inline constexpr std::string_view kMark = "\xEF\xB7\x90";
+
 // A token that is matched in the text before the rest is split.
 struct AddedToken {
   Token id = 0;
   std::string text;
   bool special = false;
-  bool strips_space = false;  // it swallows the white space beside it
+  bool ignores_context = false;  // a text may be cut before it and encoded in two parts
 };
 
 class Tokenizer {
@@ -30,10 +34,10 @@ class Tokenizer {
 
   // `add_special_tokens` adds what the tokenizer puts around a whole text, such as a first <bos>.
   std::vector<Token> encode(std::string_view text, bool add_special_tokens) const;
-  // Like `encode`, but the spelling of an added token that begins at one of the ascending byte offsets in
-  // `literal` stays ordinary text. `continues` says that `text` follows an added token.
-  std::vector<Token> encode_with_literals(std::string_view text, std::span<const size_t> literal,
-                                          bool continues) const;
+  // For a text with marks in it. Adds nothing around it.
+  std::vector<Token> encode_marked(std::string_view text) const;
+  // Tokens whose bytes are exactly `text`, where `encode` might put a space first or normalise.
+  std::vector<Token> encode_continuation(std::string_view text) const;
   // Ids outside the vocabulary decode to nothing, and broken UTF-8 to U+FFFD.
   std::string decode(std::span<const Token> tokens, bool skip_special_tokens) const;
 
@@ -50,6 +54,8 @@ class Tokenizer {
   bool drops_first_space() const { return drops_first_space_; }
 
  private:
+  friend class Grammars;
+
   std::shared_ptr<SluiceTokenizer> handle_;
   std::string bytes_;
   std::vector<uint32_t> offsets_;  // into bytes_, for each token and one more

@@ -12,6 +12,7 @@ class Utf8Stream {
   void push(std::string_view bytes, std::string& out);
   // Ends the stream: the start of a character that is still held becomes U+FFFD.
   void flush(std::string& out);
+  bool inside_character() const { return !held_.empty(); }
 
  private:
   std::string held_;

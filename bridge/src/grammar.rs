@@ -1,0 +1,125 @@
+use std::sync::Arc;
+
+use llguidance::api::TopLevelGrammar;
+use llguidance::toktrie::{TokEnv, TokRxInfo, TokTrie, TokenId, TokenizerEnv};
+use llguidance::{Matcher, ParserFactory};
+
+use crate::{or_on_panic, slice, tokenizer, Bytes, Output, Result};
+
+struct Vocabulary {
+    tokenizer: tokenizer::Shared,
+    trie: TokTrie,
+}
+
+impl TokenizerEnv for Vocabulary {
+    fn tok_trie(&self) -> &TokTrie {
+        &self.trie
+    }
+
+    /// The tokenizer's own split where it spells the same bytes: some add a space, or normalise.
+    fn tokenize_bytes(&self, bytes: &[u8]) -> Vec<TokenId> {
+        let encoding =
+            std::str::from_utf8(bytes).ok().and_then(|text| self.tokenizer.encode_fast(text, false).ok());
+        match encoding {
+            Some(encoding) if self.trie.decode_raw(encoding.get_ids()) == bytes => {
+                encoding.get_ids().to_vec()
+            }
+            _ => self.trie.greedy_tokenize(bytes),
+        }
+    }
+}
+
+fn factory(tokenizer: &tokenizer::Shared, mut tokens: Vec<Vec<u8>>) -> Result<ParserFactory> {
+    // The end token is one past the vocabulary: the caller decides which real tokens may end a text.
+    let end = u32::try_from(tokens.len())?;
+    tokens.push(b"\xFF<end>".to_vec());
+    let trie = TokTrie::from(&TokRxInfo::new(end + 1, end), &tokens);
+    let vocabulary: TokEnv = Arc::new(Vocabulary { tokenizer: tokenizer.clone(), trie });
+    let mut factory = ParserFactory::new_simple(&vocabulary)?;
+    factory.quiet().limits_mut().verbose_errors = false;
+    Ok(factory)
+}
+
+fn accept(matcher: &mut Matcher, ids: &[TokenId]) -> bool {
+    matcher.try_consume_tokens(ids).is_ok_and(|count| count == ids.len())
+}
+
+#[no_mangle]
+unsafe extern "C" fn sluice_grammars_new(
+    tokenizer: &tokenizer::Shared,
+    tokens: *const Bytes,
+    count: usize,
+    out: Output,
+) -> Option<Box<ParserFactory>> {
+    // A first byte of 0xFF, which is never part of a text, would mean a special token to llguidance.
+    let usable = |token: &[u8]| if token.starts_with(b"\xFF") { Vec::new() } else { token.to_vec() };
+    out.create(|| factory(tokenizer, slice(tokens, count).iter().map(|token| usable(token.get())).collect()))
+}
+
+#[no_mangle]
+extern "C" fn sluice_grammars_free(_: Option<Box<ParserFactory>>) {}
+
+#[no_mangle]
+unsafe extern "C" fn sluice_matcher_new(
+    factory: &ParserFactory,
+    kind: Bytes,
+    definition: Bytes,
+    out: Output,
+) -> Option<Box<Matcher>> {
+    out.create(|| {
+        let grammar = TopLevelGrammar::from_tagged_str(&kind.text(), &definition.text())?;
+        let matcher = Matcher::new(Ok(factory.create_parser(grammar)?));
+        matcher.get_error().map_or(Ok(matcher), |error| Err(error.into()))
+    })
+}
+
+#[no_mangle]
+extern "C" fn sluice_matcher_clone(matcher: &Matcher, out: Output) -> Option<Box<Matcher>> {
+    out.create(|| Ok(matcher.deep_clone()))
+}
+
+#[no_mangle]
+extern "C" fn sluice_matcher_free(_: Option<Box<Matcher>>) {}
+
+#[no_mangle]
+unsafe extern "C" fn sluice_matcher_allow(
+    matcher: &mut Matcher,
+    mask: *mut u32,
+    words: usize,
+    out: Output,
+) -> bool {
+    let mask = std::slice::from_raw_parts_mut(mask, words);
+    let work = || {
+        let mut allowed = matcher.compute_mask_or_eos()?;
+        allowed.disallow_token(matcher.tok_env()?.eos_token());
+        mask.iter_mut().zip(allowed.as_slice()).for_each(|(word, bits)| *word |= bits);
+        Ok(())
+    };
+    out.guard(work).is_some()
+}
+
+#[no_mangle]
+extern "C" fn sluice_matcher_accept_token(matcher: &mut Matcher, id: u32) -> bool {
+    or_on_panic(false, || {
+        let is_text =
+            |vocabulary: TokEnv| id < vocabulary.eos_token() && !vocabulary.tok_trie().token(id).is_empty();
+        matcher.tok_env().is_ok_and(is_text) && accept(matcher, &[id])
+    })
+}
+
+#[no_mangle]
+unsafe extern "C" fn sluice_matcher_accept_bytes(matcher: &mut Matcher, bytes: Bytes) -> bool {
+    or_on_panic(false, || {
+        matcher.tok_env().is_ok_and(|vocabulary| accept(matcher, &vocabulary.tokenize_bytes(bytes.get())))
+    })
+}
+
+#[no_mangle]
+extern "C" fn sluice_matcher_may_end(matcher: &mut Matcher) -> bool {
+    or_on_panic(false, || matcher.is_accepting().unwrap_or(false))
+}
+
+#[no_mangle]
+extern "C" fn sluice_matcher_must_end(matcher: &Matcher) -> bool {
+    matcher.is_stopped()
+}

@@ -1,0 +1,119 @@
+//! Values written as Python writes them, which is what chat templates were tried with.
+
+use std::fmt::Write;
+
+use minijinja::value::{Kwargs, Value, ValueKind};
+use minijinja::{Error, ErrorKind};
+
+/// Python's `repr` of a float; `None` for any other value.
+pub fn float(value: &Value) -> Option<String> {
+    if !value.is_number() || value.is_integer() {
+        return None;
+    }
+    // Rust turns to an exponent at the same sizes, but writes it without sign or padding.
+    let text = format!("{:?}", f64::try_from(value.clone()).ok()?);
+    Some(match text.split_once('e') {
+        Some((digits, exponent)) => format!("{digits}e{:+03}", exponent.parse::<i32>().ok()?),
+        None => text,
+    })
+}
+
+struct Dumper {
+    out: String,
+    ensure_ascii: bool,
+    sort_keys: bool,
+    indent: Option<String>,
+    item_separator: String,
+    key_separator: String,
+}
+
+impl Dumper {
+    fn string(&mut self, text: &str) {
+        let quoted = serde_json::Value::from(text).to_string();
+        if !self.ensure_ascii {
+            return self.out.push_str(&quoted);
+        }
+        for letter in quoted.chars() {
+            // Unicode's noncharacters are the caller's own marks, and must stay recognisable.
+            if letter < '\x7F' || ('\u{FDD0}'..='\u{FDEF}').contains(&letter) {
+                self.out.push(letter);
+            } else {
+                for unit in letter.encode_utf16(&mut [0; 2]) {
+                    let _ = write!(self.out, "\\u{unit:04x}");
+                }
+            }
+        }
+    }
+
+    fn new_line(&mut self, depth: usize) {
+        if let Some(indent) = &self.indent {
+            self.out.push('\n');
+            self.out.push_str(&indent.repeat(depth));
+        }
+    }
+
+    fn container(&mut self, value: &Value, depth: usize) -> Result<(), Error> {
+        let is_map = value.kind() == ValueKind::Map;
+        let mut items: Vec<Value> = value.try_iter()?.collect();
+        if is_map && self.sort_keys {
+            items.sort();
+        }
+        self.out.push(if is_map { '{' } else { '[' });
+        for (index, item) in items.iter().enumerate() {
+            if index > 0 {
+                self.out.push_str(&self.item_separator);
+            }
+            self.new_line(depth + 1);
+            if is_map {
+                self.string(&item.to_string());
+                self.out.push_str(&self.key_separator);
+                self.value(&value.get_item(item)?, depth + 1)?;
+            } else {
+                self.value(item, depth + 1)?;
+            }
+        }
+        if !items.is_empty() {
+            self.new_line(depth);
+        }
+        self.out.push(if is_map { '}' } else { ']' });
+        Ok(())
+    }
+
+    fn value(&mut self, value: &Value, depth: usize) -> Result<(), Error> {
+        match value.kind() {
+            ValueKind::None => self.out.push_str("null"),
+            ValueKind::Bool => self.out.push_str(if value.is_true() { "true" } else { "false" }),
+            ValueKind::Number => self.out.push_str(&float(value).unwrap_or_else(|| value.to_string())),
+            ValueKind::String => self.string(value.as_str().unwrap_or_default()),
+            ValueKind::Map | ValueKind::Seq | ValueKind::Iterable if depth < 256 => {
+                self.container(value, depth)?
+            }
+            kind => {
+                return Err(Error::new(ErrorKind::InvalidOperation, format!("cannot write {kind} as JSON")))
+            }
+        }
+        Ok(())
+    }
+}
+
+/// `json.dumps`, with the defaults that `transformers` gives its `tojson` filter.
+pub fn to_json(value: &Value, ensure_ascii: Option<bool>, options: Kwargs) -> Result<String, Error> {
+    let indent = options.get::<Option<Value>>("indent")?.map(|indent| match indent.as_usize() {
+        Some(width) => " ".repeat(width.min(256)),
+        None => indent.to_string(),
+    });
+    let (item_separator, key_separator) = match options.get::<Option<Value>>("separators")? {
+        Some(pair) => (pair.get_item_by_index(0)?.to_string(), pair.get_item_by_index(1)?.to_string()),
+        None => (if indent.is_some() { "," } else { ", " }.into(), ": ".into()),
+    };
+    let mut dumper = Dumper {
+        out: String::new(),
+        ensure_ascii: options.get::<Option<bool>>("ensure_ascii")?.or(ensure_ascii).unwrap_or(false),
+        sort_keys: options.get::<Option<bool>>("sort_keys")?.unwrap_or(false),
+        indent,
+        item_separator,
+        key_separator,
+    };
+    dumper.value(value, 0)?;
+    Ok(dumper.out)
+}

@@ -1,0 +1,63 @@
+#include "text/grammar.h"
+
+#include "text/bridge_call.h"
+
+namespace sluice::text {
+namespace {
+
+SluiceMatcher* clone(const SluiceMatcher* matcher) {
+  BridgeCall call;
+  return call.check(sluice_matcher_clone(matcher, call.output()));
+}
+
+}  // namespace
+
+Matcher::Matcher(SluiceMatcher* handle) : handle_(handle, sluice_matcher_free) {}
+
+Matcher::Matcher(const Matcher& other) : Matcher(clone(other.handle_.get())) {}
+
+void Matcher::allow(std::span<uint32_t> mask) {
+  BridgeCall call;
+  call.check(sluice_matcher_allow(handle_.get(), mask.data(), mask.size(), call.output()));
+}
+
+bool Matcher::accept(Token token) { return sluice_matcher_accept_token(handle_.get(), token); }
+
+bool Matcher::accept(std::string_view bytes) {
+  return sluice_matcher_accept_bytes(handle_.get(), bridge_bytes(bytes));
+}
+
+bool Matcher::may_end() { return sluice_matcher_may_end(handle_.get()); }
+
+bool Matcher::must_end() const { return sluice_matcher_must_end(handle_.get()); }
+
+Grammars::Grammars(const Tokenizer& tokenizer, std::vector<Token> excluded)
+    : tokenizer_(tokenizer), excluded_(std::move(excluded)) {}
+
+const SluiceGrammars* Grammars::tables() const {
+  const std::lock_guard lock(mutex_);
+  if (!tables_) {
+    std::vector<SluiceBytes> tokens(tokenizer_.size());
+    for (Token token = 0; token < tokenizer_.size(); ++token)
+      tokens[token] = bridge_bytes(tokenizer_.bytes(token));
+    for (const Token token : excluded_) {
+      if (token >= 0 && token < tokenizer_.size()) tokens[token] = {};
+    }
+    BridgeCall call;
+    tables_.reset(call.check(sluice_grammars_new(tokenizer_.handle_.get(), tokens.data(), tokens.size(),
+                                                 call.output())),
+                  sluice_grammars_free);
+  }
+  return tables_.get();
+}
+
+Matcher Grammars::compile(GrammarKind kind, std::string_view definition) const {
+  const std::string_view name = kind == GrammarKind::kLark    ? "lark"
+                                : kind == GrammarKind::kRegex ? "regex"
+                                                              : "json_schema";
+  BridgeCall call;
+  return Matcher(
+      call.check(sluice_matcher_new(tables(), bridge_bytes(name), bridge_bytes(definition), call.output())));
+}
+
+}  // namespace sluice::text

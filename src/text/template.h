@@ -1,0 +1,39 @@
+// A Jinja template, rendered as `transformers` renders chat templates. Any thread may use it.
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <stdexcept>
+#include <string>
+#include <string_view>
+
+struct SluiceTemplate;
+
+namespace sluice::text {
+
+class TemplateTooCostly : public std::runtime_error {
+ public:
+  using std::runtime_error::runtime_error;
+};
+
+class Template {
+ public:
+  // Gemma 4's template takes steps in the square of the number of messages, and 5,000 messages must fit.
+  static constexpr uint64_t kMaxSteps = 500'000'000;
+
+  // Throws std::runtime_error, with the line, for bad syntax.
+  explicit Template(std::string_view source, uint64_t max_steps = kMaxSteps);
+
+  // `context` is a JSON object of the variables. Throws std::runtime_error with the template's complaint,
+  // which is TemplateTooCostly after `max_steps`.
+  std::string render(std::string_view context) const;
+
+ private:
+  std::shared_ptr<SluiceTemplate> handle_;
+  uint64_t max_steps_;
+};
+
+// The local time in a strftime format.
+std::string format_now(const char* format);
+
+}  // namespace sluice::text

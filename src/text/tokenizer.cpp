@@ -1,0 +1,106 @@
+#include "text/tokenizer.h"
+
+#include <algorithm>
+#include <cstring>
+#include <unordered_map>
+
+#include "text/bridge_call.h"
+
+namespace sluice::text {
+namespace {
+
+std::vector<Token> to_tokens(const std::string& bytes) {
+  std::vector<Token> tokens(bytes.size() / sizeof(Token));
+  if (!tokens.empty()) std::memcpy(tokens.data(), bytes.data(), bytes.size());
+  return tokens;
+}
+
+}  // namespace
+
+Tokenizer::Tokenizer(std::string_view json) {
+  BridgeCall call;
+  handle_.reset(call.check(sluice_tokenizer_new(bridge_bytes(json), call.output())), sluice_tokenizer_free);
+  const std::string table = call.text(sluice_tokenizer_vocabulary(handle_.get(), call.output()));
+
+  offsets_.push_back(0);
+  for (size_t at = 0; at < table.size();) {
+    uint32_t word = 0;
+    std::memcpy(&word, table.data() + at, sizeof(word));
+    const std::string_view spelling(table.data() + at + sizeof(word), word % kSluiceTokenIgnoresContext);
+    const bool special = (word & kSluiceTokenSpecial) != 0;
+    if ((word & kSluiceTokenAdded) != 0) {
+      added_.push_back({size(), piece(size()), special, (word & kSluiceTokenIgnoresContext) != 0});
+    }
+    special_.push_back(special);
+    bytes_ += spelling;
+    offsets_.push_back(bytes_.size());
+    at += sizeof(word) + spelling.size();
+  }
+
+  for (Token token = 0; token < size(); ++token) {
+    if (bytes(token).size() < 2 || bytes(token)[0] != ' ' || bytes(token)[1] < 'a') continue;
+    drops_first_space_ = !decode({&token, 1}, false).starts_with(' ');
+    break;
+  }
+}
+
+std::vector<Token> Tokenizer::encode(std::string_view text, bool add_special_tokens) const {
+  BridgeCall call;
+  return to_tokens(call.text(
+      sluice_tokenizer_encode(handle_.get(), bridge_bytes(text), add_special_tokens, call.output())));
+}
+
+std::vector<Token> Tokenizer::encode_marked(std::string_view text) const {
+  if (text.find(kMark) == std::string_view::npos) return encode(text, false);
+  BridgeCall call;
+  return to_tokens(
+      call.text(sluice_tokenizer_encode_marked(handle_.get(), bridge_bytes(text), U'\uFDD0', call.output())));
+}
+
+std::vector<Token> Tokenizer::encode_continuation(std::string_view text) const {
+  std::vector<Token> tokens = encode(text, false);
+  std::string spelled;
+  for (const Token token : tokens) spelled += bytes(token);
+  if (spelled == text) return tokens;
+
+  std::unordered_map<std::string_view, Token> by_bytes;
+  size_t longest = 0;
+  for (Token token = 0; token < size(); ++token) {
+    by_bytes[bytes(token)] = token;
+    longest = std::max(longest, bytes(token).size());
+  }
+  tokens.clear();
+  while (!text.empty()) {
+    size_t length = std::min(longest, text.size());
+    while (length > 1 && !by_bytes.contains(text.substr(0, length))) --length;
+    if (const auto found = by_bytes.find(text.substr(0, length)); found != by_bytes.end())
+      tokens.push_back(found->second);
+    text.remove_prefix(std::max<size_t>(length, 1));
+  }
+  return tokens;
+}
+
+std::string Tokenizer::decode(std::span<const Token> tokens, bool skip_special_tokens) const {
+  BridgeCall call;
+  return call.text(sluice_tokenizer_decode(handle_.get(), tokens.data(), tokens.size(), skip_special_tokens,
+                                           call.output()));
+}
+
+std::string_view Tokenizer::bytes(Token token) const {
+  if (token < 0 || token >= size()) return {};
+  return std::string_view(bytes_).substr(offsets_[token], offsets_[token + 1] - offsets_[token]);
+}
+
+std::string Tokenizer::piece(Token token) const {
+  BridgeCall call;
+  return call.text(sluice_tokenizer_piece(handle_.get(), token, call.output()));
+}
+
+std::optional<Token> Tokenizer::find(std::string_view piece) const {
+  const Token token = sluice_tokenizer_find(handle_.get(), bridge_bytes(piece));
+  return token < 0 ? std::nullopt : std::optional(token);
+}
+
+bool Tokenizer::is_special(Token token) const { return token >= 0 && token < size() && special_[token]; }
+
+}  // namespace sluice::text
