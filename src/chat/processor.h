@@ -32,6 +32,9 @@ struct Prompt {
   std::string text;
   std::vector<Token> tokens;
   std::vector<int> checkpoint_hints;  // for engine::Request
+  bool starts_in_reasoning = false;
+  bool may_open_reasoning = false;
+  std::string prefill;  // the end of `text` that is already part of the reply
 };
 
 // Any thread may call any method. A fault in a request is a RequestError.

@@ -39,8 +39,14 @@ class Reply : public Guide {
   // All that was generated, with every marker and the stop token.
   virtual const std::string& raw() const = 0;
 
-  // The text that must come next, if any: a marker that the server inserts or that opens a required call.
-  virtual std::string forced_text() = 0;
+  // What the reply insists on next, if anything. It lets a Script follow the guide without computing masks.
+  struct Forced {
+    std::string text;
+    std::string marker;     // the part of `text` that recorded output would have too
+    bool inserted = false;  // the server says it whether or not the model would
+  };
+  virtual std::optional<Forced> forced() const = 0;
+  virtual bool may_stop() const = 0;
 };
 
 }  // namespace sluice::chat

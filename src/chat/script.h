@@ -19,9 +19,12 @@ class Script {
   Token next(Reply& reply);
 
  private:
+  void skip_to(const Reply::Forced& forced);
+
   const Processor& processor_;
   std::vector<Token> tokens_;
   size_t position_ = 0;
+  size_t followed_until_ = 0;  // the tokens before this say what was forced
 };
 
 }  // namespace sluice::chat

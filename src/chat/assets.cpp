@@ -1,0 +1,107 @@
+#include "chat/assets.h"
+
+#include <fstream>
+#include <sstream>
+
+#include "chat/schema.h"
+#include "chat/white_space.h"
+
+namespace sluice::chat {
+namespace {
+
+namespace fs = std::filesystem;
+
+// Empty for a file that is not there.
+std::string read_file(const fs::path& file) {
+  std::error_code error;
+  if (!fs::is_regular_file(file, error)) return {};
+  std::ifstream stream(file, std::ios::binary);
+  if (!stream) throw std::runtime_error(file.string() + " cannot be opened; check its permissions");
+  std::ostringstream buffer;
+  buffer << stream.rdbuf();
+  std::string text = std::move(buffer).str();
+  if (text.starts_with("\xFF\xFE") || text.starts_with("\xFE\xFF") || text.find('\0') != std::string::npos) {
+    throw std::runtime_error(file.string() + " is UTF-16 or not text; save it as UTF-8");
+  }
+  if (text.starts_with("\xEF\xBB\xBF")) text.erase(0, 3);
+  return text;
+}
+
+json::value read_settings(const fs::path& file) {
+  std::string text = read_file(file);
+  // Python writes these, though JSON has no such numbers.
+  for (const std::string_view word : {": Infinity", ": -Infinity", ": NaN"}) {
+    for (size_t at = 0; !parse_json(text) && (at = text.find(word, at)) != std::string::npos;)
+      text.replace(at, word.size(), ": null");
+  }
+  std::optional<json::value> settings = trim(text).empty() ? json::object() : parse_json(text);
+  if (!settings) throw std::runtime_error(file.string() + " is not valid JSON; mend it or download it again");
+  return std::move(*settings);
+}
+
+void read_special_tokens(const json::value& settings, Assets& assets) {
+  if (!settings.is_object()) return;
+  for (const auto& [key, value] : settings.get_object()) {
+    const std::string_view spelling =
+        value.is_string() ? value.get_string() : string_member(value, "content");
+    if (key.ends_with("_token") && !spelling.empty()) assets.special_tokens.emplace(key, spelling);
+  }
+}
+
+void read_templates(const json::value& settings, Assets& assets) {
+  if (const auto only = string_member(settings, "chat_template"); !only.empty()) assets.chat_template = only;
+  if (const json::array* named = array_member(settings, "chat_template")) {
+    for (const json::value& entry : *named) {
+      const std::string_view name = string_member(entry, "name");
+      if (name == "default") assets.chat_template = string_member(entry, "template");
+      if (name == "tool_use") assets.tool_template = string_member(entry, "template");
+    }
+  }
+}
+
+void read_stop_tokens(const json::value& settings, Assets& assets) {
+  const json::value* ids = member(settings, "eos_token_id");
+  if (ids == nullptr) return;
+  for (const json::value& id : ids->is_array() ? ids->get_array() : json::array(1, *ids)) {
+    if (id.is_int64()) assets.stop_tokens.push_back(static_cast<Token>(id.get_int64()));
+  }
+}
+
+}  // namespace
+
+Assets read_assets(const fs::path& folder) {
+  Assets assets;
+  assets.tokenizer_json = read_file(folder / "tokenizer.json");
+  if (assets.tokenizer_json.empty()) {
+    throw std::runtime_error("there is no tokenizer.json in " + folder.string() +
+                             "; name a model that has one with --tokenizer");
+  }
+  const json::value tokenizer_config = read_settings(folder / "tokenizer_config.json");
+  read_special_tokens(tokenizer_config, assets);
+  read_special_tokens(read_settings(folder / "special_tokens_map.json"), assets);
+
+  read_templates(read_settings(folder / "chat_template.json"), assets);
+  read_templates(tokenizer_config, assets);
+  if (std::string own = read_file(folder / "chat_template.jinja"); !own.empty())
+    assets.chat_template = std::move(own);
+  if (std::string own = read_file(folder / "additional_chat_templates/tool_use.jinja"); !own.empty())
+    assets.tool_template = std::move(own);
+
+  read_stop_tokens(read_settings(folder / "generation_config.json"), assets);
+  if (assets.stop_tokens.empty()) {
+    const json::value config = read_settings(folder / "config.json");
+    read_stop_tokens(config, assets);
+    if (const json::value* text_config = member(config, "text_config"))
+      read_stop_tokens(*text_config, assets);
+  }
+  return assets;
+}
+
+std::string read_template_argument(const std::string& value) {
+  if (std::string text = read_file(value); !trim(text).empty()) return text;
+  if (value.find('{') != std::string::npos) return value;
+  throw std::runtime_error("--chat-template: \"" + value +
+                           "\" is neither a file with a template in it nor a template");
+}
+
+}  // namespace sluice::chat

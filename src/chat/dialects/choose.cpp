@@ -1,0 +1,86 @@
+#include "chat/dialects/choose.h"
+
+#include <algorithm>
+
+#include "chat/parse.h"
+#include "chat/white_space.h"
+#include "conversation/error.h"
+
+namespace sluice::chat {
+namespace {
+
+[[noreturn]] void refuse(std::string_view flag, std::string_view name,
+                         const std::vector<std::string_view>& known) {
+  std::string message =
+      std::string(flag) + ": \"" + std::string(name) + "\" is not supported; choose one of ";
+  for (const std::string_view choice : known)
+    message.append(choice).append(choice == known.back() ? "" : ", ");
+  throw RequestError(std::string(flag), message);
+}
+
+const Dialect& reasoning_named(std::string_view name) {
+  const auto parsers = reasoning_parsers();
+  const auto found = std::ranges::find(parsers, name, &NamedReasoning::name);
+  if (found == parsers.end()) refuse("--reasoning-parser", name, reasoning_parser_names());
+  return *find_dialect(found->dialect);
+}
+
+// The end may be a phrase that leads up to a marker: the server says all of it, and looks for the marker.
+void configure(ReasoningMarkers& markers, const std::string& start, const std::string& end) {
+  const bool is_own_opener = !markers.open.empty() && start.starts_with(markers.open[0]);
+  if (!trim(start).empty() && !is_own_opener) markers.open = {std::string(trim(start))};
+  if (trim(end).empty()) return;
+  size_t at = markers.close.empty() ? std::string::npos : end.find(markers.close[0]);
+  if (at == std::string::npos) {
+    const size_t tag = end.rfind('<');
+    markers.close = {std::string(trim(std::string_view(end).substr(tag == std::string::npos ? 0 : tag)))};
+    at = end.rfind(markers.close[0]);
+  }
+  markers.before_close = end.substr(0, at);
+  markers.after_close = end.substr(at + markers.close[0].size());
+}
+
+}  // namespace
+
+const Dialect& dialect_named(std::string_view name, std::string_view flag) {
+  const Dialect* dialect = find_dialect(name);
+  if (dialect == nullptr) refuse(flag, name, tool_call_parser_names());
+  return *dialect;
+}
+
+Dialect choose_dialect(std::string_view chat_template, const Options& options) {
+  const Dialect& detected = detect_dialect(chat_template);
+  Dialect dialect = options.tool_call_parser.empty()
+                        ? detected
+                        : dialect_named(options.tool_call_parser, "--tool-call-parser");
+  // Whatever reads the calls, the template still decides how a turn ends and how the model reasons.
+  dialect.stops.insert(dialect.stops.end(), detected.stops.begin(), detected.stops.end());
+  const Dialect* reasoning = dialect.reasoning.open.empty() && !detected.is_harmony() ? &detected : &dialect;
+  if (reasoning->reasoning.open.empty() && chat_template.find("think>") != std::string_view::npos) {
+    reasoning = find_dialect("hermes");
+  }
+  if (!options.reasoning_parser.empty()) reasoning = &reasoning_named(options.reasoning_parser);
+  if (reasoning->is_harmony() && options.tool_call_parser.empty()) return *reasoning;
+  if (dialect.is_harmony() || reasoning->is_harmony()) return dialect;
+  if (reasoning != &dialect) {
+    dialect.reasoning = reasoning->reasoning;
+    if (dialect.answer_open.empty()) {
+      dialect.answer_open = reasoning->answer_open;
+      dialect.answer_close = reasoning->answer_close;
+    }
+  }
+  configure(dialect.reasoning, options.reasoning_start, options.reasoning_end);
+  if (dialect.reasoning.open.empty() != dialect.reasoning.close.empty()) {
+    throw RequestError("--reasoning-config",
+                       "--reasoning-config: give both reasoning_start_str and reasoning_end_str, since the "
+                       "template shows no markers");
+  }
+  // Of a model's two forms, the one that its template writes comes first.
+  if (dialect.name == "mistral" && chat_template.find("[ARGS]") == std::string_view::npos)
+    std::ranges::reverse(dialect.forms);
+  if (dialect.name == "gigachat3" && chat_template.find("<|function_call|>") == std::string_view::npos)
+    std::ranges::reverse(dialect.forms);
+  return dialect;
+}
+
+}  // namespace sluice::chat

@@ -1,0 +1,20 @@
+// The markers of gpt-oss. A message is: start, a header, message, a body, and one of the three ends.
+#pragma once
+
+#include <string_view>
+
+namespace sluice::chat::harmony {
+
+inline constexpr std::string_view kStart = "<|start|>";
+inline constexpr std::string_view kChannel = "<|channel|>";
+inline constexpr std::string_view kConstrain = "<|constrain|>";
+inline constexpr std::string_view kMessage = "<|message|>";
+inline constexpr std::string_view kEnd = "<|end|>";
+inline constexpr std::string_view kCall = "<|call|>";
+inline constexpr std::string_view kReturn = "<|return|>";
+
+// How every prompt ends.
+inline constexpr std::string_view kAssistant = "<|start|>assistant";
+inline constexpr std::string_view kFunctions = "functions.";
+
+}  // namespace sluice::chat::harmony

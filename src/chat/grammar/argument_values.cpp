@@ -1,0 +1,233 @@
+// Values. What JSON can spell is left to llguidance's schema compiler.
+#include <boost/json/serialize.hpp>
+#include <charconv>
+
+#include "chat/grammar/arguments.h"
+#include "chat/white_space.h"
+
+namespace sluice::chat {
+namespace {
+
+constexpr int kDeepestSchema = 32;
+constexpr size_t kLargestGrammar = size_t{16} << 20;
+constexpr std::string_view kAnyText = "(?s:.*)";
+
+std::string replace_all(std::string_view text, std::string_view from, std::string_view to) {
+  std::string out;
+  for (size_t at = text.find(from); at != std::string_view::npos; at = text.find(from)) {
+    out.append(text.substr(0, at)).append(to);
+    text.remove_prefix(at + from.size());
+  }
+  return out.append(text);
+}
+
+// A part of `root` as a schema of its own.
+std::string stand_alone(const json::value& part, const json::value& root) {
+  json::object schema = part.is_object() ? part.get_object() : json::object();
+  if (json::serialize(schema).find("\"$ref\":") != std::string::npos) {
+    json::value whole = root;
+    for (const std::string_view key : {"$id", "$schema"}) whole.as_object().erase(key);
+    schema["$defs"] = json::object{{"root", std::move(whole)}};
+  }
+  schema["x-guidance"] = json::object{{"lenient", true},
+                                      {"coerce_one_of", true},
+                                      {"whitespace_flexible", false},
+                                      {"item_separator", ", ?"},
+                                      {"key_separator", ": ?"}};
+  return "%json " + replace_all(json::serialize(schema), "\"$ref\":\"#", "\"$ref\":\"#/$defs/root");
+}
+
+void drop_patterns(json::value& schema) {
+  if (json::array* items = schema.if_array()) {
+    for (json::value& item : *items) drop_patterns(item);
+  } else if (json::object* members = schema.if_object()) {
+    if (!string_member(schema, "pattern").empty()) members->erase("pattern");
+    members->erase("patternProperties");
+    for (auto& entry : *members) drop_patterns(entry.value());
+  }
+}
+
+// A schema's pattern may match anywhere, and a lexeme must match whole.
+std::string anchored(std::string_view pattern) {
+  const bool from_start = pattern.starts_with('^');
+  const bool to_end = pattern.ends_with('$') && !pattern.ends_with("\\$");
+  pattern = pattern.substr(from_start ? 1 : 0, pattern.size() - (from_start ? 1 : 0) - (to_end ? 1 : 0));
+  std::string whole(from_start ? "" : kAnyText);
+  return between_slashes(whole.append("(?:").append(pattern).append(")").append(to_end ? "" : kAnyText));
+}
+
+std::string_view format_pattern(std::string_view format) {
+  if (format == "date") return "^[0-9]{4}-(0[1-9]|1[0-2])-(0[1-9]|[12][0-9]|3[01])$";
+  if (format == "uuid") return "^[0-9a-fA-F]{8}(-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}$";
+  if (format != "date-time") return {};
+  return R"(^[0-9]{4}-(0[1-9]|1[0-2])-(0[1-9]|[12][0-9]|3[01])T([01][0-9]|2[0-3])(:[0-5][0-9]){2}(\.[0-9]{1,9})?(Z|[+-]([01][0-9]|2[0-3]):[0-5][0-9])$)";
+}
+
+bool constrains_text(const json::value& schema) {
+  return count_member(schema, "minLength") || count_member(schema, "maxLength") ||
+         member(schema, "pattern") != nullptr || !format_pattern(string_member(schema, "format")).empty();
+}
+
+std::string keywords(std::string_view type, bool python) {
+  if (type == "null") return python ? R"(("None" | "null"))" : R"("null")";
+  return python ? R"(("True" | "False" | "true" | "false"))" : R"(("true" | "false"))";
+}
+
+// Boost.JSON would write 1.5 as 1.5E0.
+std::string constant_text(const json::value& constant) {
+  if (!constant.is_double()) return json::serialize(constant);
+  char digits[32];
+  return {digits, std::to_chars(digits, digits + sizeof(digits), constant.get_double()).ptr};
+}
+
+}  // namespace
+
+std::string ArgumentGrammar::value(const json::value& schema) {
+  if (form_.codec == Codec::kJsonObject || form_.codec == Codec::kNamedJson) return json_value(schema);
+  const bool too_much = depth_ >= kDeepestSchema || lark_.size() > kLargestGrammar;
+  const json::value anything = json::object();
+  const auto [entry, is_new] =
+      rules_.try_emplace(json::serialize(too_much ? anything : schema), lark_.new_name());
+  std::string name = entry->second;
+  if (!is_new) return name;
+
+  std::vector<json::value> kinds = alternatives(too_much ? anything : schema, root_);
+  if (kinds.empty()) kinds.push_back(anything);
+  std::vector<std::string> choices;
+  choices.reserve(kinds.size());
+  ++depth_;
+  for (const json::value& kind : kinds)
+    choices.push_back(form_.codec == Codec::kTagged ? tagged_value(kind) : native_value(kind));
+  --depth_;
+  lark_.add(name, any_of(choices));
+  return name;
+}
+
+std::string ArgumentGrammar::json_value(const json::value& schema) {
+  if (lark_.size() > kLargestGrammar) return lark_.rule(stand_alone(json::object(), root_));
+  const auto compiles = [&](const json::value& tried) {
+    return !check_ || check_("start: " + stand_alone(tried, root_));
+  };
+  if (compiles(schema)) return lark_.rule(stand_alone(schema, root_));
+  json::value relaxed = schema;
+  drop_patterns(relaxed);
+  if (!compiles(relaxed)) {
+    json::array types;
+    for (const json::value& choice : alternatives(schema, root_))
+      types.emplace_back(string_member(choice, "type"));
+    relaxed = json::object{{"type", std::move(types)}};
+    if (!compiles(relaxed)) relaxed = json::object();
+  }
+  return lark_.rule(stand_alone(relaxed, root_));
+}
+
+// One lexeme: text that holds nothing `forbidden`, then the closer.
+std::string ArgumentGrammar::raw_text(const json::value& schema, const std::string& forbidden,
+                                      const std::string& closer) {
+  const std::string free = "~/" + std::string(kAnyText) + "(" + forbidden + ")" + std::string(kAnyText) + "/";
+  const std::optional<int64_t> longest = count_member(schema, "maxLength");
+  const std::string sized = "/(?s:.){" + std::to_string(count_member(schema, "minLength").value_or(0)) + "," +
+                            (longest ? std::to_string(*longest) : "") + "}/ & " + free;
+  std::string_view pattern = string_member(schema, "pattern");
+  if (pattern.empty()) pattern = format_pattern(string_member(schema, "format"));
+  for (const std::string& text : {pattern.empty() ? sized : sized + " & " + anchored(pattern), sized}) {
+    const std::string body = std::string("(").append(text).append(") ").append(closer);
+    if (!check_ || check_("start: TEXT\nTEXT: " + body)) return lark_.terminal(body);
+  }
+  return lark_.terminal("(/" + std::string(kAnyText) + "/ & " + free + ") " + closer);
+}
+
+// From the end of the key to the end of the value's closer.
+std::string ArgumentGrammar::tagged_value(const json::value& choice) {
+  const Tags& tags = form_.tags;
+  const std::string_view type = string_member(choice, "type");
+  const json::value* constant = member(choice, "const");
+  const std::string as_text = literal(tags.key_close) + " ";
+  const std::string as_json =
+      literal(tags.json_key_close.empty() ? tags.key_close : tags.json_key_close) + " ";
+  const std::string close = exactly(tags.value_close);
+  if (constant != nullptr && constant->is_string()) {
+    return as_text + literal(std::string(constant->get_string()).append(tags.value_close));
+  }
+  if (constant == nullptr && (type == "boolean" || type == "null"))
+    return as_json + keywords(type, tags.python_literals) + close;
+  if (type != "string" && !type.empty()) return as_json + json_value(choice) + close;
+
+  const std::string tag(trim(tags.value_close));
+  std::string forbidden = escape_regex(tag);
+  std::string closer = literal(tags.value_close);
+  if (tags.closer_may_be_data) {
+    forbidden = "\\n" + forbidden + "|" + forbidden + "\\n|\\n" + escape_regex(tags.end) + "\\s*<";
+    // A model that forgets the line feed before the closer must not be trapped in the value.
+    if (!constrains_text(choice)) closer = any_of({closer, literal(tag + "\n")});
+  }
+  const std::string text = as_text + raw_text(choice, forbidden, closer);
+  return type.empty() && !tags.json_key_close.empty() ? text + " | " + as_json + json_value(choice) + close
+                                                      : text;
+}
+
+std::string ArgumentGrammar::native_value(const json::value& choice) {
+  const bool python = form_.codec == Codec::kPython;
+  const std::string_view type = string_member(choice, "type");
+  if (const json::value* constant = member(choice, "const")) return native_constant(*constant);
+  if (type.empty())
+    return value(json::object{{"type", {"string", "number", "boolean", "null", "array", "object"}}});
+  if (type == "boolean" || type == "null") return keywords(type, python);
+  if (type == "object") return object(choice, false);
+  if (type == "array") return native_array(choice);
+  if (type != "string") return json_value(choice);
+  if (python)
+    return json_value(choice) + (constrains_text(choice) ? "" : R"( | /'([^'\\\n]|\\[\\'"nrt])*'/)");
+  return literal(kGemmaQuote) + " " +
+         raw_text(choice, escape_regex(kGemmaQuote) + "|" + escape_regex("<tool_call|>"),
+                  literal(kGemmaQuote));
+}
+
+std::string ArgumentGrammar::native_array(const json::value& schema) {
+  const std::string comma = form_.codec == Codec::kPython ? R"( "," " "? )" : R"( "," )";
+  const json::array* fixed = array_member(schema, "prefixItems");
+  if (fixed == nullptr) fixed = array_member(schema, "items");
+  if (fixed != nullptr && !fixed->empty()) {
+    std::string items;
+    for (const json::value& item : *fixed) items.append(items.empty() ? "" : comma).append(value(item));
+    return "\"[\" " + items + " \"]\"";
+  }
+  const json::object* item_schema = object_member(schema, "items");
+  const std::string item = value(item_schema != nullptr ? *item_schema : json::object());
+  const int64_t fewest = count_member(schema, "minItems").value_or(0);
+  const std::optional<int64_t> most = count_member(schema, "maxItems");
+  if (most == 0) return R"("[" "]")";
+  std::string items = item;
+  if (most != 1) {
+    items += " (" + comma + item + "){" + std::to_string(std::max<int64_t>(fewest, 1) - 1) + "," +
+             (most ? std::to_string(std::max(*most, fewest) - 1) : "") + "}";
+  }
+  return "\"[\" (" + items + (fewest == 0 ? ")?" : ")") + " \"]\"";
+}
+
+std::string ArgumentGrammar::native_constant(const json::value& constant) const {
+  const bool python = form_.codec == Codec::kPython;
+  if (constant.is_structured()) {
+    std::string items;
+    if (constant.is_array()) {
+      for (const json::value& item : constant.get_array())
+        items.append(items.empty() ? "" : " \",\" ").append(native_constant(item));
+      return "\"[\" " + items + " \"]\"";
+    }
+    for (const auto& [name, item] : constant.get_object()) {
+      items.append(items.empty() ? "" : " \",\" ").append(key(name, false)).append(native_constant(item));
+    }
+    return "\"{\" " + items + " \"}\"";
+  }
+  if (!constant.is_string()) {
+    const char* in_python = constant.is_null() ? "None" : constant == true ? "True" : "False";
+    const std::string plain = literal(constant_text(constant));
+    return python && !constant.is_number() ? any_of({plain, literal(in_python)}) : plain;
+  }
+  const std::string text(constant.get_string());
+  if (!python) return literal(kGemmaQuote) + " " + literal(text + std::string(kGemmaQuote));
+  const bool is_plain = text.find_first_of("'\\\n") == std::string::npos;
+  return is_plain ? any_of({literal(literal(text)), literal("'" + text + "'")}) : literal(literal(text));
+}
+
+}  // namespace sluice::chat

@@ -1,0 +1,147 @@
+// Objects. The values inside them are in argument_values.cpp.
+#include "chat/grammar/arguments.h"
+
+#include <algorithm>
+#include <set>
+
+namespace sluice::chat {
+namespace {
+
+// A rule's parameter has a bit for each key that has been written.
+constexpr size_t kTrackedKeys = 63;
+
+constexpr std::string_view kJsonSpace = " /[ \\n\\t]{1,12}/? ";
+
+std::string hex(uint64_t bits) {
+  std::string digits;
+  for (; bits > 0 || digits.empty(); bits /= 16) digits.insert(0, 1, "0123456789abcdef"[bits % 16]);
+  return "0x" + digits;
+}
+
+}  // namespace
+
+std::string ArgumentGrammar::arguments() {
+  std::vector<std::string> choices;
+  for (const json::value& choice : alternatives(root_, root_)) {
+    const std::string_view type = string_member(choice, "type");
+    if (type == "object" || type.empty()) choices.push_back(object(choice, true));
+  }
+  if (choices.empty()) choices.push_back(object(json::object(), true));
+  return lark_.rule(any_of(choices));
+}
+
+std::string ArgumentGrammar::object(const json::value& schema, bool is_top) {
+  const json::object* properties = object_member(schema, "properties");
+  const json::value* others = member(schema, "additionalProperties");
+  const json::value anything = json::object();
+  std::set<std::string_view> required;
+  if (const json::array* names = array_member(schema, "required")) {
+    for (const json::value& name : *names) {
+      if (name.is_string()) required.insert(name.get_string());
+    }
+  }
+
+  std::vector<Pair> pairs;
+  if (properties != nullptr) {
+    for (const auto& [name, property] : *properties) {
+      const bool is_required = required.erase(name) > 0;
+      if (property != false) pairs.push_back({key(name, is_top) + value(property), is_required});
+    }
+  }
+  const json::value& other_schema = others != nullptr && others->is_object() ? *others : anything;
+  for (const std::string_view name : required)
+    pairs.push_back({key(name, is_top) + value(other_schema), true});
+  // A schema that lists keys allows others by default, but a model that writes one has misspelled its own.
+  const bool is_open =
+      others != nullptr ? *others != false : properties == nullptr || (properties->empty() && !is_top);
+  if (is_open || member(schema, "patternProperties") != nullptr) {
+    pairs.resize(std::max(pairs.size(), kTrackedKeys));
+    pairs.push_back({other_key(schema, is_top) + value(other_schema), false});
+  }
+
+  switch (form_.codec) {
+    case Codec::kTagged:
+      return in_any_order(std::move(pairs), "") + exactly(form_.tags.end);
+    case Codec::kGemma:
+      return "\"{\" " + in_any_order(std::move(pairs), "\",\" ") + " \"}\"";
+    case Codec::kPython:
+      return (is_top ? "\"(\" " : "\"{\" ") + in_any_order(std::move(pairs), "\",\" \" \"? ") +
+             (is_top ? " \")\"" : " \"}\"");
+    default:
+      const std::string space(kJsonSpace);
+      return "\"{\"" + space + in_any_order(std::move(pairs), "\",\"" + space) + " /[ \\n\\t]{0,12}\\}/";
+  }
+}
+
+// Models do not keep to a schema's order (Gemma sorts its keys), and a fixed order would silently cost them
+// the optional keys that they skip.
+std::string ArgumentGrammar::in_any_order(std::vector<Pair> pairs, const std::string& separator) {
+  const size_t required = std::ranges::partition(pairs, &Pair::required).begin() - pairs.begin();
+  for (size_t i = kTrackedKeys; i < required; ++i) {
+    pairs[0].expression += " " + separator + std::exchange(pairs[i].expression, {});
+  }
+  const std::string rest = lark_.new_name();
+  std::string more = required == 0
+                         ? "\"\""
+                         : "\"\" %if is_ones([0:" + std::to_string(std::min(required, kTrackedKeys)) + "])";
+  std::string first = required == 0 ? "\"\"" : "";
+  for (size_t i = 0; i < pairs.size(); ++i) {
+    if (pairs[i].expression.empty()) continue;
+    const std::string step = lark_.rule(pairs[i].expression) + " " + rest + "::";
+    const std::string bit = "(" + std::to_string(i) + ")";
+    first.append(first.empty() ? "" : " | ")
+        .append(step)
+        .append(hex(i < kTrackedKeys ? uint64_t{1} << i : 0));
+    more.append("\n  | ").append(separator).append(step);
+    if (i < kTrackedKeys) {
+      more.append("set_bit").append(bit).append(" %if bit_clear").append(bit);
+    } else {
+      more += "_";
+    }
+  }
+  if (first == "\"\"") return "";
+  lark_.add(rest + "::_", more);
+  return lark_.rule(first);
+}
+
+std::string ArgumentGrammar::key(std::string_view name, bool is_top) const {
+  const std::string text(name);
+  if (form_.codec == Codec::kTagged) {
+    return literal(std::string(form_.tags.key_open) + text) + " ";
+  }
+  if (form_.codec == Codec::kGemma) {
+    const bool can_be_bare = !text.empty() && text.find_first_of(":=,<{}\"'\n ]") == std::string::npos;
+    const std::string quote(can_be_bare ? "" : kGemmaQuote);
+    return literal(quote + text + quote + ":") + " ";
+  }
+  if (form_.codec == Codec::kPython && is_top) return literal(text + "=") + " ";
+  return literal(literal(name) + ":") + " \" \"? ";
+}
+
+std::string ArgumentGrammar::other_key(const json::value& schema, bool is_top) {
+  const bool is_tagged = form_.codec == Codec::kTagged;
+  const bool is_bare = is_tagged || form_.codec == Codec::kGemma || (form_.codec == Codec::kPython && is_top);
+  std::string name = is_bare ? "/[\\p{L}0-9_@$.\\x2F-]{1,64}/" : R"(/[^"\\\x00-\x1F]{1,64}/)";
+  if (const json::object* properties = object_member(schema, "properties")) {
+    for (const auto& property : *properties) name += " & ~" + literal(property.key());
+  }
+  name = lark_.terminal(name);
+  if (is_tagged) return lark_.terminal(literal(form_.tags.key_open) + " " + name) + " ";
+  if (is_bare) return lark_.terminal(name + (form_.codec == Codec::kGemma ? " \":\"" : " \"=\"")) + " ";
+  return lark_.terminal("\"\\\"\" " + name + " \"\\\":\"") + " \" \"? ";
+}
+
+void drop_idle_bounds(json::value& schema) {
+  // The lexer would need a new state for every character of a long string.
+  constexpr int64_t kLargestBound = 16384;
+  if (json::array* items = schema.if_array()) {
+    for (json::value& item : *items) drop_idle_bounds(item);
+  } else if (json::object* members = schema.if_object()) {
+    for (const std::string_view bound : {"maxLength", "maxItems"}) {
+      if (count_member(schema, bound) > kLargestBound) members->erase(bound);
+    }
+    for (auto& entry : *members) drop_idle_bounds(entry.value());
+  }
+}
+
+}  // namespace sluice::chat

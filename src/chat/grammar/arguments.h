@@ -1,0 +1,56 @@
+// The grammar of one tool's arguments, in a codec's syntax.
+#pragma once
+
+#include <functional>
+#include <string>
+#include <unordered_map>
+
+#include "chat/dialects/dialect.h"
+#include "chat/grammar/lark.h"
+#include "chat/schema.h"
+
+namespace sluice::chat {
+
+// Says whether a whole grammar compiles.
+using CompileCheck = std::function<bool(const std::string& grammar)>;
+
+class ArgumentGrammar {
+ public:
+  // With a `check`, each value's keywords are tried alone first, and those that fail are relaxed.
+  ArgumentGrammar(Lark& lark, const CallForm& form, const json::value& schema, CompileCheck check)
+      : lark_(lark), form_(form), root_(schema), check_(std::move(check)) {}
+
+  // An expression for all that follows the call's name, up to its `close`.
+  std::string arguments();
+
+ private:
+  struct Pair {
+    std::string expression;
+    bool required = false;
+  };
+
+  std::string object(const json::value& schema, bool is_top);
+  std::string in_any_order(std::vector<Pair> pairs, const std::string& separator);
+  std::string key(std::string_view name, bool is_top) const;
+  std::string other_key(const json::value& schema, bool is_top);
+
+  std::string value(const json::value& schema);
+  std::string tagged_value(const json::value& choice);
+  std::string native_value(const json::value& choice);
+  std::string native_array(const json::value& schema);
+  std::string native_constant(const json::value& constant) const;
+  std::string json_value(const json::value& schema);
+  std::string raw_text(const json::value& schema, const std::string& forbidden, const std::string& closer);
+
+  Lark& lark_;
+  const CallForm& form_;
+  const json::value& root_;
+  CompileCheck check_;
+  std::unordered_map<std::string, std::string> rules_;  // by schema, which also ends recursion
+  int depth_ = 0;
+};
+
+// Removes bounds so large that they only slow the grammar down.
+void drop_idle_bounds(json::value& schema);
+
+}  // namespace sluice::chat

@@ -1,0 +1,14 @@
+// GBNF, the form of most grammars that were written for vLLM.
+#pragma once
+
+#include <string>
+#include <string_view>
+
+namespace sluice::chat {
+
+bool is_gbnf(std::string_view grammar);
+
+// Throws std::runtime_error for bad syntax.
+std::string gbnf_to_lark(std::string_view grammar);
+
+}  // namespace sluice::chat

@@ -1,0 +1,158 @@
+#include "chat/grammar/library.h"
+
+#include <algorithm>
+#include <boost/json/serialize.hpp>
+
+#include "chat/grammar/calls.h"
+#include "chat/grammar/gbnf.h"
+#include "chat/white_space.h"
+#include "conversation/error.h"
+#include "text/utf8.h"
+
+namespace sluice::chat {
+namespace {
+
+using text::GrammarKind;
+
+// A compiled grammar's size is not known, so each counts as this much beside its text: 32 to 64 are kept.
+constexpr size_t kEntryBytes = size_t{256} << 10;
+constexpr size_t kCacheBytes = size_t{16} << 20;
+
+// Special tokens are in grammars only where the dialect's markers need them.
+std::vector<text::Token> excluded_tokens(const text::Tokenizer& tokenizer, const Dialect& dialect,
+                                         std::span<const text::Token> stop_tokens) {
+  std::vector<text::Token> excluded(stop_tokens.begin(), stop_tokens.end());
+  for (const text::AddedToken& token : tokenizer.added_tokens()) {
+    if (token.special && !dialect.uses(token.text)) excluded.push_back(token.id);
+  }
+  return excluded;
+}
+
+// llguidance goes on to quote the grammar.
+std::string cause_of(const std::exception& error) {
+  const std::string_view message = error.what();
+  return text::to_valid_utf8(trim(message.substr(0, std::min<size_t>(message.find("\n  "), 300))));
+}
+
+text::Matcher compile_schema(const text::Grammars& grammars, json::value schema) {
+  if (schema == true) schema = json::object();
+  if (!schema.is_object()) throw std::runtime_error("a schema must be a JSON object");
+  drop_idle_bounds(schema);
+  // Without a bound on white space, a model that has nothing to say fills the reply with it.
+  json::object options{{"coerce_one_of", true}, {"whitespace_pattern", "[ \\n\\t]{1,40}"}};
+  schema.get_object()["x-guidance"] = options;
+  try {
+    return grammars.compile(GrammarKind::kJsonSchema, json::serialize(schema));
+  } catch (const std::runtime_error& error) {
+    // A format that is not known is only a remark, by JSON Schema's rules.
+    if (std::string_view(error.what()).find("Unknown format") == std::string_view::npos) throw;
+    options["lenient"] = true;
+    schema.get_object()["x-guidance"] = options;
+    return grammars.compile(GrammarKind::kJsonSchema, json::serialize(schema));
+  }
+}
+
+}  // namespace
+
+GrammarLibrary::GrammarLibrary(const text::Tokenizer& tokenizer, const Dialect& dialect,
+                               std::span<const text::Token> stop_tokens)
+    : dialect_(dialect),
+      grammars_(tokenizer, excluded_tokens(tokenizer, dialect, stop_tokens)),
+      recent_(kCacheBytes, kEntryBytes) {}
+
+Grammar GrammarLibrary::calls(std::span<const Tool* const> tools, bool repeats) const {
+  std::string key = repeats ? "calls+" : "calls";
+  for (const Tool* tool : tools) {
+    key.append(literal(tool->name))
+        .append(tool->strict ? "!" : "")
+        .append(std::to_string(tool->parameters.size()));
+    key.append(":").append(tool->parameters);
+  }
+  return recent_.get(key, [&] { return compile_calls(tools, repeats); });
+}
+
+text::Matcher GrammarLibrary::compile_calls(std::span<const Tool* const> tools, bool repeats) const {
+  std::vector<CallableTool> callable;
+  for (const Tool* tool : tools) {
+    std::optional<json::value> schema = parse_json(tool->parameters);
+    if (!schema || !schema->is_object()) schema = json::object{{"properties", json::object()}};
+    drop_idle_bounds(*schema);
+    try {
+      if (tool->strict) compile_schema(grammars_, *schema);
+    } catch (const std::runtime_error& error) {
+      throw RequestError("tools", "tools: the schema of the strict tool " + literal(tool->name) +
+                                      " cannot be enforced: " + cause_of(error));
+    }
+    callable.push_back({tool->name, std::move(*schema)});
+  }
+
+  std::string cause;
+  const auto attempt = [&](const std::string& grammar) -> std::optional<text::Matcher> {
+    try {
+      return grammars_.compile(GrammarKind::kLark, grammar);
+    } catch (const std::runtime_error& error) {
+      cause = cause_of(error);
+      return std::nullopt;
+    }
+  };
+  const CompileCheck check = [&](const std::string& grammar) { return attempt(grammar).has_value(); };
+  if (auto whole = attempt(call_grammar(dialect_, callable, repeats, {}))) return std::move(*whole);
+  if (auto relaxed = attempt(call_grammar(dialect_, callable, repeats, check))) return std::move(*relaxed);
+  for (size_t i = 0; i < tools.size(); ++i) {
+    if (!tools[i]->strict && !check(call_grammar(dialect_, {&callable[i], 1}, false, check)))
+      callable[i].schema = json::object();
+  }
+  if (auto the_rest = attempt(call_grammar(dialect_, callable, repeats, check))) return std::move(*the_rest);
+  // Each fits alone, but together they are too large.
+  for (size_t i = 0; i < tools.size(); ++i) {
+    if (!tools[i]->strict) callable[i].schema = json::object();
+  }
+  if (auto names_only = attempt(call_grammar(dialect_, callable, repeats, check)))
+    return std::move(*names_only);
+  throw RequestError("tools", "tools: together they pass the limit on a grammar's cost: " + cause);
+}
+
+Grammar GrammarLibrary::format(const OutputFormat& format) const {
+  const std::string field = format.field.empty() ? "response_format" : format.field;
+  std::string key = "format" + std::to_string(static_cast<int>(format.kind)) + format.definition;
+  for (const std::string& choice : format.choices) key += literal(choice);
+  if (key.size() > kLargestFormat) {
+    throw RequestError(field, field + ": " + std::to_string(key.size()) +
+                                  " bytes is more than the limit of " + std::to_string(kLargestFormat));
+  }
+  try {
+    return recent_.get(key, [&] { return compile_format(format); });
+  } catch (const std::runtime_error& error) {
+    throw RequestError(field, field + " cannot be enforced: " + cause_of(error));
+  }
+}
+
+text::Matcher GrammarLibrary::compile_format(const OutputFormat& format) const {
+  switch (format.kind) {
+    case OutputFormat::Kind::kRegex:
+      return grammars_.compile(GrammarKind::kRegex, format.definition);
+    case OutputFormat::Kind::kChoice: {
+      if (format.choices.empty()) throw std::runtime_error("there is nothing to choose from");
+      std::vector<std::string> choices;
+      std::ranges::transform(format.choices, std::back_inserter(choices), literal);
+      return grammars_.compile(GrammarKind::kLark, "start: CHOICE\nCHOICE: " + any_of(choices));
+    }
+    case OutputFormat::Kind::kGrammar:
+      return grammars_.compile(GrammarKind::kLark, is_gbnf(format.definition)
+                                                       ? gbnf_to_lark(format.definition)
+                                                       : format.definition);
+    case OutputFormat::Kind::kJsonSchema: {
+      std::optional<json::value> schema = parse_json(format.definition);
+      if (!schema) throw std::runtime_error("the schema is not valid JSON, or is nested more than 100 deep");
+      return compile_schema(grammars_, std::move(*schema));
+    }
+    default:
+      return compile_schema(grammars_, json::object{{"type", "object"}});
+  }
+}
+
+Grammar GrammarLibrary::pattern(const std::string& regex) const {
+  return recent_.get("pattern" + regex, [&] { return grammars_.compile(GrammarKind::kRegex, regex); });
+}
+
+}  // namespace sluice::chat

@@ -1,0 +1,209 @@
+// Reads gpt-oss's messages. A header says where each body goes.
+#include "chat/dialects/harmony.h"
+
+#include "chat/parser/reading.h"
+#include "chat/parser/values.h"
+#include "chat/white_space.h"
+
+namespace sluice::chat {
+namespace {
+
+using namespace harmony;
+
+// A word that a header does not know is junk if the header goes on within this many bytes, and otherwise
+// begins a body that lacks its marker.
+constexpr size_t kLongestJunk = 96;
+constexpr size_t kLongestWord = 320;
+
+struct Header {
+  std::string_view channel;
+  std::string recipient;
+  bool has_marker = false;
+};
+
+class HarmonyReader {
+ public:
+  explicit HarmonyReader(Reading& reading) : reading_(reading), input_(reading.input) {}
+
+  Task run();
+
+ private:
+  Task read_header(Header& header);
+  Task read_word(std::string& word);
+  Task header_goes_on();
+  Task read_body(Channel channel);
+  Task read_call(const std::string& name);
+  Task sees_body_end(size_t ahead = 0);
+  Task take(std::string_view marker);
+  Task take_end();
+
+  std::string function_named(const Header& header) const;
+
+  Reading& reading_;
+  Input& input_;
+};
+
+Task HarmonyReader::run() {
+  if (reading_.in_reasoning) co_await read_body(Channel::kReasoning);
+  while (true) {
+    Header header;
+    if (!co_await read_header(header)) co_return true;
+    const std::string name = function_named(header);
+    if (!name.empty() && co_await read_call(name)) continue;
+    reading_.opening.reset();
+    // What is sent to a tool that nobody offered, such as `python`, is no answer.
+    const bool to_tool = !header.recipient.empty() && header.channel != "final";
+    co_await read_body(to_tool || header.channel == "analysis" ? Channel::kReasoning : Channel::kAnswer);
+  }
+}
+
+Task HarmonyReader::take(std::string_view marker) {
+  if (!co_await input_.at(marker)) co_return false;
+  input_.advance(marker.size());
+  co_return true;
+}
+
+Task HarmonyReader::take_end() {
+  for (const std::string_view marker : {kEnd, kCall, kReturn}) {
+    if (co_await take(marker)) co_return true;
+  }
+  co_return false;
+}
+
+Task HarmonyReader::sees_body_end(size_t ahead) {
+  for (const std::string_view marker : {kEnd, kCall, kReturn, kStart, kChannel}) {
+    if (co_await input_.at(marker, ahead)) co_return true;
+  }
+  co_return co_await input_.peek(ahead) == Input::kEnd;
+}
+
+// False when the output ends before a body.
+Task HarmonyReader::read_header(Header& header) {
+  const size_t start = input_.position();
+  reading_.opening = Opening{Opening::Kind::kAnswer, std::string(start == 0 ? kAssistant : ""), start};
+  while (true) {
+    co_await input_.skip_space();
+    if (co_await take(kMessage)) break;
+    if (co_await take_end()) {
+      header = {.has_marker = true};
+      continue;
+    }
+    if (co_await take(kChannel)) {
+      if (input_.position() == start + kChannel.size() && reading_.opening)
+        reading_.opening->prefix = kAssistant;
+      header.has_marker = true;
+      co_await input_.skip_space();
+      for (const std::string_view channel : {"analysis", "commentary", "final"}) {
+        if (co_await take(channel)) header.channel = channel;
+      }
+      continue;
+    }
+    if (co_await take(kStart) || co_await take(kConstrain)) {
+      header.has_marker = true;
+      continue;
+    }
+    const size_t word_start = input_.position();
+    std::string word;
+    if (!co_await read_word(word)) co_return false;
+    if (word.starts_with("to=")) {
+      if (word != "to=assistant" && word != "to=user" && word != "to=all") header.recipient = word.substr(3);
+      header.has_marker = true;
+      continue;
+    }
+    if (header.has_marker && (word == "assistant" || word == "json" || word == "code")) continue;
+    if (co_await input_.peek() == Input::kEnd && input_.cut_short() &&
+        (header.has_marker || word.starts_with("<|")))
+      co_return false;
+    if (!word.starts_with('{') && co_await header_goes_on()) continue;
+    input_.rewind(header.has_marker ? word_start : start);
+    if (!header.has_marker) co_return true;
+    break;
+  }
+  reading_.output.marker();
+  co_return true;
+}
+
+Task HarmonyReader::read_word(std::string& word) {
+  for (int byte = co_await input_.peek(); byte != Input::kEnd && !is_space(byte);
+       byte = co_await input_.peek()) {
+    if (!word.empty() && (byte == '{' || word.size() == kLongestWord || co_await input_.at("<|"))) break;
+    word += static_cast<char>(byte);
+    input_.advance();
+  }
+  co_return !word.empty();
+}
+
+Task HarmonyReader::header_goes_on() {
+  for (size_t ahead = 0; ahead <= kLongestJunk; ++ahead) {
+    const int byte = co_await input_.peek(ahead);
+    if (byte == Input::kEnd) break;
+    if (byte != '<') continue;
+    for (const std::string_view marker : {kMessage, kChannel, kConstrain}) {
+      if (co_await input_.at(marker, ahead)) co_return true;
+    }
+    if (co_await sees_body_end(ahead)) break;
+  }
+  co_return false;
+}
+
+Task HarmonyReader::read_body(Channel channel) {
+  reading_.in_reasoning = channel == Channel::kReasoning;
+  for (int byte = co_await input_.peek(); byte != Input::kEnd; byte = co_await input_.peek()) {
+    if (byte == '<') {
+      if (co_await sees_body_end()) break;
+      if (co_await take(kMessage) || co_await take(kConstrain)) continue;
+    }
+    reading_.pass(channel, static_cast<char>(byte));
+  }
+  if (co_await take_end()) reading_.output.marker();
+  reading_.in_reasoning = false;
+  co_return true;
+}
+
+// Empty unless the header calls a tool of the client's.
+std::string HarmonyReader::function_named(const Header& header) const {
+  const OfferedTools& tools = reading_.tools;
+  const bool prefixed = header.recipient.starts_with(kFunctions);
+  const std::string name = header.recipient.substr(prefixed ? kFunctions.size() : 0);
+  if (tools.has(name)) return name;
+  // The content type, or a stray sign, joined to the name.
+  std::string stem = name.substr(0, name.size() - (name.ends_with("json") ? 4 : 0));
+  if (!tools.has(stem)) stem.resize(stem.find_last_not_of(".,:;?!_-<>\"'") + 1);
+  if (tools.has(stem)) return stem;
+  return prefixed && !tools.empty() ? name : "";
+}
+
+// False if the body is not arguments.
+Task HarmonyReader::read_call(const std::string& name) {
+  Output& output = reading_.output;
+  co_await input_.skip_space();
+  const bool no_arguments = co_await sees_body_end();
+  if (!no_arguments && !co_await input_.at("{")) co_return false;
+  reading_.start_call(name);
+  bool complete = no_arguments;
+  if (no_arguments) {
+    output.arguments() = "{";
+  } else {
+    ValueReader reader(input_, Syntax::kJson, true);
+    complete = co_await reader.arguments(output.arguments());
+  }
+  reading_.opening.reset();
+  while (!co_await sees_body_end()) input_.advance();
+  const bool cut = co_await input_.peek() == Input::kEnd && input_.cut_short();
+  if (complete && !cut) {
+    output.end_call();
+  } else {
+    output.leave_call();
+  }
+  co_await take_end();
+  co_return true;
+}
+
+}  // namespace
+
+Task read_harmony(Reading& reading) {
+  HarmonyReader reader(reading);
+  co_return co_await reader.run();
+}
+
+}  // namespace sluice::chat

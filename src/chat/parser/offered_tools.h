@@ -1,0 +1,37 @@
+// What the parser needs to know of a request's tools.
+#pragma once
+
+#include <functional>
+#include <map>
+#include <set>
+#include <span>
+#include <string>
+#include <string_view>
+
+#include "conversation/conversation.h"
+
+namespace sluice::chat {
+
+// The names of JSON types; the empty name stands for any.
+using TypeNames = std::set<std::string, std::less<>>;
+
+class OfferedTools {
+ public:
+  explicit OfferedTools(std::span<const Tool> tools);
+
+  bool empty() const { return tools_.empty(); }
+  bool has(std::string_view name) const { return tools_.contains(name); }
+  bool any_begins_with(std::string_view start) const;
+  // No names for a key or tool that is not declared.
+  const TypeNames& types(std::string_view tool, std::string_view key);
+
+ private:
+  struct Parameters {
+    std::string unread_schema;  // most tools are never called
+    std::map<std::string, TypeNames, std::less<>> types;
+  };
+
+  std::map<std::string, Parameters, std::less<>> tools_;
+};
+
+}  // namespace sluice::chat

@@ -1,0 +1,61 @@
+// Turns what the readers find into Events.
+#pragma once
+
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "conversation/event.h"
+#include "text/utf8.h"
+
+namespace sluice::chat {
+
+enum class Channel { kAnswer, kReasoning };
+
+class Output {
+ public:
+  // White space next to a marker belongs to the marker, unless text on both sides needs it to stay apart.
+  void text(Channel channel, char byte);
+  void marker();
+  // A byte that the prompt already holds: what follows continues it.
+  void prompt_text(Channel channel, char byte);
+  bool has_answer() const { return flows_[0].begun; }
+
+  // The arguments of the call being read, as JSON without the last brace. That is sent only with the call's
+  // end, so that no client can run a call that was cut off.
+  std::string& arguments() { return arguments_; }
+  void start_call(std::string id, std::string_view name);
+  bool in_call() const { return in_call_; }
+  void end_call();
+  // Forgets a call that was not started, or leaves a started one unfinished.
+  void leave_call();
+  int finished_calls() const { return finished_calls_; }
+
+  void end();
+  // Appends the events so far to `events`.
+  void take(std::vector<Event>& events);
+
+ private:
+  struct Flow {
+    text::Utf8Stream utf8;
+    std::string space;                        // held back since the last visible byte
+    std::optional<std::string> space_before;  // what was held at the first marker since that byte
+    bool begun = false;
+  };
+
+  void write(Channel channel, std::string_view bytes);
+  void send_text();
+  void send_arguments();
+
+  Flow flows_[2];
+  Channel unsent_channel_ = Channel::kAnswer;
+  std::string unsent_;
+  std::string arguments_;
+  text::Utf8Stream arguments_utf8_;
+  bool in_call_ = false;
+  int finished_calls_ = 0;
+  std::vector<Event> events_;
+};
+
+}  // namespace sluice::chat

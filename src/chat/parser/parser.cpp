@@ -1,0 +1,67 @@
+#include "chat/parser/parser.h"
+
+#include <random>
+
+#include "chat/white_space.h"
+
+namespace sluice::chat {
+namespace {
+
+std::string random_letters(size_t count) {
+  constexpr std::string_view kLetters = "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789";
+  thread_local std::mt19937_64 random = [] {
+    std::random_device device;
+    std::seed_seq seed{device(), device(), device(), device()};
+    return std::mt19937_64(seed);
+  }();
+  std::string letters(count, ' ');
+  for (char& letter : letters) letter = kLetters[random() % kLetters.size()];
+  return letters;
+}
+
+}  // namespace
+
+Reading::Reading(const Dialect& dialect, const ParserSetup& setup)
+    : dialect(dialect),
+      tools(setup.hide_calls ? std::span<const Tool>() : setup.tools),
+      hide_calls(setup.hide_calls),
+      prefill_size(setup.prefill.size()),
+      in_reasoning(setup.starts_in_reasoning) {
+  input.push(setup.prefill);
+}
+
+void Reading::pass(Channel channel, char byte) {
+  if (input.position() < prefill_size) {
+    output.prompt_text(channel, byte);
+  } else {
+    output.text(channel, byte);
+  }
+  if (!is_space(byte)) opening.reset();
+  input.advance();
+}
+
+void Reading::start_call(std::string_view name, std::string_view written) {
+  in_reasoning = false;
+  std::string id = text::to_valid_utf8(written);
+  if (id.empty())
+    id = dialect.ids == CallIds::kNineLetters ? random_letters(9) : "call_" + random_letters(24);
+  output.start_call(std::move(id), name);
+}
+
+Parser::Parser(const Dialect& dialect, const ParserSetup& setup)
+    : reading_(dialect, setup),
+      reader_(dialect.is_harmony() ? read_harmony(reading_) : read_turn(reading_)) {}
+
+void Parser::push(std::string_view bytes, std::vector<Event>& events) {
+  reading_.input.push(bytes);
+  reading_.output.take(events);
+}
+
+void Parser::finish(bool cut_short, std::vector<Event>& events) {
+  reading_.input.close(cut_short);
+  reader_.result();
+  reading_.output.end();
+  reading_.output.take(events);
+}
+
+}  // namespace sluice::chat

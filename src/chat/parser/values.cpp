@@ -1,0 +1,193 @@
+#include "chat/parser/values.h"
+
+#include <algorithm>
+#include <cctype>
+
+#include "chat/dialects/dialect.h"
+#include "chat/white_space.h"
+
+namespace sluice::chat {
+namespace {
+
+constexpr size_t kDeepestValue = 64;
+
+bool is_one_of(int byte, std::string_view bytes) {
+  return byte != Input::kEnd && bytes.find(static_cast<char>(byte)) != std::string_view::npos;
+}
+
+std::string_view take_digits(std::string_view& text) {
+  const std::string_view digits = text.substr(0, text.find_first_not_of("0123456789"));
+  text.remove_prefix(digits.size());
+  return digits;
+}
+
+bool take_one_of(std::string_view& text, std::string_view bytes) {
+  if (text.empty() || !is_one_of(text[0], bytes)) return false;
+  text.remove_prefix(1);
+  return true;
+}
+
+// Also takes +1, .5 and 5., which JSON does not. Leading zeros mean a code rather than a number.
+std::optional<std::string> number_to_json(std::string_view text) {
+  std::string json = text.starts_with('-') ? "-" : "";
+  take_one_of(text, "+-");
+  const std::string_view whole = take_digits(text);
+  const bool has_point = take_one_of(text, ".");
+  const std::string_view fraction = take_digits(text);
+  if ((whole.empty() && fraction.empty()) || (whole.size() > 1 && whole[0] == '0')) return std::nullopt;
+  json += whole.empty() ? "0" : whole;
+  if (has_point) json.append(".").append(fraction.empty() ? "0" : fraction);
+  const std::string_view exponent = text;
+  if (take_one_of(text, "eE")) {
+    take_one_of(text, "+-");
+    const size_t digits = take_digits(text).size();
+    if (digits == 0 || digits > 6) return std::nullopt;
+  }
+  if (!text.empty()) return std::nullopt;
+  return json.append(exponent);
+}
+
+std::optional<std::string> word_to_json(std::string_view word) {
+  if (word == "true" || word == "True") return "true";
+  if (word == "false" || word == "False") return "false";
+  if (word == "null" || word == "None") return "null";
+  return number_to_json(word);
+}
+
+}  // namespace
+
+// The model's own spacing of JSON is kept, since a client that sends it back unchanged then hits the cache.
+Task ValueReader::skip_space(std::string& json) {
+  return input_.skip_space(syntax_ == Syntax::kJson ? &json : nullptr);
+}
+
+Task ValueReader::value(std::string& json) {
+  const int byte = co_await input_.peek();
+  if (byte == '{' || byte == '[' || (byte == '(' && syntax_ == Syntax::kPython)) {
+    if (!co_await container(byte == '{', json)) co_return false;
+    json += byte == '{' ? '}' : ']';
+    co_return true;
+  }
+  if (byte == '"' || byte == '\'') co_return co_await read_quoted_string(input_, syntax_, json);
+  if (syntax_ == Syntax::kGemma && co_await input_.at(kGemmaQuote)) {
+    co_return co_await read_gemma_string(input_, closers_, json);
+  }
+  co_return co_await word(json);
+}
+
+Task ValueReader::arguments(std::string& json) {
+  const int byte = co_await input_.peek();
+  if (byte != '{' && byte != '(') co_return false;
+  if (byte == '{' || !co_await input_.at("({")) co_return co_await container(true, json);
+  input_.advance();
+  if (!co_await container(true, json)) co_return false;
+  co_return co_await input_.take(")");
+}
+
+Task ValueReader::container(bool is_object, std::string& json) {
+  if (closers_.size() >= kDeepestValue) co_return false;
+  const int opener = co_await input_.peek();
+  const char closer = opener == '{' ? '}' : opener == '[' ? ']' : ')';
+  closers_.insert(0, 1, closer);
+  input_.advance();
+  json += is_object ? '{' : '[';
+  for (bool first = true;; first = false) {
+    std::string space;
+    co_await skip_space(space);
+    while (forgiving_ && is_object && co_await input_.at("]")) input_.advance();
+    const bool comma = !first && co_await input_.at(",");
+    if (comma) {
+      input_.advance();
+      co_await skip_space(space);
+    }
+    const int next = co_await input_.peek();
+    if (next == closer) {
+      input_.advance();
+      json += space;
+      break;
+    }
+    if (forgiving_ && closers_.size() == 1 && !first && co_await input_.sees(call_close_)) break;
+    if (next == Input::kEnd || (!first && !comma && !forgiving_)) co_return false;
+    json += first ? space : "," + space;
+    if (is_object && !co_await key(json)) co_return false;
+    if (!co_await value(json)) co_return false;
+  }
+  closers_.erase(0, 1);
+  co_return true;
+}
+
+// Reads the colon too.
+Task ValueReader::key(std::string& json) {
+  if (is_one_of(co_await input_.peek(), "\"'<")) {
+    const bool quoted =
+        !co_await input_.at("<") || (syntax_ == Syntax::kGemma && co_await input_.at(kGemmaQuote));
+    if (!quoted || !co_await value(json)) co_return false;
+  } else {
+    const size_t start = input_.position();
+    for (int byte = co_await input_.peek(); byte != ':' && byte != '='; byte = co_await input_.peek()) {
+      if (byte == Input::kEnd || is_one_of(byte, "\n,<{}")) co_return false;
+      input_.advance();
+    }
+    if (input_.position() == start) co_return false;
+    append_quoted(trim(input_.since(start)), json);
+  }
+  co_await input_.skip_space();
+  if (!is_one_of(co_await input_.peek(), ":=")) co_return false;
+  input_.advance();
+  json += ':';
+  co_await skip_space(json);
+  co_return true;
+}
+
+Task ValueReader::word(std::string& json) {
+  const size_t start = input_.position();
+  int next = co_await input_.peek();
+  for (; std::isalnum(next) != 0 || is_one_of(next, "+-."); next = co_await input_.peek()) input_.advance();
+  const std::optional<std::string> literal = word_to_json(input_.since(start));
+  if (syntax_ == Syntax::kGemma && forgiving_) {
+    co_await input_.skip_space();
+    next = co_await input_.peek();
+    const bool stands_alone =
+        next == Input::kEnd || is_one_of(next, ",}])") || co_await input_.sees(call_close_);
+    if (!literal || !stands_alone) {
+      input_.rewind(start);
+      co_return co_await gemma_text_without_opener(json);
+    }
+  }
+  if (literal) json += *literal;
+  co_return literal.has_value();
+}
+
+// The text runs to a delimiter that can only be a closing one, or else to the next comma or bracket.
+Task ValueReader::gemma_text_without_opener(std::string& json) {
+  if (!input_.can_afford_guess()) co_return false;
+  const size_t start = input_.position();
+  while (co_await input_.peek() != Input::kEnd) {
+    if (co_await input_.at(kGemmaQuote) || co_await input_.at(call_close_)) break;
+    input_.advance();
+  }
+  const std::string text(input_.since(start));
+  if (co_await input_.at(kGemmaQuote) && !trim_end(text).ends_with(':') && !text.ends_with('[')) {
+    input_.advance(kGemmaQuote.size());
+    append_quoted(text, json);
+    co_return true;
+  }
+  const size_t end = text.find_first_of(std::string{',', closers_.empty() ? ',' : closers_[0]});
+  if (end == 0 || end == std::string::npos) co_return false;
+  input_.rewind(start + end);
+  append_quoted(trim(text.substr(0, end)), json);
+  co_return true;
+}
+
+std::optional<std::string> literal_to_json(std::string_view text) {
+  text = trim(text);
+  Input input;
+  input.push(text);
+  input.close(false);
+  std::string json;
+  ValueReader reader(input, Syntax::kPython);
+  if (!reader.value(json).result() || input.position() != text.size()) return std::nullopt;
+  return json;
+}
+
+}  // namespace sluice::chat

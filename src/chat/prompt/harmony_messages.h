@@ -1,0 +1,11 @@
+// Conversations as Harmony messages, in the JSON form of the `openai-harmony` package.
+#pragma once
+
+#include "chat/schema.h"
+#include "conversation/conversation.h"
+
+namespace sluice::chat {
+
+json::array to_harmony_messages(const Conversation& conversation, const json::object& switches);
+
+}  // namespace sluice::chat

@@ -1,0 +1,30 @@
+// Writes a conversation as a prompt.
+#pragma once
+
+#include <memory>
+#include <string>
+#include <string_view>
+
+#include "chat/assets.h"
+#include "chat/prompt/escaper.h"
+#include "conversation/conversation.h"
+
+namespace sluice::chat {
+
+class Renderer {
+ public:
+  virtual ~Renderer() = default;
+
+  // The text has the Escaper's marks. `switches` are the template's other variables. Throws RequestError.
+  virtual std::string render(const Conversation& conversation, const json::object& switches) const = 0;
+};
+
+// The dialect and the escaper must outlive the renderer. Throws std::runtime_error for a broken template.
+std::unique_ptr<Renderer> make_template_renderer(std::string_view source, const Assets& assets,
+                                                 const Dialect& dialect, const Escaper& escaper,
+                                                 bool content_as_parts);
+
+// gpt-oss's Jinja template loses calls and departs from the format that the model was trained on.
+std::unique_ptr<Renderer> make_harmony_renderer(const Escaper& escaper);
+
+}  // namespace sluice::chat

@@ -1,0 +1,160 @@
+#include <boost/json/serialize.hpp>
+
+#include "chat/prompt/folding.h"
+#include "chat/prompt/renderer.h"
+#include "chat/prompt/variables.h"
+#include "chat/white_space.h"
+#include "conversation/error.h"
+#include "text/template.h"
+#include "text/utf8.h"
+
+namespace sluice::chat {
+namespace {
+
+// Follows the text to be continued, so that its end can be found in what the template made of it.
+constexpr std::string_view kContinueHere = "CONTINUE_FINAL_MESSAGE_HERE ";
+
+class TemplateRenderer final : public Renderer {
+ public:
+  TemplateRenderer(std::string_view source, const Assets& assets, const Dialect& dialect,
+                   const Escaper& escaper, bool content_as_parts);
+
+  std::string render(const Conversation& conversation, const json::object& switches) const override;
+
+ private:
+  std::string fill(const Messages& messages, const Conversation& conversation, json::object variables,
+                   const VariableStyle& style) const;
+  std::string fill_until_accepted(Messages messages, const Conversation& conversation,
+                                  const json::object& switches) const;
+  bool keeps_in_order(const Messages& messages, std::span<const Tool> tools = {}) const;
+  void learn_habits();
+
+  text::Template template_;
+  std::map<std::string, std::string> special_tokens_;
+  const Dialect& dialect_;
+  const Escaper& escaper_;
+  VariableStyle style_;
+  TemplateHabits habits_;
+};
+
+TemplateRenderer::TemplateRenderer(std::string_view source, const Assets& assets, const Dialect& dialect,
+                                   const Escaper& escaper, bool content_as_parts)
+    : template_(source), special_tokens_(assets.special_tokens), dialect_(dialect), escaper_(escaper) {
+  style_.content_as_parts = content_as_parts;
+  style_.nine_letter_ids =
+      source.find("[TOOL_CALLS]") != std::string_view::npos && source.find("!= 9") != std::string_view::npos;
+  learn_habits();
+}
+
+// A template does not say what it supports, so it is tried on small conversations.
+void TemplateRenderer::learn_habits() {
+  const Tool tools[] = {
+      {.name = "probe", .description = "Probe.", .parameters = R"({"type":"object","properties":{}})"}};
+  const auto keeps = [&](const Messages& messages) {
+    return keeps_in_order(messages) || keeps_in_order(messages, tools);
+  };
+  const Message user{.role = Role::kUser, .content = "#user#"};
+  const Message system{.role = Role::kSystem, .content = "#system#"};
+  const Message answer{.role = Role::kAssistant, .content = "#answer#"};
+  const Message call{.role = Role::kAssistant, .tool_calls = {{"call00001", "probe", "{}"}}};
+  const Message result{.role = Role::kTool, .content = "#result#", .tool_call_id = "call00001"};
+
+  if (!keeps({user})) {
+    style_.content_as_parts = !style_.content_as_parts;
+    if (!keeps({user})) style_.content_as_parts = !style_.content_as_parts;
+  }
+  if (!keeps({user, call, result})) {
+    style_.arguments_as_text = true;
+    style_.arguments_as_text = keeps({user, call, result});
+  }
+  habits_.first_system = keeps({system, user});
+  habits_.later_system = keeps({user, answer, system, user}) && keeps({system, user, system});
+  habits_.stray_results = keeps({user, result}) || !keeps({user, call, result});
+}
+
+bool TemplateRenderer::keeps_in_order(const Messages& messages, std::span<const Tool> tools) const {
+  try {
+    const std::string text = fill(messages, {.tools = {tools.begin(), tools.end()}}, {}, style_);
+    size_t at = 0;
+    for (const Message& message : messages) at = text.find(message.content, at);
+    return at != std::string::npos;
+  } catch (const std::runtime_error&) {
+    return false;
+  }
+}
+
+std::string TemplateRenderer::fill(const Messages& messages, const Conversation& conversation,
+                                   json::object variables, const VariableStyle& style) const {
+  const bool continues = conversation.continue_final_message;
+  for (const auto& [name, spelling] : special_tokens_) variables.emplace(name, spelling);
+  variables.emplace("documents", nullptr);
+  variables["messages"] = message_variables(messages, continues, style, escaper_);
+  variables["tools"] = tool_variables(conversation.tools, style, escaper_);
+  variables["add_generation_prompt"] = conversation.add_generation_prompt && !continues;
+  return template_.render(json::serialize(variables));
+}
+
+std::string TemplateRenderer::fill_until_accepted(Messages messages, const Conversation& conversation,
+                                                  const json::object& switches) const {
+  using Remedy = Messages (*)(Messages);
+  const Remedy remedies[] = {[](Messages same) { return same; }, alternate_turns, one_call_a_message,
+                             calls_as_text};
+  VariableStyle style = style_;
+  std::string complaint;
+  for (size_t tried = 0;; ++tried) {
+    try {
+      return fill(messages, conversation, switches, style);
+    } catch (const text::TemplateTooCostly& error) {
+      throw RequestError("messages",
+                         std::string("messages: the chat template was stopped, as ") + error.what());
+    } catch (const std::runtime_error& error) {
+      if (tried == 0) complaint = text::to_valid_utf8(without_marks(error.what()).substr(0, 500));
+      if (tried == std::size(remedies))
+        throw RequestError("messages", "the chat template refuses this request: " + complaint);
+    }
+    style.fills_gaps = true;
+    messages = remedies[tried](std::move(messages));
+  }
+}
+
+std::string TemplateRenderer::render(const Conversation& conversation, const json::object& switches) const {
+  Messages messages = fold_unsupported(conversation.messages, habits_);
+  if (messages.empty()) messages.emplace_back();
+  if (conversation.continue_final_message) {
+    messages.back().content += kContinueHere;
+    const std::string text = fill_until_accepted(std::move(messages), conversation, switches);
+    const size_t end = text.rfind(trim(kContinueHere));
+    if (end == std::string::npos) {
+      throw RequestError("continue_final_message",
+                         "continue_final_message: the chat template leaves the last message out");
+    }
+    const std::string_view before = std::string_view(text).substr(0, end);
+    return std::string(text.compare(end, kContinueHere.size(), kContinueHere) == 0 ? before
+                                                                                   : trim_end(before));
+  }
+
+  const bool ends_in_result = messages.back().role == Role::kTool;
+  std::string text = fill_until_accepted(std::move(messages), conversation, switches);
+  // Gemma 4's template closes the turn after text that came with a call, and then opens no other.
+  constexpr std::string_view kTurnEnd = "<turn|>\n";
+  const size_t closed = text.rfind(kTurnEnd);
+  if (dialect_.name == "gemma4" && ends_in_result && conversation.add_generation_prompt &&
+      closed != std::string::npos) {
+    const std::string_view after = std::string_view(text).substr(closed + kTurnEnd.size());
+    if (after.empty() || after == "<|channel>thought\n") {
+      const std::string fresh = fill_until_accepted({Message()}, {}, switches);
+      text.replace(closed, std::string::npos, fresh.substr(std::min(fresh.rfind(kTurnEnd), fresh.size())));
+    }
+  }
+  return text;
+}
+
+}  // namespace
+
+std::unique_ptr<Renderer> make_template_renderer(std::string_view source, const Assets& assets,
+                                                 const Dialect& dialect, const Escaper& escaper,
+                                                 bool content_as_parts) {
+  return std::make_unique<TemplateRenderer>(source, assets, dialect, escaper, content_as_parts);
+}
+
+}  // namespace sluice::chat

@@ -1,0 +1,13 @@
+// Tools as gpt-oss was trained to read them: TypeScript types. The odd spacing is part of the format.
+#pragma once
+
+#include <string>
+
+#include "chat/schema.h"
+
+namespace sluice::chat {
+
+// `tools` are objects with "name", "description" and perhaps "parameters".
+std::string typescript_namespace(const json::array& tools);
+
+}  // namespace sluice::chat

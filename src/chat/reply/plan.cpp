@@ -1,0 +1,97 @@
+#include "chat/reply/plan.h"
+
+#include <set>
+
+#include "chat/dialects/harmony.h"
+#include "chat/grammar/lark.h"
+#include "conversation/error.h"
+
+namespace sluice::chat {
+namespace {
+
+using Mode = ToolChoice::Mode;
+
+std::vector<const Tool*> callable_tools(const Conversation& conversation) {
+  const ToolChoice& choice = conversation.tool_choice;
+  std::vector<const Tool*> tools;
+  std::set<std::string_view> names;
+  for (const Tool& tool : conversation.tools) {
+    const bool chosen = choice.mode == Mode::kNamed ? tool.name == choice.name : choice.mode != Mode::kNone;
+    if (chosen && names.insert(tool.name).second) tools.push_back(&tool);
+  }
+  if (tools.empty() && choice.mode == Mode::kNamed) {
+    throw RequestError("tool_choice",
+                       "tool_choice names " + literal(choice.name) + ", which is not among the tools");
+  }
+  if (tools.empty() && choice.mode == Mode::kRequired) {
+    throw RequestError("tool_choice", "tool_choice requires a call, but there are no tools");
+  }
+  return tools;
+}
+
+// Every header is held to one of these, or to a call: so the model cannot address a tool that is not there.
+void add_harmony_headers(const GrammarLibrary& library, bool must_call, ReplyGrammars& grammars) {
+  using namespace harmony;
+  const auto header = [&](const std::string& channels) {
+    return library.pattern(escape_regex(kAssistant) + escape_regex(kChannel) + channels +
+                           escape_regex(kMessage));
+  };
+  const std::string final = "final( ?" + escape_regex(kConstrain) + "json)?";
+  grammars.reasoning_opener = header("analysis");
+  grammars.needs_lead_in = true;
+  if (grammars.format) {
+    grammars.lead_in = header(final);
+  } else if (!must_call) {
+    grammars.text_opener = header(grammars.calls ? "(commentary|" + final + ")" : final);
+  }
+}
+
+void add_openers(const GrammarLibrary& library, const ReasoningMarkers& reasoning, ReplyGrammars& grammars) {
+  if (reasoning.open.empty()) return;
+  grammars.reasoning_opener = library.pattern("\\n?" + escape_regex(reasoning.open[0]));
+  if (grammars.format && !reasoning.after_close.empty())
+    grammars.lead_in = library.pattern(escape_regex(reasoning.after_close));
+}
+
+}  // namespace
+
+ReplyPlan plan_chat_reply(const Language& language, const GrammarLibrary& library, const Options& flags,
+                          const Conversation& conversation, const Prompt& prompt,
+                          const ReplyOptions& options) {
+  const Dialect& dialect = language.dialect;
+  const Mode mode = conversation.tool_choice.mode;
+  const std::vector<const Tool*> tools = callable_tools(conversation);
+  const bool must_call = mode == Mode::kRequired || mode == Mode::kNamed;
+  const bool has_format = options.format.kind != OutputFormat::Kind::kText && !must_call;
+  const std::optional<int> budget = conversation.thinking.token_budget;
+
+  ReplyPlan plan;
+  plan.prefill = prompt.prefill;
+  if (!options.ignore_eos) plan.end_markers = language.markers.spelled_stops;
+  plan.bans_calls = mode == Mode::kNone && !conversation.tools.empty();
+  plan.parallel_calls = conversation.tool_choice.parallel && mode != Mode::kNamed;
+  plan.holds_answer =
+      must_call || has_format || (dialect.is_harmony() && flags.constrain_tool_calls && !options.ignore_eos);
+  plan.calls_end_turn = must_call || has_format || dialect.one_call;
+  plan.may_open_reasoning = prompt.may_open_reasoning && (!dialect.is_harmony() || budget != 0);
+  plan.reasoning_budget = budget >= 0 ? budget : std::nullopt;
+  plan.close_runaway_reasoning = flags.close_runaway_reasoning && !options.ignore_eos;
+  plan.drops_first_space = language.tokenizer.drops_first_space() && prompt.prefill.empty();
+
+  const bool speaks_of_calls = dialect.name != "none" || !tools.empty();
+  if (speaks_of_calls || !dialect.reasoning.open.empty()) {
+    plan.parser = std::make_unique<Parser>(dialect, ParserSetup{conversation.tools, plan.bans_calls,
+                                                                prompt.starts_in_reasoning, prompt.prefill});
+  }
+  if (!tools.empty() && (plan.holds_answer || flags.constrain_tool_calls))
+    plan.grammars.calls = library.calls(tools, plan.calls_end_turn);
+  if (has_format) plan.grammars.format = library.format(options.format);
+  if (plan.holds_answer && dialect.is_harmony()) {
+    add_harmony_headers(library, must_call, plan.grammars);
+  } else if (plan.holds_answer) {
+    add_openers(library, dialect.reasoning, plan.grammars);
+  }
+  return plan;
+}
+
+}  // namespace sluice::chat

@@ -1,0 +1,34 @@
+// Decides when the server ends a reasoning block for the model.
+#pragma once
+
+#include <optional>
+
+#include "chat/reply/repetition.h"
+#include "conversation/event.h"
+
+namespace sluice::chat {
+
+class ReasoningLimit {
+ public:
+  // With `close_runaway`, also a block that loops or would leave too little of `max_tokens` for an answer.
+  ReasoningLimit(std::optional<int> budget, bool close_runaway, int max_tokens)
+      : budget_(budget), close_runaway_(close_runaway), max_tokens_(max_tokens) {}
+
+  void count(text::Token reasoning_token);
+  int tokens() const { return tokens_; }
+
+  // `generated` counts the whole reply. Once there is a reason, it stays.
+  ReasoningCut reason_to_close(int generated);
+  ReasoningCut cut() const { return cut_; }
+
+ private:
+  std::optional<int> budget_;
+  bool close_runaway_;
+  int max_tokens_;
+  int tokens_ = 0;
+  LoopDetector loops_;
+  bool looping_ = false;
+  ReasoningCut cut_ = ReasoningCut::kNone;
+};
+
+}  // namespace sluice::chat

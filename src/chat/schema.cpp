@@ -1,0 +1,147 @@
+#include "chat/schema.h"
+
+#include <boost/json/parse.hpp>
+
+namespace sluice::chat {
+namespace {
+
+// Where both say something else, `from` wins: that may allow too much, but never refuses a schema.
+void merge(json::object& into, const json::value& from) {
+  if (!from.is_object()) return;
+  for (const auto& [key, value] : from.get_object()) {
+    if (key == "$defs" || key == "definitions" || key == "description") continue;
+    json::value& slot = into[key];
+    if (key == "properties" && slot.is_object() && value.is_object()) {
+      for (const auto& [name, property] : value.get_object()) slot.get_object()[name] = property;
+    } else if ((key == "required" || key == "allOf") && slot.is_array() && value.is_array()) {
+      slot.get_array().insert(slot.get_array().end(), value.get_array().begin(), value.get_array().end());
+    } else {
+      slot = value;
+    }
+  }
+}
+
+json::value take(json::object& schema, std::string_view key) {
+  const auto found = schema.find(key);
+  if (found == schema.end()) return nullptr;
+  json::value value = std::move(found->value());
+  schema.erase(found);
+  return value;
+}
+
+class Expander {
+ public:
+  explicit Expander(const json::value& root) : root_(root) {}
+
+  void expand(json::object schema, const json::value& part, int depth) {
+    if (part.is_bool() && !part.get_bool()) return;
+    // References may form a cycle, and choices multiply.
+    if (depth > 32 || --steps_left_ < 0) {
+      gave_up = true;
+      return;
+    }
+    merge(schema, part);
+    if (const json::value reference = take(schema, "$ref"); reference.is_string()) {
+      const std::string_view pointer = reference.get_string();
+      json::error_code error;
+      const json::value* target =
+          pointer.starts_with('#') ? root_.find_pointer(pointer.substr(1), error) : nullptr;
+      return expand(std::move(schema), target != nullptr ? *target : json::value(), depth + 1);
+    }
+    if (json::value all = take(schema, "allOf"); all.is_array() && !all.get_array().empty()) {
+      const json::value last = std::move(all.get_array().back());
+      all.get_array().pop_back();
+      schema["allOf"] = std::move(all);
+      return expand(std::move(schema), last, depth + 1);
+    }
+    for (const std::string_view key : {"anyOf", "oneOf"}) {
+      if (const json::value choices = take(schema, key); choices.is_array()) {
+        for (const json::value& choice : choices.get_array()) {
+          if (!gave_up) expand(schema, choice, depth + 1);
+        }
+        return;
+      }
+    }
+    split_by_type(std::move(schema));
+  }
+
+  std::vector<json::value> found;
+  bool gave_up = false;
+
+ private:
+  void split_by_type(json::object schema) {
+    json::value constants = schema.contains("const") ? json::array{schema["const"]} : take(schema, "enum");
+    if (constants.is_array()) {
+      for (const json::value& constant : constants.get_array()) {
+        found.emplace_back(json::object{{"type", type_name(constant)}, {"const", constant}});
+      }
+      return;
+    }
+    json::value types = take(schema, "type");
+    if (types.is_null() && schema.contains("properties")) types = "object";
+    if (types.is_null() && schema.contains("items")) types = "array";
+    if (!types.is_array()) types = json::array{types};
+    for (const json::value& type : types.get_array()) {
+      found.emplace_back(schema);
+      for (const std::string_view known :
+           {"string", "integer", "number", "boolean", "null", "array", "object"}) {
+        if (type.is_string() && type.get_string() == known) found.back().get_object()["type"] = known;
+      }
+    }
+  }
+
+  const json::value& root_;
+  int steps_left_ = 1000;
+};
+
+}  // namespace
+
+std::optional<json::value> parse_json(std::string_view text) {
+  json::error_code error;
+  json::parse_options options;
+  options.max_depth = 100;
+  json::value value = json::parse(text, error, {}, options);
+  if (error) return std::nullopt;
+  return value;
+}
+
+const json::value* member(const json::value& value, std::string_view key) {
+  return value.is_object() ? value.get_object().if_contains(key) : nullptr;
+}
+
+const json::object* object_member(const json::value& value, std::string_view key) {
+  const json::value* found = member(value, key);
+  return found != nullptr ? found->if_object() : nullptr;
+}
+
+const json::array* array_member(const json::value& value, std::string_view key) {
+  const json::value* found = member(value, key);
+  return found != nullptr ? found->if_array() : nullptr;
+}
+
+std::string_view string_member(const json::value& value, std::string_view key) {
+  const json::value* found = member(value, key);
+  return found != nullptr && found->is_string() ? std::string_view(found->get_string()) : std::string_view();
+}
+
+std::optional<int64_t> count_member(const json::value& value, std::string_view key) {
+  const json::value* found = member(value, key);
+  if (found == nullptr || !found->is_int64() || found->get_int64() < 0) return std::nullopt;
+  return found->get_int64();
+}
+
+std::vector<json::value> alternatives(const json::value& schema, const json::value& root) {
+  Expander expander(root);
+  expander.expand({}, schema, 0);
+  if (expander.gave_up) expander.found.assign(1, json::object());
+  return std::move(expander.found);
+}
+
+std::string_view type_name(const json::value& value) {
+  if (value.is_string()) return "string";
+  if (value.is_number()) return value.is_double() ? "number" : "integer";
+  if (value.is_structured()) return value.is_array() ? "array" : "object";
+  return value.is_bool() ? "boolean" : "null";
+}
+
+}  // namespace sluice::chat
