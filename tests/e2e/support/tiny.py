@@ -8,6 +8,8 @@ import tokenizers
 import torch
 import transformers
 
+transformers.logging.disable_progress_bar()
+
 PASSAGE = Path(__file__).with_name("passage.txt").read_text()
 VOCABULARY_SIZE = 512
 WINDOW = 20
@@ -167,9 +169,8 @@ VARIANTS = {
 }
 
 
-def randomize(model, seed=0):
+def randomize(model):
     """A fresh model's norms, biases and sinks are constants, which would hide a loader that drops them."""
-    torch.manual_seed(seed)
     for name, tensor in model.state_dict().items():
         if not tensor.is_floating_point():
             continue
@@ -194,8 +195,9 @@ def make_model(variant, dtype=torch.bfloat16, seed=0, **settings):
         settings = {"text_config": settings, "tie_word_embeddings": tied, **chosen.towers}
     config = transformers.AutoConfig.for_model(chosen.type, **copy.deepcopy(settings))
     maker = transformers.AutoModelForImageTextToText if chosen.towers else transformers.AutoModelForCausalLM
+    torch.manual_seed(seed)
     model = maker.from_config(config, dtype=torch.float32, attn_implementation="eager").eval()
-    randomize(model, seed)
+    randomize(model)
     for tensor in model.state_dict().values():
         tensor.copy_(tensor.to(dtype))
     return model
@@ -225,8 +227,10 @@ def write_tokenizer(folder, spelling):
 def write_checkpoint(folder, variant, dtype=torch.bfloat16, seed=0, shard_size="5GB", **settings):
     """Writes a folder that can be served, and returns the same model in f32."""
     model = make_model(variant, dtype, seed, **settings)
-    # Casting the model itself would round its rope frequencies too.
-    stored = copy.deepcopy(model).to(dtype)
-    stored.save_pretrained(folder, max_shard_size=shard_size)
+    buffers = dict(model.named_buffers())
+    model.to(dtype).save_pretrained(folder, max_shard_size=shard_size)
+    model.float()
+    for name, buffer in model.named_buffers():
+        buffer.copy_(buffers[name])  # the cast rounded the rope frequencies
     write_tokenizer(folder, VARIANTS[variant].spelling)
     return model

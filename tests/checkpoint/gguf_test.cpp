@@ -1,0 +1,183 @@
+#include "checkpoint/gguf.h"
+
+#include <gmock/gmock.h>
+
+#include "checkpoint/gguf_source.h"
+#include "checkpoint/gguf_tokenizer.h"
+#include "support/gguf_writer.h"
+#include "support/mock_server.h"
+#include "support/temporary_folder.h"
+
+namespace sluice::checkpoint {
+namespace {
+
+namespace fs = std::filesystem;
+using testing::AllOf;
+using testing::ElementsAre;
+using testing::HasSubstr;
+using testing::Not;
+using testing::ThrowsMessage;
+
+class Gguf : public testing::Test {
+ protected:
+  fs::path write(const std::string& bytes, const std::string& name = "model.gguf") {
+    return write_file(folder.path() / name, bytes);
+  }
+
+  void expect_refusal(const std::string& bytes, const std::string& cause) {
+    EXPECT_THAT([&] { GgufFile(write(bytes)).name(); }, ThrowsMessage<std::runtime_error>(HasSubstr(cause)));
+  }
+
+  static GgufWriter sample() {
+    GgufWriter writer;
+    writer.number("count", 7).text("name", "tiny").numbers("list", {1, -2}).texts("words", {"a", ""});
+    return writer.tensor("weights", {2, 32}, GgufWriter::kQ8, std::string(68, 'q'));
+  }
+
+  static GgufWriter vocabulary(const std::string& splitter) {
+    GgufWriter writer;
+    writer.text("tokenizer.ggml.model", "gpt2").text("tokenizer.ggml.pre", splitter);
+    writer.texts("tokenizer.ggml.tokens", {"a", "b", "ab", "</s>", "<|im_end|>", "<think>", "[PAD6]"});
+    writer.numbers("tokenizer.ggml.token_type", {1, 1, 1, 3, 3, 4, 5})
+        .texts("tokenizer.ggml.merges", {"a b"});
+    return writer.number("tokenizer.ggml.eos_token_id", 3).number("tokenizer.ggml.bos_token_id", 99);
+  }
+
+  TemporaryFolder folder;
+};
+
+TEST_F(Gguf, ReadsValuesAndTensors) {
+  const GgufFile file(write(sample().bytes()));
+  EXPECT_EQ(file.number("count", 0), 7);
+  EXPECT_EQ(file.number("absent", 3), 3);
+  EXPECT_EQ(file.text("name", ""), "tiny");
+  EXPECT_THAT(file.at("list").numbers(), ElementsAre(1, -2));
+  EXPECT_THAT(file.at("words").texts(), ElementsAre("a", ""));
+  EXPECT_THAT([&] { file.at("name").number(); },
+              ThrowsMessage<std::runtime_error>(HasSubstr("name must be a number")));
+  const GgufTensor& tensor = file.tensors().at("weights");
+  EXPECT_EQ(tensor.type.name, "Q8_0");
+  EXPECT_THAT(tensor.shape, ElementsAre(2, 32));
+  EXPECT_EQ(std::string(reinterpret_cast<const char*>(tensor.data), 68), std::string(68, 'q'));
+}
+
+TEST_F(Gguf, RefusesEveryTruncation) {
+  const std::string whole = sample().bytes();
+  for (size_t size = 4; size < whole.size(); ++size) expect_refusal(whole.substr(0, size), "is truncated");
+}
+
+TEST_F(Gguf, NamesWhatIsWrong) {
+  expect_refusal("", "is not a GGUF file");
+  expect_refusal("version https://git-lfs.github.com/spec/v1", "git lfs pull");
+  expect_refusal("GGUF" + raw_bytes<uint32_t>(1), "GGUF version 1");
+  expect_refusal("GGUF" + raw_bytes<uint32_t>(3U << 24), "big-endian");
+  expect_refusal("GGUF" + raw_bytes<uint32_t>(3) + raw_bytes<uint64_t>(1ULL << 40),
+                 "claims 1099511627776 tensors");
+  expect_refusal(sample().number("count", 1).bytes(), "repeats count");
+  expect_refusal(sample().number("general.alignment", 0).bytes(), "power of two");
+  expect_refusal(sample().number("two\nlines", 0).bytes(), "is not text");
+  expect_refusal(sample().tensor("weights", {1}, GgufWriter::kF32, "1234").bytes(), "repeats tensor weights");
+  expect_refusal(sample().tensor("t", {33}, GgufWriter::kQ8, "").bytes(), "not whole Q8_0 blocks");
+  expect_refusal(sample().tensor("t", {1 << 30, 1 << 30, 1 << 4}, GgufWriter::kF32, "").bytes(),
+                 "a dimension of");
+  expect_refusal(sample().tensor("t", {32}, 200, "").bytes(), "unknown type 200");
+  expect_refusal(sample().number("split.count", 2).bytes(), "one part of a split model");
+}
+
+TEST_F(Gguf, JoinsTheParts) {
+  const fs::path first = write(sample().number("split.count", 2).bytes(), "m-00001-of-00002.gguf");
+  EXPECT_THAT([&] { GgufFile(first).name(); },
+              ThrowsMessage<std::runtime_error>(HasSubstr("m-00002-of-00002.gguf is missing")));
+  const fs::path second =
+      write(GgufWriter().tensor("more", {1}, GgufWriter::kF32, "1234").bytes(), "m-00002-of-00002.gguf");
+  const GgufFile file(second);
+  EXPECT_EQ(file.number("count", 0), 7);
+  EXPECT_EQ(file.tensors().size(), 2);
+  const std::string fingerprint = gguf_fingerprint(first);
+  write(GgufWriter().bytes(), "m-00002-of-00002.gguf");
+  EXPECT_NE(gguf_fingerprint(first), fingerprint);
+}
+
+TEST_F(Gguf, GivesTheTextSettings) {
+  GgufWriter writer = vocabulary("qwen2");
+  writer.text("tokenizer.chat_template", "plain").text("tokenizer.chat_template.tool_use", "tools");
+  const GgufText text = read_gguf_text(write(writer.number("general.sampling.top_k", 20).bytes()));
+  EXPECT_EQ(text.chat_template, "plain");
+  EXPECT_EQ(text.tool_template, "tools");
+  EXPECT_THAT(text.special_tokens, ElementsAre(testing::Pair("eos_token", "</s>")));
+  EXPECT_THAT(text.stop_tokens, ElementsAre(3, 4));
+  EXPECT_EQ(text.generation_config, R"({"top_k":20})");
+  EXPECT_THAT(text.tokenizer_json,
+              AllOf(HasSubstr(R"("content":"</s>","special":true)"),
+                    HasSubstr(R"("content":"<think>","special":false)"), Not(HasSubstr("PAD"))));
+}
+
+TEST_F(Gguf, RefusesAnUnknownWayOfSplittingWords) {
+  EXPECT_THAT(
+      [&] { read_gguf_text(write(vocabulary("novel").bytes())); },
+      ThrowsMessage<std::runtime_error>(AllOf(HasSubstr(R"(pre is "novel")"), HasSubstr("--tokenizer"))));
+}
+
+TEST(ChooseGguf, FindsTheQuantizationThatIsMeant) {
+  const std::vector<std::string> listed = {"README.md",
+                                           "mmproj-F16.gguf",
+                                           "m-BF16.gguf",
+                                           "m.f16.GGUF",
+                                           "m-Q4_K_M.gguf",
+                                           "m-UD-Q4_K_M.gguf",
+                                           "m-UD-Q4_K_XL.gguf",
+                                           "m-IQ4_NL.gguf",
+                                           "Q8_0/m-Q8_0-00002-of-00002.gguf",
+                                           "Q8_0/m-Q8_0-00001-of-00002.gguf"};
+  const auto choose = [&](const std::string& quantization) {
+    return choose_gguf(listed, quantization, "org/m");
+  };
+  EXPECT_THAT(choose("F16"), ElementsAre("m.f16.GGUF"));
+  EXPECT_THAT(choose("q4_k_m"), ElementsAre("m-Q4_K_M.gguf"));
+  EXPECT_THAT(choose(""), ElementsAre("m-Q4_K_M.gguf"));
+  EXPECT_THAT(choose("UD-Q4_K_M"), ElementsAre("m-UD-Q4_K_M.gguf"));
+  EXPECT_THAT(choose("Q4_K_XL"), ElementsAre("m-UD-Q4_K_XL.gguf"));
+  EXPECT_THAT(choose("Q8_0"),
+              ElementsAre("Q8_0/m-Q8_0-00001-of-00002.gguf", "Q8_0/m-Q8_0-00002-of-00002.gguf"));
+  for (const std::string absent : {"Q4_K", "Q4_NL"}) {
+    EXPECT_THAT([&] { choose(absent); },
+                ThrowsMessage<ModelUnavailable>(AllOf(HasSubstr("no " + absent), HasSubstr("m-BF16.gguf"))));
+  }
+  EXPECT_THAT(choose_gguf({"only.gguf", "mmproj.gguf"}, "", "org/m"), ElementsAre("only.gguf"));
+}
+
+TEST_F(Gguf, TellsGgufFromOtherModels) {
+  for (const char* model : {"org/m:Q8_0", "org/m-GGUF", "org/m/file.gguf", "absent.GGUF"})
+    EXPECT_TRUE(is_gguf(model));
+  EXPECT_FALSE(is_gguf("org/m"));
+  EXPECT_FALSE(is_gguf(folder.path()));
+  write("");
+  EXPECT_TRUE(is_gguf(folder.path()));
+  write("{}", "config.json");
+  EXPECT_FALSE(is_gguf(folder.path()));
+}
+
+TEST_F(Gguf, DownloadsOnlyTheChosenPartsAndFindsThemOffline) {
+  const std::string commit(40, 'c');
+  const MockServer hub([&](const MockRequest& request) {
+    if (request.path.starts_with("/api/")) {
+      return http_answer(200, R"({"sha":")" + commit + R"(","siblings":[{"rfilename":"m-Q4_K_M.gguf"},
+          {"rfilename":"Q8/m-Q8_0-00001-of-00002.gguf"},{"rfilename":"Q8/m-Q8_0-00002-of-00002.gguf"}]})");
+    }
+    const std::string bytes =
+        request.path.ends_with("00002-of-00002.gguf") ? GgufWriter().bytes() : sample().bytes();
+    return http_answer(200, bytes, "ETag: \"" + std::to_string(bytes.size()) + "\"\r\n");
+  });
+  HubOptions options{.endpoint = hub.url(), .cache = folder.path()};
+  const fs::path file = locate_gguf("org/m:q8_0", options);
+  EXPECT_EQ(GgufFile(file).number("count", 0), 7);
+  for (const MockRequest& request : hub.requests()) EXPECT_THAT(request.path, Not(HasSubstr("Q4_K_M")));
+  EXPECT_EQ(locate_gguf("org/m/m-Q4_K_M.gguf", options).filename(), "m-Q4_K_M.gguf");
+  options.offline = true;
+  EXPECT_EQ(locate_gguf("org/m:Q8_0", options), file);
+  EXPECT_THAT([&] { locate_gguf("./absent.gguf", options); },
+              ThrowsMessage<ModelUnavailable>(HasSubstr("no file ./absent.gguf")));
+}
+
+}  // namespace
+}  // namespace sluice::checkpoint

@@ -1,0 +1,1 @@
+sluice_suite(models sluice_models sluice_checkpoint)

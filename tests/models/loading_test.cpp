@@ -1,0 +1,269 @@
+// What loading says about checkpoints that are unusual or wrong. tests/e2e compares sound ones with
+// transformers.
+#include <gmock/gmock.h>
+
+#include <map>
+#include <random>
+
+#include "checkpoint/gguf_tokenizer.h"
+#include "models/model.h"
+#include "support/gguf_writer.h"
+#include "support/temporary_folder.h"
+
+namespace sluice::models {
+namespace {
+
+using testing::AllOf;
+using testing::HasSubstr;
+using testing::Not;
+using testing::ThrowsMessage;
+
+struct Stored {
+  std::vector<int64_t> shape;
+  std::string dtype = "F32";
+  std::string bytes;  // zeros when empty
+};
+
+template <typename Number>
+std::string raw_list(const std::vector<Number>& values) {
+  return {reinterpret_cast<const char*>(values.data()), values.size() * sizeof(Number)};
+}
+
+std::vector<float> row_of(const Matrix& matrix, int row) {
+  EncodedRow encoded;
+  encoded.resize(matrix.encoding(), matrix.columns());
+  matrix.read_row(row, encoded);
+  std::vector<float> weights(matrix.columns());
+  decode_row(matrix.encoding(), encoded, weights);
+  return weights;
+}
+
+template <typename Kind>
+const Kind& first_op(const Model& model) {
+  for (const Node& node : model.graph.nodes()) {
+    if (const auto* op = std::get_if<Kind>(&node.op)) return *op;
+  }
+  throw std::logic_error("no such op");
+}
+
+// A Llama of one layer, 32 wide.
+class Loading : public testing::Test {
+ protected:
+  Loading() {
+    for (const char* name :
+         {"self_attn.q", "self_attn.k", "self_attn.v", "self_attn.o", "mlp.gate", "mlp.up", "mlp.down"}) {
+      tensors["model.layers.0." + std::string(name) + "_proj.weight"] = {{32, 32}};
+    }
+    for (const char* name : {"layers.0.input_layernorm", "layers.0.post_attention_layernorm", "norm"}) {
+      tensors["model." + std::string(name) + ".weight"] = {{32}};
+    }
+    tensors["model.embed_tokens.weight"] = tensors["lm_head.weight"] = {{8, 32}};
+  }
+
+  // Of a key that comes twice, the later counts.
+  static std::string config(const std::string& more = "") {
+    return R"({"model_type": "llama", "hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1,
+               "num_attention_heads": 2, "vocab_size": 8)" +
+           (more.empty() ? "" : ", " + more) + "}";
+  }
+
+  Model load_with(const std::string& config_text, const LoadOptions& options = {}) {
+    std::string header;
+    std::string data;
+    for (const auto& [name, tensor] : tensors) {
+      const size_t start = data.size();
+      data += tensor.bytes.empty() ? std::string(4 * Tensor{.shape = tensor.shape}.elements(), '\0')
+                                   : tensor.bytes;
+      header += (header.empty() ? "{\"" : ",\"") + name + R"(":{"dtype":")" + tensor.dtype;
+      header += R"(","shape":)" + shape_text(tensor.shape) + R"(,"data_offsets":)";
+      header += shape_text({static_cast<int64_t>(start), static_cast<int64_t>(data.size())}) + "}";
+    }
+    header += "}";
+    write_file(folder.path() / "model.safetensors", raw_bytes<uint64_t>(header.size()) + header + data);
+    write_file(folder.path() / "config.json", config_text);
+    return load(folder.path(), options);
+  }
+
+  void expect_refusal(const std::string& config_text, const std::string& cause) {
+    EXPECT_THAT(
+        [&] { load_with(config_text); },
+        ThrowsMessage<std::runtime_error>(AllOf(HasSubstr(cause), HasSubstr("; "), Not(HasSubstr("\n")))));
+  }
+
+  const std::string query = "model.layers.0.self_attn.q_proj";
+  std::map<std::string, Stored> tensors;
+  TemporaryFolder folder;
+};
+
+TEST_F(Loading, ReadsConfigsAsPeopleSaveThem) {
+  for (const std::string& text :
+       {"\xEF\xBB\xBF\r\n" + config() + "\r\n\r\n", config(R"("model_type": "LLaMA")"),
+        config(R"("hidden_size": 32.0, "head_dim": null, "rope_scaling": null,)"),
+        config("// mine\n\"tie_word_embeddings\": 0")}) {
+    const Model model = load_with(text);
+    EXPECT_EQ(model.type, "llama");
+    EXPECT_EQ(model.max_context, 2048);
+    EXPECT_EQ(model.graph.nodes().back().width, 8);
+  }
+}
+
+TEST_F(Loading, NamesTheSettingThatIsWrong) {
+  const std::map<std::string, std::string> causes = {
+      {R"("model_type": "bert")", R"(model_type is "bert", but must be one of llama, mistral)"},
+      {R"("model_type": null)", "model_type is missing"},
+      {R"("architectures": ["LlamaForSequenceClassification"])", "LlamaForSequenceClassification"},
+      {R"("hidden_size": "32")", R"(hidden_size is "32", but must be a whole number)"},
+      {R"("hidden_size": -1)", "hidden_size is -1"},
+      {R"("num_hidden_layers": 1e12)", "num_hidden_layers is 1e+12"},
+      {R"("num_attention_heads": 0)", "num_attention_heads is 0"},
+      {R"("num_attention_heads": 64)", "num_attention_heads is 64"},
+      {R"("num_key_value_heads": 3)", "a divisor of the 2 attention heads"},
+      {R"("head_dim": 15)", "head_dim is 15, but must be even"},
+      {R"("rms_norm_eps": -1e-5)", "rms_norm_eps is -1e-05"},
+      {R"("hidden_act": "mish")", R"(hidden_act is "mish")"},
+      {R"("tie_word_embeddings": "no")", "true or false"},
+      {R"("rope_theta": 1)", "rope_theta is 1, but must be above 1"},
+      {R"("rope_scaling": {"type": "novel"})", R"(rope_scaling.type is "novel")"},
+      {R"("rope_scaling": {"rope_type": "linear"})", "rope_scaling.factor is missing"},
+      {R"("rope_scaling": {"rope_type": "longrope", "short_factor": [1]})", "a list of 8 positive numbers"},
+      {R"("model_type": "mistral", "layer_types": ["mamba"])", R"(layer_types is ["mamba"])"},
+      {R"("text_config": {"model_type": "llama"})", "text_config.num_hidden_layers is missing"},
+      {R"("quantization_config": {"quant_method": "bitsandbytes"})", R"(quant_method is "bitsandbytes")"},
+      {R"("quantization_config": {"quant_method": "gptq", "bits": 3})", "bits is 3, but must be 4 or 8"},
+      {R"("quantization_config": {"quant_method": "awq", "version": "gemv"})", R"(version is "gemv")"},
+      {R"("quantization_config": {"quant_method": "compressed-tensors", "transform_config": {"a": 1}})",
+       "transform_config"},
+      {"\n\n oops", "on line 4"},
+  };
+  for (const auto& [setting, cause] : causes) expect_refusal(config(setting), cause);
+  expect_refusal("", "is not valid JSON");
+  expect_refusal("[]", "must be a JSON object");
+}
+
+TEST_F(Loading, NamesTheTensorThatIsWrong) {
+  expect_refusal(
+      config(R"("vocab_size": 9)"),
+      "model.embed_tokens.weight has the shape [8, 32], but the model's settings call for [9, 32]");
+  expect_refusal(config(R"("num_hidden_layers": 2)"), "no tensor model.layers.1.input_layernorm.weight");
+  expect_refusal(config(R"("model_type": "qwen2")"), "no tensor " + query + ".bias");
+  tensors[query + ".weight"] = {{32, 32}, "F8_E4M3", std::string(1024, '\0')};
+  expect_refusal(config(), "no tensor " + query + ".weight_scale");
+  tensors[query + ".weight_scale"] = {{5, 1}};
+  expect_refusal(config(), "one scale for each block of [32, 32]");
+  tensors[query + ".weight"] = {{32, 32}, "F8_E5M2", std::string(1024, '\0')};
+  expect_refusal(config(), "is F8_E5M2");
+}
+
+TEST_F(Loading, TiedEmbeddingsAreOneMatrixWithOrWithoutAHead) {
+  for (int pass = 0; pass < 2; ++pass) {
+    const Model model = load_with(config(R"("tie_word_embeddings": true)"));
+    EXPECT_EQ(std::get<op::Linear>(model.graph.nodes().back().op).projection.weight,
+              first_op<op::Embed>(model).table);
+    tensors.erase("lm_head.weight");
+  }
+  expect_refusal(config(), "no tensor lm_head.weight");
+}
+
+TEST_F(Loading, ScalingsStretchTheContext) {
+  const auto context = [&](const std::string& type, int asked) {
+    return load_with(config(R"("rope_scaling": {"factor": 4, "rope_type": ")" + type + "\"}"),
+                     {.context = asked})
+        .max_context;
+  };
+  EXPECT_EQ(context("yarn", 0), 8192);
+  EXPECT_EQ(context("linear", 0), 8192);
+  EXPECT_EQ(context("dynamic", 0), 2048);
+  EXPECT_EQ(context("dynamic", 3000), 3000);
+  EXPECT_EQ(context("dynamic", 9000), 8192);
+}
+
+TEST_F(Loading, AnOverriddenThetaWinsWhereverTheConfigKeepsIt) {
+  const Model model = load_with(config(R"("rope_parameters": {"rope_theta": 10})"),
+                                {.config_overrides = R"({"rope_theta": 256})"});
+  EXPECT_FLOAT_EQ(first_op<op::Angles>(model).frequencies[1], 0.5);
+}
+
+TEST_F(Loading, FindsQuantizationSettingsInTheirOwnFile) {
+  write_file(folder.path() / "hf_quant_config.json", R"({"quantization": {"quant_algo": "NVFP4"}})");
+  EXPECT_EQ(load_with(config()).quantization, "modelopt");
+}
+
+// Older versions of compressed-tensors wrote this; the one that makes the other fixtures cannot.
+TEST_F(Loading, GathersTheGroupsOfWeightsInActivationOrder) {
+  std::vector<int32_t> groups(32);
+  for (int i = 0; i < 32; ++i) groups[i] = i % 2;
+  tensors.erase(query + ".weight");
+  tensors[query + ".weight_packed"] = {{32, 4}, "I32", std::string(512, '\xB9')};  // 1 and 3 in turn
+  tensors[query + ".weight_scale"] = {{1, 2}, "F32", raw_list<float>({10, 100})};
+  tensors[query + ".weight_g_idx"] = {{32}, "I32", raw_list(groups)};
+  const Model model = load_with(config());
+  const std::vector<int>& order = first_op<op::Columns>(model).indices;
+  const std::vector<float> weights = row_of(*first_op<op::Linear>(model).projection.weight, 5);
+  for (int i = 0; i < 32; ++i) EXPECT_EQ(weights[i], order[i] % 2 == 0 ? 10 : 300);
+
+  groups[0] = 1;
+  tensors[query + ".weight_g_idx"].bytes = raw_list(groups);
+  expect_refusal(config(), "does not put 16 columns in each group");
+}
+
+GgufWriter tiny_gguf(const std::string& architecture) {
+  GgufWriter writer;
+  writer.text("general.architecture", architecture);
+  for (const auto& [key, value] : std::map<std::string, int>{{"block_count", 1},
+                                                             {"context_length", 99},
+                                                             {"embedding_length", 32},
+                                                             {"feed_forward_length", 32},
+                                                             {"attention.head_count", 2}}) {
+    writer.number("llama." + key, value);
+  }
+  writer.text("tokenizer.ggml.model", "llama").texts("tokenizer.ggml.tokens", {"<s>", "a", "b", "ab"});
+  writer.numbers("tokenizer.ggml.token_type", {3, 1, 1, 1}).number("tokenizer.ggml.bos_token_id", 0);
+  for (const char* name : {"attn_q", "attn_k", "attn_v", "attn_output", "ffn_gate", "ffn_up", "ffn_down"}) {
+    writer.tensor("blk.0." + std::string(name) + ".weight", {32, 32}, GgufWriter::kQ8,
+                  std::string(32 * 34, '\0'));
+  }
+  for (const char* name : {"blk.0.attn_norm", "blk.0.ffn_norm", "output_norm"}) {
+    writer.tensor(std::string(name) + ".weight", {32}, GgufWriter::kF32, std::string(128, '\0'));
+  }
+  return writer.tensor("token_embd.weight", {4, 32}, GgufWriter::kQ8, std::string(4 * 34, '\0'));
+}
+
+TEST_F(Loading, RefusesOtherGgufArchitecturesByName) {
+  const auto load_gguf = [&](const GgufWriter& writer) {
+    return load(write_file(folder.path() / "m.gguf", writer.bytes()));
+  };
+  EXPECT_EQ(load_gguf(tiny_gguf("llama")).max_context, 99);
+  EXPECT_THAT([&] { load_gguf(tiny_gguf("mamba")); },
+              ThrowsMessage<std::runtime_error>(HasSubstr(R"(architecture is "mamba")")));
+  EXPECT_THAT([&] { load_gguf(tiny_gguf("llama").number("llama.expert_count", 8)); },
+              ThrowsMessage<std::runtime_error>(HasSubstr("Mixtral")));
+}
+
+TEST_F(Loading, ADamagedGgufHeaderLoadsWhollyOrIsRefusedInOneLine) {
+  const GgufWriter writer = tiny_gguf("llama");
+  const size_t header_bytes = writer.header().size();
+  std::mt19937 random(1);
+  int refused = 0;
+  constexpr int kTrials = 1000;
+  for (int trial = 0; trial < kTrials; ++trial) {
+    std::string bytes = writer.bytes();
+    bytes[random() % header_bytes] = static_cast<char>(trial % 2 == 0 ? random() : random() % 16);
+    try {
+      const auto file = write_file(folder.path() / "m.gguf", bytes);
+      checkpoint::read_gguf_text(file);
+      const Model model = load(file);
+      for (const Node& node : model.graph.nodes()) {
+        const auto* linear = std::get_if<op::Linear>(&node.op);
+        if (linear != nullptr) row_of(*linear->projection.weight, node.width - 1);
+      }
+    } catch (const std::runtime_error& error) {
+      ASSERT_THAT(error.what(), AllOf(HasSubstr("; "), Not(HasSubstr("\n"))));
+      ++refused;
+    }
+  }
+  EXPECT_GT(refused, kTrials / 2);
+  EXPECT_LT(refused, kTrials);
+}
+
+}  // namespace
+}  // namespace sluice::models
