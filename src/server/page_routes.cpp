@@ -12,6 +12,20 @@ namespace json = api::json;
 
 constexpr std::string_view kHtmlType = "text/html; charset=utf-8";
 
+constexpr std::string_view kPage =
+#include "page.inc"
+    ;
+
+HttpResponse page(const Exchange& /*exchange*/) {
+  return {200,
+          std::string(kPage),
+          kHtmlType,
+          {{"Content-Security-Policy",
+            "default-src 'none'; script-src 'unsafe-inline'; style-src 'unsafe-inline'; img-src data:; "
+            "connect-src 'self'; "
+            "frame-ancestors 'none'"}}};
+}
+
 bool is_listed(const Route& route, const Options& options) {
   return route.audience != Audience::kControl || options.control_routes;
 }
@@ -71,7 +85,7 @@ HttpResponse docs(const Exchange& exchange) {
 
 std::vector<Route> page_routes() {
   return {
-      {"GET", "/", Audience::kAnyone, true, docs, "This list"},
+      {"GET", "/", Audience::kAnyone, true, page, "A chat, live plots and client set-up"},
       {"GET", "/docs", Audience::kDocs, true, docs, "This list"},
       {"GET", "/redoc", Audience::kDocs, true, docs, "This list"},
       {"GET", "/openapi.json", Audience::kDocs, true, openapi, "This list, as OpenAPI"},

@@ -1,0 +1,120 @@
+// The subcommands that talk to a running server.
+#include <fmt/core.h>
+
+#include <cstdlib>
+#include <iostream>
+
+#include "cli/commands.h"
+#include "client/bench.h"
+#include "client/chat.h"
+#include "client/connection.h"
+
+namespace sluice::cli {
+namespace {
+
+using enum Takes;
+
+constexpr Flag kApiKey{"--api-key", kText, "", "The server's key, in place of OPENAI_API_KEY."};
+constexpr Flag kModel{"--model --model-name", kText, "",
+                      "The model, in place of the first that the server lists."};
+
+int chat(const Command& /*command*/, const Settings& settings) {
+  client::ChatOptions options{settings.text("--url"), api_key(settings), settings.text("--model"),
+                              settings.text("--system-prompt")};
+  if (settings.given("--quick")) options.quick = settings.text("--quick");
+  return client::run_chat(options, std::cin, std::cout, std::cerr);
+}
+
+int complete(const Command& /*command*/, const Settings& settings) {
+  const client::Connection connection(settings.text("--url"), api_key(settings));
+  json::object body{{"model", connection.choose_model(settings.text("--model"))}, {"stream", true}};
+  if (settings.given("--max-tokens")) body["max_tokens"] = settings.integer("--max-tokens");
+  const auto send = [&](const std::string& prompt) {
+    body["prompt"] = prompt;
+    connection.stream("/completions", body, [](const json::value& chunk) {
+      std::cout << client::text_at(chunk, "/choices/0/text") << std::flush;
+    });
+    std::cout << '\n';
+  };
+  if (settings.given("--quick")) {
+    send(settings.text("--quick"));
+    return 0;
+  }
+  for (std::string line; std::cerr << "> " && std::getline(std::cin, line);) {
+    if (line.ends_with('\r')) line.pop_back();
+    if (!line.empty()) send(line);
+  }
+  return 0;
+}
+
+int bench(const Command& /*command*/, const Settings& settings) {
+  const std::string address =
+      fmt::format("http://{}:{}", settings.text("--host"), settings.integer("--port"));
+  return client::run_bench({.base_url = settings.given("--base-url") ? settings.text("--base-url") : address,
+                            .api_key = api_key(settings),
+                            .model = settings.text("--model"),
+                            .num_prompts = settings.integer("--num-prompts"),
+                            .max_concurrency = settings.integer("--max-concurrency"),
+                            .random_input_len = settings.integer("--random-input-len"),
+                            .random_output_len = settings.integer("--random-output-len"),
+                            .random_prefix_len = settings.integer("--random-prefix-len"),
+                            .num_warmups = settings.integer("--num-warmups"),
+                            .seed = static_cast<uint64_t>(settings.size("--seed")),
+                            .json = settings.on("--json")},
+                           std::cout);
+}
+
+}  // namespace
+
+FlagSection connection_flags() {
+  return {"Flags",
+          {
+              {"--url --base-url", kText, "http://127.0.0.1:8000/v1", "The server."},
+              kApiKey,
+              kModel,
+          }};
+}
+
+std::string api_key(const Settings& settings) {
+  const char* variable = std::getenv("OPENAI_API_KEY");
+  return settings.given("--api-key") || variable == nullptr ? settings.text("--api-key") : variable;
+}
+
+Subcommand chat_command() {
+  FlagSection flags = connection_flags();
+  flags.flags.push_back({"--system-prompt", kText, "", "The system message."});
+  flags.flags.push_back({"--quick -q", kText, "", "Sends this one message, prints the reply and exits."});
+  return {{"chat", "Talks to a running server in the terminal.", "", {flags}}, chat};
+}
+
+Subcommand complete_command() {
+  FlagSection flags = connection_flags();
+  flags.flags.push_back({"--max-tokens", kSize, "", "The most tokens in a completion.", "1"});
+  flags.flags.push_back({"--quick -q", kText, "", "Completes this one prompt and exits."});
+  return {{"complete", "Has a running server continue each line of standard input.", "", {flags}}, complete};
+}
+
+Subcommand bench_command() {
+  const FlagSection flags{
+      "Flags",
+      {
+          {"--base-url", kText, "", "The server, in place of --host and --port."},
+          {"--host", kText, "127.0.0.1", "Its host."},
+          {"--port", kInteger, "8000", "Its port.", "1 65535"},
+          kApiKey,
+          kModel,
+          {"--num-prompts", kSize, "16", "How many requests to send.", "1"},
+          {"--max-concurrency --concurrency", kSize, "0", "How many are open at once; 0 for all."},
+          {"--random-input-len --input-len", kSize, "512", "Tokens in each prompt.", "1"},
+          {"--random-output-len --output-len", kSize, "128", "Tokens in each reply.", "1"},
+          {"--random-prefix-len --prefix-len", kSize, "0", "Further tokens that every prompt starts with."},
+          {"--num-warmups", kSize, "0", "Unmeasured requests that are sent first."},
+          {"--seed", kInteger, "0", "Seeds the prompts.", "0 9223372036854775807"},
+          {"--json", kSwitch, "", "Prints JSON rather than a table."},
+      }};
+  return {
+      {"bench serve", "Loads any OpenAI-compatible server, and reports throughput and latency.", "", {flags}},
+      bench};
+}
+
+}  // namespace sluice::cli

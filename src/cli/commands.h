@@ -1,0 +1,31 @@
+// The subcommands. Each returns the exit status, and may throw an exception with a line for the user.
+#pragma once
+
+#include <vector>
+
+#include "cli/flag.h"
+#include "cli/settings.h"
+
+namespace sluice::cli {
+
+struct Subcommand {
+  Command command;
+  int (*run)(const Command& command, const Settings& settings);
+};
+
+Subcommand serve_command();
+Subcommand download_command();
+Subcommand parse_command();
+Subcommand chat_command();
+Subcommand complete_command();
+Subcommand bench_command();
+Subcommand check_command();
+Subcommand run_batch_command();
+Subcommand launch_command();
+Subcommand collect_env_command();
+
+// For the commands that talk to a running server: --url, --api-key and --model.
+FlagSection connection_flags();
+std::string api_key(const Settings& settings);
+
+}  // namespace sluice::cli

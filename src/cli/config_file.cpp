@@ -1,0 +1,70 @@
+#include <fmt/core.h>
+#include <yaml-cpp/yaml.h>
+
+#include "checkpoint/checkpoint.h"
+#include "cli/serve_flags.h"
+#include "cli/values.h"
+
+namespace sluice::cli {
+namespace {
+
+json::value as_json(const YAML::Node& node, int depth = 0) {
+  constexpr int kDeepest = 32;  // an alias can make a node hold itself
+  if (depth > kDeepest) throw UsageError("the value nests too deeply");
+  if (node.IsScalar()) {
+    const bool quoted = node.Tag() == "!";
+    return quoted ? json::string(node.Scalar()) : read_loose_json(node.Scalar());
+  }
+  json::value value;
+  if (node.IsSequence()) value.emplace_array();
+  if (node.IsMap()) value.emplace_object();
+  for (const auto& child : node) {
+    if (node.IsSequence()) value.get_array().push_back(as_json(child, depth + 1));
+    if (node.IsMap()) value.get_object()[child.first.Scalar()] = as_json(child.second, depth + 1);
+  }
+  return value;
+}
+
+std::string as_text(const YAML::Node& node) {
+  return node.IsScalar() ? node.Scalar() : api::to_json(as_json(node));
+}
+
+void read_entry(const std::string& spelling, const YAML::Node& node, Settings& settings) {
+  const Flag& flag = settings.flag(spelling);
+  if (flag.name() == "--config") throw UsageError("a config file cannot name another");
+  if (node.IsNull() || (node.IsSequence() && node.size() == 0)) return;
+  std::vector<std::string> values;
+  if (node.IsSequence() && (flag.takes == Takes::kList || flag.fate == Fate::kWorks)) {
+    for (const auto& item : node) values.push_back(as_text(item));
+  } else {
+    values.push_back(as_text(node));
+  }
+  settings.set(spelling, values);
+}
+
+}  // namespace
+
+void read_config_file(const std::string& path, Settings& settings) {
+  const std::optional<std::string> text = checkpoint::read_text(path);
+  if (!text) throw UsageError(fmt::format("--config names {}, which does not exist", path));
+  const auto fault = [&](const YAML::Mark& mark, std::string_view what) {
+    return UsageError(fmt::format("{}, line {}: {}", path, mark.line + 1, what));
+  };
+  YAML::Node root;
+  try {
+    root = YAML::Load(*text);
+  } catch (const YAML::Exception& error) {
+    throw fault(error.mark, "this is not valid YAML: " + error.msg);
+  }
+  if (!root.IsMap() && !root.IsNull()) throw fault(root.Mark(), "expected lines of the form `flag: value`");
+  for (const auto& entry : root) {
+    const std::string& key = entry.first.Scalar();
+    try {
+      read_entry(key.starts_with("--") ? key : "--" + key, entry.second, settings);
+    } catch (const UsageError& error) {
+      throw fault(entry.first.Mark(), error.what());
+    }
+  }
+}
+
+}  // namespace sluice::cli

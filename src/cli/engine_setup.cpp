@@ -1,0 +1,154 @@
+#include "cli/engine_setup.h"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+
+#include "api/field.h"
+#include "cli/memory.h"
+#include "cli/model_files.h"
+#include "cli/options.h"
+#include "models/model.h"
+#include "service/log.h"
+
+namespace sluice::cli {
+namespace {
+
+// A CPU gains nothing from larger steps, and their activations would take gigabytes.
+constexpr int kLargestStep = 4096;
+
+struct Speculation {
+  engine::SpeculationOptions options;
+  std::string draft_model;
+  std::string draft_revision;
+};
+
+Speculation read_speculation(const Settings& settings) {
+  const json::value value = settings.value("--speculative-config");
+  const api::Field config(value, "--speculative-config");
+  if (!config) return {};
+  std::string_view model = config["model"].text();
+  if (model == "ngram" || model == "[ngram]") model = {};
+  const std::string_view method = config["method"] ? config["method"].text()
+                                  : model.empty()  ? "ngram"
+                                                   : "draft_model";
+  if (method != "draft_model" && !method.starts_with("ngram")) {
+    log::info(fmt::format(
+        "--speculative-config: no effect. The method {} is not supported; ngram and draft_model are.",
+        method));
+    return {};
+  }
+  Speculation speculation;
+  engine::SpeculationOptions& options = speculation.options;
+  options.num_speculative_tokens = config["num_speculative_tokens"].integer(1, 64).value_or(5);
+  const std::optional<int> shortest = config["prompt_lookup_min"].integer(1, 64);
+  options.prompt_lookup_max = config["prompt_lookup_max"]
+                                  .integer(shortest.value_or(1), 64)
+                                  .value_or(std::max(options.prompt_lookup_max, shortest.value_or(1)));
+  options.prompt_lookup_min =
+      shortest.value_or(std::min(options.prompt_lookup_min, options.prompt_lookup_max));
+  if (method == "draft_model") {
+    speculation.draft_model = config["model"].required().text();
+    speculation.draft_revision = config["revision"] ? config["revision"].text() : "main";
+  }
+  return speculation;
+}
+
+void check_model(const Settings& settings, const models::Model& model) {
+  const std::string asked = settings.text("--quantization");
+  if (!asked.empty() && asked != "None" && asked != "int8" && asked != "int4" && model.quantization.empty()) {
+    throw UsageError(fmt::format(
+        "--quantization is {}, but the checkpoint is not quantized; int8 and int4 quantize at load",
+        api::excerpt(asked)));
+  }
+  const int length = settings.integer("--max-model-len");
+  if (length > model.max_context && !settings.on("--allow-long-max-model-len")) {
+    throw UsageError(fmt::format(
+        "--max-model-len is {}, but the model was made for {}; lower it, or add --allow-long-max-model-len",
+        length, model.max_context));
+  }
+}
+
+engine::Options engine_options(const Settings& settings, const std::filesystem::path& location,
+                               const cpu::Options& backend) {
+  engine::Options options;
+  options.max_num_seqs = settings.integer("--max-num-seqs");
+  options.max_num_batched_tokens = std::min(settings.integer("--max-num-batched-tokens"), kLargestStep);
+  options.enable_prefix_caching = settings.on("--enable-prefix-caching");
+  if (settings.given("--kv-cache-dir")) {
+    // The length is part of it because some rope scalings depend on the length.
+    options.disk_cache = {
+        settings.text("--kv-cache-dir"), static_cast<uint64_t>(settings.size("--kv-cache-dir-max-bytes")),
+        fmt::format("{} {} {} {} {} {} {} {}", SLUICE_VERSION, weights_fingerprint(location),
+                    backend.instruction_set, backend.float32, backend.quantization_bits, backend.fp8_cache,
+                    settings.text("--hf-overrides"), settings.integer("--max-model-len")),
+        [](const std::string& message) { log::warning(message); }};
+  }
+  return options;
+}
+
+MemoryRequest memory_request(const Settings& settings, const cpu::Backend& backend,
+                             const std::vector<models::Model>& loaded) {
+  MemoryRequest request{.available = available_memory(),
+                        .may_shorten = settings.integer("--max-model-len") < 0};
+  for (const models::Model& model : loaded) {
+    request.weight_bytes += backend.weight_bytes(model.graph);
+    request.layouts.push_back(backend.cache_layout(model.graph));
+  }
+  if (settings.given("--num-gpu-blocks-override")) request.pages = settings.size("--num-gpu-blocks-override");
+  if (settings.given("--kv-cache-memory-bytes"))
+    request.cache_bytes = settings.size("--kv-cache-memory-bytes");
+  if (settings.given("--gpu-memory-utilization"))
+    request.utilization = settings.number("--gpu-memory-utilization");
+  return request;
+}
+
+}  // namespace
+
+EngineSetup start_engine(const Settings& settings, const std::filesystem::path& location) {
+  const int asked_length = std::max(settings.integer("--max-model-len"), 0);
+  const Speculation speculation = read_speculation(settings);
+  std::vector<models::Model> loaded;
+  loaded.push_back(models::load(location, {settings.text("--hf-overrides"), asked_length}));
+  check_model(settings, loaded.front());
+  if (!speculation.draft_model.empty()) {
+    loaded.push_back(models::load(locate(speculation.draft_model, speculation.draft_revision, true, settings),
+                                  {"", asked_length}));
+  }
+  const models::Model& model = loaded.front();
+
+  const cpu::Backend backend(backend_options(settings));
+  engine::Options options = engine_options(settings, location, backend.options());
+  options.speculation = speculation.options;
+  options.max_model_len = asked_length > 0 ? asked_length : model.max_context;
+  const MemoryRequest request = memory_request(settings, backend, loaded);
+  const MemoryPlan plan = plan_memory(request, options);
+  if (plan.max_model_len < options.max_model_len) {
+    log::warning(
+        fmt::format("the context is {} tokens rather than the model's {}, which would not fit in the cache",
+                    plan.max_model_len, options.max_model_len));
+  }
+  options.max_model_len = plan.max_model_len;
+
+  const int64_t tokens = engine::cache_tokens(request.layouts.front(), plan.limits.front());
+  log::info(fmt::format("model: {}, {} of weights, {} threads, {} kernels", model.type,
+                        bytes_text(request.weight_bytes), backend.options().threads,
+                        backend.options().instruction_set));
+  log::info(fmt::format(
+      "KV cache size: {} tokens in at most {}. Maximum concurrency for {} tokens per request: {:.2f}x",
+      tokens, bytes_text(plan.cache_bytes), plan.max_model_len,
+      static_cast<double>(tokens) / plan.max_model_len));
+
+  std::unique_ptr<Program> program = backend.compile(model.graph, plan.limits.front());
+  std::unique_ptr<Program> draft =
+      loaded.size() > 1 ? backend.compile(loaded.back().graph, plan.limits.back()) : nullptr;
+  const int vocab_size = program->vocab_size();
+  return {std::make_unique<engine::Engine>(std::move(program), options, std::move(draft)),
+          plan.max_model_len,
+          vocab_size,
+          model.stop_tokens,
+          {kPageTokens, static_cast<int>(tokens / kPageTokens), options.enable_prefix_caching,
+           settings.text("--kv-cache-dtype")}};
+}
+
+}  // namespace sluice::cli

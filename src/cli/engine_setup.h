@@ -1,0 +1,26 @@
+// From a model's files to a running engine.
+#pragma once
+
+#include <filesystem>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "cli/settings.h"
+#include "engine/engine.h"
+#include "server/metrics.h"
+
+namespace sluice::cli {
+
+struct EngineSetup {
+  std::unique_ptr<engine::Engine> engine;
+  int max_model_len = 0;
+  int vocab_size = 0;
+  std::vector<std::string> stop_tokens;  // as the vocabulary spells them
+  server::CacheInfo cache;
+};
+
+// Logs what it chose. Throws std::runtime_error with one line that names the cause and the remedy.
+EngineSetup start_engine(const Settings& settings, const std::filesystem::path& location);
+
+}  // namespace sluice::cli

@@ -1,0 +1,126 @@
+#include "cli/flag.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <array>
+#include <numeric>
+
+namespace sluice::cli {
+namespace {
+
+size_t edit_distance(std::string_view from, std::string_view to) {
+  std::vector<size_t> row(to.size() + 1);
+  std::iota(row.begin(), row.end(), 0);
+  for (const char letter : from) {
+    size_t diagonal = row[0]++;
+    for (size_t at = 1; at < row.size(); ++at) {
+      const size_t replaced = diagonal + (letter == to[at - 1] ? 0 : 1);
+      diagonal = row[at];
+      row[at] = std::min({replaced, row[at] + 1, row[at - 1] + 1});
+    }
+  }
+  return row.back();
+}
+
+std::string usage(const Flag& flag) {
+  constexpr std::array kPlaceholders = {"", " TEXT", " [TEXT]", " N", " SIZE", " X", " JSON", " TEXT..."};
+  const std::string spellings = fmt::format("{}", fmt::join(words(flag.spellings), ", "));
+  if (flag.takes == Takes::kText && !flag.values.empty()) {
+    return fmt::format("{} {{{}}}", spellings, fmt::join(words(flag.values), ","));
+  }
+  return spellings + kPlaceholders.at(static_cast<size_t>(flag.takes));
+}
+
+std::string description(const Flag& flag) {
+  return flag.target.empty() ? std::string(flag.help) : fmt::format("Sets `{}`.", flag.target);
+}
+
+// Flags that do not work share a row with those beside them that have the same reason.
+std::string markdown_groups(const std::vector<Flag>& flags) {
+  std::string text = flags.front().fate == Fate::kNoted ? "| Why | Flags |\n" : "| What to do | Flags |\n";
+  text += "| --- | --- |";
+  std::string_view reason;
+  for (const Flag& flag : flags) {
+    text += flag.help == reason ? "," : fmt::format("{}\n| {} |", reason.empty() ? "" : " |", flag.help);
+    reason = flag.help;
+    text += fmt::format(" `{}`", flag.name());
+    if (!flag.values.empty()) text += fmt::format(" (except {})", fmt::join(words(flag.values), ", "));
+  }
+  return text + " |\n";
+}
+
+}  // namespace
+
+std::vector<std::string_view> words(std::string_view text, char separator) {
+  std::vector<std::string_view> found;
+  while (!text.empty()) {
+    const std::string_view word = text.substr(0, text.find(separator));
+    if (!word.empty()) found.push_back(word);
+    text.remove_prefix(std::min(text.size(), word.size() + 1));
+  }
+  return found;
+}
+
+const Flag* find_flag(const Command& command, std::string_view spelling) {
+  for (const FlagSection& section : command.sections) {
+    for (const Flag& flag : section.flags) {
+      if (flag.spellings.find(spelling) == std::string_view::npos) continue;
+      const std::vector<std::string_view> spellings = words(flag.spellings);
+      if (std::ranges::find(spellings, spelling) != spellings.end()) return &flag;
+    }
+  }
+  return nullptr;
+}
+
+std::string_view nearest(std::string_view typed, const std::vector<std::string_view>& candidates) {
+  std::string_view best;
+  size_t best_distance = std::max<size_t>(typed.size() / 3, 2) + 1;
+  for (const std::string_view candidate : candidates) {
+    const size_t distance =
+        std::min(edit_distance(typed, candidate), candidate.starts_with(typed) ? 2 : SIZE_MAX);
+    if (distance >= best_distance) continue;
+    best = candidate;
+    best_distance = distance;
+  }
+  return best;
+}
+
+std::string help_text(const Command& command) {
+  std::string positional(command.positional.substr(std::min<size_t>(2, command.positional.size())));
+  for (char& letter : positional) letter = static_cast<char>(std::toupper(letter));
+  std::string text = fmt::format("Usage: sluice {} {}{}[FLAGS]\n{}\n", command.name, positional,
+                                 positional.empty() ? "" : " ", command.summary);
+  size_t others = 0;
+  for (const FlagSection& section : command.sections) {
+    if (section.flags.front().fate != Fate::kWorks) {
+      others += section.flags.size();
+      continue;
+    }
+    text += fmt::format("\n{}:\n", section.title);
+    for (const Flag& flag : section.flags) {
+      text += fmt::format("  {}\n      {}{}\n", usage(flag), description(flag),
+                          flag.fallback.empty() ? "" : fmt::format(" Default: {}.", flag.fallback));
+    }
+  }
+  if (others > 0)
+    text += fmt::format("\n--help=all also lists the {} flags of vLLM that are noted or refused.\n", others);
+  return text;
+}
+
+std::string help_markdown(const Command& command) {
+  std::string text;
+  for (const FlagSection& section : command.sections) {
+    text += fmt::format("\n## {}\n\n", section.title);
+    if (section.flags.front().fate != Fate::kWorks) {
+      text += markdown_groups(section.flags);
+      continue;
+    }
+    text += "| Flag | Default | Effect |\n| --- | --- | --- |\n";
+    for (const Flag& flag : section.flags)
+      text += fmt::format("| `{}` | {} | {} |\n", usage(flag), flag.fallback, description(flag));
+  }
+  return text;
+}
+
+}  // namespace sluice::cli

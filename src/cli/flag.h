@@ -1,0 +1,63 @@
+// A command's flags, as rows of a table. vLLM's grammar (dashes or underscores, --no- forms, dotted keys into
+// JSON values, lists without commas) is beyond the usual libraries, so the table is read by settings.cpp.
+#pragma once
+
+#include <stdexcept>
+#include <string>
+#include <string_view>
+#include <vector>
+
+namespace sluice::cli {
+
+enum class Takes { kSwitch, kText, kOptionalText, kInteger, kSize, kNumber, kJson, kList };
+
+enum class Fate {
+  kWorks,
+  kNoted,    // it cannot change results here, and start-up says so
+  kRefused,  // it would change results or security, so start-up stops
+};
+
+struct Flag {
+  std::string_view spellings;  // separated by spaces, the main one first: "--quantization -q"
+  Takes takes = Takes::kText;
+  std::string_view fallback;  // the default, as it would be typed; empty for none
+  std::string_view help;      // or why it is noted, or what to do about its refusal
+  // Separated by spaces. Text: the choices. Numbers: the lowest and the highest. Refused: values that ask
+  // for nothing, and are only noted.
+  std::string_view values;
+  Fate fate = Fate::kWorks;
+  std::string_view target;  // another flag, perhaps with a dotted key, that this one sets
+
+  std::string_view name() const { return spellings.substr(0, spellings.find(' ')); }
+};
+
+struct FlagSection {
+  std::string_view title;
+  std::vector<Flag> flags;
+};
+
+struct Command {
+  std::string_view name;
+  std::string_view summary;
+  std::string_view positional;  // the flag that a bare argument sets; empty for none
+  std::vector<FlagSection> sections;
+  bool takes_rest = false;  // the arguments after "--"
+};
+
+// A fault in the command line or the config file.
+class UsageError : public std::runtime_error {
+ public:
+  using std::runtime_error::runtime_error;
+};
+
+std::vector<std::string_view> words(std::string_view text, char separator = ' ');
+
+// `spelling` is in lower case, with dashes.
+const Flag* find_flag(const Command& command, std::string_view spelling);
+// The candidate that `typed` is probably a slip for; empty if none is near.
+std::string_view nearest(std::string_view typed, const std::vector<std::string_view>& candidates);
+
+std::string help_text(const Command& command);
+std::string help_markdown(const Command& command);
+
+}  // namespace sluice::cli

@@ -1,0 +1,82 @@
+#include "cli/load.h"
+
+#include <fmt/core.h>
+
+#include <future>
+
+#include "checkpoint/checkpoint.h"
+#include "cli/engine_setup.h"
+#include "cli/model_files.h"
+#include "cli/options.h"
+#include "service/log.h"
+
+namespace sluice::cli {
+namespace {
+
+// A script has no context of its own. This one holds what agents send.
+constexpr int kReplayContext = 131072;
+
+std::string read_script(const std::string& file) {
+  std::optional<std::string> text = checkpoint::read_text(file);
+  if (!text) throw UsageError(fmt::format("--replay names {}, which does not exist", file));
+  return std::move(*text);
+}
+
+}  // namespace
+
+void log_settings(const Resolved& resolved) {
+  log::set_level(resolved.settings.text("--log-level"));
+  log::info(fmt::format("sluice {}, non-default settings: {}", SLUICE_VERSION,
+                        api::to_json(resolved.settings.to_json(true))));
+  for (const std::string& note : resolved.notes) log::info(note);
+}
+
+server::Serving& load(const Settings& settings, server::App& app) {
+  const bool replays = settings.given("--replay");
+  const bool own_tokenizer = settings.given("--tokenizer");
+  const std::string script = replays ? read_script(settings.text("--replay")) : "";
+  const chat::Options text_options = chat_options(settings);
+  const std::filesystem::path location =
+      locate(settings.text("--model"), settings.text("--revision"), !replays, settings);
+  const std::filesystem::path text_location =
+      own_tokenizer
+          ? locate(settings.text("--tokenizer"), settings.text("--tokenizer-revision"), false, settings)
+          : location;
+  service::Options options;
+
+  // A large vocabulary takes about as long to load as a small model's weights.
+  std::future<std::unique_ptr<chat::Processor>> loading = std::async(std::launch::async, [&] {
+    TextFiles files = read_text_files(location, text_location);
+    options = service_options(settings, files.generation_config);
+    options.special_tokens = files.assets.special_tokens;
+    return std::make_unique<chat::Processor>(std::move(files.assets), text_options);
+  });
+  EngineSetup setup = replays ? EngineSetup() : start_engine(settings, location);
+  std::unique_ptr<chat::Processor> processor = loading.get();
+  log::info(processor->describe());
+
+  if (replays) {
+    const int asked = settings.integer("--max-model-len");
+    setup.max_model_len = asked > 0 ? asked : kReplayContext;
+    setup.vocab_size = processor->tokenizer().size();
+    log::info("replaying a script: no weights are loaded");
+  }
+  options.max_model_len = setup.max_model_len;
+  options.vocab_size = setup.vocab_size;
+  options.stop_tokens.assign(processor->stop_tokens().begin(), processor->stop_tokens().end());
+  for (const std::string& spelling : setup.stop_tokens) {
+    if (const std::optional<Token> token = processor->tokenizer().find(spelling))
+      options.stop_tokens.push_back(*token);
+  }
+  // A tokenizer from elsewhere may know tokens that this model cannot produce.
+  std::erase_if(options.stop_tokens, [&](Token token) { return token >= options.vocab_size; });
+
+  auto runner = replays ? service::make_replay_runner(*processor, script)
+                        : service::make_engine_runner(std::move(setup.engine));
+  auto metrics = std::make_unique<server::Metrics>(model_names(settings).front(), setup.cache);
+  auto service = std::make_unique<service::Service>(std::move(processor), std::move(runner),
+                                                    std::move(options), *metrics);
+  return app.open(std::move(metrics), std::move(service));
+}
+
+}  // namespace sluice::cli

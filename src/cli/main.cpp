@@ -1,0 +1,79 @@
+#include <fmt/core.h>
+
+#include <algorithm>
+
+#include "checkpoint/hub.h"
+#include "cli/commands.h"
+#include "cli/serve_flags.h"
+
+namespace sluice::cli {
+namespace {
+
+enum ExitStatus { kFailed = 1, kBadUsage = 2, kModelUnavailable = 3 };
+
+bool asks_for_help(const std::string& argument) {
+  return argument == "-h" || argument == "--help" || argument.starts_with("--help=");
+}
+
+std::string overview(const std::vector<Subcommand>& subcommands) {
+  std::string text = "Usage: sluice COMMAND [FLAGS]\n\n";
+  for (const Subcommand& entry : subcommands)
+    text += fmt::format("  {:<13}{}\n", entry.command.name, entry.command.summary);
+  return text + "\n`sluice COMMAND --help` lists a command's flags.\n";
+}
+
+int run(const Subcommand& subcommand, std::span<const std::string> arguments) {
+  const Command& command = subcommand.command;
+  const auto own_end = std::ranges::find(arguments, "--");
+  if (const auto help = std::find_if(arguments.begin(), own_end, asks_for_help); help != own_end) {
+    fmt::print("{}", *help == "--help=all" && command.sections.size() > 1 ? flags_page(command)
+                                                                          : help_text(command));
+    return 0;
+  }
+  Settings settings(command);
+  settings.read_arguments(arguments);
+  return subcommand.run(command, settings);
+}
+
+int dispatch(std::span<const std::string> arguments) {
+  const std::vector<Subcommand> subcommands = {
+      serve_command(),  check_command(),     download_command(), chat_command(),  complete_command(),
+      launch_command(), run_batch_command(), bench_command(),    parse_command(), collect_env_command()};
+  if (arguments.empty() || asks_for_help(arguments[0])) {
+    fmt::print(arguments.empty() ? stderr : stdout, "{}", overview(subcommands));
+    return arguments.empty() ? kBadUsage : 0;
+  }
+  if (arguments[0] == "--version" || arguments[0] == "-v") {
+    fmt::print("sluice {}\n", SLUICE_VERSION);
+    return 0;
+  }
+  std::vector<std::string_view> names;
+  for (const Subcommand& subcommand : subcommands) {
+    const std::vector<std::string_view> name = words(subcommand.command.name);
+    if (name.size() <= arguments.size() && std::equal(name.begin(), name.end(), arguments.begin())) {
+      return run(subcommand, arguments.subspan(name.size()));
+    }
+    names.push_back(subcommand.command.name);
+  }
+  const std::string_view near = nearest(arguments[0], names);
+  throw UsageError(
+      fmt::format("unknown command {}\n{}", api::excerpt(arguments[0]),
+                  near.empty() ? "See `sluice --help`." : fmt::format("Did you mean `sluice {}`?", near)));
+}
+
+int exit_status(const std::exception& error) {
+  if (dynamic_cast<const UsageError*>(&error) != nullptr) return kBadUsage;
+  return dynamic_cast<const checkpoint::ModelUnavailable*>(&error) != nullptr ? kModelUnavailable : kFailed;
+}
+
+}  // namespace
+}  // namespace sluice::cli
+
+int main(int count, char** values) {
+  try {
+    return sluice::cli::dispatch(std::vector<std::string>(values + 1, values + count));
+  } catch (const std::exception& error) {
+    std::fprintf(stderr, "sluice: %s\n", error.what());
+    return sluice::cli::exit_status(error);
+  }
+}

@@ -1,0 +1,45 @@
+#include "cli/model_files.h"
+
+#include "checkpoint/checkpoint.h"
+#include "checkpoint/gguf_source.h"
+#include "checkpoint/gguf_tokenizer.h"
+#include "checkpoint/hub.h"
+
+namespace sluice::cli {
+
+std::filesystem::path locate(const std::string& model, const std::string& revision, bool weights,
+                             const Settings& settings) {
+  checkpoint::HubOptions hub = checkpoint::HubOptions::from_environment();
+  hub.revision = revision;
+  hub.weights = weights;
+  if (settings.given("--download-dir")) hub.cache = settings.text("--download-dir");
+  // In a config file, `hf-token: true` means the token that is stored.
+  if (const std::string token = settings.text("--hf-token"); !token.empty() && token != "true")
+    hub.token = token;
+  return checkpoint::is_gguf(model) ? checkpoint::locate_gguf(model, hub)
+                                    : checkpoint::locate_model(model, hub);
+}
+
+TextFiles read_text_files(const std::filesystem::path& model, const std::filesystem::path& tokenizer) {
+  TextFiles files;
+  if (std::filesystem::is_directory(tokenizer)) {
+    files.assets = chat::read_assets(tokenizer);
+  } else {
+    checkpoint::GgufText text = checkpoint::read_gguf_text(tokenizer);
+    files = {{std::move(text.tokenizer_json), std::move(text.chat_template), std::move(text.tool_template),
+              std::move(text.special_tokens), std::move(text.stop_tokens)},
+             std::move(text.generation_config)};
+  }
+  const std::filesystem::path& folder = std::filesystem::is_directory(model) ? model : tokenizer;
+  if (std::filesystem::is_directory(folder)) {
+    files.generation_config = checkpoint::read_text(folder / "generation_config.json").value_or("");
+  }
+  return files;
+}
+
+std::string weights_fingerprint(const std::filesystem::path& location) {
+  return std::filesystem::is_directory(location) ? checkpoint::fingerprint(location)
+                                                 : checkpoint::gguf_fingerprint(location);
+}
+
+}  // namespace sluice::cli

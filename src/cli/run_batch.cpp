@@ -1,0 +1,181 @@
+// `sluice run-batch`: OpenAI's batch format, with no server.
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <atomic>
+#include <chrono>
+#include <cstring>
+#include <fstream>
+#include <thread>
+
+#include "api/field.h"
+#include "checkpoint/checkpoint.h"
+#include "cli/commands.h"
+#include "cli/load.h"
+#include "cli/options.h"
+#include "cli/values.h"
+#include "conversation/error.h"
+#include "server/local_client.h"
+#include "service/log.h"
+
+namespace sluice::cli {
+namespace {
+
+constexpr int kJournalVersion = 1;
+constexpr int kMostAtOnce = 256;
+
+struct Line {
+  int number = 0;
+  std::string_view text;
+  std::string id;      // the same whenever this line is run with these settings
+  std::string result;  // a line of the output; empty until it has run
+  bool failed = false;
+};
+
+std::vector<Line> split_lines(std::string_view text) {
+  std::vector<Line> lines;
+  for (int number = 1; !text.empty(); ++number) {
+    const std::string_view line = text.substr(0, text.find_first_of("\r\n"));
+    text.remove_prefix(line.size());
+    text.remove_prefix(text.starts_with("\r\n") ? 2 : std::min<size_t>(1, text.size()));
+    if (line.find_first_not_of(" \t") != std::string_view::npos) lines.push_back({number, line});
+  }
+  return lines;
+}
+
+void run_line(server::App& app, Line& line) {
+  json::object result{{"id", line.id}, {"custom_id", nullptr}, {"response", nullptr}, {"error", nullptr}};
+  try {
+    const json::value value = api::parse_object(line.text, "the request");
+    const api::Field request(value);
+    result["custom_id"] = request["custom_id"].required().value();
+    if (request["method"] && lower_case(request["method"].text()) != "post") request["method"].refuse("POST");
+    const std::string_view url = request["url"].required().one_of(
+        {"/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/messages"});
+    for (const char* key : {"stream", "background"}) {
+      if (request["body"][key].boolean().value_or(false)) request["body"][key].refuse("false in a batch");
+    }
+    const server::HttpResponse response =
+        server::post_locally(app, std::string(url), request["body"].required().object_text());
+    const json::value body = api::parse_json(response.body, "the reply");
+    result["response"] = {{"status_code", response.status}, {"request_id", line.id}, {"body", body}};
+    if (response.status != 200) result["error"] = body.at("error");
+  } catch (const std::exception& error) {
+    result["error"] = {{"code", "invalid_request"},
+                       {"message", fmt::format("line {}: {}", line.number, error.what())}};
+  }
+  line.failed = !result["error"].is_null();
+  line.result = api::to_json(std::move(result));
+}
+
+// Holds each success as it comes, so that a run which was stopped can go on.
+class Journal {
+ public:
+  Journal(const std::filesystem::path& file, std::vector<Line>& lines) : total_(lines.size()) {
+    const std::string earlier = checkpoint::read_text(file).value_or("");
+    std::map<std::string, std::string_view, std::less<>> results;
+    for (const Line& entry : split_lines(earlier)) {
+      try {
+        results.emplace(api::Field(api::parse_json(entry.text, ""))["id"].text(), entry.text);
+      } catch (const RequestError&) {
+        log::warning(
+            fmt::format("line {} of {} was cut off, so its request runs again", entry.number, file.string()));
+      }
+    }
+    for (Line& line : lines) {
+      if (const auto found = results.find(line.id); found != results.end()) line.result = found->second;
+      done_ += line.result.empty() ? 0 : 1;
+    }
+    if (done_ > 0) log::info(fmt::format("resuming: {} of {} requests are done", done_, total_));
+    stream_.open(file, std::ios::app);
+    stream_ << '\n' << std::flush;
+    if (!stream_)
+      throw std::runtime_error(fmt::format("cannot write {}: {}", file.string(), std::strerror(errno)));
+  }
+
+  void add(const Line& line) {
+    const std::lock_guard lock(mutex_);
+    if (!line.failed) stream_ << line.result << '\n' << std::flush;
+    const auto now = std::chrono::steady_clock::now();
+    if (++done_ < total_ && now - reported_ < std::chrono::seconds(2)) return;
+    reported_ = now;
+    log::info(fmt::format("{} of {} requests are done", done_, total_));
+  }
+
+ private:
+  std::mutex mutex_;
+  std::ofstream stream_;
+  size_t total_;
+  size_t done_ = 0;
+  std::chrono::steady_clock::time_point reported_;
+};
+
+void run_lines(const Settings& settings, std::vector<Line>& lines, Journal& journal) {
+  server::App app(app_options(settings));
+  load(settings, app);
+  std::atomic<size_t> next = 0;
+  std::vector<std::jthread> threads(
+      std::min({settings.integer("--max-num-seqs"), kMostAtOnce, static_cast<int>(lines.size())}));
+  for (std::jthread& thread : threads) {
+    thread = std::jthread([&] {
+      for (size_t at = next++; at < lines.size(); at = next++) {
+        if (!lines[at].result.empty()) continue;
+        run_line(app, lines[at]);
+        journal.add(lines[at]);
+      }
+    });
+  }
+}
+
+int run_batch(const Command& command, const Settings& command_line) {
+  Resolved resolved = resolve_serve_settings(command, command_line);
+  Settings& settings = resolved.settings;
+  const std::filesystem::path input = settings.text("--input-file");
+  const std::filesystem::path output = settings.text("--output-file");
+  if (input.empty() || output.empty()) throw UsageError("--input-file and --output-file are required");
+  const std::optional<std::string> text = checkpoint::read_text(input);
+  if (!text) throw UsageError(fmt::format("--input-file names {}, which does not exist", input.string()));
+  std::error_code ignored;
+  if (std::filesystem::equivalent(input, output, ignored))
+    throw UsageError("--output-file must not be the input file");
+  log_settings(resolved);
+  // Only this command's threads can fill the queue, and they have no one to retry for them.
+  settings.set("--max-num-queued-reqs", std::to_string(INT_MAX));
+
+  std::vector<Line> lines = split_lines(*text);
+  const std::string setup = api::to_json(settings.to_json(true));
+  for (Line& line : lines) {
+    const size_t hash = std::hash<std::string>()(fmt::format("{} {} {}", kJournalVersion, setup, line.text));
+    line.id = fmt::format("batch_req_{:016x}_{}", hash, line.number);
+  }
+  const std::filesystem::path partial = output.string() + ".partial";
+  Journal journal(partial, lines);
+  run_lines(settings, lines, journal);
+
+  std::ofstream stream(output);
+  for (const Line& line : lines) stream << line.result << '\n';
+  stream.close();
+  if (!stream)
+    throw std::runtime_error(
+        fmt::format("cannot write {}; the results so far are in {}", output.string(), partial.string()));
+  std::filesystem::remove(partial);
+  log::info(fmt::format("wrote {} results, of which {} are errors", lines.size(),
+                        std::ranges::count_if(lines, &Line::failed)));
+  return 0;
+}
+
+}  // namespace
+
+Subcommand run_batch_command() {
+  std::vector<FlagSection> sections = serve_sections();
+  sections.insert(
+      sections.begin(),
+      {"Batch",
+       {{"--input-file -i", Takes::kText, "", "JSON Lines, each with `custom_id`, `url` and `body`."},
+        {"--output-file -o", Takes::kText, "",
+         "The results, in the same order. A stopped run resumes from FILE.partial."}}});
+  return {{"run-batch", "Runs a file of requests in OpenAI's batch format.", "--model", std::move(sections)},
+          run_batch};
+}
+
+}  // namespace sluice::cli

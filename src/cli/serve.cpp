@@ -1,0 +1,128 @@
+#include <fmt/core.h>
+#include <semaphore.h>
+
+#include <chrono>
+#include <csignal>
+
+#include "cli/commands.h"
+#include "cli/load.h"
+#include "cli/model_files.h"
+#include "cli/options.h"
+#include "service/log.h"
+
+namespace sluice::cli {
+namespace {
+
+using Clock = std::chrono::steady_clock;
+
+sem_t signalled;
+
+void catch_stop_signals() {
+  sem_init(&signalled, 0, 0);
+  for (const int number : {SIGINT, SIGTERM}) std::signal(number, [](int) { sem_post(&signalled); });
+}
+
+// False if the time ran out first.
+bool await_signal(double seconds) {
+  const auto deadline = Clock::now().time_since_epoch() + std::chrono::duration<double>(seconds);
+  const int64_t nanoseconds = std::chrono::duration_cast<std::chrono::nanoseconds>(deadline).count();
+  const timespec until{nanoseconds / std::nano::den, nanoseconds % std::nano::den};
+  while (sem_clockwait(&signalled, CLOCK_MONOTONIC, &until) != 0) {
+    if (errno != EINTR) return false;
+  }
+  return true;
+}
+
+double seconds_since(Clock::time_point start) {
+  return std::chrono::duration<double>(Clock::now() - start).count();
+}
+
+void log_until_signal(const Settings& settings, const server::Serving& serving) {
+  const double interval = settings.number("--log-stats-interval");
+  while (!await_signal(interval)) {
+    const std::string summary = serving.metrics->summary(serving.service->runner().stats(), interval);
+    if (!summary.empty() && !settings.on("--disable-log-stats")) log::info(summary);
+  }
+}
+
+void drain(const server::HttpServer& http, const service::Service& service, double seconds) {
+  constexpr double kPollSeconds = 0.02;
+  log::info(
+      fmt::format("shutting down: open requests have {} s to finish; signal again to stop now", seconds));
+  const Clock::time_point start = Clock::now();
+  while (http.open_requests() + service.open_sequences() > 0) {
+    if (seconds_since(start) >= seconds || await_signal(kPollSeconds)) {
+      log::warning(fmt::format("{} sequences were cut off", service.open_sequences()));
+      return;
+    }
+  }
+}
+
+int print_settings(const Resolved& resolved) {
+  json::object values = resolved.settings.to_json(false);
+  const std::vector<std::string> names = model_names(resolved.settings);
+  values["served_model_name"] = json::array(names.begin(), names.end());
+  for (const char* size : {"tensor_parallel_size", "pipeline_parallel_size", "data_parallel_size"})
+    values[size] = 1;
+  values["notes"] = json::array(resolved.notes.begin(), resolved.notes.end());
+  std::string_view before = "{";
+  for (const auto& entry : values) {
+    fmt::print("{}\n  \"{}\": {}", std::exchange(before, ","), std::string_view(entry.key()),
+               api::to_json(entry.value()));
+  }
+  fmt::print("\n}}\n");
+  for (const std::string& note : resolved.notes) fmt::print(stderr, "{}\n", note);
+  return 0;
+}
+
+int serve(const Command& command, const Settings& command_line) {
+  const Clock::time_point start = Clock::now();
+  const Resolved resolved = resolve_serve_settings(command, command_line);
+  const Settings& settings = resolved.settings;
+  if (settings.on("--dry-run")) return print_settings(resolved);
+  log_settings(resolved);
+  std::signal(SIGPIPE, SIG_IGN);
+
+  // Listening comes first, so that a port in use is found before a long download.
+  server::App app(app_options(settings));
+  server::HttpServer http(http_options(settings), app);
+  if (!http.is_local() && settings.list("--api-key").empty() && settings.integer("--ssl-cert-reqs") < 2) {
+    log::warning(fmt::format("{} is open to the network with no --api-key: anyone who reaches it can use it",
+                             http.address()));
+  }
+  const server::Serving& serving = load(settings, app);
+  catch_stop_signals();
+  log::info(fmt::format("serving {} on {}, ready in {:.2f} s", model_names(settings).front(), http.address(),
+                        seconds_since(start)));
+
+  log_until_signal(settings, serving);
+  app.drain();
+  drain(http, *serving.service, settings.number("--shutdown-timeout"));
+  http.stop();
+  app.stop_workers();
+  return 0;
+}
+
+int download(const Command& /*command*/, const Settings& settings) {
+  if (!settings.given("--model")) throw UsageError("no model was given: name a hub id");
+  fmt::print("{}\n", locate(settings.text("--model"), settings.text("--revision"), true, settings).string());
+  return 0;
+}
+
+}  // namespace
+
+Subcommand serve_command() {
+  return {{"serve", "Serves a model over the OpenAI and Anthropic APIs.", "--model", serve_sections()},
+          serve};
+}
+
+Subcommand download_command() {
+  FlagSection flags{"Flags"};
+  const Command serve = serve_command().command;
+  for (const char* name : {"--model", "--revision", "--download-dir", "--hf-token"})
+    flags.flags.push_back(*find_flag(serve, name));
+  return {{"download", "Fetches a model into the hub cache, and prints where it is.", "--model", {flags}},
+          download};
+}
+
+}  // namespace sluice::cli

@@ -1,0 +1,29 @@
+// The flags and variables of `sluice serve`, which every command that loads a model shares.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "cli/flag.h"
+#include "cli/settings.h"
+
+namespace sluice::cli {
+
+std::vector<FlagSection> serve_sections();
+std::vector<FlagSection> working_sections();
+
+struct Resolved {
+  Settings settings;
+  std::vector<std::string> notes;
+};
+
+// Lays the command line over the --config file, and that over the VLLM_ variables. Throws UsageError.
+Resolved resolve_serve_settings(const Command& command, const Settings& command_line);
+
+// The whole of docs/flags.md.
+std::string flags_page(const Command& command);
+
+// Sets what a vLLM config file sets. Throws UsageError, naming the file and line.
+void read_config_file(const std::string& path, Settings& settings);
+
+}  // namespace sluice::cli
