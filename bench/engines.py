@@ -78,7 +78,7 @@ class Engine:
         return self.place.startswith(("http://", "https://"))
 
     @contextlib.contextmanager
-    def serve(self, setting: Setting) -> Iterator[str]:
+    def serve(self, setting: Setting, *extra_flags: object) -> Iterator[str]:
         """Gives the engine's URL, for as long as it runs."""
         if self.is_url:
             yield self.place
@@ -87,7 +87,15 @@ class Engine:
             probe.bind(("127.0.0.1", 0))
             port = probe.getsockname()[1]
         url = f"http://127.0.0.1:{port}"
-        command = [self.place, *FLAGS[self.name](setting), "--host", "127.0.0.1", "--port", port]
+        command = [
+            self.place,
+            *FLAGS[self.name](setting),
+            "--host",
+            "127.0.0.1",
+            "--port",
+            port,
+            *extra_flags,
+        ]
         with (
             tempfile.TemporaryFile("w+", errors="replace") as log,
             subprocess.Popen([str(part) for part in command], stdout=log, stderr=log) as process,
