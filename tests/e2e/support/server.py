@@ -32,7 +32,9 @@ def wait_for(condition: Callable[[], Any], seconds: float = 60) -> None:
         time.sleep(0.02)
 
 
-def run(*arguments: Any, env: Mapping[str, str] | None = None, **options: Any) -> subprocess.CompletedProcess[str]:
+def run(
+    *arguments: Any, env: Mapping[str, str] | None = None, **options: Any
+) -> subprocess.CompletedProcess[str]:
     """Runs a command of the program to its end."""
     command = [str(part) for part in (SLUICE, *arguments)]
     environment = {**os.environ, **(env or {})}
@@ -40,13 +42,17 @@ def run(*arguments: Any, env: Mapping[str, str] | None = None, **options: Any) -
 
 
 class Server:
-    def __init__(self, process: subprocess.Popen[bytes], port: int, log_path: Path, client: Mapping[str, Any]):
+    def __init__(
+        self, process: subprocess.Popen[bytes], port: int, log_path: Path, client: Mapping[str, Any]
+    ):
         self.process = process
         self.port = port
         self.url = f"http://127.0.0.1:{port}"
         self.log_path = log_path
         # Loading the system's certificates for each client would take longer than starting the server.
-        self.http = httpx.Client(**{"base_url": self.url, "timeout": 300, "trust_env": False, "verify": False, **client})
+        self.http = httpx.Client(
+            **{"base_url": self.url, "timeout": 300, "trust_env": False, "verify": False, **client}
+        )
         self.model: str | None = None
         self._openai: openai.OpenAI | None = None
 

@@ -1,0 +1,194 @@
+"""What is particular to /v1/responses: Codex's kinds of tool, stored responses, and background mode."""
+
+import json
+import sqlite3
+import stat
+
+import pytest
+from support.apis import TIDES, events, fold_responses, prompt_text, stream
+from support.replay import call_text, replay
+from support.server import wait_for
+
+ROUTE = "/v1/responses"
+PATCH = '== open\n+"figs"\n'
+SCRIPT = {
+    "[patch]": call_text("hermes", "apply_patch", {"input": PATCH}),
+    "[space]": call_text("hermes", "sea__tides", {"harbour": "Marram"}),
+    "[search]": call_text("hermes", "tool_search", {"harbour": "workers"}),
+    "[hello]": "Hello there.",
+}
+
+
+@pytest.fixture(scope="module")
+def server():
+    with replay(SCRIPT, "--enable-control-routes") as running:
+        yield running
+
+
+@pytest.fixture
+def paused(server):
+    server.http.post("/pause?mode=keep").raise_for_status()
+    yield server
+    server.http.post("/resume").raise_for_status()
+
+
+def only_item(server, prompt, tool):
+    (item,) = fold_responses(stream(server, ROUTE, input=prompt, tools=[tool]))["output"]
+    return item
+
+
+def test_a_custom_tool_gets_raw_text(server):
+    item = only_item(server, "[patch]", {"type": "custom", "name": "apply_patch"})
+    assert (item["type"], item["name"], item["input"]) == ("custom_tool_call", "apply_patch", PATCH)
+
+
+def test_a_cut_custom_call_has_no_input(server):
+    tools = [{"type": "custom", "name": "apply_patch"}]
+    (item,) = server.post(ROUTE, input="[patch]", tools=tools, max_output_tokens=58)["output"]
+    assert (item["status"], item["input"]) == ("incomplete", "")
+
+
+def test_a_namespaced_call_names_its_namespace_apart(server):
+    item = only_item(
+        server, "[space]", {"type": "namespace", "name": "sea", "tools": [{"type": "function", **TIDES}]}
+    )
+    assert (item["namespace"], item["name"]) == ("sea", "tides")
+
+
+def test_a_tool_search_is_the_clients_to_run(server):
+    item = only_item(
+        server, "[search]", {"type": "tool_search", "execution": "client", "parameters": TIDES["parameters"]}
+    )
+    assert (item["type"], item["execution"], item["arguments"]) == (
+        "tool_search_call",
+        "client",
+        {"harbour": "workers"},
+    )
+
+
+def test_unknown_items_and_tools_do_not_end_a_conversation(server):
+    items = [
+        {"role": "user", "content": "[hello]"},
+        {"type": "hologram", "id": 3},
+        {"role": "user", "content": "Go on."},
+    ]
+    assert server.post(ROUTE, input=items, tools=[{"type": "teleport"}], novelty=1)["status"] == "completed"
+
+
+def test_a_response_carries_on_from_earlier_ones(server):
+    first = server.post(ROUTE, input="[hello] One.", instructions="Only for the first.")
+    second = server.post(ROUTE, input="Two.", previous_response_id=first["id"])
+    prompt = prompt_text(server, ROUTE, input="Three.", previous_response_id=second["id"])
+    places = [
+        prompt.index("One."),
+        prompt.index("Hello there."),
+        prompt.index("Two."),
+        prompt.rindex("Hello there."),
+    ]
+    assert places == sorted(places) and "Only for the first." not in prompt
+    reference = {"type": "item_reference", "id": first["output"][0]["id"]}
+    assert "Hello there." in prompt_text(server, ROUTE, input=[{"role": "user", "content": "Hi"}, reference])
+
+
+def test_get_and_delete(server):
+    made = fold_responses(stream(server, ROUTE, input="[hello]"))
+    assert server.http.get(f"{ROUTE}/{made['id']}").json() == made
+    assert server.http.post(f"{ROUTE}/{made['id']}/cancel").status_code == 400
+    assert server.http.delete(f"{ROUTE}/{made['id']}").json()["deleted"] is True
+    assert server.http.get(f"{ROUTE}/{made['id']}").status_code == 404
+    lost = server.http.post(ROUTE, json={"input": "[hello]", "previous_response_id": made["id"]})
+    assert (lost.status_code, lost.json()["error"]["param"]) == (404, "previous_response_id")
+    unstored = server.post(ROUTE, input="[hello]", store=False)
+    assert server.http.get(f"{ROUTE}/{unstored['id']}").status_code == 404
+
+
+def test_raw_messages_hold_the_prompt_and_the_output(server):
+    reply = server.post(ROUTE, input="[hello]", enable_response_messages=True)
+    (prompt,), (output,) = reply["input_messages"], reply["output_messages"]
+    assert prompt["message"] == prompt_text(server, ROUTE, input="[hello]")
+    assert (output["message"], len(output["tokens"])) == (
+        "Hello there.<|im_end|>",
+        reply["usage"]["output_tokens"],
+    )
+
+
+def test_a_background_response_runs_on_with_no_client_and_can_be_followed(paused):
+    made = paused.post(ROUTE, input="[hello]", background=True)
+    url = f"{ROUTE}/{made['id']}"
+    assert paused.http.get(url).json()["status"] == "in_progress"
+    with paused.http.stream("GET", url + "?stream=true&starting_after=0") as follower:
+        paused.http.post("/resume")
+        followed = events(follower.read().decode())
+    assert [event["sequence_number"] for event in followed] == list(range(1, len(followed) + 1))
+    assert followed[-1]["response"] == paused.http.get(url).json()
+    assert paused.openai.responses.retrieve(made["id"]).output_text == "Hello there."
+    assert events(paused.http.get(url + "?stream=true").text)[-1]["response"] == followed[-1]["response"]
+
+
+def test_a_background_response_can_be_cancelled(paused):
+    url = f"{ROUTE}/{paused.post(ROUTE, input='[hello]', background=True)['id']}"
+    assert [paused.http.post(url + "/cancel").json()["status"] for _ in range(2)] == ["cancelled"] * 2
+    wait_for(lambda: paused.http.get("/load").json()["server_load"] == 0)
+
+
+def test_responses_outlive_a_kill(tmp_path):
+    store = tmp_path / "responses.db"
+    with replay(SCRIPT, "--response-store", store, "--enable-control-routes") as server:
+        made = server.post(ROUTE, input="[hello] Remember pears.")
+        server.http.post("/pause?mode=keep")
+        unfinished = server.post(ROUTE, input="[hello]", background=True)
+    assert stat.S_IMODE(store.stat().st_mode) == 0o600
+    with replay(SCRIPT, "--response-store", store) as server:
+        assert server.http.get(f"{ROUTE}/{made['id']}").json() == made
+        assert "Remember pears." in prompt_text(server, ROUTE, input="What?", previous_response_id=made["id"])
+        assert server.http.get(f"{ROUTE}/{unfinished['id']}").json()["status"] == "failed"
+
+
+def test_the_store_is_bounded_by_size_and_age(tmp_path):
+    store = tmp_path / "responses.db"
+    with replay(
+        SCRIPT,
+        "--response-store",
+        store,
+        "--response-store-max-bytes",
+        "100K",
+        "--response-store-max-age",
+        600,
+    ) as server:
+        ids = [server.post(ROUTE, input="[hello]" + "x" * 20000)["id"] for _ in range(8)]
+        found = [server.http.get(f"{ROUTE}/{name}").status_code for name in ids]
+        assert found == sorted(found, reverse=True) and (found[0], found[-2]) == (404, 200)
+        with sqlite3.connect(store) as database:
+            database.execute("UPDATE responses SET stored = stored - 601 WHERE id = ?", (ids[-2],))
+        assert [server.http.get(f"{ROUTE}/{name}").status_code for name in ids[-2:]] == [404, 200]
+
+
+VERSION_1 = """
+CREATE TABLE responses (
+  id TEXT PRIMARY KEY, stored INTEGER NOT NULL, response TEXT NOT NULL, input TEXT NOT NULL);
+CREATE INDEX responses_by_age ON responses (stored);
+INSERT INTO responses VALUES ('resp_1', unixepoch(),
+  '{"id":"resp_1","status":"completed",
+    "output":[{"id":"msg_1_0","role":"assistant","content":"Old answer."}]}',
+  '[{"type":"message","role":"user","content":"Old question."}]');
+PRAGMA user_version = 1;
+"""
+
+
+def test_a_store_of_version_1_opens(tmp_path):
+    sqlite3.connect(tmp_path / "old.db").executescript(VERSION_1).connection.close()
+    with replay(SCRIPT, "--response-store", tmp_path / "old.db") as server:
+        prompt = prompt_text(server, ROUTE, input="New.", previous_response_id="resp_1")
+    assert prompt.index("Old question.") < prompt.index("Old answer.") < prompt.index("New.")
+
+
+def test_a_store_of_a_later_version_is_left_alone_and_costs_no_reply(tmp_path):
+    store = tmp_path / "new.db"
+    sqlite3.connect(store).executescript("PRAGMA user_version = 99").connection.close()
+    before = store.read_bytes()
+    with replay(SCRIPT, "--response-store", store) as server:
+        made = server.post(ROUTE, input="[hello]")
+        assert made["status"] == "completed" and "has version 99" in server.log()
+        refusal = server.http.get(f"{ROUTE}/{made['id']}")
+        assert refusal.status_code == 500 and str(tmp_path) not in json.dumps(refusal.json())
+    assert store.read_bytes() == before
