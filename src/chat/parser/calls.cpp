@@ -29,8 +29,9 @@ Task CallReader::section() {
   input_.take_met_end();
   const bool opened = co_await input_.take(form_.section_open);
   if (!opened || !co_await call()) {
-    if (!opened && trust_ == Trust::kMarked && input_.take_met_end() && input_.cut_short())
-      co_return co_await skip_broken_call();
+    if (!opened && trust_ == Trust::kMarked && input_.take_met_end() && input_.cut_short()) {
+      co_return co_await skip_broken_call(true);
+    }
     input_.rewind(start);
     co_return false;
   }
@@ -63,12 +64,13 @@ Task CallReader::call() {
     co_return true;
   }
   const bool cut = input_.take_met_end() && input_.cut_short();
+  const bool names_a_tool = !name_.empty() && reading_.tools.any_begins_with(name_);
   const bool was_a_call = output_.in_call() || (reached_arguments_ && trust_ == Trust::kMarked) ||
-                          (cut && (trust_ == Trust::kMarked || reading_.tools.has(name_)));
+                          (cut && (trust_ == Trust::kMarked || names_a_tool));
   if (cut && !output_.in_call() && reading_.tools.has(name_)) reading_.start_call(name_, written_id_);
   output_.leave_call();
   if (!was_a_call) co_return false;
-  co_return co_await skip_broken_call();
+  co_return co_await skip_broken_call(cut);
 }
 
 Task CallReader::name() {
@@ -158,9 +160,10 @@ Task CallReader::json_object_call() {
       if (!co_await json_arguments()) co_return false;
     } else {
       const bool expected = key == "name" || key == "id" || key == "type";
-      if ((!expected && trust_ != Trust::kMarked) || !co_await reader.value(text)) co_return false;
-      if (key == "name") name_ = string_of(text);
-      if (key == "name" && !name_is_believable()) co_return false;
+      if (!expected && trust_ != Trust::kMarked) co_return false;
+      const bool whole = co_await reader.value(text);
+      if (key == "name") name_ = string_of(whole ? text : text + '"');
+      if (!whole || (key == "name" && !name_is_believable())) co_return false;
     }
     if ((!has_arguments || name_.empty()) && !co_await input_.take(",")) break;
   }
@@ -213,7 +216,7 @@ Task CallReader::close_call() {
     input_.take_met_end();
     if (co_await input_.take(form_.close)) co_return true;
     if (input_.take_met_end()) {
-      while (co_await input_.peek() != Input::kEnd) input_.advance();
+      co_await input_.skip_rest();
       co_return !input_.cut_short();
     }
     if (!co_await input_.take("}") && !co_await input_.take("]")) break;
@@ -237,9 +240,10 @@ void CallReader::finish_call() {
   if (trust_ == Trust::kNearMiss) ++reading_.recovered_calls;
 }
 
-Task CallReader::skip_broken_call() {
+Task CallReader::skip_broken_call(bool to_the_end) {
   output_.marker();
   reading_.opening.reset();
+  if (to_the_end) co_await input_.skip_rest();
   const std::string_view close = trim(!form_.close.empty() ? form_.close : form_.tags.end);
   const std::string_view next = first_part(form_.open);
   while (co_await input_.peek() != Input::kEnd) {

@@ -24,7 +24,7 @@ class CallReader {
   Task name();
   Task sees_python_arguments();
   Task close_call();
-  Task skip_broken_call();
+  Task skip_broken_call(bool to_the_end);
 
   bool name_is_believable() const;
   void begin_arguments(size_t offset);

@@ -90,6 +90,11 @@ Task Input::sees_end() {
   co_return next == kEnd;
 }
 
+Task Input::skip_rest() {
+  while (co_await peek() != kEnd) advance();
+  co_return true;
+}
+
 void Input::rewind(size_t position) {
   furthest_ = std::max(furthest_, position_);
   reread_ += position_ - position;

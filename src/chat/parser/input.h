@@ -47,6 +47,7 @@ class Input {
   Task sees(std::string_view marker);
   // Whether only white space is left.
   Task sees_end();
+  Task skip_rest();
 
   void advance(size_t count = 1) { position_ += count; }
   size_t position() const { return position_; }

@@ -98,7 +98,7 @@ Task TurnReader::open_reasoning() {
     if (!label.empty() && co_await input_.at(label)) {
       if (std::isalnum(co_await input_.peek(label.size())) == 0) input_.advance(label.size());
     } else if (input_.take_met_end()) {
-      while (co_await input_.peek() != Input::kEnd) input_.advance();
+      co_await input_.skip_rest();
     }
     co_return true;
   }
@@ -119,8 +119,8 @@ Task TurnReader::close_reasoning() {
       begin_block();
       reading_.in_reasoning = false;
       reading_.opening = Opening{Opening::Kind::kAnswer, "", input_.position()};
-    } else if (at_answer_start()) {
-      begin_block();
+    } else {
+      reading_.output.marker();
     }
     co_return true;
   }
@@ -160,6 +160,7 @@ Task TurnReader::take_any(const Markers& markers) {
   for (const std::string_view marker : markers) {
     if (!co_await input_.at(marker)) continue;
     input_.advance(marker.size());
+    reading_.output.marker();
     co_return true;
   }
   co_return false;

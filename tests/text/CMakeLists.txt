@@ -1,0 +1,1 @@
+sluice_suite(text sluice_text)

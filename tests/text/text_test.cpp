@@ -1,0 +1,166 @@
+#include <gmock/gmock.h>
+
+#include <random>
+
+#include "text/byte_tokenizer.h"
+#include "text/grammar.h"
+#include "text/prompt_encoder.h"
+#include "text/stop_strings.h"
+#include "text/template.h"
+
+namespace sluice::text {
+namespace {
+
+using testing::ElementsAre;
+using testing::HasSubstr;
+using testing::ThrowsMessage;
+
+// SentencePiece's ways: a mark for spaces, one put before the text, and tokens for stray bytes.
+constexpr std::string_view kSentencePiece = R"({"version":"1.0",
+  "added_tokens":[{"id":0,"content":"<s>","single_word":false,"lstrip":false,"rstrip":false,"normalized":false,"special":true}],
+  "pre_tokenizer":{"type":"Metaspace","replacement":"▁","prepend_scheme":"first","split":false},
+  "decoder":{"type":"Sequence","decoders":[{"type":"Replace","pattern":{"String":"▁"},"content":" "},{"type":"ByteFallback"},
+    {"type":"Fuse"},{"type":"Strip","content":" ","start":1,"stop":0}]},
+  "model":{"type":"BPE","byte_fallback":true,"vocab":{"<s>":0,"▁":1,"a":2,"▁a":3,"<0x0A>":4,"<":5,"s":6,">":7,"<s":8},
+    "merges":["▁ a","< s","<s >"]}})";
+
+std::string marked(std::string_view before, std::string_view after) {
+  return std::string(before).append(kMark).append(after);
+}
+
+TEST(Tokenizer, GivesEachTokensBytes) {
+  const Tokenizer bytes(byte_tokenizer_json({"<|end|>"}, {"<think>"}));
+  EXPECT_THAT(bytes.encode("é<|end|><think>", false), ElementsAre(0xC3, 0xA9, 256, 257));
+  EXPECT_EQ(bytes.bytes(0xC3), "\xC3");
+  EXPECT_EQ(bytes.piece(' '), "Ġ");
+  EXPECT_EQ(bytes.bytes(bytes.size()), "");
+  EXPECT_EQ(bytes.decode(std::vector<Token>{'a', 256, 257, -1, 9999}, true), "a<think>");
+  EXPECT_FALSE(bytes.drops_first_space());
+
+  const Tokenizer pieces(kSentencePiece);
+  EXPECT_EQ(pieces.bytes(3), " a");
+  EXPECT_EQ(pieces.bytes(4), "\n");
+  EXPECT_TRUE(pieces.drops_first_space());
+  EXPECT_THAT(pieces.encode("a a", false), ElementsAre(3, 3));
+  EXPECT_THAT(pieces.encode_continuation("a a"), ElementsAre(2, 3));
+}
+
+TEST(Tokenizer, AMarkKeepsASpellingText) {
+  const Tokenizer bytes(byte_tokenizer_json({"<e>"}));
+  EXPECT_THAT(bytes.encode_marked(marked("<e><", "e>")), ElementsAre(256, '<', 'e', '>'));
+  EXPECT_EQ(bytes.decode(bytes.encode_marked(marked("a", kMark)), false), marked("a", ""));
+  // Here the merges themselves would arrive at the token.
+  EXPECT_THAT(Tokenizer(kSentencePiece).encode_marked(marked("<s><", "s>")), ElementsAre(0, 5, 6, 7));
+}
+
+TEST(Tokenizer, NamesTheFaultInABrokenFile) {
+  EXPECT_THAT([] { Tokenizer("{\"model\":"); }, ThrowsMessage<std::runtime_error>(HasSubstr("line 1")));
+}
+
+TEST(PromptEncoder, EqualsTheWholeTextsTokens) {
+  const std::vector<std::string> parts = {
+      "<s>", "a", " a", "\n", "a\n<", marked("<", "s>"), std::string(700, 'a'), "a\na"};
+  std::mt19937 random(1);
+  for (const std::string& json : {std::string(kSentencePiece), byte_tokenizer_json({"<s>"})}) {
+    const Tokenizer tokenizer(json);
+    const PromptEncoder encoder(tokenizer);
+    std::string text;
+    for (int turn = 0; turn < 60; ++turn) {
+      for (int i = 0; i < 5; ++i)
+        text += parts[turn % 20 < 10 ? random() % parts.size() : 1 + random() % (parts.size() - 1)];
+      ASSERT_EQ(encoder.encode(text).tokens, tokenizer.encode_marked(text));
+    }
+  }
+}
+
+TEST(PromptEncoder, EncodesOnlyWhatIsNew) {
+  const Tokenizer tokenizer(byte_tokenizer_json({"<s>"}));
+  for (const std::string separator : {"<s>", "\n"}) {
+    const PromptEncoder encoder(tokenizer);
+    std::string text;
+    for (int line = 0; line < 3000; ++line) text += "line " + std::to_string(line) + separator;
+    encoder.encode(text);
+    const size_t cold = encoder.bytes_encoded();
+    EXPECT_EQ(cold, text.size());
+    encoder.encode(text + "and one more");
+    EXPECT_LT(encoder.bytes_encoded() - cold, 2200U);
+  }
+}
+
+TEST(PromptEncoder, CountsTheTokensBeforeAnOffset) {
+  const Tokenizer tokenizer(byte_tokenizer_json({"<s>"}));
+  const size_t offsets[] = {5, 8};
+  EXPECT_THAT(PromptEncoder(tokenizer).encode("ab<s>cdef", offsets).shared_tokens, ElementsAre(3, 5));
+}
+
+TEST(Utf8, NeverSplitsACharacter) {
+  Utf8Stream stream;
+  std::string out;
+  stream.push("a\xF0\x9F", out);
+  EXPECT_EQ(out, "a");
+  stream.push("\x9A\xA4", out);
+  EXPECT_EQ(out, "a🚤");
+  EXPECT_EQ(to_valid_utf8("\xC0\xAF|\xED\xA0\x80|\xE2\x82|\xF4\x90|\xE2"), "��|���|�|��|�");
+}
+
+TEST(StopStrings, AgreeWithASearchOfTheWholeText) {
+  std::mt19937 random(2);
+  const auto word = [&](size_t size) {
+    std::string text;
+    while (text.size() < size) text += "ab"[random() % 2];
+    return text;
+  };
+  for (int round = 0; round < 2000; ++round) {
+    const std::string stop = word(1 + random() % 5);
+    const std::string text = word(random() % 20);
+    StopStrings stops({stop, ""});
+    std::string shown;
+    bool stopped = false;
+    for (size_t at = 0; at < text.size() && !stopped;) {
+      std::string_view piece = std::string_view(text).substr(at, 1 + random() % 4);
+      at += piece.size();
+      stopped = stops.push(piece, shown) != nullptr;
+    }
+    stops.flush(shown);
+    ASSERT_EQ(stopped, text.find(stop) != std::string::npos);
+    ASSERT_EQ(shown, text.substr(0, text.find(stop)));
+  }
+}
+
+TEST(Template, WritesValuesAsPythonDoes) {
+  const auto render = [](std::string_view source) {
+    return Template(source).render(R"({"v":{"b":[1.0,1e-7,null,true],"a":"é<"}})");
+  };
+  EXPECT_EQ(render("{{ v | tojson }}"), R"({"b": [1.0, 1e-07, null, true], "a": "é<"})");
+  EXPECT_EQ(render("{{ v.a | tojson(ensure_ascii=True) }} {{ v.b[1] }} {{ v.b[2] }}"),
+            R"("\u00e9<" 1e-07 None)");
+  EXPECT_EQ(render("{{ {'k': [1], 'e': {}} | tojson(indent=1, sort_keys=True) }}"),
+            "{\n \"e\": {},\n \"k\": [\n  1\n ]\n}");
+  EXPECT_EQ(render("{{ v.a is sequence }} {{ none is iterable }}"), "True False");
+  EXPECT_EQ(render("{% generation %}\r\na\r\nb{%- endgeneration %}"), "a\nb");
+}
+
+TEST(Template, ReportsComplaintsAndStopsAtItsLimit) {
+  EXPECT_THAT([] { Template("{{ raise_exception('No way.') }}").render("{}"); },
+              ThrowsMessage<std::runtime_error>(HasSubstr("No way.")));
+  EXPECT_THAT([] { Template("\n{% if %}"); }, ThrowsMessage<std::runtime_error>(HasSubstr(":2")));
+  EXPECT_THAT([] { Template("{% for i in range(9999) %}x{% endfor %}", 1000).render("{}"); },
+              ThrowsMessage<TemplateTooCostly>(HasSubstr("limit of 1000 steps")));
+}
+
+TEST(Grammar, AllowsOnlyWhatFitsAndCopiesAreIndependent) {
+  const Tokenizer tokenizer(byte_tokenizer_json({"<e>"}));
+  const Grammars grammars(tokenizer, {256});
+  Matcher matcher = grammars.compile(GrammarKind::kRegex, "[ab<](e>)?");
+  Matcher copy = matcher;
+  std::vector<uint32_t> mask(10);
+  matcher.allow(mask);
+  EXPECT_THAT(mask, ElementsAre(0, 1U << ('<' % 32), 0, 6, 0, 0, 0, 0, 0, 0));
+  EXPECT_TRUE(matcher.accept(Token{'a'}) && matcher.may_end() && !matcher.must_end());
+  EXPECT_TRUE(matcher.accept("e>") && matcher.must_end());
+  EXPECT_FALSE(copy.may_end() || copy.accept(Token{256}));
+  EXPECT_THROW(grammars.compile(GrammarKind::kRegex, "("), std::runtime_error);
+}
+
+}  // namespace
+}  // namespace sluice::text
