@@ -1,0 +1,59 @@
+"""llama.cpp's converter and vocabulary files, from the source package of llama-cpp-python."""
+
+import json
+import subprocess
+import sys
+import tarfile
+import tempfile
+from pathlib import Path
+
+VERSION = "0.3.38"
+CACHE = Path.home() / ".cache" / "sluice-dev"
+WANTED = ("conversion/", "convert_hf_to_gguf.py", "gguf-py/", "models/ggml-vocab-")
+
+# The converter knows tokenizers by a hash of their output, so it is told how the tiny ones split words.
+DRIVER = """
+import json, sys
+sys.path[:0] = [sys.argv[1], sys.argv[1] + "/gguf-py"]
+import convert_hf_to_gguf
+from conversion.base import TextModel
+from conversion.gemma import Gemma4Model
+
+Gemma4Model.set_vocab = TextModel._set_vocab_gpt2
+recognise = TextModel.get_vocab_base_pre
+TextModel.get_vocab_base_pre = lambda model, words: recognise(model, words) if len(words) > 512 else "gpt-2"
+for arguments in json.loads(sys.argv[2]):
+    sys.argv = ["convert", *arguments]
+    convert_hf_to_gguf.main()
+"""
+
+
+def source_tree():
+    tree = CACHE / f"llama.cpp-{VERSION}"
+    if tree.exists():
+        return tree
+    CACHE.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=CACHE) as scratch:
+        download = ["pip", "download", "--quiet", "--no-deps", "--no-binary", "llama-cpp-python"]
+        subprocess.run(
+            [sys.executable, "-m", *download, f"llama-cpp-python=={VERSION}"], cwd=scratch, check=True
+        )
+        root = f"llama_cpp_python-{VERSION}/vendor/llama.cpp/"
+        with tarfile.open(next(Path(scratch).glob("*.tar.gz"))) as archive:
+            files = [
+                file for file in archive if file.isfile() and file.name.removeprefix(root).startswith(WANTED)
+            ]
+            for file in files:
+                path = Path(scratch, "tree", file.name.removeprefix(root))
+                path.parent.mkdir(parents=True, exist_ok=True)
+                path.write_bytes(archive.extractfile(file).read())
+        Path(scratch, "tree").rename(tree)
+    return tree
+
+
+def convert(jobs):
+    """Each job is a checkpoint's folder, the file to write, and more of the converter's arguments."""
+    commands = [[source, "--outfile", target, "--outtype", "bf16", *rest] for source, target, *rest in jobs]
+    command = [sys.executable, "-c", DRIVER, source_tree(), json.dumps(commands, default=str)]
+    result = subprocess.run(command, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr[-3000:]

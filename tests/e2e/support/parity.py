@@ -1,0 +1,81 @@
+"""Compares a served model's prompt logprobs with transformers'."""
+
+import json
+import math
+import random
+import sys
+from unittest import mock
+
+import torch
+
+from support.server import serve
+from support.tiny import VOCABULARY_SIZE
+
+# A window that is one too long gives 0.2 or more.
+TINY_BOUNDS = {"worst": 0.003, "mean": 0.0003}
+
+
+def random_tokens():
+    generator = random.Random(0)
+    return [generator.randrange(16, VOCABULARY_SIZE) for _ in range(150)]
+
+
+def reference_logprobs(model, tokens):
+    """Of every token but the first."""
+    with torch.no_grad():
+        logits = model(torch.tensor([tokens]), use_cache=False).logits[0, :-1]
+    return logits.log_softmax(-1)[range(len(tokens) - 1), tokens[1:]]
+
+
+def logprobs_with_f16_cache(model, tokens):
+    """Rounds keys and values as the server does. Without that, near ties between experts flip."""
+    family = sys.modules[type(model).__module__]
+    attend = family.eager_attention_forward
+
+    def rounded(module, query, key, value, *arguments, **options):
+        return attend(module, query, key.half().float(), value.half().float(), *arguments, **options)
+
+    model.set_attn_implementation("eager")
+    with mock.patch.object(family, "eager_attention_forward", rounded):
+        return reference_logprobs(model, tokens)
+
+
+def prompt_logprobs(server, tokens):
+    reply = server.post("/v1/completions", prompt=tokens, max_tokens=1, prompt_logprobs=0)
+    entries = reply["choices"][0]["prompt_logprobs"][1:]
+    return torch.tensor(
+        [entry[str(token)]["logprob"] for entry, token in zip(entries, tokens[1:], strict=True)]
+    )
+
+
+def served_logprobs(model, tokens, *flags):
+    with serve(model, "--max-model-len", len(tokens) + 1, *flags) as server:
+        return prompt_logprobs(server, tokens)
+
+
+def perplexity(logprobs):
+    return math.exp(-logprobs.mean())
+
+
+def assert_close(found, expected, worst, mean):
+    distances = (found - expected).abs()
+    summary = f"worst {distances.max():.5f} at token {distances.argmax() + 1}, mean {distances.mean():.6f}"
+    print(summary)
+    assert distances.max() <= worst and distances.mean() <= mean, summary
+
+
+def assert_matches(model, reference, *flags):
+    """The prompt spans several windows, pages and chunks, and no two of those borders line up."""
+    tokens = random_tokens()
+    expected = logprobs_with_f16_cache(reference, tokens)
+    del reference  # a large one need not share memory with the server
+    found = served_logprobs(model, tokens, "--dtype", "float32", "--max-num-batched-tokens", 44, *flags)
+    assert_close(found, expected, **TINY_BOUNDS)
+
+
+def edit_config(folder, edit):
+    """Calls `edit` with the text model's settings, and saves them."""
+    file = folder / "config.json"
+    config = json.loads(file.read_text())
+    edit(config.get("text_config", config))
+    file.write_text(json.dumps(config))
