@@ -146,8 +146,9 @@ void read_thinking(const Field& body, Thinking& thinking) {
   if (const Field effort = body["output_config"]["effort"]) thinking.effort = effort.text();
   const Field field = body["thinking"];
   const std::string_view type = field["type"].text();
-  if (type == "disabled") thinking.enabled = false;
-  if (type == "enabled") thinking.enabled = true;
+  // gpt-oss cannot stop thinking, and takes the effort as its lowest.
+  if (type == "disabled") thinking = {false, "none"};
+  if (type == "enabled" || type == "adaptive") thinking.enabled = true;
   if (const auto budget = field["budget_tokens"].integer(0)) thinking.token_budget = budget;
 }
 

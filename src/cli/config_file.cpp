@@ -42,6 +42,22 @@ void read_entry(const std::string& spelling, const YAML::Node& node, Settings& s
   settings.set(spelling, values);
 }
 
+// yaml-cpp does not take a lone carriage return for the end of a line.
+std::string with_newlines(std::string text) {
+  for (size_t at = text.find('\r'); at != std::string::npos; at = text.find('\r', at + 1)) {
+    if (text[at + 1] != '\n') text[at] = '\n';
+  }
+  return text;
+}
+
+// What pasting from a web page leaves behind.
+std::string likely_cause(std::string_view text, const std::string& message) {
+  if (text.starts_with("```")) return "it starts with a Markdown fence; remove the lines with ```";
+  if (text.find("\xC2\xA0") != std::string_view::npos)
+    return message + "; the file holds a no-break space (U+00A0), so retype its spaces";
+  return message;
+}
+
 }  // namespace
 
 void read_config_file(const std::string& path, Settings& settings) {
@@ -52,9 +68,9 @@ void read_config_file(const std::string& path, Settings& settings) {
   };
   YAML::Node root;
   try {
-    root = YAML::Load(*text);
+    root = YAML::Load(with_newlines(*text));
   } catch (const YAML::Exception& error) {
-    throw fault(error.mark, "this is not valid YAML: " + error.msg);
+    throw fault(error.mark, "this is not valid YAML: " + likely_cause(*text, error.msg));
   }
   if (!root.IsMap() && !root.IsNull()) throw fault(root.Mark(), "expected lines of the form `flag: value`");
   for (const auto& entry : root) {

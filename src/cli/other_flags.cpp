@@ -11,151 +11,135 @@ struct Group {
   std::string_view entries;  // separated by commas
 };
 
+// The formatter would break lines inside a flag, where a search could not find it.
+// clang-format off
 const std::vector<Group> kNoted = {
     {"sluice runs in one process on this machine's CPU, so every parallel size falls back to 1.",
      "--tensor-parallel-size -tp=,--pipeline-parallel-size -pp=,--data-parallel-size -dp=,"
      "--decode-context-parallel-size -dcp=,--prefill-context-parallel-size -pcp=,--api-server-count -asc=,"
      "--distributed-executor-backend=,--master-addr=,--master-port=,--nnodes -n=,--node-rank -r=,"
-     "--dcp-kv-cache-interleave-size=,--cp-kv-cache-interleave-size=,--dcp-comm-backend=,--dcp-q-replicate,"
-     "--data-parallel-rank -dpn=,--data-parallel-start-rank -dpr=,--data-parallel-size-local -dpl=,"
-     "--data-parallel-address -dpa=,--data-parallel-rpc-port -dpp=,--data-parallel-backend -dpb=,"
-     "--data-parallel-hybrid-lb -dph,--data-parallel-external-lb -dpe,--data-parallel-multi-port-external-lb "
-     "-dpm,"
-     "--data-parallel-coordinator-startup-timeout-seconds=,--data-parallel-supervisor-port=,"
-     "--dp-supervisor-probe-interval-s=,--dp-supervisor-probe-timeout-s=,--dp-supervisor-probe-failure-"
-     "threshold=,"
-     "--dp-sync-interval=,--distributed-timeout-seconds=,--cpu-distributed-timeout-seconds=,"
-     "--enable-expert-parallel -ep,--all2all-backend=,--enable-dbo,--dbo-decode-token-threshold=,"
-     "--dbo-prefill-token-threshold=,--dbo-schedule=,--ubatch-size=,--disable-nccl-for-dp-synchronization,--"
-     "enable-eplb,"
-     "--eplb-config=,--expert-placement-strategy=,--enable-elastic-ep,--elastic-ep-max-dp-size=,--enable-hc-"
-     "sp,"
-     "--enable-batch-sharded-sampling,--enable-ep-weight-filter,--enable-shm-tensor-arena,--enable-fault-"
-     "tolerance,"
-     "--fault-tolerance-config=,--max-parallel-loading-workers=,--ray-workers-use-nsight,--disable-custom-"
-     "all-reduce,"
-     "--pp-microbatch-min-tokens=,--disable-frontend-multiprocessing,--headless-client-handshake-address=,"
-     "--renderer-num-workers=,--numa-bind,--numa-bind-nodes*,--numa-bind-cpus*,--watchdog-config="},
+     "--dcp-kv-cache-interleave-size=,--cp-kv-cache-interleave-size=,--dcp-comm-backend=,"
+     "--dcp-q-replicate,--data-parallel-rank -dpn=,--data-parallel-start-rank -dpr=,"
+     "--data-parallel-size-local -dpl=,--data-parallel-address -dpa=,--data-parallel-rpc-port -dpp=,"
+     "--data-parallel-backend -dpb=,--data-parallel-hybrid-lb -dph,--data-parallel-external-lb -dpe,"
+     "--data-parallel-multi-port-external-lb -dpm,--data-parallel-coordinator-startup-timeout-seconds=,"
+     "--data-parallel-supervisor-port=,--dp-supervisor-probe-interval-s=,--dp-supervisor-probe-timeout-s=,"
+     "--dp-supervisor-probe-failure-threshold=,--dp-sync-interval=,--distributed-timeout-seconds=,"
+     "--cpu-distributed-timeout-seconds=,--enable-expert-parallel -ep,--all2all-backend=,--enable-dbo,"
+     "--dbo-decode-token-threshold=,--dbo-prefill-token-threshold=,--dbo-schedule=,--ubatch-size=,"
+     "--disable-nccl-for-dp-synchronization,--enable-eplb,--eplb-config=,--expert-placement-strategy=,"
+     "--enable-elastic-ep,--elastic-ep-max-dp-size=,--enable-hc-sp,--enable-batch-sharded-sampling,"
+     "--enable-ep-weight-filter,--enable-shm-tensor-arena,--enable-fault-tolerance,"
+     "--fault-tolerance-config=,--max-parallel-loading-workers=,--ray-workers-use-nsight,"
+     "--disable-custom-all-reduce,--pp-microbatch-min-tokens=,--disable-frontend-multiprocessing,"
+     "--headless-client-handshake-address=,--renderer-num-workers=,--numa-bind,--numa-bind-nodes*,"
+     "--numa-bind-cpus*,--watchdog-config="},
     {"They tune GPUs and PyTorch, which sluice does not use.",
      "--device=,--device-ids=,--enforce-eager,--cudagraph-capture-sizes*,--max-cudagraph-capture-size=,"
      "--compilation-config -cc=,--optimization-level -o=,--performance-mode=,--attention-backend=,"
-     "--attention-config "
-     "-ac=,--override-attention-dtype=,--disable-cascade-attn,--kernel-config=,--ir-op-priority=,"
-     "--enable-flashinfer-autotune,--monokernel,--moe-backend=,--linear-backend=,--sparse-indexer-topk-"
-     "backend=,"
-     "--gdn-prefill-backend=,--kda-prefill-backend=,--kda-decode-backend=,--mamba-backend=,--mamba-ssu-"
-     "algorithm=,"
-     "--mamba-prefill-backend=,--use-replayssm,--replayssm-buffer-len=,--use-fp64-gumbel,--enable-cumem-"
-     "allocator,"
-     "--enable-nccl-comm-suspend,--sleep-mode-backend=,--sleep-mode-offload-cudagraph,--sleep-preserve-"
-     "parameter-names*,"
-     "--checkpoint-prepare-on-startup,--swap-space=,--cpu-offload-gb=,--cpu-offload-params*,--offload-"
-     "backend=,"
-     "--offload-group-size=,--offload-num-in-group=,--offload-prefetch-step=,--offload-params*,--additional-"
-     "config=,"
-     "--enable-flash-late-interaction,--jit-monitor-mode=,--jit-monitor-verbose,--profiler-config=,"
-     "--enable-layerwise-nvtx-tracing,--cudagraph-metrics"},
+     "--attention-config -ac=,--override-attention-dtype=,--disable-cascade-attn,--kernel-config=,"
+     "--ir-op-priority=,--enable-flashinfer-autotune,--monokernel,--moe-backend=,--linear-backend=,"
+     "--sparse-indexer-topk-backend=,--gdn-prefill-backend=,--kda-prefill-backend=,--kda-decode-backend=,"
+     "--mamba-backend=,--mamba-ssu-algorithm=,--mamba-prefill-backend=,--use-replayssm,"
+     "--replayssm-buffer-len=,--use-fp64-gumbel,--enable-cumem-allocator,--enable-nccl-comm-suspend,"
+     "--sleep-mode-backend=,--sleep-mode-offload-cudagraph,--sleep-preserve-parameter-names*,"
+     "--checkpoint-prepare-on-startup,--swap-space=,--cpu-offload-gb=,--cpu-offload-params*,"
+     "--offload-backend=,--offload-group-size=,--offload-num-in-group=,--offload-prefetch-step=,"
+     "--offload-params*,--additional-config=,--enable-flash-late-interaction,--jit-monitor-mode=,"
+     "--jit-monitor-verbose,--profiler-config=,--enable-layerwise-nvtx-tracing,--cudagraph-metrics"},
     {"The scheduler and the cache size their own pieces, and results do not depend on them.",
      "--block-size=,--prefix-caching-hash-algo=,--prefix-cache-retention-interval=,--prefix-match-unit=,"
-     "--enable-chunked-prefill,--max-num-partial-prefills=,--max-long-partial-prefills=,--long-prefill-token-"
-     "threshold=,"
-     "--long-prefill-token-threshold-adaptive,--async-scheduling,--async-scheduling-depth=,--max-num-"
-     "scheduled-tokens=,"
-     "--max-num-active-seqs=,--max-num-queued-tokens=,--max-num-inflight-kv-loads=,--max-async-kv-loads-per-"
-     "step=,"
-     "--scheduler-reserve-full-isl,--watermark=,--prefill-schedule-interval=,--cache-aware-admission-window=,"
-     "--cache-aware-admission-threshold=,--disable-hybrid-kv-cache-manager,--enable-extensible-kv-cache,"
-     "--calculate-kv-scales,--kv-sharing-fast-prefill,--swa-bounded-replay,--mamba-cache-dtype=,--mamba-ssm-"
-     "cache-dtype=,"
+     "--enable-chunked-prefill,--max-num-partial-prefills=,--max-long-partial-prefills=,"
+     "--long-prefill-token-threshold=,--long-prefill-token-threshold-adaptive,--async-scheduling,"
+     "--async-scheduling-depth=,--max-num-scheduled-tokens=,--max-num-active-seqs=,"
+     "--max-num-queued-tokens=,--max-num-inflight-kv-loads=,--max-async-kv-loads-per-step=,"
+     "--scheduler-reserve-full-isl,--watermark=,--prefill-schedule-interval=,"
+     "--cache-aware-admission-window=,--cache-aware-admission-threshold=,"
+     "--disable-hybrid-kv-cache-manager,--enable-extensible-kv-cache,--calculate-kv-scales,"
+     "--kv-sharing-fast-prefill,--swa-bounded-replay,--mamba-cache-dtype=,--mamba-ssm-cache-dtype=,"
      "--mamba-block-size=,--mamba-cache-mode=,--enable-mamba-shared-prefix-checkpoint,"
-     "--enable-mamba-cache-stochastic-rounding,--mamba-cache-philox-rounds=,--kv-offloading-size=,--kv-"
-     "offloading-backend="},
+     "--enable-mamba-cache-stochastic-rounding,--mamba-cache-philox-rounds=,--kv-offloading-size=,"
+     "--kv-offloading-backend="},
     {"sluice has its own loader, and never runs a model's code.",
-     "--trust-remote-code,--code-revision=,--model-impl=,--tokenizer-mode=,--config-format=,--safetensors-"
-     "load-strategy=,"
-     "--safetensors-prefetch-num-threads=,--safetensors-prefetch-block-size=,--shuffle-safetensors-files,"
-     "--model-loader-extra-config=,--ignore-patterns*,--use-tqdm-on-load,--pt-load-map-location=,"
-     "--allow-deprecated-quantization"},
+     "--trust-remote-code,--code-revision=,--model-impl=,--tokenizer-mode=,--config-format=,"
+     "--safetensors-load-strategy=,--safetensors-prefetch-num-threads=,--safetensors-prefetch-block-size=,"
+     "--shuffle-safetensors-files,--model-loader-extra-config=,--ignore-patterns*,--use-tqdm-on-load,"
+     "--pt-load-map-location=,--allow-deprecated-quantization"},
     {"What they turn on is always on.",
      "--enable-auto-tool-choice,--enable-prompt-tokens-details,--enable-server-load-tracking,"
      "--enable-tokenizer-info-endpoint,--enable-scale-out,--enable-offline-docs,--disable-log-requests,"
-     "--language-model-only,--skip-tokenizer-init,--tokens-only,--structured-outputs-config=,--tool-strict-"
-     "level=,"
-     "--anthropic-disabled-thinking-effort="},
+     "--language-model-only,--skip-tokenizer-init,--tokens-only,--structured-outputs-config=,"
+     "--tool-strict-level=,--anthropic-disabled-thinking-effort="},
     {"sluice reads text only, and puts a placeholder where a request has other media.",
-     "--allowed-local-media-path=,--allowed-media-domains*,--limit-mm-per-prompt=,--enable-mm-embeds,--media-"
-     "io-kwargs=,"
-     "--mm-processor-kwargs=,--mm-processor-cache-gb=,--mm-processor-cache-type=,--mm-shm-cache-max-object-"
-     "size-mb=,"
-     "--mm-shm-cache-buffer-name=,--mm-hasher-algorithm=,--mm-encoder-tp-mode=,--mm-encoder-attn-backend=,"
-     "--mm-encoder-attn-dtype=,--mm-encoder-fp8-scale-path=,--mm-encoder-fp8-scale-save-path=,"
-     "--mm-encoder-fp8-scale-save-margin=,--mm-tensor-ipc=,--mm-processor-device=,--mm-ipc-gpu-memory-gb=,"
-     "--mm-device-do-normalize,--mm-tensor-refs-config=,--trust-request-mm-kwargs,--interleave-mm-strings,"
-     "--skip-mm-profiling,--video-pruning-rate=,--video-pruning-method=,--disable-chunked-mm-input,--encoder-"
-     "cache-size="},
+     "--allowed-local-media-path=,--allowed-media-domains*,--limit-mm-per-prompt=,--enable-mm-embeds,"
+     "--media-io-kwargs=,--mm-processor-kwargs=,--mm-processor-cache-gb=,--mm-processor-cache-type=,"
+     "--mm-shm-cache-max-object-size-mb=,--mm-shm-cache-buffer-name=,--mm-hasher-algorithm=,"
+     "--mm-encoder-tp-mode=,--mm-encoder-attn-backend=,--mm-encoder-attn-dtype=,"
+     "--mm-encoder-fp8-scale-path=,--mm-encoder-fp8-scale-save-path=,--mm-encoder-fp8-scale-save-margin=,"
+     "--mm-tensor-ipc=,--mm-processor-device=,--mm-ipc-gpu-memory-gb=,--mm-device-do-normalize,"
+     "--mm-tensor-refs-config=,--trust-request-mm-kwargs,--interleave-mm-strings,--skip-mm-profiling,"
+     "--video-pruning-rate=,--video-pruning-method=,--disable-chunked-mm-input,--encoder-cache-size="},
     {"They size LoRA adapters, and none is loaded.",
      "--enable-lora,--max-loras=,--max-lora-rank=,--lora-dtype=,--max-cpu-loras=,--fully-sharded-loras,"
-     "--max-expert-lora-rank=,--lora-split-k-reduction=,--enable-tower-connector-lora,--lora-target-modules*,"
-     "--enable-lora-embedding-modules,--specialize-active-lora,--enable-mixed-moe-lora-format,--enable-moe-"
-     "shared-loras,"
-     "--max-lora-cls-labels="},
+     "--max-expert-lora-rank=,--lora-split-k-reduction=,--enable-tower-connector-lora,"
+     "--lora-target-modules*,--enable-lora-embedding-modules,--specialize-active-lora,"
+     "--enable-mixed-moe-lora-format,--enable-moe-shared-loras,--max-lora-cls-labels="},
     {"sluice has its own log and metrics, and sends no traces or cache events.",
-     "--log-config-file=,--logging-config=,--log-error-stack,--enable-log-deltas,--aggregate-engine-logging,"
-     "--enable-logging-iteration-details,--show-hidden-metrics-for-version=,--otlp-traces-endpoint=,"
-     "--collect-detailed-traces*,--kv-cache-metrics,--kv-cache-metrics-sample=,--enable-mfu-metrics,"
-     "--per-request-spec-decode-metrics?,--enable-per-request-metrics,--custom-histogram-buckets=,--kv-"
-     "events-config=,"
-     "--ec-events-config=,--fingerprint-mode=,--fingerprint-value=,--fail-on-environ-validation"},
+     "--log-config-file=,--logging-config=,--log-error-stack,--enable-log-deltas,"
+     "--aggregate-engine-logging,--enable-logging-iteration-details,--show-hidden-metrics-for-version=,"
+     "--otlp-traces-endpoint=,--collect-detailed-traces*,--kv-cache-metrics,--kv-cache-metrics-sample=,"
+     "--enable-mfu-metrics,--per-request-spec-decode-metrics?,--enable-per-request-metrics,"
+     "--custom-histogram-buckets=,--kv-events-config=,--ec-events-config=,--fingerprint-mode=,"
+     "--fingerprint-value=,--fail-on-environ-validation"},
     {"sluice has its own limits on requests, and refuses the request fields that these allow.",
-     "--h11-max-incomplete-event-size=,--h11-max-header-count=,--max-tokenize-tokens=,--trust-request-chat-"
-     "template,"
-     "--logits-processor-pattern=,--enable-prompt-embeds,--cohere-is-reasoning-model,--cohere-format="},
-    {"sluice runs no tools itself: calls go to the client.", "--tool-server="},
+     "--h11-max-incomplete-event-size=,--h11-max-header-count=,--max-tokenize-tokens=,"
+     "--trust-request-chat-template,--logits-processor-pattern=,--enable-prompt-embeds,"
+     "--cohere-is-reasoning-model,--cohere-format="},
+    {"sluice runs no tools itself: calls go to the client.",
+     "--tool-server="},
     {"vLLM has removed them.",
-     "--guided-decoding-backend?,--guided-decoding-disable-fallback,--guided-decoding-disable-any-whitespace,"
-     "--guided-decoding-disable-additional-properties,--enable-reasoning,--task?,--use-v2-block-manager,"
-     "--num-lookahead-slots?,--num-scheduler-steps?,--multi-step-stream-outputs?,--scheduler-delay-factor?,"
-     "--preemption-mode?,--max-seq-len-to-capture?,--max-context-len-to-capture?,--cuda-graph-sizes*,"
-     "--disable-async-output-proc,--worker-use-ray,--engine-use-ray,--tokenizer-pool-size?,--tokenizer-pool-"
-     "type?,"
-     "--tokenizer-pool-extra-config?,--quantization-param-path?,--override-neuron-config?,--override-pooler-"
-     "config?,"
+     "--guided-decoding-backend?,--guided-decoding-disable-fallback,"
+     "--guided-decoding-disable-any-whitespace,--guided-decoding-disable-additional-properties,"
+     "--enable-reasoning,--task?,--use-v2-block-manager,--num-lookahead-slots?,--num-scheduler-steps?,"
+     "--multi-step-stream-outputs?,--scheduler-delay-factor?,--preemption-mode?,--max-seq-len-to-capture?,"
+     "--max-context-len-to-capture?,--cuda-graph-sizes*,--disable-async-output-proc,--worker-use-ray,"
+     "--engine-use-ray,--tokenizer-pool-size?,--tokenizer-pool-type?,--tokenizer-pool-extra-config?,"
+     "--quantization-param-path?,--override-neuron-config?,--override-pooler-config?,"
      "--disable-mm-preprocessor-cache,--enable-multimodal-encoder-data-parallel,--lora-extra-vocab-size?,"
      "--long-lora-scaling-factors?,--enable-lora-bias,--enable-prompt-adapter,--max-prompt-adapters?,"
-     "--max-prompt-adapter-token?,--prompt-adapters*,--qlora-adapter-name-or-path?,--speculative-model-"
-     "quantization?,"
-     "--speculative-draft-tensor-parallel-size -spec-draft-tp?,--speculative-max-model-len?,"
-     "--speculative-disable-by-batch-size?,--speculative-disable-mqa-scorer,--spec-decoding-acceptance-"
-     "method?,"
-     "--typical-acceptance-sampler-posterior-threshold?,--typical-acceptance-sampler-posterior-alpha?,"
-     "--disable-logprobs-during-spec-decoding?,--num-redundant-experts?,--eplb-window-size?,--eplb-step-"
-     "interval?,"
-     "--eplb-log-balancedness,--expand-tools-even-if-tool-choice-none,--image-input-type?,--image-token-id?,"
-     "--image-input-shape?,--image-feature-size?,--max-paddings?"},
+     "--max-prompt-adapter-token?,--prompt-adapters*,--qlora-adapter-name-or-path?,"
+     "--speculative-model-quantization?,--speculative-draft-tensor-parallel-size -spec-draft-tp?,"
+     "--speculative-max-model-len?,--speculative-disable-by-batch-size?,--speculative-disable-mqa-scorer,"
+     "--spec-decoding-acceptance-method?,--typical-acceptance-sampler-posterior-threshold?,"
+     "--typical-acceptance-sampler-posterior-alpha?,--disable-logprobs-during-spec-decoding?,"
+     "--num-redundant-experts?,--eplb-window-size?,--eplb-step-interval?,--eplb-log-balancedness,"
+     "--expand-tools-even-if-tool-choice-none,--image-input-type?,--image-token-id?,--image-input-shape?,"
+     "--image-feature-size?,--max-paddings?"},
 };
 
 const std::vector<Group> kRefused = {
-    {"Merge the adapter into the model, and serve the result.", "--lora-modules*,--default-mm-loras="},
+    {"Merge the adapter into the model, and serve the result.",
+     "--lora-modules*,--default-mm-loras="},
     {"sluice runs no Python: remove it, or do its work in a proxy or the client.",
-     "--middleware=,--tool-parser-plugin=,--reasoning-parser-plugin=,--io-processor-plugin=,--logits-"
-     "processors*,"
-     "--scheduler-cls=,--worker-cls=auto,--worker-extension-cls=,--model-class-overrides="},
+     "--middleware=,--tool-parser-plugin=,--reasoning-parser-plugin=,--io-processor-plugin=,"
+     "--logits-processors*,--scheduler-cls=,--worker-cls=auto,--worker-extension-cls=,"
+     "--model-class-overrides="},
     {"sluice only generates text: serve pooling, encoder and diffusion models with another server.",
      "--runner=auto generate,--convert=auto,--pooler-config=,--mm-encoder-only,--diffusion-config -dc="},
     {"Run whole replicas behind a router, over HTTP.",
-     "--headless,--kv-transfer-config=,--ec-transfer-config=,--ec-manager-config=,--weight-transfer-config=,-"
-     "-grpc,--grpc-port="},
+     "--headless,--kv-transfer-config=,--ec-transfer-config=,--ec-manager-config=,"
+     "--weight-transfer-config=,--grpc,--grpc-port="},
     {"Give MODEL as safetensors or GGUF, and change its settings with --hf-overrides or --quantization.",
-     "--load-format=auto safetensors gguf hf fastsafetensors "
-     "runai_streamer,--hf-config-path=,--quantization-config=,"
-     "--disable-sliding-window,--engram-config=,--kv-cache-dtype-skip-layers*"},
+     "--load-format=auto safetensors gguf hf fastsafetensors runai_streamer,--hf-config-path=,"
+     "--quantization-config=,--disable-sliding-window,--engram-config=,--kv-cache-dtype-skip-layers*"},
     {"Remove it: replies cannot be given in that form.",
-     "--logprobs-mode=raw_logprobs,--response-role=assistant,--enable-return-routed-experts,--return-"
-     "sampling-mask,"
-     "--enable-trace-replay,--aux-output-config=,--watermark-config=,--masked-token-ids*,--reasoning-effort-"
-     "map="},
-    {"Remove it, and restart the server when the certificate changes.", "--enable-ssl-refresh"},
+     "--logprobs-mode=raw_logprobs,--response-role=assistant,--enable-return-routed-experts,"
+     "--return-sampling-mask,--enable-trace-replay,--aux-output-config=,--watermark-config=,"
+     "--masked-token-ids*,--reasoning-effort-map="},
+    {"Remove it, and restart the server when the certificate changes.",
+     "--enable-ssl-refresh"},
 };
+// clang-format on
 
 FlagSection section(std::string_view title, Fate fate, const std::vector<Group>& groups) {
   FlagSection result{title};

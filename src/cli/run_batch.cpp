@@ -143,6 +143,7 @@ int run_batch(const Command& command, const Settings& command_line) {
   settings.set("--max-num-queued-reqs", std::to_string(INT_MAX));
 
   std::vector<Line> lines = split_lines(*text);
+  if (lines.empty()) throw std::runtime_error(input.string() + " holds no requests");
   const std::string setup = api::to_json(settings.to_json(true));
   for (Line& line : lines) {
     const size_t hash = std::hash<std::string>()(fmt::format("{} {} {}", kJournalVersion, setup, line.text));

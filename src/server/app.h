@@ -46,6 +46,7 @@ struct Route;
 class App final : public Handler {
  public:
   explicit App(Options options);
+  ~App() override { stop_workers(); }
 
   // Until `open`, and from `drain` on, routes that need the model answer 503. `metrics` is the service's
   // observer.

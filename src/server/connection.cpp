@@ -61,6 +61,13 @@ class HttpConnection final : public Connection, public std::enable_shared_from_t
     }
   }
 
+  void close() override {
+    enter(State::kClosed);
+    response_ = {};
+    error_code ignored;
+    ignored = socket_.close(ignored);
+  }
+
  private:
   // kLingering reads and drops what a refused client still sends: closing on it would reset the connection
   // before it has read the refusal.
@@ -74,13 +81,6 @@ class HttpConnection final : public Connection, public std::enable_shared_from_t
     if (state != State::kHandling) context_.request_bytes -= std::exchange(received_, 0);
     state_ = state;
     quiet_ = 0;
-  }
-
-  void close() {
-    enter(State::kClosed);
-    response_ = {};
-    error_code ignored;
-    ignored = socket_.close(ignored);
   }
 
   // A fault in one reply ends that connection alone.

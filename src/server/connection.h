@@ -34,6 +34,8 @@ class Connection {
   virtual ~Connection() = default;
   // Call every kTickSeconds. One shared clock spares the stream path a timer for each write.
   virtual void tick() = 0;
+  // Also cancels the reply in the making.
+  virtual void close() = 0;
 };
 
 // The connection keeps itself alive until its socket is closed.

@@ -98,6 +98,8 @@ class HttpServer::Loop {
   void stop() {
     io_.stop();
     if (thread_.joinable()) thread_.join();
+    // An open reply would go on waking the loop while that is being destroyed.
+    for_each_connection(&Connection::close);
   }
 
   ConnectionContext context;
@@ -159,11 +161,15 @@ class HttpServer::Loop {
       if (error) return;
       tick();
       if (!accepting_) accept();
-      std::erase_if(connections_, [](const std::weak_ptr<Connection>& weak) { return weak.expired(); });
-      for (const std::weak_ptr<Connection>& weak : connections_) {
-        if (const auto connection = weak.lock()) connection->tick();
-      }
+      for_each_connection(&Connection::tick);
     });
+  }
+
+  void for_each_connection(void (Connection::*method)()) {
+    std::erase_if(connections_, [](const std::weak_ptr<Connection>& weak) { return weak.expired(); });
+    for (const std::weak_ptr<Connection>& weak : connections_) {
+      if (const auto connection = weak.lock()) (*connection.*method)();
+    }
   }
 
   void run() {

@@ -33,7 +33,6 @@ class HttpServer {
  public:
   // Throws std::runtime_error, with one line, if it cannot listen. The handler must outlive the server.
   HttpServer(const HttpOptions& options, Handler& handler);
-  // Drops every connection.
   ~HttpServer();
 
   // Such as "http://127.0.0.1:8000".
@@ -41,7 +40,7 @@ class HttpServer {
   bool is_local() const;
   // Requests that have begun to arrive and are not fully answered.
   int open_requests() const;
-  // Stops the I/O thread. The handler is not called again, but may still use `respond` and `wake`.
+  // Stops the I/O thread and drops every connection. The handler may still use `respond` and `wake`.
   void stop();
 
  private:

@@ -1,6 +1,7 @@
 """Requests in the shapes that Claude Code, Codex and OpenCode send, under each core model's own template."""
 
 import json
+import random
 from pathlib import Path
 
 import pytest
@@ -95,3 +96,51 @@ def test_equal_content_renders_equally_whatever_its_form(server):
     other["system"][0]["text"] = "x-anthropic-billing-header: cc_version=2.1.358.fff;"
     other["messages"][1]["content"] = other["messages"][1]["content"][0]["text"]
     assert prompt_text(server, route, **other) == prompt_text(server, route, **body)
+
+
+def test_each_api_turns_thinking_on_and_off(server):
+    question = {"messages": [{"role": "user", "content": "Hi"}], "input": "Hi"}
+
+    def prompt(api, **fields):
+        return prompt_text(server, ROUTES[api], **question, **fields)
+
+    on, off = prompt("chat", reasoning_effort="high"), prompt("chat", reasoning_effort="none")
+    assert on != off
+    assert prompt("responses", reasoning={"effort": "high"}) == on
+    assert prompt("responses", reasoning={"effort": "none"}) == off
+    assert prompt("messages", thinking={"type": "adaptive"}, output_config={"effort": "high"}) == on
+    assert prompt("messages", thinking={"type": "adaptive"}) != off
+    assert prompt("messages", thinking={"type": "disabled"}, output_config={"effort": "high"}) == off
+
+
+def places(value):
+    for key, child in value.items() if isinstance(value, dict) else enumerate(value):
+        yield value, key
+        if isinstance(child, dict | list) and key != "properties":
+            yield from places(child)
+
+
+def test_a_damaged_request_is_answered_or_refused_and_never_fails_the_server(server):
+    generator = random.Random(0)
+    oddities = [
+        None,
+        True,
+        -1,
+        1e300,
+        2**64,
+        "",
+        "\x00{",
+        [],
+        [None],
+        [[]],
+        {},
+        {"type": None},
+        {"type": "text"},
+    ]
+    for _ in range(400):
+        route, body = load(generator.choice(CASES))
+        body.update(stream=False, store=False)
+        for parent, key in generator.sample(list(places(body)), 2):
+            parent[key] = generator.choice(oddities)
+        reply = server.http.post(route, json=body)
+        assert reply.status_code in (200, 400, 404), (reply.text, body, server.log()[-300:])

@@ -57,6 +57,7 @@ def test_parse(tmp_path, chunk):
 
 class RefusingHub(http.server.BaseHTTPRequestHandler):
     def do_GET(self):
+        self.server.asked.append((self.path, self.headers["authorization"]))
         self.send_error(403)
 
     do_HEAD = do_GET
@@ -65,18 +66,39 @@ class RefusingHub(http.server.BaseHTTPRequestHandler):
         pass
 
 
-@pytest.mark.parametrize("command", [["download"], ["serve", "--port", 0, "--log-level", "error"]])
+@pytest.mark.parametrize(
+    "command",
+    [
+        "download some/model --revision v7",
+        "serve some/model --revision v7 --port 0 --log-level error",
+        "serve . --tokenizer some/model --tokenizer-revision v7 --port 0 --log-level error",
+    ],
+)
 def test_a_model_that_the_hub_refuses_is_exit_status_3(tmp_path, command):
     with http.server.HTTPServer(("127.0.0.1", 0), RefusingHub) as hub:
+        hub.asked = []
         threading.Thread(target=hub.serve_forever, args=(0.01,), daemon=True).start()
         variables = {
             "HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}",
             "no_proxy": "127.0.0.1",
             "HF_HOME": str(tmp_path),
         }
-        result = run(*command, "some/model", "--download-dir", tmp_path, env=variables)
+        result = run(*command.split(), "--hf-token", "made-up", env=variables, cwd=tmp_path)
         hub.shutdown()
     assert (result.returncode, result.stderr.count("\n")) == (3, 1) and "some/model" in result.stderr
+    assert hub.asked and all("v7" in path and key == "Bearer made-up" for path, key in hub.asked)
+
+
+def test_download_prints_the_folder_in_the_cache_that_was_named(tmp_path):
+    repository = tmp_path / "models--some--model"
+    snapshot = repository / "snapshots" / ("a" * 40)
+    snapshot.mkdir(parents=True)
+    (repository / "refs").mkdir()
+    (repository / "refs" / "main").write_text(snapshot.name)
+    for name in ("config.json", "tokenizer.json", "model.safetensors"):
+        (snapshot / name).write_text("{}")
+    result = run("download", "some/model", "--download-dir", tmp_path, env={"HF_HUB_OFFLINE": "1"})
+    assert result.stdout == f"{snapshot}\n", result.stderr
 
 
 def test_complete_continues_each_line():
@@ -156,6 +178,11 @@ def test_a_bad_line_of_a_batch_fails_alone(tmp_path):
     first, broken, url, body, last = answers(tmp_path / "out.jsonl")
     assert (first, body, last) == (("first", "Hello."), ("body", "messages is required"), ("last", "Hello."))
     assert broken[1].startswith("line 2: ") and url[1].startswith("line 4: url must be one of")
+
+
+def test_an_empty_batch_is_refused(tmp_path):
+    (tmp_path / "in.jsonl").write_text("\n")
+    assert "holds no requests" in run_batch(tmp_path, tmp_path / "out.jsonl").stderr
 
 
 def test_a_stopped_batch_resumes_and_runs_changed_lines_again(tmp_path):

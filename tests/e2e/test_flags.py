@@ -180,13 +180,14 @@ def test_the_command_line_wins_over_the_file_and_the_file_over_variables(tmp_pat
     assert "VLLM_USE_MODELSCOPE" in refusal("a", env={"VLLM_USE_MODELSCOPE": "true"})
 
 
-def test_a_config_as_editors_save_it_reads_like_a_clean_one(tmp_path):
+@pytest.mark.parametrize("newline", ["\r\n", "\r"])
+def test_a_config_as_editors_save_it_reads_like_a_clean_one(tmp_path, newline):
     config = tmp_path / "config.yaml"
     clean = (CASES / "vllm-config.yaml").read_text()
     config.write_text(clean)
     expected = resolved("--config", config)
     config.write_text(
-        "\ufeff\n" + clean.replace("port:", "Port:").replace(": true", ": True"), newline="\r\n"
+        "\ufeff\n" + clean.replace("port:", "Port:").replace(": true", ": True"), newline=newline
     )
     assert resolved("--config", config) == expected
 
@@ -197,6 +198,8 @@ def test_a_config_as_editors_save_it_reads_like_a_clean_one(tmp_path):
         ("model: a\nprot: 1", "line 2: unknown flag --prot"),
         ("model: [a", "not valid YAML"),
         ("- a", "flag: value"),
+        ("```yaml\nmodel: a\n```", "Markdown fence"),
+        ("model: a\nport:\u00a01\nseed: 1", "no-break space"),
         ("model: [a, b]", "one value"),
     ],
 )

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import resource
 import signal
 import socket
 import ssl
@@ -253,6 +254,18 @@ def test_a_waiting_stream_gets_the_keep_alive_that_its_clients_count(server, api
             if sign in piece:
                 server.http.post("/resume")
     assert sign in text and FOLDS[api](events(text))["usage"]
+
+
+def test_a_thousand_open_streams_hold(server):
+    resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+    server.http.post("/pause?mode=keep")
+    with contextlib.ExitStack() as stack:
+        connections = [stack.enter_context(connect(server)) for _ in range(1000)]
+        for connection in connections:
+            connection.sendall(raw_request(CHAT, {**HELLO, "stream": True}, "Connection: close"))
+        wait_for(lambda: load(server) == 1000)
+        server.http.post("/resume")
+        assert all(b"data: [DONE]" in read_all(connection) for connection in connections)
 
 
 def test_pause_aborts_open_requests_and_turns_new_ones_away(server):

@@ -1,10 +1,12 @@
 """A real chat model behind the official client."""
 
 import json
+import re
 import socket
 
 import pytest
 from support.apis import APIS, ask, request_body
+from support.replay import write_model
 from support.server import SMOLLM2, run, serve, wait_for
 
 PLAIN = "/v1/completions"
@@ -135,6 +137,30 @@ def test_a_lower_priority_runs_first(server):
         server.http.post("/resume")
         assert urgent.read().endswith(b"[DONE]\n\n")
     assert [server.post(f"/v1/responses/{name}/cancel")["status"] for name in ids] == ["cancelled"] * 4
+
+
+def test_flags_reach_the_backend_and_the_engine(tmp_path):
+    write_model(tmp_path, "hermes", published=False)
+    flags = [
+        "--threads",
+        1,
+        "--quantization",
+        "int8",
+        "--kv-cache-dtype",
+        "fp8",
+        "--kv-cache-memory-bytes",
+        "360M",
+    ]
+    flags += ["--max-model-len", 9000, "--allow-long-max-model-len", "--max-num-batched-tokens", 4]
+    with serve(SMOLLM2, *flags, "--tokenizer", tmp_path, "--no-enable-prefix-caching") as server:
+        usage = [server.post(PLAIN, prompt="x" * 40, max_tokens=1)["usage"] for _ in range(2)][-1]
+        assert (usage["prompt_tokens"], usage["prompt_tokens_details"]["cached_tokens"]) == (40, 0)
+        assert server.metric("sluice:engine_steps_total") >= 19
+        weights, tokens = re.search(
+            r"([\d.]+) MiB of weights, 1 threads.*?size: (\d+) tokens", server.log(), re.S
+        ).groups()
+    # In 16 bits, the weights are 257 MiB and that cache holds 16,384 tokens.
+    assert float(weights) < 200 and int(tokens) > 30000
 
 
 def test_the_servers_seed_repeats_a_run_and_a_small_cache_shortens_the_context():
