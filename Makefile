@@ -10,7 +10,7 @@ REFUSED := 3
 export SLUICE_VENV ?= $(HOME)/.cache/sluice-dev/venv
 PYTEST := "$(SLUICE_VENV)/bin/pytest"
 
-.PHONY: all serve test test-slow test-agents test-build lint clean
+.PHONY: all serve deb wheel test test-slow test-agents test-build lint clean
 
 all:
 	@scripts/setup build
@@ -27,6 +27,18 @@ serve: all
 	  elif [ $$status -ne 0 ]; then exit $$status; fi; \
 	fi; \
 	exec build/sluice serve "$$model" $(ARGS)
+
+deb: all
+	@scripts/setup deb
+	cpack --config build/CPackConfig.cmake -B build/dist
+
+# The libraries that the program needs go into the wheel, which is refused if any is too new for RHEL 9.
+wheel: all
+	@scripts/setup wheel
+	rm -rf build/wheel
+	"$(SLUICE_VENV)/bin/hatchling" build --target wheel --directory build/wheel
+	PATH="$(SLUICE_VENV)/bin:$$PATH" auditwheel repair --plat manylinux_2_34_$$(uname -m) --only-plat \
+	  --wheel-dir build/dist build/wheel/*.whl
 
 test-build:
 	@scripts/setup build test

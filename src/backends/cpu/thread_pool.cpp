@@ -91,7 +91,7 @@ void ThreadPool::work(int worker) {
       const std::lock_guard lock(failure_mutex_);
       if (!failure_) failure_ = std::current_exception();
     }
-    if ((unfinished_.value -= claim) == 0) unfinished_.wake();
+    if (unfinished_.value.fetch_sub(claim) == claim) unfinished_.wake();
   }
 }
 

@@ -156,10 +156,9 @@ class Lowering {
 
  private:
   template <typename Function>
-  RowFunction unary(Function function) const {
-    return [function, x = operands_.inputs[0], out = operands_.output](int index, const Row&, int) {
-      function(x->floats(index), out->floats(index));
-    };
+  RowFunction unary(Function body) const {
+    return [function = std::move(body), x = operands_.inputs[0], out = operands_.output](
+               int index, const Row&, int) { function(x->floats(index), out->floats(index)); };
   }
 
   template <typename Function>

@@ -1,0 +1,11 @@
+FROM debian:12 AS build
+RUN apt-get update && apt-get install -y --no-install-recommends make
+COPY . /source
+RUN make -C /source deb
+
+FROM debian:12-slim
+COPY --from=build /source/build/dist/*.deb /tmp/
+RUN apt-get update && apt-get install -y --no-install-recommends /tmp/*.deb && rm -rf /tmp/*.deb /var/lib/apt/lists/*
+EXPOSE 8000
+# As with vLLM's image, the container's arguments are those of `serve`.
+ENTRYPOINT ["sluice", "serve", "--host", "0.0.0.0"]

@@ -1,0 +1,74 @@
+"""Each package gives a program that works away from the checkout."""
+
+import subprocess
+import venv
+
+import pytest
+from support import server
+from support.server import ROOT, SMOLLM2
+
+DIST = ROOT / "build" / "dist"
+
+
+def call(*command, cwd=ROOT):
+    done = subprocess.run([str(part) for part in command], cwd=cwd, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+def newest(pattern):
+    return max(DIST.glob(pattern), key=lambda file: file.stat().st_mtime)
+
+
+def megabytes(folder):
+    return sum(file.stat().st_size for file in folder.rglob("*") if file.is_file()) / 1e6
+
+
+@pytest.fixture
+def answers(tmp_path, monkeypatch):
+    def check(program):
+        monkeypatch.chdir(tmp_path)
+        monkeypatch.setattr(server, "SLUICE", program)
+        with server.serve(SMOLLM2) as running:
+            reply = running.post("/v1/completions", prompt="The capital of France is", temperature=0)
+            assert "Paris" in reply["choices"][0]["text"]
+
+    return check
+
+
+def pip_install(source, environment):
+    venv.create(environment, with_pip=True)
+    call(environment / "bin" / "pip", "install", source, cwd=environment)
+
+
+def test_cmake_install(tmp_path, answers):
+    call("cmake", "--install", "build", "--prefix", tmp_path)
+    assert megabytes(tmp_path) < 50
+    answers(tmp_path / "bin" / "sluice")
+
+
+def test_deb(tmp_path, answers):
+    call("make", "deb")
+    assert "libcurl4" in call("dpkg-deb", "--field", newest("*.deb"), "Depends")
+    call("dpkg-deb", "--extract", newest("*.deb"), tmp_path)
+    answers(tmp_path / "usr" / "bin" / "sluice")
+
+
+def test_wheel(tmp_path, answers):
+    call("make", "wheel")
+    pip_install(newest("*manylinux_2_34*.whl"), tmp_path / "venv")
+    parts = list(tmp_path.glob("venv/lib/*/site-packages/sluice*"))
+    assert sum(megabytes(part) for part in parts) < 50
+    (program,) = tmp_path.glob("venv/lib/*/site-packages/sluice.scripts/sluice")
+    libraries = [line.split() for line in call("ldd", program).splitlines() if "=>" in line]
+    from_system = {
+        name.split(".")[0] for name, _, path, *_ in libraries if not path.startswith(str(tmp_path))
+    }
+    assert from_system <= {"libc", "libm", "libresolv", "libgcc_s", "libstdc++", "libz"}
+    answers(tmp_path / "venv" / "bin" / "sluice")
+
+
+@pytest.mark.slow
+def test_pip_install_from_git(tmp_path, answers):
+    pip_install(f"git+{ROOT.as_uri()}", tmp_path / "venv")
+    answers(tmp_path / "venv" / "bin" / "sluice")
