@@ -6,7 +6,7 @@ use minijinja::value::{Kwargs, Value, ValueKind};
 use minijinja::{Error, ErrorKind};
 
 /// Python's `repr` of a float; `None` for any other value.
-pub fn float(value: &Value) -> Option<String> {
+fn float(value: &Value) -> Option<String> {
     if !value.is_number() || value.is_integer() {
         return None;
     }
@@ -16,6 +16,28 @@ pub fn float(value: &Value) -> Option<String> {
         Some((digits, exponent)) => format!("{digits}e{:+03}", exponent.parse::<i32>().ok()?),
         None => text,
     })
+}
+
+/// Python's `str` for the values that minijinja writes otherwise: floats, and containers that may hold them.
+pub fn text(value: &Value) -> Option<String> {
+    nested_text(value, 0)
+}
+
+fn nested_text(value: &Value, depth: usize) -> Option<String> {
+    let repr = |item: &Value| nested_text(item, depth + 1).unwrap_or_else(|| format!("{item:?}"));
+    match value.kind() {
+        ValueKind::Seq if depth < 256 && !value.is_tuple() => {
+            let items: Vec<String> = value.try_iter().ok()?.map(|item| repr(&item)).collect();
+            Some(format!("[{}]", items.join(", ")))
+        }
+        ValueKind::Map if depth < 256 => {
+            let pairs = value.as_object()?.try_iter_pairs()?;
+            let items: Vec<String> =
+                pairs.map(|(key, item)| format!("{}: {}", repr(&key), repr(&item))).collect();
+            Some(format!("{{{}}}", items.join(", ")))
+        }
+        _ => float(value),
+    }
 }
 
 struct Dumper {

@@ -17,11 +17,11 @@ fn environment(source: String, max_steps: u64, format_time: FormatTime) -> Resul
     jinja.set_debug(false);
     jinja.set_fuel(Some(max_steps));
     jinja.set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
-    jinja.set_formatter(|out, state, value| match python::float(value) {
+    jinja.set_formatter(|out, state, value| match python::text(value) {
         Some(text) => Ok(out.write_str(&text)?),
         None => escape_formatter(out, state, value),
     });
-    jinja.add_filter("string", |state: &State, value: &Value| match python::float(value) {
+    jinja.add_filter("string", |state: &State, value: &Value| match python::text(value) {
         Some(text) => Ok(Value::from(text)),
         None => filters::string(state, value),
     });

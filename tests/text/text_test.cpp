@@ -136,6 +136,7 @@ TEST(Template, WritesValuesAsPythonDoes) {
             R"("\u00e9<" 1e-07 None)");
   EXPECT_EQ(render("{{ {'k': [1], 'e': {}} | tojson(indent=1, sort_keys=True) }}"),
             "{\n \"e\": {},\n \"k\": [\n  1\n ]\n}");
+  EXPECT_EQ(render("{{ v }}"), "{'b': [1.0, 1e-07, None, True], 'a': 'é<'}");
   EXPECT_EQ(render("{{ v.a is sequence }} {{ none is iterable }}"), "True False");
   EXPECT_EQ(render("{% generation %}\r\na\r\nb{%- endgeneration %}"), "a\nb");
 }

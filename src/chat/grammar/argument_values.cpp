@@ -32,6 +32,7 @@ std::string stand_alone(const json::value& part, const json::value& root) {
   schema["x-guidance"] = json::object{{"lenient", true},
                                       {"coerce_one_of", true},
                                       {"whitespace_flexible", false},
+                                      {"json_allow_general_unicode_escapes", true},
                                       {"item_separator", ", ?"},
                                       {"key_separator", ": ?"}};
   return "%json " + replace_all(json::serialize(schema), "\"$ref\":\"#", "\"$ref\":\"#/$defs/root");
@@ -47,13 +48,25 @@ void drop_patterns(json::value& schema) {
   }
 }
 
+// In a schema's pattern, as in JavaScript, digits and word characters are ASCII.
+std::string with_ascii_classes(std::string_view pattern) {
+  std::string out;
+  while (!pattern.empty()) {
+    const std::string_view atom = pattern.substr(0, pattern[0] == '\\' ? 2 : 1);
+    out += atom == "\\d" ? "[0-9]" : atom == "\\w" ? "[0-9A-Za-z_]" : atom;
+    pattern.remove_prefix(atom.size());
+  }
+  return out;
+}
+
 // A schema's pattern may match anywhere, and a lexeme must match whole.
 std::string anchored(std::string_view pattern) {
   const bool from_start = pattern.starts_with('^');
   const bool to_end = pattern.ends_with('$') && !pattern.ends_with("\\$");
   pattern = pattern.substr(from_start ? 1 : 0, pattern.size() - (from_start ? 1 : 0) - (to_end ? 1 : 0));
   std::string whole(from_start ? "" : kAnyText);
-  return between_slashes(whole.append("(?:").append(pattern).append(")").append(to_end ? "" : kAnyText));
+  return between_slashes(
+      whole.append("(?:").append(with_ascii_classes(pattern)).append(")").append(to_end ? "" : kAnyText));
 }
 
 std::string_view format_pattern(std::string_view format) {

@@ -115,13 +115,17 @@ std::string ArgumentGrammar::key(std::string_view name, bool is_top) const {
     return literal(quote + text + quote + ":") + " ";
   }
   if (form_.codec == Codec::kPython && is_top) return literal(text + "=") + " ";
-  return literal(literal(name) + ":") + " \" \"? ";
+  const std::string quoted = literal(literal(name) + ":");
+  const bool may_be_single =
+      form_.codec == Codec::kPython && text.find_first_of("'\\\n") == std::string::npos;
+  return (may_be_single ? any_of({quoted, literal("'" + text + "':")}) : quoted) + " \" \"? ";
 }
 
 std::string ArgumentGrammar::other_key(const json::value& schema, bool is_top) {
   const bool is_tagged = form_.codec == Codec::kTagged;
   const bool is_bare = is_tagged || form_.codec == Codec::kGemma || (form_.codec == Codec::kPython && is_top);
   std::string name = is_bare ? "/[\\p{L}0-9_@$.\\x2F-]{1,64}/" : R"(/[^"\\\x00-\x1F]{1,64}/)";
+  if (is_bare && form_.codec == Codec::kPython) name = "/[A-Za-z_][A-Za-z0-9_]{0,63}/";
   if (const json::object* properties = object_member(schema, "properties")) {
     for (const auto& property : *properties) name += " & ~" + literal(property.key());
   }

@@ -29,7 +29,7 @@ Task CallReader::section() {
   input_.take_met_end();
   const bool opened = co_await input_.take(form_.section_open);
   if (!opened || !co_await call()) {
-    if (!opened && trust_ == Trust::kMarked && input_.take_met_end() && input_.cut_short()) {
+    if (!opened && form_.trust == Trust::kMarked && input_.take_met_end() && input_.cut_short()) {
       co_return co_await skip_broken_call(true);
     }
     input_.rewind(start);
@@ -41,8 +41,12 @@ Task CallReader::section() {
   while (repeats && co_await input_.peek() != Input::kEnd) {
     const size_t after_call = input_.position();
     co_await input_.take(form_.separator);
-    const bool ends = !form_.section_close.empty() && co_await input_.take(form_.section_close);
-    if (ends) break;
+    input_.take_met_end();
+    if (!form_.section_close.empty() && co_await input_.take(form_.section_close)) break;
+    if (input_.take_met_end()) {
+      co_await input_.skip_rest();
+      break;
+    }
     if (co_await call()) continue;
     input_.rewind(after_call);
     break;
@@ -66,7 +70,7 @@ Task CallReader::call() {
   const bool cut = input_.take_met_end() && input_.cut_short();
   const bool names_a_tool = !name_.empty() && reading_.tools.any_begins_with(name_);
   const bool was_a_call = output_.in_call() || (reached_arguments_ && trust_ == Trust::kMarked) ||
-                          (cut && (trust_ == Trust::kMarked || names_a_tool));
+                          (cut && (form_.trust == Trust::kMarked || names_a_tool));
   if (cut && !output_.in_call() && reading_.tools.has(name_)) reading_.start_call(name_, written_id_);
   output_.leave_call();
   if (!was_a_call) co_return false;

@@ -145,7 +145,14 @@ Task TurnReader::calls() {
   for (const CallForm& form : dialect_.forms) {
     std::optional<Trust> trust = trust_here(form);
     if (!trust || !input_.can_afford_guess()) continue;
-    if (!co_await input_.at(form.trigger())) continue;
+    input_.take_met_end();
+    if (!co_await input_.at(form.trigger())) {
+      // The length limit fell inside the marker. A lone `<` could still be anything.
+      const bool cut = *trust == Trust::kMarked && input_.take_met_end() && input_.cut_short();
+      if (!cut || co_await input_.peek(1) == Input::kEnd) continue;
+      begin_block();
+      co_return co_await input_.skip_rest();
+    }
     if (reading_.in_reasoning && !reading_.tools.empty()) trust = Trust::kUnmarked;
     CallReader reader(reading_, form, *trust);
     if (!co_await reader.section()) continue;

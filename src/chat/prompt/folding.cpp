@@ -29,8 +29,8 @@ Messages fold_unsupported(Messages messages, const TemplateHabits& habits) {
     if (message.role == Role::kDeveloper) message.role = Role::kSystem;
     bool stays = true;
     if (message.role == Role::kSystem) {
-      const bool splits_a_call =
-          takes_results(out) && i + 1 < messages.size() && messages[i + 1].role == Role::kTool;
+      const bool splits_a_call = !habits.stray_results && takes_results(out) && i + 1 < messages.size() &&
+                                 messages[i + 1].role == Role::kTool;
       stays = i == 0 ? habits.first_system : habits.later_system && !splits_a_call;
     } else if (message.role == Role::kTool && !habits.stray_results && !takes_results(out)) {
       message.content = result_as_text(message);

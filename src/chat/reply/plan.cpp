@@ -42,7 +42,7 @@ void add_harmony_headers(const GrammarLibrary& library, bool must_call, ReplyGra
   if (grammars.format) {
     grammars.lead_in = header(final);
   } else if (!must_call) {
-    grammars.text_opener = header(grammars.calls ? "(commentary|" + final + ")" : final);
+    grammars.text_opener = header("(commentary|" + final + ")");
   }
 }
 
