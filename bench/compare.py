@@ -55,11 +55,11 @@ def decode(label: str, depth: int) -> Reading:
 
 
 def clients(count: int) -> Work:
-    # The median leaves out the steps in which other clients' prompts were still being read.
+    # The median leaves out the first clients, who also wait while the others' prompts are read.
     reading = Reading(
-        f"decode, {count} clients", f"{count}x1@40", lambda run: 1000 * count / run["median_itl_ms"]
+        f"decode, {count} clients", f"{count}x1@32", lambda run: 1000 * count / run["median_tpot_ms"]
     )
-    return Work(count, 16, 48, (reading,))
+    return Work(count, 8, 48, (reading,))
 
 
 WORKS = {

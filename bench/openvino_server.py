@@ -8,6 +8,8 @@ import itertools
 import json
 import queue
 import threading
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from typing import Any
 
@@ -15,8 +17,13 @@ import numpy as np
 import openvino
 import openvino_genai as genai
 
-# Receives a count for each piece of new tokens, and then None.
-Stream = queue.Queue[int | None]
+
+@dataclass
+class Stream:
+    # The engine's thread writes each piece itself: another would get no turn while a step holds the GIL.
+    write: Callable[[str], None]
+    generated: int = 0
+    ended: threading.Event = field(default_factory=threading.Event)
 
 
 class Pipeline:
@@ -43,9 +50,10 @@ class Pipeline:
             for handle, stream in list(running):
                 while handle.can_read():
                     for output in handle.read().values():
-                        stream.put(len(output.generated_ids))
+                        stream.generated += len(output.generated_ids)
+                        stream.write("x" * len(output.generated_ids))
                 if handle.get_status() != genai.GenerationStatus.RUNNING:
-                    stream.put(None)
+                    stream.ended.set()
                     running.remove((handle, stream))
 
 
@@ -79,15 +87,11 @@ class Handler(BaseHTTPRequestHandler):
         if self.path == "/tokenize":
             self.reply({"tokens": pipeline.tokenizer.encode(request["prompt"]).input_ids.data[0].tolist()})
             return
-        stream = Stream()
-        pipeline.arrivals.put((request["prompt"], request["max_tokens"], stream))
         self.begin("text/event-stream")
-        generated = 0
-        for count in iter(stream.get, None):
-            generated += count
-            if count:
-                self.event({"choices": [{"text": "x" * count}]})
-        usage = {"prompt_tokens": len(request["prompt"]), "completion_tokens": generated}
+        stream = Stream(lambda text: self.event({"choices": [{"text": text}]}) if text else None)
+        pipeline.arrivals.put((request["prompt"], request["max_tokens"], stream))
+        stream.ended.wait()
+        usage = {"prompt_tokens": len(request["prompt"]), "completion_tokens": stream.generated}
         self.event({"choices": [{"text": "", "finish_reason": "length"}], "usage": usage})
         self.wfile.write(b"data: [DONE]\n\n")
 
