@@ -1,6 +1,7 @@
 #include "net/http.h"
 
 #include <curl/curl.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <array>
@@ -73,12 +74,22 @@ HeaderList make_headers(const Request& request) {
   return {list, curl_slist_free_all};
 }
 
+// A libcurl that is bundled with the program knows only the path of the distribution that built it.
+const char* certificates_file() {
+  for (const char* name : {"REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE", "SSL_CERT_FILE"}) {
+    const char* file = std::getenv(name);
+    if (file != nullptr && *file != '\0') return file;
+  }
+  for (const char* file : {"/etc/ssl/certs/ca-certificates.crt", "/etc/pki/tls/certs/ca-bundle.crt",
+                           "/etc/ssl/ca-bundle.pem", "/etc/ssl/cert.pem"}) {
+    if (::access(file, R_OK) == 0) return file;
+  }
+  return nullptr;
+}
+
 // libcurl leaves these to its caller, and users behind a firewall expect what Python and curl(1) do.
 void apply_environment(CURL* handle) {
-  for (const char* name : {"SSL_CERT_FILE", "CURL_CA_BUNDLE", "REQUESTS_CA_BUNDLE"}) {
-    const char* file = std::getenv(name);
-    if (file != nullptr && *file != '\0') curl_easy_setopt(handle, CURLOPT_CAINFO, file);
-  }
+  if (const char* file = certificates_file()) curl_easy_setopt(handle, CURLOPT_CAINFO, file);
   if (std::getenv("no_proxy") == nullptr && std::getenv("NO_PROXY") == nullptr) {
     curl_easy_setopt(handle, CURLOPT_NOPROXY, "localhost,127.0.0.1,::1");
   }

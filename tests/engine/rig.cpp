@@ -151,14 +151,21 @@ void Rig::expect_exact(const Reply& reply, const Request& request) const {
 }
 
 size_t least_cache_bytes(const CacheLayout& layout, const Options& options) {
-  for (size_t bytes = 0;; bytes += sizeof(uint64_t) * 8) {
+  const auto is_too_small = [&](int bytes) {
     try {
       plan_limits(layout, options, bytes);
-      return bytes;
+      return false;
     } catch (const std::runtime_error&) {
-      continue;
+      return true;
     }
+  };
+  int too_small = 0;
+  int enough = Rig::kRoomy;
+  while (enough - too_small > 1) {
+    const int middle = std::midpoint(too_small, enough);
+    (is_too_small(middle) ? too_small : enough) = middle;
   }
+  return enough;
 }
 
 }  // namespace sluice::engine
