@@ -35,7 +35,7 @@ def report_pauses(url: str, length: int) -> None:
     pauses.sort()
     print(
         f"beside a prefill of {length:,} tokens ({length / prefill.result().seconds:.1f} tokens/s), "
-        f"a stream paused {1000 * pauses[len(pauses) // 2]:.0f} ms (median), {1000 * pauses[-1]:.0f} ms (most)",
+        f"a stream paused {1000 * pauses[len(pauses) // 2]:.0f} ms (median), {1000 * pauses[-1]:.0f} at most",
         flush=True,
     )
 
