@@ -35,8 +35,14 @@ fn factory(tokenizer: &tokenizer::Shared, mut tokens: Vec<Vec<u8>>) -> Result<Pa
     tokens.push(b"\xFF<end>".to_vec());
     let trie = TokTrie::from(&TokRxInfo::new(end + 1, end), &tokens);
     let vocabulary: TokEnv = Arc::new(Vocabulary { tokenizer: tokenizer.clone(), trie });
-    let mut factory = ParserFactory::new_simple(&vocabulary)?;
-    factory.quiet().limits_mut().verbose_errors = false;
+    // Tokens that a string takes whole are allowed in one go. llguidance's own sets have `<`, which many end at.
+    let plain = r#"[^<"\\\x00-\x1F\x7F]"#;
+    let slices = [format!("{plain}{{1,10}}"), format!("{plain}{{1,30}}"), format!("{plain}+")];
+    let mut factory = ParserFactory::new(&vocabulary, Default::default(), &slices)?;
+    let limits = factory.quiet().limits_mut();
+    limits.verbose_errors = false;
+    // The first mask of a text with a length limit builds a state for each length that a token can have.
+    limits.step_lexer_fuel = 1_000_000;
     Ok(factory)
 }
 

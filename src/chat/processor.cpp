@@ -9,11 +9,8 @@
 #include "chat/prompt/variables.h"
 #include "chat/reply/plan.h"
 #include "conversation/error.h"
+#include "text/free_memory.h"
 #include "text/prompt_encoder.h"
-
-#ifdef __GLIBC__
-#include <malloc.h>
-#endif
 
 namespace sluice::chat {
 namespace {
@@ -98,10 +95,7 @@ Processor::Processor(Assets assets, const Options& options) {
     assets.tool_template.clear();
   }
   parts_ = std::make_unique<Parts>(std::move(assets), options);
-#ifdef __GLIBC__
-  // Reading a large vocabulary leaves tens of megabytes of small free blocks behind.
-  malloc_trim(0);
-#endif
+  text::return_free_memory();
 }
 
 Processor::~Processor() = default;

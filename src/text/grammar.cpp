@@ -1,6 +1,7 @@
 #include "text/grammar.h"
 
 #include "text/bridge_call.h"
+#include "text/free_memory.h"
 
 namespace sluice::text {
 namespace {
@@ -47,6 +48,7 @@ const SluiceGrammars* Grammars::tables() const {
     tables_.reset(call.check(sluice_grammars_new(tokenizer_.handle_.get(), tokens.data(), tokens.size(),
                                                  call.output())),
                   sluice_grammars_free);
+    return_free_memory();
   }
   return tables_.get();
 }

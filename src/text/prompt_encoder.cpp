@@ -12,21 +12,22 @@ constexpr size_t kLongPiece = 2048;
 constexpr size_t kCacheBytes = size_t{24} << 20;
 constexpr size_t kEntryBytes = 128;
 
+bool begins_word_or_tag(char byte) {
+  return byte == '<' || (byte >= 'a' && byte <= 'z') || (byte >= 'A' && byte <= 'Z');
+}
+
 // Whether the line feed at `at` stands alone between a visible character and a word or tag.
 bool is_plain_line_end(std::string_view text, size_t at) {
   if (at == 0 || at + 1 >= text.size() || text[at - 1] <= ' ' || text[at - 1] > '~') return false;
-  const char next = text[at + 1];
-  return next == '<' || (next >= 'a' && next <= 'z') || (next >= 'A' && next <= 'Z');
+  return begins_word_or_tag(text[at + 1]);
 }
 
 // Whether no token reaches across a plain line end, and a text's start is encoded like a line's.
 bool can_cut_at_lines(const Tokenizer& tokenizer) {
   for (Token token = 0; token < tokenizer.size(); ++token) {
     const std::string_view bytes = tokenizer.bytes(token);
-    const size_t line_feed = bytes.find('\n');
-    if (line_feed != std::string_view::npos &&
-        bytes.find_first_not_of("\n\r\t /", line_feed) != std::string_view::npos) {
-      return false;
+    for (size_t i = 1; i < bytes.size(); ++i) {
+      if (bytes[i - 1] == '\n' && begins_word_or_tag(bytes[i])) return false;
     }
   }
   for (const std::string before : {"one\n", "two.\n", "3\n", "<a>\n"}) {

@@ -28,6 +28,7 @@ SCHEMAS = {
             "limit": {"type": "integer", "exclusiveMinimum": 0, "maximum": 9007199254740991},
             "mode": {"enum": ["fast", 'it\'s "slow"', 3, None]},
             "all": {"type": "boolean"},
+            "note": {"type": "string", "minLength": 1, "maxLength": 260},
         },
         "required": ["limit", "path"],
         "additionalProperties": False,

@@ -26,11 +26,27 @@ CORE = [
     "qwen2.5-instruct",
 ]
 DIALECTS = {
-    "deepseek-r1": "deepseek_v3", "deepseek-v3.1": "deepseek_v31", "gemma-3": "none", "gemma-4": "gemma4", "gigachat3": "gigachat3",
-    "glm-4.5": "glm45", "glm-4.7": "glm47", "gpt-oss": "harmony", "granite": "granite", "kimi": "kimi_k2", "llama": "llama3_json",
-    "minimax": "minimax_m2", "ministral": "mistral", "mistral": "mistral", "nemotron": "qwen3_coder", "phi": "none",
-    "qwen3-coder": "qwen3_coder", "qwen3.": "qwen3_coder", "seed": "seed_oss", "": "hermes",
-}  # fmt: skip
+    "deepseek-r1": "deepseek_v3",
+    "deepseek-v3.1": "deepseek_v31",
+    "gemma-3": "none",
+    "gemma-4": "gemma4",
+    "gigachat3": "gigachat3",
+    "glm-4.5": "glm45",
+    "glm-4.7": "glm47",
+    "gpt-oss": "harmony",
+    "granite": "granite",
+    "kimi": "kimi_k2",
+    "llama": "llama3_json",
+    "minimax": "minimax_m2",
+    "ministral": "mistral",
+    "mistral": "mistral",
+    "nemotron": "qwen3_coder",
+    "phi": "none",
+    "qwen3-coder": "qwen3_coder",
+    "qwen3.": "qwen3_coder",
+    "seed": "seed_oss",
+    "": "hermes",
+}
 
 TIDE = {
     "type": "object",
@@ -183,10 +199,21 @@ def test_renders_as_transformers_does(probe, tiny, name):
 @pytest.mark.parametrize("name", NAMES)
 def test_an_awkward_order_loses_no_words(probe, tiny, name):
     probe("load", folder=tiny, template=template(name))
-    messages = [said("system", "#0"), said("system", "#1"), said("user", "#2"), said("user", "#3"), said("system", "#4"),
-                calling(("toolu_1", "tide", {"harbour": "#5"}), ("toolu_2", "gone", {})), said("tool", "#6", tool_call_id="toolu_1"),
-                said("system", "#7"), said("tool", "#8", tool_call_id="toolu_2"), said("system", "#9"),
-                said("assistant", "#a"), said("user", "#b"), said("tool", "#c", tool_call_id="unknown")]  # fmt: skip
+    messages = [
+        said("system", "#0"),
+        said("system", "#1"),
+        said("user", "#2"),
+        said("user", "#3"),
+        said("system", "#4"),
+        calling(("toolu_1", "tide", {"harbour": "#5"}), ("toolu_2", "gone", {})),
+        said("tool", "#6", tool_call_id="toolu_1"),
+        said("system", "#7"),
+        said("tool", "#8", tool_call_id="toolu_2"),
+        said("system", "#9"),
+        said("assistant", "#a"),
+        said("user", "#b"),
+        said("tool", "#c", tool_call_id="unknown"),
+    ]
     messages[5]["tool_calls"][1]["function"]["arguments"] = '{"cut'
     text = probe("render", messages=messages, tools=[*TOOLS, {"name": "bare"}])["text"]
     # Other templates drop calls, results or (Mistral Nemo) the system prompt without complaint.

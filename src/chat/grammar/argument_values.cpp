@@ -76,6 +76,10 @@ std::string_view format_pattern(std::string_view format) {
   return R"(^[0-9]{4}-(0[1-9]|1[0-2])-(0[1-9]|[12][0-9]|3[01])T([01][0-9]|2[0-3])(:[0-5][0-9]){2}(\.[0-9]{1,9})?(Z|[+-]([01][0-9]|2[0-3]):[0-5][0-9])$)";
 }
 
+std::string times(int64_t fewest, std::optional<int64_t> most) {
+  return "{" + std::to_string(fewest) + "," + (most ? std::to_string(*most) : "") + "}";
+}
+
 bool constrains_text(const json::value& schema) {
   return count_member(schema, "minLength") || count_member(schema, "maxLength") ||
          member(schema, "pattern") != nullptr || !format_pattern(string_member(schema, "format")).empty();
@@ -134,20 +138,41 @@ std::string ArgumentGrammar::json_value(const json::value& schema) {
   return lark_.rule(stand_alone(relaxed, root_));
 }
 
-// One lexeme: text that holds nothing `forbidden`, then the closer.
+// One lexeme: text that holds nothing `forbidden`, then the closer. Joining that rule to a count of
+// characters is more than the lexer can afford, so a text with a length limit keeps clear of the closer in
+// other ways.
 std::string ArgumentGrammar::raw_text(const json::value& schema, const std::string& forbidden,
                                       const std::string& closer) {
-  const std::string free = "~/" + std::string(kAnyText) + "(" + forbidden + ")" + std::string(kAnyText) + "/";
-  const std::optional<int64_t> longest = count_member(schema, "maxLength");
-  const std::string sized = "/(?s:.){" + std::to_string(count_member(schema, "minLength").value_or(0)) + "," +
-                            (longest ? std::to_string(*longest) : "") + "}/ & " + free;
+  constexpr int64_t kShortMinimum = 16;
+  constexpr int64_t kShortMaximum = 256;
+  // One or two characters that begin no codec's closer.
+  const std::string safe = "([^<]|<[^<\\x2F|t])";
+  const std::string any_text(kAnyText);
+  const std::string free = " & ~/" + any_text + "(" + forbidden + ")" + any_text + "/";
+  const int64_t fewest = count_member(schema, "minLength").value_or(0);
+  const std::optional<int64_t> most = count_member(schema, "maxLength");
   std::string_view pattern = string_member(schema, "pattern");
   if (pattern.empty()) pattern = format_pattern(string_member(schema, "format"));
-  for (const std::string& text : {pattern.empty() ? sized : sized + " & " + anchored(pattern), sized}) {
-    const std::string body = std::string("(").append(text).append(") ").append(closer);
-    if (!check_ || check_("start: TEXT\nTEXT: " + body)) return lark_.terminal(body);
+
+  std::string text;
+  if (!most) {
+    text = fewest <= kShortMinimum ? "/(?s:.)" + times(fewest, most) + "/" + free
+                                   : "/" + safe + times(fewest, fewest) + any_text + "/" + free;
+  } else if (*most > kShortMaximum && *most >= 2 * fewest && pattern.empty()) {
+    const std::string start =
+        "/" + safe + times(fewest, fewest) + "(?s:.)" + times(0, *most - 2 * fewest) + "/ ";
+    const std::string name = lark_.new_name();
+    lark_.add(name + "[lazy]", start + closer);
+    return name;
+  } else {
+    text = "/[^<]" + times(fewest, std::max(fewest, *most)) +
+           (*most / 2 > fewest ? "|" + safe + times(fewest, *most / 2) : "") + "/";
   }
-  return lark_.terminal("(/" + std::string(kAnyText) + "/ & " + free + ") " + closer);
+  if (!pattern.empty()) {
+    const std::string matching = "(" + text + " & " + anchored(pattern) + ") " + closer;
+    if (!check_ || check_("start: TEXT\nTEXT: " + matching)) return lark_.terminal(matching);
+  }
+  return lark_.terminal("(" + text + ") " + closer);
 }
 
 // From the end of the key to the end of the value's closer.
@@ -172,7 +197,9 @@ std::string ArgumentGrammar::tagged_value(const json::value& choice) {
   if (tags.closer_may_be_data) {
     forbidden = "\\n" + forbidden + "|" + forbidden + "\\n|\\n" + escape_regex(tags.end) + "\\s*<";
     // A model that forgets the line feed before the closer must not be trapped in the value.
-    if (!constrains_text(choice)) closer = any_of({closer, literal(tag + "\n")});
+    if (!count_member(choice, "minLength") && member(choice, "pattern") == nullptr &&
+        member(choice, "format") == nullptr)
+      closer = any_of({closer, literal(tag + "\n")});
   }
   const std::string text = as_text + raw_text(choice, forbidden, closer);
   return type.empty() && !tags.json_key_close.empty() ? text + " | " + as_json + json_value(choice) + close
@@ -212,8 +239,9 @@ std::string ArgumentGrammar::native_array(const json::value& schema) {
   if (most == 0) return R"("[" "]")";
   std::string items = item;
   if (most != 1) {
-    items += " (" + comma + item + "){" + std::to_string(std::max<int64_t>(fewest, 1) - 1) + "," +
-             (most ? std::to_string(std::max(*most, fewest) - 1) : "") + "}";
+    items +=
+        " (" + comma + item + ")" +
+        times(std::max<int64_t>(fewest, 1) - 1, most ? std::optional(std::max(*most, fewest) - 1) : most);
   }
   return "\"[\" (" + items + (fewest == 0 ? ")?" : ")") + " \"]\"";
 }

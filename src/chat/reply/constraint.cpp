@@ -38,6 +38,12 @@ bool Constraint::allow(std::span<uint32_t> mask) {
   return may_end;
 }
 
+bool Constraint::release_call() {
+  if (branches_.size() != 1 || branches_[0].kind != Kind::kCalls) return false;
+  branches_.clear();
+  return true;
+}
+
 Constraint::Step Constraint::accept(text::Token token, std::string_view bytes) {
   untouched_ = false;
   held_ += bytes;

@@ -34,6 +34,8 @@ class Constraint {
   bool awaits_call() const;
   // Sets the bits of the allowed tokens, and says whether the reply may end instead.
   bool allow(std::span<uint32_t> mask);
+  // Gives up a call's grammar that has become too costly; false if more than a call is at stake.
+  bool release_call();
 
   // Bytes are held until it is known what they are.
   struct Step {

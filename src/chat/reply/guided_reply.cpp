@@ -78,7 +78,8 @@ bool GuidedReply::has_answer() const {
 
 // A model that would stop inside its reasoning has not answered yet.
 bool GuidedReply::may_stop() const {
-  return !in_reasoning() || has_answer() || !(plan_.close_runaway_reasoning || plan_.holds_answer);
+  const bool answer_is_owed = plan_.holds_answer && !plan_.grammars.text_opener;
+  return !in_reasoning() || has_answer() || !(plan_.close_runaway_reasoning || answer_is_owed);
 }
 
 bool GuidedReply::mask(std::span<uint32_t> allowed) {
@@ -92,8 +93,16 @@ bool GuidedReply::mask(std::span<uint32_t> allowed) {
     std::ranges::fill(allowed, 0);
     const bool between_messages =
         language_.dialect.is_harmony() && has_answer() && raw_.ends_with(harmony::kEnd);
-    if (constraint_.allow(allowed) || between_messages) set_bits(allowed, markers.stops, true);
-    return true;
+    try {
+      if (constraint_.allow(allowed) || between_messages) set_bits(allowed, markers.stops, true);
+      return true;
+    } catch (const std::runtime_error& error) {
+      if (plan_.has_strict_tools || !constraint_.release_call()) {
+        const std::string_view cause = error.what();
+        throw std::runtime_error("the grammar passed the limit on the cost of one step: " +
+                                 std::string(cause.substr(0, cause.find('\n'))));
+      }
+    }
   }
   const bool bans_opener = markers.reasoning_opener && reasoning_.cut() != ReasoningCut::kNone;
   if (may_stop() && !bans_opener && !(plan_.bans_calls && !markers.call_openers.empty())) return false;

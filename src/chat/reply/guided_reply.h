@@ -28,6 +28,7 @@ struct ReplyPlan {
   bool calls_end_turn = false;
   bool parallel_calls = true;
   bool bans_calls = false;
+  bool has_strict_tools = false;
   bool may_open_reasoning = false;
   std::optional<int> reasoning_budget;
   bool close_runaway_reasoning = false;

@@ -1,5 +1,6 @@
 #include "chat/reply/plan.h"
 
+#include <algorithm>
 #include <set>
 
 #include "chat/dialects/harmony.h"
@@ -69,6 +70,7 @@ ReplyPlan plan_chat_reply(const Language& language, const GrammarLibrary& librar
   plan.prefill = prompt.prefill;
   if (!options.ignore_eos) plan.end_markers = language.markers.spelled_stops;
   plan.bans_calls = mode == Mode::kNone && !conversation.tools.empty();
+  plan.has_strict_tools = std::ranges::any_of(tools, &Tool::strict);
   plan.parallel_calls = conversation.tool_choice.parallel && mode != Mode::kNamed;
   plan.holds_answer =
       must_call || has_format || (dialect.is_harmony() && flags.constrain_tool_calls && !options.ignore_eos);

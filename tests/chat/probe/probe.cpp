@@ -1,7 +1,7 @@
 // Answers each JSON line on stdin with one on stdout. tests/e2e/support/probe.py describes the commands.
 #include <boost/json/serialize.hpp>
 #include <boost/json/value_from.hpp>
-#include <chrono>
+#include <ctime>
 #include <iostream>
 #include <random>
 
@@ -73,13 +73,12 @@ json::value generate(const Processor& processor, const json::value& command) {
   const size_t limit = given != nullptr ? given->size() : *count_member(command, "max_tokens");
   std::mt19937 random(count_member(command, "seed").value_or(0));
   std::vector<uint32_t> mask(processor.tokenizer().size() / 32 + 1);
-  std::chrono::duration<double> guiding{};
+
   json::array refused;
   bool stopped = false;
   for (size_t i = 0; i < limit && !stopped; ++i) {
-    const auto start = std::chrono::steady_clock::now();
     if (!reply->mask(mask)) std::ranges::fill(mask, ~0U);
-    guiding += std::chrono::steady_clock::now() - start;
+
     const Token token =
         given != nullptr ? given->at(i).to_number<Token>() : draw(processor.tokenizer(), mask, random);
     if ((mask[token / 32] >> (token % 32) & 1) == 0) refused.push_back(i);
@@ -88,8 +87,7 @@ json::value generate(const Processor& processor, const json::value& command) {
   reply->finish(stopped ? FinishReason::kStop : FinishReason::kLength);
   return json::object{{"summary", summarize(reply->take_events())},
                       {"raw", text::to_valid_utf8(reply->raw())},
-                      {"refused", refused},
-                      {"mask_seconds", guiding.count()}};
+                      {"refused", refused}};
 }
 
 json::value answer(const json::value& command, std::optional<Processor>& processor) {
@@ -107,15 +105,15 @@ json::value answer(const json::value& command, std::optional<Processor>& process
   if (verb == "generate") return generate(*processor, command);
   if (verb == "harmony") return json::string(processor->harmony_input_messages(read_conversation(command)));
   const Conversation conversation = read_conversation(command);
-  const auto start = std::chrono::steady_clock::now();
+  const std::clock_t start = std::clock();
   const Prompt prompt = processor->render(conversation);
   processor->chat_reply(conversation, prompt, {});
-  const std::chrono::duration<double> seconds = std::chrono::steady_clock::now() - start;
+  const double seconds = static_cast<double>(std::clock() - start) / CLOCKS_PER_SEC;
   return json::object{{"text", prompt.text},
                       {"tokens", json::value_from(prompt.tokens)},
                       {"hints", json::value_from(prompt.checkpoint_hints)},
                       {"starts_in_reasoning", prompt.starts_in_reasoning},
-                      {"seconds", seconds.count()}};
+                      {"seconds", seconds}};
 }
 
 void serve() {

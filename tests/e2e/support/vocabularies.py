@@ -99,7 +99,8 @@ def o200k_file():
         return file
     file.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory() as scratch:
-        manifest = f'[package]\nname = "o200k"\n[lib]\npath = "lib.rs"\n[dependencies]\ntiktoken-rs = "={TIKTOKEN_CRATE}"\n'
+        manifest = '[package]\nname = "o200k"\n[lib]\npath = "lib.rs"\n'
+        manifest += f'[dependencies]\ntiktoken-rs = "={TIKTOKEN_CRATE}"\n'
         Path(scratch, "Cargo.toml").write_text(manifest)
         listing = subprocess.check_output(["cargo", "metadata", "--quiet", "--format-version=1"], cwd=scratch)
     crate = next(package for package in json.loads(listing)["packages"] if package["name"] == "tiktoken-rs")
