@@ -77,16 +77,19 @@ def probe():
         yield running
 
 
-@pytest.mark.parametrize("dialect", sorted({case["dialect"] for case in CASES} | {"deepseek_v4", "lfm2"}))
+@pytest.mark.parametrize(
+    "dialect", sorted({case["dialect"] for case in CASES} | {"apertus", "deepseek_v4", "hy_v3", "lfm2"})
+)
 def test_random_walks_give_valid_calls(probe, tmp_path, dialect):
     probe("load", folder=vocabularies.bytes_only(tmp_path), template=PLAIN_TEMPLATE, dialect=dialect)
     called = set()
     for name, schema in SCHEMAS.items():
+        budget = 1200 if name == "read" else 400  # its note alone can be 260 characters of several bytes
         for seed in range(8):
             offered = SCHEMAS if seed == 0 else {name: schema}
             tools = [function(*entry) for entry in offered.items()]
             reply = probe.generate(
-                tools=tools, required=True, switches={"enable_thinking": False}, seed=seed, max_tokens=500
+                tools=tools, required=True, switches={"enable_thinking": False}, seed=seed, max_tokens=budget
             )
             assert reply["summary"]["content"] == "", reply["raw"]
             for call in reply["summary"]["tool_calls"]:

@@ -1,140 +1,13 @@
 // Every dialect. A new one that fits an existing codec needs an entry here and nothing else.
 #include "chat/dialects/dialect.h"
+#include "chat/dialects/forms.h"
 #include "chat/dialects/harmony.h"
 
 namespace sluice::chat {
 namespace {
 
-ReasoningMarkers think(const char* before_close = "\n", const char* after_close = "\n\n") {
-  return {
-      .open = {"<think>"}, .close = {"</think>"}, .before_close = before_close, .after_close = after_close};
-}
-
-CallForm json_object(std::string_view open, std::string_view close) {
-  return {.open = open, .close = close, .separator = "\n"};
-}
-
-CallForm json_array(std::string_view open, std::string_view close) {
-  return {.section_open = open, .separator = ", ", .section_close = close};
-}
-
-CallForm python(std::string_view open, std::string_view separator, std::string_view close) {
-  return {.codec = Codec::kPython, .section_open = open, .separator = separator, .section_close = close};
-}
-
-CallForm with(Trust trust, CallForm form, Place place = Place::kAnywhere) {
-  form.trust = trust;
-  form.place = place;
-  return form;
-}
-
-CallForm hermes() { return json_object("<tool_call>\n", "\n</tool_call>"); }
-
-CallForm llama_json(std::string_view open) {
-  return {.section_open = open, .separator = "; ", .arguments_key = "parameters"};
-}
-
-CallForm python_list() { return with(Trust::kUnmarked, python("[", ", ", "]"), Place::kAnswerStart); }
-
-CallForm gemma(std::string_view open, std::string_view close) {
-  return {.codec = Codec::kGemma, .open = open, .close = close};
-}
-
-CallForm qwen_function(std::string_view open, std::string_view close = "\n</tool_call>") {
-  return {.codec = Codec::kTagged,
-          .open = open,
-          .name_close = ">\n",
-          .close = close,
-          .separator = "\n",
-          .tags = {.key_open = "<parameter=",
-                   .key_close = ">\n",
-                   .value_close = "\n</parameter>\n",
-                   .end = "</function>",
-                   .trims_line_feeds = true,
-                   .closer_may_be_data = true,
-                   .python_literals = true}};
-}
-
-CallForm seed_function() {
-  CallForm form = qwen_function("<seed:tool_call>\n<function=", "\n</seed:tool_call>");
-  form.tags.key_close = ">";
-  form.tags.value_close = "</parameter>\n";
-  form.tags.closer_may_be_data = false;
-  return form;
-}
-
-CallForm glm(bool line_feeds) {
-  return {.codec = Codec::kTagged,
-          .open = "<tool_call>",
-          .name_close = line_feeds ? "\n" : "",
-          .separator = line_feeds ? "\n" : "",
-          .tags = {.key_open = "<arg_key>",
-                   .key_close = line_feeds ? "</arg_key>\n<arg_value>" : "</arg_key><arg_value>",
-                   .value_close = line_feeds ? "</arg_value>\n" : "</arg_value>",
-                   .end = "</tool_call>"}};
-}
-
-CallForm dsml(std::string_view open, std::string_view close) {
-  return {.codec = Codec::kTagged,
-          .section_open = open,
-          .open = "<｜DSML｜invoke name=\"",
-          .name_close = "\">\n",
-          .separator = "\n",
-          .section_close = close,
-          .tags = {.key_open = "<｜DSML｜parameter name=\"",
-                   .key_close = "\" string=\"true\">",
-                   .json_key_close = "\" string=\"false\">",
-                   .value_close = "</｜DSML｜parameter>\n",
-                   .end = "</｜DSML｜invoke>"}};
-}
-
-CallForm minimax_invoke() {
-  return {.codec = Codec::kTagged,
-          .section_open = "<minimax:tool_call>\n",
-          .open = "<invoke name=\"",
-          .name_close = "\">\n",
-          .separator = "\n",
-          .section_close = "\n</minimax:tool_call>",
-          .tags = {.key_open = "<parameter name=\"",
-                   .key_close = "\">",
-                   .value_close = "</parameter>\n",
-                   .end = "</invoke>"}};
-}
-
-CallForm step3(std::string_view open) {
-  return {.codec = Codec::kTagged,
-          .section_open = "<｜tool_calls_begin｜>",
-          .open = open,
-          .name_close = "\">\n",
-          .close = "<｜tool_call_end｜>",
-          .section_close = "<｜tool_calls_end｜>",
-          .tags = {.key_open = "<steptml:parameter name=\"",
-                   .key_close = "\">",
-                   .value_close = "</steptml:parameter>\n",
-                   .end = "</steptml:invoke>"}};
-}
-
-CallForm deepseek(std::string_view open, std::string_view name_close, std::string_view close,
-                  std::string_view separator) {
-  return {.codec = Codec::kNamedJson,
-          .section_open = "<｜tool▁calls▁begin｜>",
-          .open = open,
-          .name_close = name_close,
-          .close = close,
-          .separator = separator,
-          .section_close = "<｜tool▁calls▁end｜>"};
-}
-
-CallForm kimi() {
-  return {.codec = Codec::kNamedJson,
-          .section_open = "<|tool_calls_section_begin|>",
-          .open = "<|tool_call_begin|>",
-          .name_close = "<|tool_call_argument_begin|>",
-          .close = "<|tool_call_end|>",
-          .section_close = "<|tool_calls_section_end|>"};
-}
-
 std::vector<Dialect> make_dialects() {
+  using namespace forms;
   using enum Trust;
   const std::vector<std::string_view> chatml_stops = {"<|im_end|>", "<|endoftext|>"};
   const std::vector<std::string_view> glm_stops = {"<|observation|>", "<|user|>", "<|endoftext|>"};
@@ -216,6 +89,15 @@ std::vector<Dialect> make_dialects() {
        .signs = {{"<longcat_tool_call>"}},
        .reasoning = {.open = {"<longcat_think>"}, .close = {"</longcat_think>"}, .before_close = "\n"},
        .forms = {json_object("<longcat_tool_call>\n", "\n</longcat_tool_call>")}},
+      {.name = "apertus",
+       .signs = {{"<|tools_prefix|>"}},
+       .reasoning = {.open = {"<|inner_prefix|>"}, .close = {"<|inner_suffix|>"}},
+       .forms = {apertus()},
+       .calls_end_reasoning = true},
+      {.name = "hy_v3",
+       .signs = {{"<tool_sep>", "<arg_key>"}},
+       .reasoning = think("", ""),
+       .forms = {hunyuan_pairs()}},
       {.name = "glm47",
        .signs = {{"</arg_key><arg_value>"}},
        .reasoning = think("", ""),
@@ -330,6 +212,7 @@ std::span<const NamedReasoning> reasoning_parsers() {
                                             {"granite", "granite"},
                                             {"holo2", "hermes"},
                                             {"hunyuan_a13b", "hunyuan_a13b"},
+                                            {"hy_v3", "hy_v3"},
                                             {"kimi_k2", "kimi_k2"},
                                             {"mimo", "hermes"},
                                             {"minimax_m2", "minimax_m2"},

@@ -164,7 +164,7 @@ Task HarmonyReader::read_body(Channel channel) {
 std::string HarmonyReader::function_named(const Header& header) const {
   const OfferedTools& tools = reading_.tools;
   const bool prefixed = header.recipient.starts_with(kFunctions);
-  const std::string name = header.recipient.substr(prefixed ? kFunctions.size() : 0);
+  std::string name = header.recipient.substr(prefixed ? kFunctions.size() : 0);
   if (tools.has(name)) return name;
   // The content type, or a stray sign, joined to the name.
   std::string stem = name.substr(0, name.size() - (name.ends_with("json") ? 4 : 0));
