@@ -1,5 +1,6 @@
 #include "chat/parser/calls.h"
 
+#include <algorithm>
 #include <cctype>
 
 #include "chat/parser/tagged.h"
@@ -70,7 +71,7 @@ Task CallReader::call() {
   const bool cut = input_.take_met_end() && input_.cut_short();
   const bool names_a_tool = !name_.empty() && reading_.tools.any_begins_with(name_);
   const bool was_a_call = output_.in_call() || (reached_arguments_ && trust_ == Trust::kMarked) ||
-                          (cut && (form_.trust == Trust::kMarked || names_a_tool));
+                          (cut && (std::min(trust_, form_.trust) == Trust::kMarked || names_a_tool));
   if (cut && !output_.in_call() && reading_.tools.has(name_)) reading_.start_call(name_, written_id_);
   output_.leave_call();
   if (!was_a_call) co_return false;
