@@ -17,6 +17,7 @@
 #include "conversation/error.h"
 #include "server/local_client.h"
 #include "service/log.h"
+#include "service/recording.h"
 
 namespace sluice::cli {
 namespace {
@@ -31,17 +32,6 @@ struct Line {
   std::string result;  // a line of the output; empty until it has run
   bool failed = false;
 };
-
-std::vector<Line> split_lines(std::string_view text) {
-  std::vector<Line> lines;
-  for (int number = 1; !text.empty(); ++number) {
-    const std::string_view line = text.substr(0, text.find_first_of("\r\n"));
-    text.remove_prefix(line.size());
-    text.remove_prefix(text.starts_with("\r\n") ? 2 : std::min<size_t>(1, text.size()));
-    if (line.find_first_not_of(" \t") != std::string_view::npos) lines.push_back({number, line});
-  }
-  return lines;
-}
 
 void run_line(server::App& app, Line& line) {
   json::object result{{"id", line.id}, {"custom_id", nullptr}, {"response", nullptr}, {"error", nullptr}};
@@ -74,7 +64,7 @@ class Journal {
   Journal(const std::filesystem::path& file, std::vector<Line>& lines) : total_(lines.size()) {
     const std::string earlier = checkpoint::read_text(file).value_or("");
     std::map<std::string, std::string_view, std::less<>> results;
-    for (const Line& entry : split_lines(earlier)) {
+    for (const service::NumberedLine& entry : service::split_lines(earlier)) {
       try {
         results.emplace(api::Field(api::parse_json(entry.text, ""))["id"].text(), entry.text);
       } catch (const RequestError&) {
@@ -142,7 +132,8 @@ int run_batch(const Command& command, const Settings& command_line) {
   // Only this command's threads can fill the queue, and they have no one to retry for them.
   settings.set("--max-num-queued-reqs", std::to_string(INT_MAX));
 
-  std::vector<Line> lines = split_lines(*text);
+  std::vector<Line> lines;
+  for (const auto& [number, content] : service::split_lines(*text)) lines.push_back({number, content});
   if (lines.empty()) throw std::runtime_error(input.string() + " holds no requests");
   const std::string setup = api::to_json(settings.to_json(true));
   for (Line& line : lines) {

@@ -3,9 +3,9 @@
 #include <fmt/format.h>
 #include <openssl/crypto.h>
 #include <openssl/sha.h>
-#include <strings.h>
 
 #include <algorithm>
+#include <cctype>
 
 namespace sluice::server {
 namespace {
@@ -16,9 +16,8 @@ bool lists(const std::vector<std::string>& list, std::string_view entry) {
 
 std::string_view bearer_token(std::string_view authorization) {
   constexpr std::string_view kScheme = "bearer ";
-  if (authorization.size() < kScheme.size() ||
-      strncasecmp(authorization.data(), kScheme.data(), kScheme.size()) != 0)
-    return {};
+  const auto same = [](unsigned char given, char lower) { return std::tolower(given) == lower; };
+  if (!std::ranges::equal(authorization.substr(0, kScheme.size()), kScheme, same)) return {};
   return authorization.substr(
       std::min(authorization.size(), authorization.find_first_not_of(' ', kScheme.size())));
 }

@@ -30,7 +30,7 @@ HttpResponse failure_response(std::string_view path, const api::Failure& failure
 App::App(Options options) : options_(std::move(options)), access_(options_.access), pool_(kWorkerThreads) {}
 
 Serving& App::open(std::unique_ptr<Metrics> metrics, std::unique_ptr<service::Service> service) {
-  serving_.reset(new Serving{options_, std::move(metrics), std::move(service), {options_.store, pool_}});
+  serving_ = std::make_unique<Serving>(options_, std::move(metrics), std::move(service), pool_);
   ready_ = true;
   return *serving_;
 }

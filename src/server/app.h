@@ -34,6 +34,13 @@ struct Options {
 
 // What the routes work with, once the model is loaded.
 struct Serving {
+  Serving(const Options& options, std::unique_ptr<Metrics> metrics, std::unique_ptr<service::Service> service,
+          service::WorkerPool& pool)
+      : options(options),
+        metrics(std::move(metrics)),
+        service(std::move(service)),
+        responses(options.store, pool) {}
+
   const Options& options;
   std::unique_ptr<Metrics> metrics;
   std::unique_ptr<service::Service> service;

@@ -118,6 +118,7 @@ std::vector<Sample> by_label(const char* label, const std::array<const char*, kS
 // Names that end in "_total" are counters, and the others gauges.
 std::vector<Family> families(const Stats& stats, const Metrics::Totals& totals, const CacheInfo& cache) {
   std::vector<Sample> accepted;
+  accepted.reserve(stats.speculation.accepted_per_position.size());
   for (const uint64_t count : stats.speculation.accepted_per_position) {
     accepted.emplace_back(count, Labels{{"position", std::to_string(accepted.size())}});
   }

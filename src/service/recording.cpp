@@ -48,17 +48,24 @@ const char* finish_name(FinishReason reason) {
 
 }  // namespace
 
-std::vector<ScriptLine> read_script(std::string_view text) {
-  std::vector<ScriptLine> lines;
+std::vector<NumberedLine> split_lines(std::string_view text) {
+  std::vector<NumberedLine> lines;
   for (int number = 1; !text.empty(); ++number) {
     const std::string_view line = text.substr(0, text.find_first_of("\r\n"));
     text.remove_prefix(line.size());
     text.remove_prefix(text.starts_with("\r\n") ? 2 : std::min<size_t>(1, text.size()));
-    if (line.find_first_not_of(" \t") == std::string_view::npos) continue;
+    if (line.find_first_not_of(" \t") != std::string_view::npos) lines.push_back({number, line});
+  }
+  return lines;
+}
+
+std::vector<ScriptLine> read_script(std::string_view text) {
+  std::vector<ScriptLine> lines;
+  for (const NumberedLine& line : split_lines(text)) {
     try {
-      lines.push_back(read_line(line));
+      lines.push_back(read_line(line.text));
     } catch (const std::runtime_error& error) {
-      throw std::runtime_error(fmt::format("line {} of the replay script {}", number, error.what()));
+      throw std::runtime_error(fmt::format("line {} of the replay script {}", line.number, error.what()));
     }
   }
   if (lines.empty())

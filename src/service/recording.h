@@ -19,6 +19,14 @@ struct Origin {
   std::string body;  // JSON on one line
 };
 
+struct NumberedLine {
+  int number = 0;
+  std::string_view text;
+};
+
+// The lines that are not blank, however they end.
+std::vector<NumberedLine> split_lines(std::string_view text);
+
 struct ScriptLine {
   std::string raw;
   std::string match;

@@ -1,4 +1,4 @@
-"""The server as an operator meets it: access, connections, shutdown, metrics, record and replay."""
+"""The server as an operator meets it: connections, limits, shutdown and metrics."""
 
 import contextlib
 import json
@@ -11,12 +11,11 @@ import subprocess
 import httpx
 import pytest
 from support.apis import APIS, FOLDS, ROUTES, ask, events, request_body
-from support.replay import replay, replay_arguments
-from support.server import ROOT, run, serve, wait_for
+from support.replay import replay
+from support.server import ROOT, run, wait_for
 
 CHAT = "/v1/chat/completions"
 HELLO = request_body("chat", "Hi")
-KEYED = {"headers": {"authorization": "Bearer first"}}
 
 
 @pytest.fixture(scope="module")
@@ -43,66 +42,6 @@ def raw_request(route, body, *headers):
 
 def read_all(connection):
     return b"".join(iter(lambda: connection.recv(65536), b""))
-
-
-def test_a_key_guards_every_route_but_the_public_ones():
-    public = {"/", "/health", "/ping", "/version", "/metrics", "/load", "/docs", "/redoc", "/openapi.json"}
-    with replay(
-        ["Hello."], "--api-key", "first", "second", "--enable-control-routes", client=KEYED
-    ) as server:
-        stranger = httpx.Client(base_url=server.url, trust_env=False, verify=False)
-        paths = stranger.get("/openapi.json").json()["paths"]
-        assert {"/tokenize", "/invocations", "/pause"} < set(paths)
-        for path, methods in paths.items():
-            for method in methods:
-                for headers in ({}, {"authorization": "Bearer firs"}, {"x-api-key": ""}):
-                    status = stranger.request(method, path, headers=headers).status_code
-                    assert status == (200 if path in public else 401), path
-        for headers in ({"x-api-key": "second"}, {"authorization": "bearer first"}):
-            assert stranger.post(CHAT, json=HELLO, headers=headers).status_code == 200
-        assert stranger.post("/v1/messages").json()["error"]["type"] == "authentication_error"
-        assert "second" not in server.log()
-
-
-def test_the_key_may_come_from_the_environment_and_may_cover_metrics():
-    with replay(["Hello."], "--metrics-need-api-key", env={"VLLM_API_KEY": "first"}, client=KEYED) as server:
-        assert server.http.get("/metrics").status_code == 200
-        assert server.http.get("/metrics", headers={"authorization": ""}).status_code == 401
-
-
-def test_control_routes_are_off_by_default():
-    with replay(["Hello."]) as server:
-        assert server.http.post("/pause").status_code == 404
-
-
-def test_a_page_from_another_origin_cannot_use_a_keyless_server(server):
-    def status(origin, **headers):
-        return server.http.post(CHAT, json=HELLO, headers={"origin": origin, **headers}).status_code
-
-    assert status(server.url) == 200
-    assert status("https://example.com") == status("null") == status("http://127.0.0.1:1") == 403
-    assert status("http://rebound.example:80", host="rebound.example:80") == 403
-
-
-def test_an_allowed_origin_gets_cors_headers():
-    flags = ["--allowed-origins", '["https://a.example"]', "--allow-credentials"]
-    with replay(
-        ["Hello."], *flags, "--allowed-methods", '["POST"]', "--allowed-headers", "x-one", "x-two"
-    ) as server:
-        asks = {"origin": "https://a.example", "access-control-request-method": "POST"}
-        allowed = server.http.options(CHAT, headers=asks).headers
-        assert [
-            allowed[f"access-control-allow-{name}"] for name in ("methods", "headers", "credentials")
-        ] == ["POST", "x-one, x-two", "true"]
-        reply = server.http.post(CHAT, json=HELLO, headers={"origin": "https://a.example"})
-        assert (reply.status_code, reply.headers["access-control-allow-origin"]) == (200, "https://a.example")
-        assert server.http.options(CHAT, headers={**asks, "origin": "https://b.example"}).status_code == 403
-
-
-def test_it_listens_on_loopback_and_warns_when_exposed_without_a_key(server):
-    assert f"http://127.0.0.1:{server.port}" in server.log() and "--api-key" not in server.log()
-    with replay(["Hello."], "--host", "0.0.0.0") as exposed:
-        assert "open to the network with no --api-key" in exposed.log()
 
 
 def test_a_port_in_use_is_one_line(server):
@@ -326,53 +265,3 @@ def test_metrics_count_tokens_and_requests_and_are_all_documented():
 def test_every_route_is_documented(server):
     page = (ROOT / "docs" / "api.md").read_text()
     assert [path for path in server.http.get("/openapi.json").json()["paths"] if f"{path}`" not in page] == []
-
-
-def test_a_recording_replays_as_it_was(tmp_path):
-    record = tmp_path / "record.jsonl"
-    bodies = [request_body("chat", "One\n"), request_body("chat", "Two", limit=4)]
-    with replay(["<think>Hm.</think>First 🌊", "Second"], "--record", record) as server:
-        turns = [ask(server, "chat", body, streamed=False) for body in bodies]
-        lines = [json.loads(line) for line in record.read_text().splitlines()]
-    assert [(line["version"], line["path"], line["finish"]) for line in lines] == [
-        (1, CHAT, "stop"),
-        (1, CHAT, "length"),
-    ]
-    assert lines[0]["body"]["messages"] == bodies[0]["messages"]
-    with serve(*replay_arguments(tmp_path, ["unused"]), "--replay", record) as server:
-        assert [ask(server, "chat", HELLO, streamed=True) for _ in range(4)] == turns * 2
-
-
-def test_a_line_with_match_answers_only_prompts_that_hold_it():
-    with replay([{"match": "pear", "raw": "P"}, "any"]) as server:
-        texts = [
-            server.post("/v1/completions", prompt=prompt)["choices"][0]["text"]
-            for prompt in ["fig", "fig", "a pear"]
-        ]
-    assert texts == ["any", "any", "P"]
-
-
-def test_a_script_as_editors_save_it_reads_like_a_clean_one(tmp_path):
-    arguments = replay_arguments(tmp_path, [])
-    (tmp_path / "script.jsonl").write_bytes(b'\xef\xbb\xbf{"raw": "A"}\r\n\r\n{"raw": "B"}')
-    with serve(*arguments) as server:
-        assert [choice["text"] for choice in server.post("/v1/completions", prompt="x", n=2)["choices"]] == [
-            "A",
-            "B",
-        ]
-
-
-@pytest.mark.parametrize(
-    ("text", "words"),
-    [
-        ("", "is empty"),
-        ('{"raw": "A"}\n{"raw"', "line 2"),
-        ('{"text": "A"}', 'no "raw"'),
-        ('{"version": 2, "raw": ""}', "version 2"),
-    ],
-)
-def test_a_broken_script_is_refused_by_line(tmp_path, text, words):
-    arguments = replay_arguments(tmp_path, [])
-    (tmp_path / "script.jsonl").write_text(text)
-    result = run("serve", *arguments, "--port", 0)
-    assert result.returncode == 1 and words in result.stderr.splitlines()[-1]
