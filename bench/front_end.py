@@ -18,6 +18,7 @@ import statistics
 import subprocess
 import tempfile
 import time
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -135,7 +136,7 @@ def main() -> None:
         ]
         with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
             try:
-                log = server.stderr or []
+                log: Iterable[str] = server.stderr or []
                 ready = next((found for line in log if (found := re.search(r":(\d+), ready", line))), None)
                 if ready is None:
                     raise SystemExit(f"the server did not start: {' '.join(command)}")

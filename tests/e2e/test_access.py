@@ -1,6 +1,5 @@
 """Who may use the server: keys, origins and the address that it listens on."""
 
-
 import httpx
 import pytest
 from support.apis import request_body
