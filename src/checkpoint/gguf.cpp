@@ -275,7 +275,7 @@ void GgufFile::read_part(const fs::path& file) {
     }
   }
   std::vector<TensorEntry> entries;
-  for (uint64_t i = 0; i < tensor_count; ++i) entries.push_back(read_tensor(cursor, name));
+  while (entries.size() < tensor_count) entries.push_back(read_tensor(cursor, name));
 
   const size_t alignment = read_alignment(metadata, cursor);
   const size_t start = (bytes.size() - cursor.rest().size() + alignment - 1) / alignment * alignment;
