@@ -62,6 +62,22 @@ std::vector<std::string_view> words(std::string_view text, char separator) {
   return found;
 }
 
+FlagSection grouped_section(std::string_view title, Fate fate, const std::vector<FlagGroup>& groups) {
+  FlagSection result{title};
+  for (const FlagGroup& group : groups) {
+    for (const std::string_view entry : words(group.entries, ',')) {
+      const size_t mark = std::min(entry.find_first_of("=?*"), entry.size());
+      const Takes takes = mark == entry.size() ? Takes::kSwitch
+                          : entry[mark] == '=' ? Takes::kText
+                          : entry[mark] == '?' ? Takes::kOptionalText
+                                               : Takes::kList;
+      result.flags.push_back({entry.substr(0, mark), takes, "", group.reason,
+                              entry.substr(std::min(mark + 1, entry.size())), fate});
+    }
+  }
+  return result;
+}
+
 const Flag* find_flag(const Command& command, std::string_view spelling) {
   for (const FlagSection& section : command.sections) {
     for (const Flag& flag : section.flags) {

@@ -36,6 +36,15 @@ struct FlagSection {
   std::vector<Flag> flags;
 };
 
+// Flags with one reason. Each entry is its spellings, and then what it takes: nothing for a switch, "=" for a
+// value, "?" for an optional one, or "*" for a list. Values after the "=" of a refused flag ask for nothing.
+struct FlagGroup {
+  std::string_view reason;
+  std::string_view entries;  // separated by commas
+};
+
+FlagSection grouped_section(std::string_view title, Fate fate, const std::vector<FlagGroup>& groups);
+
 struct Command {
   std::string_view name;
   std::string_view summary;

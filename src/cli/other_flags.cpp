@@ -1,52 +1,12 @@
-// The table of flags, second part: those of vLLM that are noted or refused.
+// The table of flags, last part: those of vLLM that are noted or refused.
 #include "cli/serve_flags.h"
 
 namespace sluice::cli {
 namespace {
 
-// Flags with one reason. Each entry is its spellings, and then what it takes: nothing for a switch, "=" for a
-// value, "?" for an optional one, or "*" for a list. Values after the "=" of a refused flag ask for nothing.
-struct Group {
-  std::string_view reason;
-  std::string_view entries;  // separated by commas
-};
-
 // The formatter would break lines inside a flag, where a search could not find it.
 // clang-format off
-const std::vector<Group> kNoted = {
-    {"sluice runs in one process on this machine's CPU, so every parallel size falls back to 1.",
-     "--tensor-parallel-size -tp=,--pipeline-parallel-size -pp=,--data-parallel-size -dp=,"
-     "--decode-context-parallel-size -dcp=,--prefill-context-parallel-size -pcp=,--api-server-count -asc=,"
-     "--distributed-executor-backend=,--master-addr=,--master-port=,--nnodes -n=,--node-rank -r=,"
-     "--dcp-kv-cache-interleave-size=,--cp-kv-cache-interleave-size=,--dcp-comm-backend=,"
-     "--dcp-q-replicate,--data-parallel-rank -dpn=,--data-parallel-start-rank -dpr=,"
-     "--data-parallel-size-local -dpl=,--data-parallel-address -dpa=,--data-parallel-rpc-port -dpp=,"
-     "--data-parallel-backend -dpb=,--data-parallel-hybrid-lb -dph,--data-parallel-external-lb -dpe,"
-     "--data-parallel-multi-port-external-lb -dpm,--data-parallel-coordinator-startup-timeout-seconds=,"
-     "--data-parallel-supervisor-port=,--dp-supervisor-probe-interval-s=,--dp-supervisor-probe-timeout-s=,"
-     "--dp-supervisor-probe-failure-threshold=,--dp-sync-interval=,--distributed-timeout-seconds=,"
-     "--cpu-distributed-timeout-seconds=,--enable-expert-parallel -ep,--all2all-backend=,--enable-dbo,"
-     "--dbo-decode-token-threshold=,--dbo-prefill-token-threshold=,--dbo-schedule=,--ubatch-size=,"
-     "--disable-nccl-for-dp-synchronization,--enable-eplb,--eplb-config=,--expert-placement-strategy=,"
-     "--enable-elastic-ep,--elastic-ep-max-dp-size=,--enable-hc-sp,--enable-batch-sharded-sampling,"
-     "--enable-ep-weight-filter,--enable-shm-tensor-arena,--enable-fault-tolerance,"
-     "--fault-tolerance-config=,--max-parallel-loading-workers=,--ray-workers-use-nsight,"
-     "--disable-custom-all-reduce,--pp-microbatch-min-tokens=,--disable-frontend-multiprocessing,"
-     "--headless-client-handshake-address=,--renderer-num-workers=,--numa-bind,--numa-bind-nodes*,"
-     "--numa-bind-cpus*,--watchdog-config="},
-    {"They tune GPUs and PyTorch, which sluice does not use.",
-     "--device=,--device-ids=,--enforce-eager,--cudagraph-capture-sizes*,--max-cudagraph-capture-size=,"
-     "--compilation-config -cc=,--optimization-level -o=,--performance-mode=,--attention-backend=,"
-     "--attention-config -ac=,--override-attention-dtype=,--disable-cascade-attn,--kernel-config=,"
-     "--ir-op-priority=,--enable-flashinfer-autotune,--monokernel,--moe-backend=,--linear-backend=,"
-     "--sparse-indexer-topk-backend=,--gdn-prefill-backend=,--kda-prefill-backend=,--kda-decode-backend=,"
-     "--mamba-backend=,--mamba-ssu-algorithm=,--mamba-prefill-backend=,--use-replayssm,"
-     "--replayssm-buffer-len=,--use-fp64-gumbel,--enable-cumem-allocator,--enable-nccl-comm-suspend,"
-     "--sleep-mode-backend=,--sleep-mode-offload-cudagraph,--sleep-preserve-parameter-names*,"
-     "--checkpoint-prepare-on-startup,--swap-space=,--cpu-offload-gb=,--cpu-offload-params*,"
-     "--offload-backend=,--offload-group-size=,--offload-num-in-group=,--offload-prefetch-step=,"
-     "--offload-params*,--additional-config=,--enable-flash-late-interaction,--jit-monitor-mode=,"
-     "--jit-monitor-verbose,--profiler-config=,--enable-layerwise-nvtx-tracing,--cudagraph-metrics"},
+const std::vector<FlagGroup> kNoted = {
     {"The scheduler and the cache size their own pieces, and results do not depend on them.",
      "--block-size=,--prefix-caching-hash-algo=,--prefix-cache-retention-interval=,--prefix-match-unit=,"
      "--enable-chunked-prefill,--max-num-partial-prefills=,--max-long-partial-prefills=,"
@@ -84,12 +44,12 @@ const std::vector<Group> kNoted = {
      "--max-expert-lora-rank=,--lora-split-k-reduction=,--enable-tower-connector-lora,"
      "--lora-target-modules*,--enable-lora-embedding-modules,--specialize-active-lora,"
      "--enable-mixed-moe-lora-format,--enable-moe-shared-loras,--max-lora-cls-labels="},
-    {"sluice has its own log and metrics, and sends no traces or cache events.",
+    {"sluice has its own log and metrics, and sends no traces.",
      "--log-config-file=,--logging-config=,--log-error-stack,--enable-log-deltas,"
      "--aggregate-engine-logging,--enable-logging-iteration-details,--show-hidden-metrics-for-version=,"
      "--otlp-traces-endpoint=,--collect-detailed-traces*,--kv-cache-metrics,--kv-cache-metrics-sample=,"
      "--enable-mfu-metrics,--per-request-spec-decode-metrics?,--enable-per-request-metrics,"
-     "--custom-histogram-buckets=,--kv-events-config=,--ec-events-config=,--fingerprint-mode=,"
+     "--custom-histogram-buckets=,--ec-events-config=,--fingerprint-mode=,"
      "--fingerprint-value=,--fail-on-environ-validation"},
     {"sluice has its own limits on requests, and refuses the request fields that these allow.",
      "--h11-max-incomplete-event-size=,--h11-max-header-count=,--max-tokenize-tokens=,"
@@ -117,7 +77,7 @@ const std::vector<Group> kNoted = {
      "--image-feature-size?,--max-paddings?"},
 };
 
-const std::vector<Group> kRefused = {
+const std::vector<FlagGroup> kRefused = {
     {"Merge the adapter into the model, and serve the result.",
      "--lora-modules*,--default-mm-loras="},
     {"sluice runs no Python: remove it, or do its work in a proxy or the client.",
@@ -141,28 +101,13 @@ const std::vector<Group> kRefused = {
 };
 // clang-format on
 
-FlagSection section(std::string_view title, Fate fate, const std::vector<Group>& groups) {
-  FlagSection result{title};
-  for (const Group& group : groups) {
-    for (const std::string_view entry : words(group.entries, ',')) {
-      const size_t mark = std::min(entry.find_first_of("=?*"), entry.size());
-      const Takes takes = mark == entry.size() ? Takes::kSwitch
-                          : entry[mark] == '=' ? Takes::kText
-                          : entry[mark] == '?' ? Takes::kOptionalText
-                                               : Takes::kList;
-      result.flags.push_back({entry.substr(0, mark), takes, "", group.reason,
-                              entry.substr(std::min(mark + 1, entry.size())), fate});
-    }
-  }
-  return result;
-}
-
 }  // namespace
 
 std::vector<FlagSection> serve_sections() {
   std::vector<FlagSection> sections = working_sections();
-  sections.push_back(section("Noted at start-up, with no effect", Fate::kNoted, kNoted));
-  sections.push_back(section("Refused at start-up", Fate::kRefused, kRefused));
+  for (FlagSection& section : device_sections()) sections.push_back(std::move(section));
+  sections.push_back(grouped_section("Noted at start-up, with no effect", Fate::kNoted, kNoted));
+  sections.push_back(grouped_section("Refused at start-up", Fate::kRefused, kRefused));
   return sections;
 }
 

@@ -11,6 +11,7 @@ namespace sluice::cli {
 
 std::vector<FlagSection> serve_sections();
 std::vector<FlagSection> working_sections();
+std::vector<FlagSection> device_sections();
 
 struct Resolved {
   Settings settings;

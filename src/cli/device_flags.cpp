@@ -1,0 +1,54 @@
+// The table of flags, second part: devices, parallel sizes and replicas.
+#include "cli/serve_flags.h"
+
+namespace sluice::cli {
+namespace {
+
+// The formatter would break lines inside a flag, where a search could not find it.
+// clang-format off
+const std::vector<FlagGroup> kNoted = {
+    {"sluice runs in one process on this machine's CPU, so every parallel size falls back to 1.",
+     "--tensor-parallel-size -tp=,--pipeline-parallel-size -pp=,--data-parallel-size -dp=,"
+     "--decode-context-parallel-size -dcp=,--prefill-context-parallel-size -pcp=,--api-server-count -asc=,"
+     "--distributed-executor-backend=,--master-addr=,--master-port=,--nnodes -n=,--node-rank -r=,"
+     "--dcp-kv-cache-interleave-size=,--cp-kv-cache-interleave-size=,--dcp-comm-backend=,"
+     "--dcp-q-replicate,--data-parallel-rank -dpn=,--data-parallel-start-rank -dpr=,"
+     "--data-parallel-size-local -dpl=,--data-parallel-address -dpa=,--data-parallel-rpc-port -dpp=,"
+     "--data-parallel-backend -dpb=,--data-parallel-hybrid-lb -dph,--data-parallel-external-lb -dpe,"
+     "--data-parallel-multi-port-external-lb -dpm,--data-parallel-coordinator-startup-timeout-seconds=,"
+     "--data-parallel-supervisor-port=,--dp-supervisor-probe-interval-s=,--dp-supervisor-probe-timeout-s=,"
+     "--dp-supervisor-probe-failure-threshold=,--dp-sync-interval=,--distributed-timeout-seconds=,"
+     "--cpu-distributed-timeout-seconds=,--enable-expert-parallel -ep,--all2all-backend=,--enable-dbo,"
+     "--dbo-decode-token-threshold=,--dbo-prefill-token-threshold=,--dbo-schedule=,--ubatch-size=,"
+     "--disable-nccl-for-dp-synchronization,--enable-eplb,--eplb-config=,--expert-placement-strategy=,"
+     "--enable-elastic-ep,--elastic-ep-max-dp-size=,--enable-hc-sp,--enable-batch-sharded-sampling,"
+     "--enable-ep-weight-filter,--enable-shm-tensor-arena,--enable-fault-tolerance,"
+     "--fault-tolerance-config=,--max-parallel-loading-workers=,--ray-workers-use-nsight,"
+     "--disable-custom-all-reduce,--pp-microbatch-min-tokens=,--disable-frontend-multiprocessing,"
+     "--headless-client-handshake-address=,--renderer-num-workers=,--numa-bind,--numa-bind-nodes*,"
+     "--numa-bind-cpus*,--watchdog-config="},
+    {"They tune GPUs and PyTorch, which sluice does not use.",
+     "--device=,--device-ids=,--enforce-eager,--cudagraph-capture-sizes*,--max-cudagraph-capture-size=,"
+     "--compilation-config -cc=,--optimization-level -o=,--performance-mode=,--attention-backend=,"
+     "--attention-config -ac=,--override-attention-dtype=,--disable-cascade-attn,--kernel-config=,"
+     "--ir-op-priority=,--enable-flashinfer-autotune,--monokernel,--moe-backend=,--linear-backend=,"
+     "--sparse-indexer-topk-backend=,--gdn-prefill-backend=,--kda-prefill-backend=,--kda-decode-backend=,"
+     "--mamba-backend=,--mamba-ssu-algorithm=,--mamba-prefill-backend=,--use-replayssm,"
+     "--replayssm-buffer-len=,--use-fp64-gumbel,--enable-cumem-allocator,--enable-nccl-comm-suspend,"
+     "--sleep-mode-backend=,--sleep-mode-offload-cudagraph,--sleep-preserve-parameter-names*,"
+     "--checkpoint-prepare-on-startup,--swap-space=,--cpu-offload-gb=,--cpu-offload-params*,"
+     "--offload-backend=,--offload-group-size=,--offload-num-in-group=,--offload-prefetch-step=,"
+     "--offload-params*,--additional-config=,--enable-flash-late-interaction,--jit-monitor-mode=,"
+     "--jit-monitor-verbose,--profiler-config=,--enable-layerwise-nvtx-tracing,--cudagraph-metrics"},
+    {"sluice sends no cache events.",
+     "--kv-events-config="},
+};
+// clang-format on
+
+}  // namespace
+
+std::vector<FlagSection> device_sections() {
+  return {grouped_section("Device flags that are noted at start-up, with no effect", Fate::kNoted, kNoted)};
+}
+
+}  // namespace sluice::cli
