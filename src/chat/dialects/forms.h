@@ -88,13 +88,22 @@ inline CallForm dsml(std::string_view open, std::string_view close) {
                    .end = "</｜DSML｜invoke>"}};
 }
 
-inline CallForm minimax_invoke() {
+inline CallForm spaced_dsml(std::string_view open, std::string_view close) {
+  CallForm form = dsml(open, close);
+  form.open = "<｜DSML｜ invoke name=\"";
+  form.tags.key_open = "<｜DSML｜ parameter name=\"";
+  form.tags.value_close = "</｜DSML｜ parameter>\n";
+  form.tags.end = "</｜DSML｜ invoke>";
+  return form;
+}
+
+inline CallForm invoke(std::string_view open, std::string_view close) {
   return {.codec = Codec::kTagged,
-          .section_open = "<minimax:tool_call>\n",
+          .section_open = open,
           .open = "<invoke name=\"",
           .name_close = "\">\n",
           .separator = "\n",
-          .section_close = "\n</minimax:tool_call>",
+          .section_close = close,
           .tags = {.key_open = "<parameter name=\"",
                    .key_close = "\">",
                    .value_close = "</parameter>\n",
@@ -140,6 +149,30 @@ inline CallForm hunyuan_pairs() {
   form.name_close = "<tool_sep>\n";
   form.section_close = "\n</tool_calls>";
   return form;
+}
+
+inline CallForm horizon_pairs() {
+  return {.codec = Codec::kTagged,
+          .section_open = "<ifm|tool_calls>\n",
+          .open = "<ifm|tool_call>",
+          .name_close = "\n",
+          .separator = "\n",
+          .section_close = "\n</ifm|tool_calls>",
+          .tags = {.key_open = "<ifm|arg_key>",
+                   .key_close = "</ifm|arg_key>\n<ifm|arg_value>",
+                   .value_close = "</ifm|arg_value>\n",
+                   .end = "</ifm|tool_call>"}};
+}
+
+inline CallForm plamo() {
+  return {.codec = Codec::kNamedJson,
+          .section_open = "<|plamo:begin_tool_requests:plamo|>",
+          .open = "<|plamo:begin_tool_request:plamo|><|plamo:begin_tool_name:plamo|>",
+          .name_close =
+              "<|plamo:end_tool_name:plamo|><|plamo:begin_tool_arguments:plamo|>"
+              "<|plamo:constrain|>json<|plamo:msg|>",
+          .close = "<|plamo:end_tool_arguments:plamo|><|plamo:end_tool_request:plamo|>",
+          .section_close = "<|plamo:end_tool_requests:plamo|>"};
 }
 
 inline CallForm apertus() {
