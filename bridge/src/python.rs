@@ -1,8 +1,9 @@
 //! Values written as Python writes them, which is what chat templates were tried with.
 
-use std::fmt::Write;
+use std::fmt::{self, Write};
+use std::sync::Arc;
 
-use minijinja::value::{Kwargs, Value, ValueKind};
+use minijinja::value::{Kwargs, Object, ObjectRepr, Value, ValueKind};
 use minijinja::{Error, ErrorKind};
 
 /// Python's `repr` of a float; `None` for any other value.
@@ -16,6 +17,46 @@ fn float(value: &Value) -> Option<String> {
         Some((digits, exponent)) => format!("{digits}e{:+03}", exponent.parse::<i32>().ok()?),
         None => text,
     })
+}
+
+/// A float with an exponent, as Python spells it. minijinja's `~` has no hook, but lets an object write itself.
+pub struct SpelledFloat(String);
+
+impl fmt::Debug for SpelledFloat {
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        out.write_str(&self.0)
+    }
+}
+
+impl Object for SpelledFloat {
+    fn repr(self: &Arc<Self>) -> ObjectRepr {
+        ObjectRepr::Plain
+    }
+}
+
+pub fn is_spelled_float(value: &Value) -> bool {
+    value.downcast_object_ref::<SpelledFloat>().is_some()
+}
+
+/// A template's view of parsed JSON.
+pub fn from_json(json: serde_json::Value) -> Value {
+    use serde_json::Value as Json;
+    match json {
+        Json::Null => Value::from(()),
+        Json::Bool(truth) => Value::from(truth),
+        Json::String(text) => Value::from(text),
+        Json::Array(items) => Value::from(items.into_iter().map(from_json).collect::<Vec<_>>()),
+        Json::Object(members) => {
+            Value::from_pairs(members.into_iter().map(|(key, item)| (key, from_json(item))))
+        }
+        Json::Number(number) => {
+            let value = number.as_i128().map_or_else(|| Value::from(number.as_f64()), Value::from);
+            match float(&value) {
+                Some(text) if text.contains('e') => Value::from_object(SpelledFloat(text)),
+                _ => value,
+            }
+        }
+    }
 }
 
 /// Python's `str` for the values that minijinja writes otherwise: floats, and containers that may hold them.
@@ -106,6 +147,7 @@ impl Dumper {
             ValueKind::None => self.out.push_str("null"),
             ValueKind::Bool => self.out.push_str(if value.is_true() { "true" } else { "false" }),
             ValueKind::Number => self.out.push_str(&float(value).unwrap_or_else(|| value.to_string())),
+            ValueKind::Plain if is_spelled_float(value) => self.out.push_str(&value.to_string()),
             ValueKind::String => self.string(value.as_str().unwrap_or_default()),
             ValueKind::Map | ValueKind::Seq | ValueKind::Iterable if depth < 256 => {
                 self.container(value, depth)?

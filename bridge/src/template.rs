@@ -26,6 +26,10 @@ fn environment(source: String, max_steps: u64, format_time: FormatTime) -> Resul
         None => filters::string(state, value),
     });
     jinja.add_filter("tojson", python::to_json);
+    jinja.add_test("number", |value: &Value| value.is_number() || python::is_spelled_float(value));
+    jinja.add_test("float", |value: &Value| {
+        value.is_number() && !value.is_integer() || python::is_spelled_float(value)
+    });
     jinja.add_test("iterable", |value: &Value| !value.is_none() && value.try_iter().is_ok());
     jinja.add_test("sequence", |value: &Value| {
         use ValueKind::{Iterable, Map, Seq, String, Undefined};
@@ -64,7 +68,7 @@ unsafe extern "C" fn sluice_template_render(
     out: Output,
 ) -> bool {
     out.reply(|| {
-        let context: Value = serde_json::from_str(&context.text())?;
+        let context = python::from_json(serde_json::from_str(&context.text())?);
         Ok(jinja.get_template(NAME)?.render(context)?)
     })
 }
