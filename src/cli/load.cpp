@@ -8,6 +8,7 @@
 #include "cli/engine_setup.h"
 #include "cli/model_files.h"
 #include "cli/options.h"
+#include "cli/trace_options.h"
 #include "service/log.h"
 
 namespace sluice::cli {
@@ -36,6 +37,7 @@ server::Serving& load(const Settings& settings, server::App& app) {
   const bool own_tokenizer = settings.given("--tokenizer");
   const std::string script = replays ? read_script(settings.text("--replay")) : "";
   const chat::Options text_options = chat_options(settings);
+  const service::TraceOptions traces = trace_options(settings);
   const std::filesystem::path location =
       locate(settings.text("--model"), settings.text("--revision"), !replays, settings);
   const std::filesystem::path text_location =
@@ -63,6 +65,7 @@ server::Serving& load(const Settings& settings, server::App& app) {
   }
   options.max_model_len = setup.max_model_len;
   options.vocab_size = setup.vocab_size;
+  options.traces = traces;
   options.stop_tokens.assign(processor->stop_tokens().begin(), processor->stop_tokens().end());
   for (const std::string& spelling : setup.stop_tokens) {
     if (const std::optional<Token> token = processor->tokenizer().find(spelling))

@@ -44,10 +44,10 @@ const std::vector<FlagGroup> kNoted = {
      "--max-expert-lora-rank=,--lora-split-k-reduction=,--enable-tower-connector-lora,"
      "--lora-target-modules*,--enable-lora-embedding-modules,--specialize-active-lora,"
      "--enable-mixed-moe-lora-format,--enable-moe-shared-loras,--max-lora-cls-labels="},
-    {"sluice has its own log and metrics, and sends no traces.",
+    {"sluice has its own log, metrics and traces.",
      "--log-config-file=,--logging-config=,--log-error-stack,--enable-log-deltas,"
      "--aggregate-engine-logging,--enable-logging-iteration-details,--show-hidden-metrics-for-version=,"
-     "--otlp-traces-endpoint=,--collect-detailed-traces*,--kv-cache-metrics,--kv-cache-metrics-sample=,"
+     "--collect-detailed-traces*,--kv-cache-metrics,--kv-cache-metrics-sample=,"
      "--enable-mfu-metrics,--per-request-spec-decode-metrics?,--enable-per-request-metrics,"
      "--custom-histogram-buckets=,--ec-events-config=,--fingerprint-mode=,"
      "--fingerprint-value=,--fail-on-environ-validation"},

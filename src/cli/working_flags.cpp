@@ -169,6 +169,8 @@ FlagSection log_flags() {
           {"--enable-log-requests", kSwitch, "", "Logs each rendered prompt."},
           {"--enable-log-outputs", kSwitch, "", "Logs each raw output."},
           {"--max-log-len", kSize, "", "The most bytes of either that are logged."},
+          {"--otlp-traces-endpoint", kText, "",
+           "An OpenTelemetry collector that gets a span for each sequence."},
       }};
 }
 

@@ -64,7 +64,7 @@ std::optional<json::array> Connection::tokenize(const std::string& model, std::s
       {"model", model}, {"prompt", text}, {"content", text}, {"add_special_tokens", false}};
   try {
     const json::value answer =
-        parse(send({.url = root_ + "/tokenize", .bearer = api_key_, .json = json::serialize(body)}).body);
+        parse(send({.url = root_ + "/tokenize", .bearer = api_key_, .body = json::serialize(body)}).body);
     if (count_at(answer, "/tokens/0")) return find(answer, "/tokens")->get_array();
     return std::nullopt;
   } catch (const std::runtime_error&) {
@@ -95,7 +95,7 @@ void Connection::stream(std::string_view path, const json::object& body,
   };
   send({.url = root_ + "/v1" + std::string(path),
         .bearer = api_key_,
-        .json = json::serialize(body),
+        .body = json::serialize(body),
         .on_body = take_bytes});
   take_line(pending);
   if (!has_ended) throw std::runtime_error("the server's stream ended before the reply did");

@@ -68,7 +68,7 @@ HeaderList make_headers(const Request& request) {
     throw std::runtime_error("the token or API key contains a line break or another control character");
   }
   if (!request.bearer.empty()) lines.push_back("Authorization: Bearer " + request.bearer);
-  if (request.json) lines.insert(lines.end(), {"Content-Type: application/json", "Expect:"});
+  if (request.body) lines.insert(lines.end(), {"Content-Type: " + request.content_type, "Expect:"});
   curl_slist* list = nullptr;
   for (const std::string& line : lines) list = curl_slist_append(list, line.c_str());
   return {list, curl_slist_free_all};
@@ -127,7 +127,12 @@ Response send(const Request& request) {
   curl_easy_setopt(handle, CURLOPT_HEADERDATA, &transfer);
   curl_easy_setopt(handle, CURLOPT_WRITEFUNCTION, callback<&Transfer::take_body>);
   curl_easy_setopt(handle, CURLOPT_WRITEDATA, &transfer);
-  if (request.json) curl_easy_setopt(handle, CURLOPT_POSTFIELDS, request.json->c_str());
+  if (request.body) {
+    curl_easy_setopt(handle, CURLOPT_POSTFIELDSIZE_LARGE, static_cast<curl_off_t>(request.body->size()));
+    curl_easy_setopt(handle, CURLOPT_POSTFIELDS, request.body->data());
+  }
+  if (request.http2)
+    curl_easy_setopt(handle, CURLOPT_HTTP_VERSION, long{CURL_HTTP_VERSION_2_PRIOR_KNOWLEDGE});
   apply_environment(handle);
 
   const CURLcode result = curl_easy_perform(handle);

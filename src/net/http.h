@@ -30,7 +30,9 @@ struct Request {
   std::string url;
   std::string bearer;  // never follows a redirect to another host
   std::vector<std::string> headers;
-  std::optional<std::string> json;  // makes it a POST
+  std::optional<std::string> body;  // makes it a POST
+  std::string content_type = "application/json";
+  bool http2 = false;  // without asking the server first; trailers join the headers
   bool head = false;
   bool follow_redirects = true;
   int connect_seconds = 10;

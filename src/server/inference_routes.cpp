@@ -20,6 +20,8 @@ namespace json = api::json;
 using api::Field;
 using Reader = api::Call (*)(const Field&, const api::Context&);
 
+constexpr size_t kLongestTracedHeader = 512;
+
 // A request's JSON body, whose model is one that this server answers to.
 class Body {
  public:
@@ -47,8 +49,11 @@ class Body {
   // For a request that is about to run.
   service::Origin admit() const {
     if (exchange_.serving.refusing) throw Unavailable("the server is paused");
-    if (service().options().record.empty()) return {};
-    return {std::string(exchange_.route.path), api::to_json(value_)};
+    const auto header = [&](std::string_view name) {
+      return std::string(exchange_.request.header(name).substr(0, kLongestTracedHeader));
+    };
+    return {std::string(exchange_.route.path), service().options().record.empty() ? "" : api::to_json(value_),
+            header("x-request-id"), header("traceparent"), header("tracestate")};
   }
 
  private:

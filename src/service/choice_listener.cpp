@@ -52,6 +52,8 @@ ChoiceListener::ChoiceListener(std::shared_ptr<RequestState> state, std::shared_
   report_.prompt_tokens = static_cast<int>(request.prompt.size());
   report_.max_tokens = request.sampling.max_tokens;
   report_.n = n;
+  report_.temperature = request.sampling.temperature;
+  report_.top_p = request.sampling.top_p;
 }
 
 void ChoiceListener::on_start() { started_ = Clock::now(); }
@@ -109,6 +111,8 @@ void ChoiceListener::on_finish(const engine::Outcome& outcome) {
   report_.prefill = seconds(first_token_.value_or(now) - started_.value_or(now));
   report_.decode = seconds(now - first_token_.value_or(now));
   state_->observer.on_finish(report_);
+  if (state_->tracer != nullptr)
+    state_->tracer->add({state_->origin, report_, std::chrono::system_clock::now()});
 
   auto deliver = [state = state_, update = std::move(update)]() mutable {
     --state->open_sequences;

@@ -11,6 +11,7 @@
 #include "service/mailbox.h"
 #include "service/observer.h"
 #include "service/recording.h"
+#include "service/tracer.h"
 
 namespace sluice::service {
 
@@ -24,6 +25,7 @@ struct RequestState {
   Recorder* recorder = nullptr;
   std::shared_ptr<const Origin> origin;
   Clock::time_point arrival;
+  Tracer* tracer = nullptr;
   size_t tokens_per_update = 1;
   bool wants_transcript = false;
   std::optional<size_t> logged_output_bytes;

@@ -13,6 +13,8 @@ struct SequenceReport {
   int output_tokens = 0;
   int max_tokens = 0;
   int n = 1;
+  float temperature = 0;
+  float top_p = 0;
   double queued = 0;
   double prefill = 0;
   double decode = 0;

@@ -16,7 +16,11 @@ namespace sluice::service {
 // Where a Generation came from.
 struct Origin {
   std::string route;
-  std::string body;  // JSON on one line
+  std::string body;  // JSON on one line; empty unless it is recorded
+  // The client's headers.
+  std::string request_id;
+  std::string traceparent;
+  std::string tracestate;
 };
 
 struct NumberedLine {

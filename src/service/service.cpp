@@ -59,6 +59,7 @@ Service::Service(std::unique_ptr<chat::Processor> processor, std::unique_ptr<Run
       seeds_(options_.seed.value_or(std::random_device()())),
       processor_(std::move(processor)),
       recorder_(options_.record.empty() ? nullptr : std::make_unique<Recorder>(options_.record)),
+      tracer_(options_.traces.url.empty() ? nullptr : std::make_unique<Tracer>(options_.traces)),
       runner_(std::move(runner)) {
   const text::Tokenizer& tokenizer = processor_->tokenizer();
   for (Token token = 0; token < tokenizer.size(); ++token) {
@@ -221,7 +222,7 @@ std::unique_ptr<Job> Service::start(const Generation& generation, bool streamed,
   check(generation);
   const std::shared_ptr<RequestState> state(
       new RequestState{*processor_, observer_, open_sequences_, recorder_.get(),
-                       std::make_shared<Origin>(std::move(origin)), Clock::now()});
+                       std::make_shared<Origin>(std::move(origin)), Clock::now(), tracer_.get()});
   state->tokens_per_update =
       streamed ? generation.stream_interval.value_or(options_.stream_interval) : kTokensPerWholeUpdate;
   state->wants_transcript = generation.wants_transcript;

@@ -33,6 +33,7 @@ struct Options {
   bool priority_scheduling = false;
   bool exclude_tools_when_tool_choice_none = false;
   std::filesystem::path record;
+  TraceOptions traces;
   bool log_requests = false;
   bool log_outputs = false;
   size_t max_log_bytes = SIZE_MAX;
@@ -98,6 +99,7 @@ class Service {
   size_t longest_token_ = 1;  // in bytes
   std::unique_ptr<chat::Processor> processor_;
   std::unique_ptr<Recorder> recorder_;
+  std::unique_ptr<Tracer> tracer_;
   std::unique_ptr<Runner> runner_;  // last, because it finishes open sequences as it is destroyed
 };
 

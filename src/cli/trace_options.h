@@ -1,0 +1,12 @@
+// Where traces go, from --otlp-traces-endpoint and OpenTelemetry's own variables.
+#pragma once
+
+#include "cli/settings.h"
+#include "service/tracer.h"
+
+namespace sluice::cli {
+
+// Throws UsageError.
+service::TraceOptions trace_options(const Settings& settings);
+
+}  // namespace sluice::cli
