@@ -8,7 +8,8 @@ from typing import Any
 from hatchling.builders.hooks.plugin.interface import BuildHookInterface
 
 
-class ProgramHook(BuildHookInterface[Any, Any]):
+# The number of type parameters differs between the releases of hatchling that pip may choose.
+class ProgramHook(BuildHookInterface):  # type: ignore[type-arg]
     def initialize(self, version: str, build_data: dict[str, Any]) -> None:
         staged = Path(self.root, "build", "wheel")
         subprocess.run(["make"], cwd=self.root, check=True)
