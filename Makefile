@@ -2,8 +2,8 @@
 
 MODEL ?=
 ARGS ?=
-DEFAULT_MODEL := Qwen/Qwen3-0.6B
-FALLBACK_MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
+# The first that the hub does not refuse is served. GPT-2 completes text, but cannot chat.
+DEFAULT_MODELS := Qwen/Qwen3-0.6B HuggingFaceTB/SmolLM2-135M-Instruct openai-community/gpt2
 # `sluice download` exits with this when the hub refuses a model.
 REFUSED := 3
 
@@ -18,15 +18,16 @@ all:
 	cmake --build --preset release
 
 serve: all
-	@model="$(or $(MODEL),$(DEFAULT_MODEL))"; \
-	if [ -z "$(MODEL)" ]; then \
-	  build/sluice download "$$model"; status=$$?; \
-	  if [ $$status -eq $(REFUSED) ]; then \
-	    echo "The hub refused $$model, so this serves $(FALLBACK_MODEL) instead."; \
-	    model=$(FALLBACK_MODEL); \
-	  elif [ $$status -ne 0 ]; then exit $$status; fi; \
-	fi; \
-	exec build/sluice serve "$$model" $(ARGS)
+ifdef MODEL
+	@exec build/sluice serve "$(MODEL)" $(ARGS)
+else
+	@refused=; for model in $(DEFAULT_MODELS); do \
+	  [ -z "$$refused" ] || echo "The hub refused $$refused, so this serves $$model instead."; \
+	  build/sluice download "$$model" && exec build/sluice serve "$$model" $(ARGS); \
+	  status=$$?; [ $$status -eq $(REFUSED) ] || exit $$status; \
+	  refused=$$model; \
+	done; exit $(REFUSED)
+endif
 
 deb: all
 	@scripts/setup deb

@@ -3,20 +3,24 @@
 import json
 
 import pytest
-from support.server import SMOLLM2, run, serve
+from support.server import GPT2_CHAT, run, serve
 
 
 @pytest.fixture(scope="module")
 def server():
-    with serve(SMOLLM2, "--override-generation-config", '{"temperature": 0}') as running:
+    with serve(
+        *GPT2_CHAT, "--override-generation-config", '{"temperature": 0, "max_new_tokens": 12}'
+    ) as running:
         yield running
 
 
 def test_chat_prints_the_reply(server):
-    question = "What is the capital of France? Answer in one sentence."
+    question = "What is the capital of France?"
+    reply = server.post("/v1/chat/completions", messages=[{"role": "user", "content": question}])
     result = run("chat", "--url", server.url, input=question + "\n")
     assert result.returncode == 0, result.stderr
-    assert "Paris" in result.stdout
+    assert reply["usage"]["completion_tokens"] == 12
+    assert reply["choices"][0]["message"]["content"].strip() in result.stdout
 
 
 def test_bench_counts_every_token(server):

@@ -1,14 +1,11 @@
 """Every quantized format against transformers on the weights that it stands for."""
 
 import shutil
-from pathlib import Path
 
-import huggingface_hub
 import pytest
 import transformers
 from support.parity import assert_matches, perplexity, reference_logprobs, served_logprobs
 from support.quantized import EIGHT_BIT_FORMATS, FOUR_BIT_FORMATS, dequantized_model, load_reference, quantize
-from support.server import SMOLLM2
 from support.tiny import PASSAGE, write_checkpoint
 
 FORMATS = FOUR_BIT_FORMATS + EIGHT_BIT_FORMATS
@@ -49,8 +46,8 @@ def test_format(checkpoints, tmp_path, variant, name):
 
 
 @pytest.fixture(scope="module")
-def smollm2(tmp_path_factory):
-    source = Path(huggingface_hub.snapshot_download(SMOLLM2, allow_patterns=["*.json", "model.safetensors"]))
+def quantized_smollm2(smollm2, tmp_path_factory):
+    source = smollm2
     root = tmp_path_factory.mktemp("smollm2")
     quantize([(name, source, root / name) for name in FORMATS])
     tokens = transformers.AutoTokenizer.from_pretrained(source).encode(PASSAGE)
@@ -60,8 +57,8 @@ def smollm2(tmp_path_factory):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", FORMATS)
-def test_smollm2_keeps_its_perplexity(smollm2, tmp_path, name):
-    source, root, tokens, original = smollm2
+def test_smollm2_keeps_its_perplexity(quantized_smollm2, tmp_path, name):
+    source, root, tokens, original = quantized_smollm2
     expected = perplexity(reference_logprobs(dequantized_model(source, root / name, tmp_path), tokens))
     shutil.rmtree(tmp_path)
     found = perplexity(served_logprobs(root / name, tokens))

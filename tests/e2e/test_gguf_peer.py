@@ -6,13 +6,12 @@ import subprocess
 from pathlib import Path
 
 import gguf
-import huggingface_hub
 import numpy as np
 import pytest
 import torch
 from support.llama_cpp import convert
 from support.parity import perplexity, prompt_logprobs
-from support.server import SMOLLM2, serve
+from support.server import serve
 from support.tiny import PASSAGE, write_checkpoint
 
 PROGRAMS = os.environ.get("LLAMA_CPP_BIN")
@@ -69,16 +68,22 @@ def own_scores(file, text, chunks, *flags):
 def sources(tmp_path_factory):
     root = tmp_path_factory.mktemp("peer")
     write_checkpoint(root / "random", "qwen3", hidden_size=512, intermediate_size=1024)
-    smollm2 = huggingface_hub.snapshot_download(SMOLLM2, allow_patterns=["*.json", "model.safetensors"])
-    convert([(smollm2, root / "smollm2.gguf"), (root / "random", root / "random.gguf")])
+    convert([(root / "random", root / "random.gguf")])
     (root / "passage.txt").write_text(PASSAGE)
     return root
 
 
+@pytest.fixture(scope="module")
+def real_file(real_model, tmp_path_factory):
+    file = tmp_path_factory.mktemp("real") / "model.gguf"
+    convert([(real_model, file)])
+    return file
+
+
 @pytest.mark.parametrize("kind", ["BF16", "Q8_0", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "IQ4_NL", "Q4_K_M"])
-def test_smollm2s_perplexity(sources, tmp_path, kind):
+def test_perplexity_of_real_weights(real_file, tmp_path, kind):
     file = tmp_path / "model.gguf"
-    run("llama-quantize", sources / "smollm2.gguf", file, kind)
+    run("llama-quantize", real_file, file, kind)
     output, chunks, _ = peer_scores(file, LONG_TEXT, 24)
     expected = float(re.search(r"\[24\]([\d.]+)", output)[1])
     found = perplexity(own_scores(file, LONG_TEXT, chunks))

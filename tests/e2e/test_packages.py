@@ -5,7 +5,7 @@ import venv
 
 import pytest
 from support import server
-from support.server import ROOT, SMOLLM2
+from support.server import GPT2, ROOT
 
 DIST = ROOT / "build" / "dist"
 
@@ -29,8 +29,10 @@ def answers(tmp_path, monkeypatch):
     def check(program):
         monkeypatch.chdir(tmp_path)
         monkeypatch.setattr(server, "SLUICE", program)
-        with server.serve(SMOLLM2) as running:
-            reply = running.post("/v1/completions", prompt="The capital of France is", temperature=0)
+        with server.serve(GPT2) as running:
+            reply = running.post(
+                "/v1/completions", prompt="The Eiffel Tower stands in the city of", temperature=0
+            )
             assert "Paris" in reply["choices"][0]["text"]
 
     return check

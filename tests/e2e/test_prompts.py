@@ -6,11 +6,10 @@ import json
 import os
 
 import pytest
-from huggingface_hub import snapshot_download
 from jinja2 import TemplateError
 from support import vocabularies
 from support.probe import TEMPLATES, Probe, calling, function, needs_templates, said, template
-from support.server import GPT2, ROOT, SMOLLM2
+from support.server import ROOT
 
 NAMES = sorted(path.stem for path in TEMPLATES.glob("*.jinja")) or ["absent"]
 CORE = [
@@ -82,7 +81,8 @@ ODD = {
             "items": {"oneOf": [{"type": "string", "enum": ["y"], "default": "y"}, {"type": "array"}]},
         },
         "maybe": {"type": ["integer", "null"], "default": None},
-        "any": {"anyOf": [{"type": "string"}], "default": {"k": [0.25, 2.0]}},
+        "any": {"anyOf": [{"type": "string"}], "default": {"k": [1e-07, 2.0]}},
+        "huge": {"type": "number", "default": 1e16, "minimum": 2.5e-05},
         "nested": {
             "type": "object",
             "description": "Inner",
@@ -270,13 +270,11 @@ def test_each_turn_resumes_at_a_hint(probe, tiny, name, thinking):
         kept.append((prompt["tokens"], prompt["hints"]))
 
 
-@pytest.mark.parametrize("model", [SMOLLM2, GPT2])
-def test_token_ids_match_transformers(probe, model):
+def test_token_ids_match_transformers(probe, real_model):
     from transformers import AutoTokenizer
 
-    folder = snapshot_download(model, allow_patterns=["*.json", "*.txt"])
-    reference = AutoTokenizer.from_pretrained(folder)
-    probe("load", folder=folder)
+    reference = AutoTokenizer.from_pretrained(real_model)
+    probe("load", folder=str(real_model))
     text = (ROOT / "src" / "chat" / "dialects" / "table.cpp").read_text() + (
         ROOT / "tests/e2e/support/passage.txt"
     ).read_text()

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import pytest
 from support import tiny
 from support.disk_cache import wait_until_quiet
-from support.server import SMOLLM2, serve
+from support.server import serve
 
 CONTEXT = ["--max-model-len", 256]
 
@@ -46,14 +46,18 @@ class Reference:
     replies: list
 
 
+SLOW = [pytest.param(name, marks=pytest.mark.slow) for name in ("smollm2", "gpt2")]
+
+
 @pytest.fixture(
     scope="module",
-    params=["qwen3", "qwen3.5", "gemma4-e2b", "gpt-oss", pytest.param(SMOLLM2, marks=pytest.mark.slow)],
+    params=["qwen3", "qwen3.5", "gemma4-e2b", "gpt-oss", *SLOW],
 )
 def reference(request, tmp_path_factory):
     """Each reply computed alone and cold, on one thread."""
-    model = request.param
-    if model in tiny.VARIANTS:
+    if request.param in ("smollm2", "gpt2"):
+        model = request.getfixturevalue(request.param)
+    else:
         model = tmp_path_factory.mktemp("model")
         tiny.write_checkpoint(model, request.param)
     requests = make_requests(16)
@@ -103,6 +107,18 @@ def test_after_a_crash_and_a_restart(reference, tmp_path):
     with serve(reference.model, *CONTEXT, "--kv-cache-dir", tmp_path) as server:
         assert complete(server, request) == reference.replies[-1]
         assert server.metric("vllm:prefix_cache_hits_total") >= len(request["prompt"]) - 32
+
+
+def test_a_folder_too_small_for_the_prefix_keeps_its_cap(reference, tmp_path):
+    sizes = []
+    for cap in ("1G", None):
+        folder = tmp_path / str(cap)
+        flags = ["--kv-cache-dir", folder, "--kv-cache-dir-max-bytes", cap or sizes[0] // 2]
+        with serve(reference.model, *CONTEXT, *flags) as server:
+            assert complete(server, reference.requests[-1]) == reference.replies[-1]
+            wait_until_quiet(folder)
+        sizes.append(sum(file.stat().st_size for file in folder.iterdir()))
+    assert sizes[1] <= sizes[0] // 2 and sizes[0] > 0
 
 
 @pytest.mark.parametrize("method", ["ngram", "draft_model"])

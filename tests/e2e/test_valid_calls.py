@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import jsonschema
 import pytest
 from support.probe import TEMPLATES, function, needs_templates, said
-from support.server import SMOLLM2, serve
+from support.server import serve
 
 SCHEMAS = {
     "get_weather": {
@@ -39,7 +39,7 @@ OPENERS = {
 @needs_templates
 @pytest.mark.parametrize("count", [12, pytest.param(200, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("name", OPENERS)
-def test_every_finished_call_validates(name, count):
+def test_every_finished_call_validates(smollm2, name, count):
     required = {"messages": [QUESTION], "tool_choice": "required"}
     opened = {
         "messages": [QUESTION, said("assistant", OPENERS[name])],
@@ -53,7 +53,7 @@ def test_every_finished_call_validates(name, count):
         "parallel_tool_calls": False,
     }
     with (
-        serve(SMOLLM2, "--chat-template", TEMPLATES / f"{name}.jinja") as server,
+        serve(smollm2, "--chat-template", TEMPLATES / f"{name}.jinja") as server,
         ThreadPoolExecutor(32) as pool,
     ):
         for request in (required, opened):

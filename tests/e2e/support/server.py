@@ -17,6 +17,7 @@ ROOT = Path(__file__).resolve().parents[3]
 SLUICE = Path(os.environ.get("SLUICE_PROGRAM", ROOT / "build" / "sluice"))
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GPT2 = "openai-community/gpt2"
+GPT2_CHAT = [GPT2, "--chat-template", "{% for m in messages %}Q: {{ m.content }}\n{% endfor %}A:"]
 
 
 def free_port() -> int:

@@ -1,0 +1,33 @@
+"""Real weights. GPT-2 is always at hand; a mirror of the hub may refuse SmolLM2, whose tests then skip."""
+
+import os
+from pathlib import Path
+
+import pytest
+from support.server import GPT2, SMOLLM2, run
+
+REFUSED = 3
+
+
+def download(name):
+    result = run("download", name)
+    if result.returncode == REFUSED and name == SMOLLM2:
+        pytest.skip(f"the hub refused {name}; set SLUICE_SMOLLM2 to a folder that holds it")
+    assert result.returncode == 0, result.stderr
+    return Path(result.stdout.strip())
+
+
+@pytest.fixture(scope="session")
+def smollm2():
+    folder = os.environ.get("SLUICE_SMOLLM2")
+    return Path(folder) if folder else download(SMOLLM2)
+
+
+@pytest.fixture(scope="session")
+def gpt2():
+    return download(GPT2)
+
+
+@pytest.fixture(scope="session", params=["smollm2", "gpt2"])
+def real_model(request):
+    return request.getfixturevalue(request.param)
