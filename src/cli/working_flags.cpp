@@ -61,7 +61,7 @@ FlagSection engine_flags() {
               {"--kv-cache-memory-bytes --kv-cache-memory", kSize, "",
                "The cache's size, in place of that share.", kBytes},
               {"--num-gpu-blocks-override", kSize, "", "The cache's size in pages of 32 tokens.", "1"},
-              {"--kv-cache-dtype", kText, "auto", "The fp8 choices store E4M3, and the others f16.",
+              {"--kv-cache-dtype", kText, "auto", "The fp8 choices store E4M3, and the others 16 bits.",
                "auto bfloat16 float16 fp8 fp8_ds_mla fp8_e4m3 fp8_e5m2 fp8_inc"},
               {"--kv-cache-dir", kText, "", "A folder that keeps prefixes across restarts."},
               {"--kv-cache-dir-max-bytes", kSize, "16G", "The cap on that folder.", kBytes},

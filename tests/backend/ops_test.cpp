@@ -16,7 +16,7 @@ class Ops : public OnEachInstructionSet {
 
   // Of the graph's last node, over a random sequence run in chunks.
   double error(int length = 11, int chunk_rows = 5, bool fp8_cache = false) {
-    cpu::Options chosen = options();
+    cpu::Options chosen = options(float32_);
     chosen.fp8_cache = fp8_cache;
     const std::vector<Token> sequence = tokens(length, kVocabulary);
     const double difference = largest_difference(Runner(graph_, chosen, {sequence}).run(0, chunk_rows),
@@ -35,6 +35,7 @@ class Ops : public OnEachInstructionSet {
   }
 
   Graph graph_;
+  bool float32_ = true;
 };
 
 TEST_P(Ops, EmbedScaleAddAndColumns) {
@@ -106,6 +107,40 @@ TEST_P(Ops, AttentionOverSeveralSpans) {
 TEST_P(Ops, AttentionWithScoresFarApart) {
   attend({1, 16}, 2, true, 64);
   EXPECT_LT(error(100, 30), 2e-4);
+}
+
+// Where the cache holds integers, they err by about as much as the interpreter's f16 does.
+TEST_P(Ops, AttentionInTheDefaultFormat) {
+  float32_ = false;
+  for (const int head_dim : {7, 40, 144, 512}) {
+    for (const int group : {1, 2, 7}) {
+      for (const int window : {0, 1, 33}) {
+        attend({2, head_dim, window}, 2 * group, window == 33);
+        EXPECT_LT(error(70, group == 2 ? 1 : 37), 2e-3) << head_dim << ' ' << group << ' ' << window;
+      }
+    }
+  }
+  attend({1, 16}, 1, true);
+  EXPECT_LT(error(1200, 100), 2e-3);
+}
+
+TEST_P(Ops, AttentionSumsNeverOverflow) {
+  float32_ = false;
+  for (const float size : {1e-25F, 1.0F, -1024.0F, 0x1p20F}) {
+    const int cache = graph_.add_cache({1, 128});
+    const Value same = graph_.add(op::Embed{matrix_of(kVocabulary, 128, [&](int, int) { return size; })});
+    const Value aligned =
+        graph_.add(op::Embed{matrix_of(kVocabulary, 128, [](int row, int) { return row % 2; })});
+    graph_.add(op::KvWrite{cache}, {aligned, same});
+    graph_.add(op::Attend{cache}, {aligned});
+    EXPECT_LT(error(70, 37), 1e-3 * std::abs(size) + 1e-20) << size;
+  }
+  // Here a score that wrapped round would choose the other kind of value.
+  const int other = graph_.add_cache({1, 128});
+  const Value keys = graph_.add(op::Embed{matrix_of(kVocabulary, 128, [](int row, int) { return row % 2; })});
+  graph_.add(op::KvWrite{other}, {keys, keys});
+  graph_.add(op::Attend{other}, {keys});
+  EXPECT_LT(error(70, 37), 1e-3);
 }
 
 TEST_P(Ops, AttentionOverAnFp8Cache) {

@@ -43,7 +43,7 @@ Backend::Backend(Options options) : options_(std::move(options)) {
 }
 
 CacheLayout Backend::cache_layout(const Graph& graph) const {
-  return CacheStore(graph, options_.fp8_cache).layout();
+  return CacheStore(graph, options_, kernels_named(options_.instruction_set)).layout();
 }
 
 size_t Backend::weight_bytes(const Graph& graph) const {

@@ -14,10 +14,10 @@ namespace sluice::cpu {
 struct Options {
   int threads = 0;  // 0 takes what the affinity mask and the cgroup's quota allow
   // Multiply in f32 throughout. Otherwise activations are rounded to int8 where they meet quantized weights,
-  // and to bf16 where they meet bf16 weights on a CPU with bf16 instructions.
+  // to bf16 where they meet bf16 weights on a CPU with bf16 instructions, and on x86 to int16 in attention.
   bool float32 = false;
   int quantization_bits = 0;    // 8 or 4 quantizes 16- and 32-bit projections at load
-  bool fp8_cache = false;       // keys and values as E4M3 rather than f16
+  bool fp8_cache = false;       // keys and values as E4M3 rather than in 16 bits
   std::string instruction_set;  // empty takes SLUICE_CPU_ISA from the environment, or else the best
 };
 

@@ -4,21 +4,24 @@
 #include <map>
 #include <vector>
 
+#include "backends/cpu/backend.h"
+#include "backends/cpu/kernels.h"
 #include "backends/cpu/memory.h"
 #include "graph/graph.h"
 #include "graph/program.h"
 
 namespace sluice::cpu {
 
-// One attention layer's share of a page: its heads in turn, each as AttentionTile describes.
+// One attention layer's share of a page: its heads in turn, each as KvFormat describes.
 struct KvPlace {
   KvCache shape;
-  bool fp8 = false;
+  KvFormat format = KvFormat::kF16;
   int padded_dim = 0;
   int group = 0;
   size_t offset = 0;
+  size_t scales_offset = 0;
 
-  size_t element_bytes() const { return fp8 ? 1 : 2; }
+  size_t element_bytes() const { return format == KvFormat::kE4M3 ? 1 : 2; }
   size_t key_bytes() const { return element_bytes() * padded_dim * kPageTokens; }
   size_t head_bytes() const { return 2 * key_bytes(); }
 };
@@ -29,7 +32,7 @@ int padded_length(int length);
 class CacheStore {
  public:
   // Lays pages and slots out, and reserves nothing.
-  CacheStore(const Graph& graph, bool fp8);
+  CacheStore(const Graph& graph, const Options& options, const Kernels& kernels);
 
   void reserve(const Limits& limits);
 

@@ -85,20 +85,32 @@ struct Product {
   size_t output_stride = 0;
 };
 
-// Queries of one sequence that share a KV head. In a page, the head's keys are [padded_dim][kPageTokens] and
-// its values, which follow, are [kPageTokens][padded_dim].
+// In a page, a head's keys are [padded_dim][kPageTokens] and its values, which follow, are
+// [kPageTokens][padded_dim]. kInt16 interleaves each two neighbouring lines of either, and has a scale for
+// each key and then one for each value.
+enum class KvFormat { kF16, kE4M3, kInt16 };
+inline constexpr size_t kPageScaleBytes = sizeof(float) * 2 * kPageTokens;
+
+// What limits a vector of int16s: its length as well, or only its largest element.
+enum class Bound { kLength, kLargestElement };
+
+// Queries of one sequence that share a KV head.
 struct AttentionTile {
-  const uint8_t* head = nullptr;  // in page 0
+  const uint8_t* head = nullptr;    // in page 0
+  const uint8_t* scales = nullptr;  // likewise
+  size_t head_bytes = 0;
   size_t page_bytes = 0;
   const PageId* pages = nullptr;
-  bool fp8 = false;
+  KvFormat format = KvFormat::kF16;
   int padded_dim = 0;  // a multiple of kMaxLanes
   int window = 0;
   // The pages that this thread will go through, before it goes through the same of the next head.
   int first_page = 0;
   int end_page = 0;
   int count = 0;
-  const float* queries = nullptr;  // [count][padded_dim], scaled so that a weight is 2 to the score
+  // [count][padded_dim], scaled so that a weight is 2 to the score. For kInt16, a query's first half holds it
+  // as integers, and the next float is their scale.
+  const float* queries = nullptr;
   const int* positions = nullptr;  // of each query, never descending
 };
 
@@ -138,6 +150,8 @@ struct Kernels {
   void (*to_bf16)(const float* x, int count, uint16_t* out);
   // Saturates, so that whatever a cache page holds is finite.
   void (*to_f16)(const float* x, int count, uint16_t* out);
+  // Saturates likewise, and returns the scale. Null where there is no int16 dot product.
+  float (*to_int16)(const float* x, int count, Bound bound, void* out);
 
   // Starts each query's running softmax afresh, and takes it over pages [first, end).
   void (*attend)(const AttentionTile& tile, int first, int end, float* softmaxes);

@@ -22,7 +22,7 @@ class CpuProgram final : public Program {
   CpuProgram(const Graph& graph, const Limits& limits, const Options& options, const Kernels& kernels)
       : limits_(limits),
         vocab_size_(graph.nodes().back().width),
-        workshop_(kernels, options.threads, CacheStore(graph, options.fp8_cache)),
+        workshop_(kernels, options.threads, CacheStore(graph, options, kernels)),
         weights_(graph, options, kernels) {
     for (const Node& node : graph.nodes()) {
       if (const auto* embed = std::get_if<op::Embed>(&node.op)) {

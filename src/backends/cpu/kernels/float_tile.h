@@ -55,16 +55,20 @@ struct Lines {
   size_t round_stride;
 };
 
-// Calls body(k, line) for k from `first` to `end`, which are multiples of kPlanes.
-template <int kLineBytes, typename Body>
+// Calls body(k, line) for k from `first` to `end`, which are multiples of kPlanes. Zen 5 reads memory a
+// quarter slower when fetches come too close together, so a body with little to do asks for idle slots after
+// each.
+template <int kLineBytes, int kIdleSlots = 0, typename Body>
 SLUICE_INLINE void for_each_line(Lines lines, int first, int end, Lookahead& lookahead, Body body) {
   const ptrdiff_t step = lookahead.step_for(kLineBytes);
   const uint8_t* round = lines.first + first / kPlanes * lines.round_stride;
   ptrdiff_t ahead = 0;
   for (ptrdiff_t k = first; k < end; k += kPlanes, round += lines.round_stride, ahead += step) {
     SLUICE_UNROLL for (int plane = 0; plane < kPlanes; ++plane) {
-      SLUICE_UNROLL for (int byte = 0; byte < kLineBytes; byte += 64)
-          fetch(lookahead.streams[plane] + ahead + byte);
+      SLUICE_UNROLL for (int byte = 0; byte < kLineBytes; byte += 64) {
+        fetch(lookahead.streams[plane] + ahead + byte);
+        SLUICE_UNROLL for (int slot = 0; slot < kIdleSlots; ++slot) asm volatile("nop");
+      }
       body(k + plane, round + plane * lines.plane_stride);
     }
   }

@@ -98,10 +98,17 @@ class IntTile {
       tile.rows_[r] = reinterpret_cast<const InputBlock*>(panel.product.inputs[first_row + r]);
     }
     panel.fetch_outputs(first_row, kRows);
-    // The 16-bit sums need the registers, and a load and a store for each block cost no arithmetic.
-    Floats totals[kRows][kPanelVectors];
+    Totals totals;
     tile.start(groups.offsets, panel.matrix.blocks, totals);
-    tile.add_blocks(codes, groups.scales, panel.matrix.blocks, next_panel, totals);
+    if constexpr (kShortSums) {
+      // The 16-bit sums need the registers, and a load and a store for each block cost no arithmetic.
+      tile.add_blocks(codes, groups.scales, panel.matrix.blocks, next_panel, totals);
+    } else {
+      Totals in_registers;
+      each([&](int r, int v) SLUICE_LAMBDA { in_registers[r][v] = totals[r][v]; });
+      tile.add_blocks(codes, groups.scales, panel.matrix.blocks, next_panel, in_registers);
+      each([&](int r, int v) SLUICE_LAMBDA { totals[r][v] = in_registers[r][v]; });
+    }
     panel.store_rows(first_row, kRows, totals);
   }
 

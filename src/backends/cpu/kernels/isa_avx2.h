@@ -1,4 +1,4 @@
-// The primitives of isa_portable.h, for AVX2 with FMA and F16C.
+// The primitives of isa_portable.h, for AVX2 with FMA and F16C; and the dot product of int16.
 #pragma once
 
 #include <immintrin.h>
@@ -11,6 +11,8 @@ namespace sluice::cpu::SLUICE_ISA {
 inline constexpr int kPanelVectors = 2;
 inline constexpr int kFloatRows = 6;
 inline constexpr int kIntRows = 4;
+inline constexpr int kQueryRows = 6;
+inline constexpr int kQueryVectors = 2;
 inline constexpr bool kShortSums = true;
 inline constexpr bool kSignedWeights = false;
 
@@ -38,6 +40,12 @@ SLUICE_INLINE Words dot_step(Words sums, Words weights, Words inputs) {
 
 SLUICE_INLINE Ints dot_total(Words sums) {
   return as<Ints>(_mm256_madd_epi16(as<__m256i>(sums), _mm256_set1_epi16(1)));
+}
+
+#define SLUICE_INT16_DOT
+
+SLUICE_INLINE Words int16_dot(Words sums, Words weights, Words inputs) {
+  return sums + as<Words>(_mm256_madd_epi16(as<__m256i>(weights), as<__m256i>(inputs)));
 }
 
 }  // namespace sluice::cpu::SLUICE_ISA

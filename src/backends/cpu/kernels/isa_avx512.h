@@ -1,4 +1,5 @@
-// The primitives of isa_portable.h, for AVX-512 with VNNI; and the bf16 dot product where there is one.
+// The primitives of isa_portable.h, for AVX-512 with VNNI; and the dot products of int16 and, where it has
+// one, of bf16.
 #pragma once
 
 #include <immintrin.h>
@@ -8,9 +9,12 @@
 
 namespace sluice::cpu::SLUICE_ISA {
 
-inline constexpr int kPanelVectors = 4;
-inline constexpr int kFloatRows = 6;
+// Two vectors leave registers for an integer tile's float totals, which makes it a sixth faster than four.
+inline constexpr int kPanelVectors = 2;
+inline constexpr int kFloatRows = 8;
 inline constexpr int kIntRows = 6;
+inline constexpr int kQueryRows = 6;
+inline constexpr int kQueryVectors = 4;
 inline constexpr bool kShortSums = false;
 inline constexpr bool kSignedWeights = false;
 
@@ -35,6 +39,15 @@ SLUICE_INLINE Words dot_step(Words sums, Words weights, Words inputs) {
 }
 
 SLUICE_INLINE Ints dot_total(Words sums) { return as<Ints>(sums); }
+
+#define SLUICE_INT16_DOT
+
+// Adds to each lane the products of its two signed 16-bit weights and two inputs.
+SLUICE_INLINE Words int16_dot(Words sums, Words weights, Words inputs) {
+  // The compiler would turn the intrinsic into a multiplication and an addition.
+  asm("vpdpwssd %2, %1, %0" : "+v"(sums) : "v"(weights), "v"(inputs));
+  return sums;
+}
 
 #ifdef __AVX512BF16__
 #define SLUICE_BF16_DOT

@@ -11,6 +11,8 @@ namespace sluice::cpu::SLUICE_ISA {
 inline constexpr int kPanelVectors = 4;
 inline constexpr int kFloatRows = 6;
 inline constexpr int kIntRows = 4;
+inline constexpr int kQueryRows = 6;
+inline constexpr int kQueryVectors = 4;
 inline constexpr bool kShortSums = false;
 inline constexpr bool kSignedWeights = true;
 

@@ -10,6 +10,9 @@ namespace sluice::cpu::SLUICE_ISA {
 inline constexpr int kPanelVectors = 2;
 inline constexpr int kFloatRows = 4;
 inline constexpr int kIntRows = 2;
+// The same for attention.
+inline constexpr int kQueryRows = 4;
+inline constexpr int kQueryVectors = 2;
 // Whether dot_step keeps two 16-bit sums in a lane, rather than one of 32 bits.
 inline constexpr bool kShortSums = true;
 // Whether dot_step takes weights as signed, rather than unsigned.

@@ -51,6 +51,6 @@ SLUICE_INLINE void delta_strips(const DeltaStep step, int column) {
   if constexpr (kVectors > 1) delta_strips<1>(step, column);
 }
 
-inline void delta_step(const DeltaStep& step) { delta_strips<2 * kPanelVectors>(step, 0); }
+inline void delta_step(const DeltaStep& step) { delta_strips<2 * kQueryVectors>(step, 0); }
 
 }  // namespace sluice::cpu::SLUICE_ISA

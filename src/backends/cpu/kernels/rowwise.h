@@ -28,9 +28,8 @@ inline void add_scaled(const float* x, float factor, int count, float* total) {
 }
 
 inline void to_f16(const float* x, int count, uint16_t* out) {
-  constexpr float kLargest = 65504;
   for_each_vector(count, [&](int i, int lanes) SLUICE_LAMBDA {
-    store(out + i, narrow(greater(lesser(load(x + i, lanes), splat(kLargest)), splat(-kLargest))), lanes);
+    store(out + i, narrow(within_f16(load(x + i, lanes))), lanes);
   });
 }
 

@@ -55,6 +55,9 @@ extern constinit const Kernels kKernels = {
     .to_bf16 = to_bf16,
 #endif
     .to_f16 = to_f16,
+#ifdef SLUICE_INT16_DOT
+    .to_int16 = to_int16,
+#endif
     .attend = attend,
     .merge_softmax = merge_softmax,
     .norm = norm,

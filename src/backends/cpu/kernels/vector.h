@@ -118,6 +118,12 @@ SLUICE_INLINE Floats exp2(Floats x) {
 
 SLUICE_INLINE Floats sigmoid(Floats x) { return 1.0F / (1.0F + exp2(lesser(splat(120), x * -kLog2E))); }
 
+// Finite, even for NaN.
+SLUICE_INLINE Floats within_f16(Floats x) {
+  constexpr float kLargest = 65504;
+  return greater(lesser(x, splat(kLargest)), splat(-kLargest));
+}
+
 // kE4M3Shortfall times too small.
 SLUICE_INLINE Floats widen_e4m3(const uint8_t* codes) {
   return widen((__builtin_convertvector(read<SignedBytes>(codes), Halves) << 7) & 0xBF80);

@@ -130,7 +130,7 @@ class AttentionStage final : public Stage {
   }
 
   int query_head(int head, int query) const { return head * group_size_ + query % group_size_; }
-  float shortfall() const { return place_.fp8 ? kE4M3Shortfall : 1; }
+  float shortfall() const { return place_.format == KvFormat::kE4M3 ? kE4M3Shortfall : 1; }
 
   AttentionTile gather_queries(const Tile& tile, int head, int worker) const {
     float* queries = span_softmaxes(worker) + max_queries_ * stride_;
@@ -141,12 +141,17 @@ class AttentionStage final : public Stage {
       float* scaled = queries + query * place_.padded_dim;
       workshop_.kernels.scale(head_in(operands_.inputs[0], tile, head, query), scale, head_dim_, scaled);
       std::fill(scaled + head_dim_, scaled + place_.padded_dim, 0.0F);
+      if (place_.format == KvFormat::kInt16)
+        scaled[place_.padded_dim / 2] =
+            workshop_.kernels.to_int16(scaled, place_.padded_dim, Bound::kLength, scaled);
       positions[query] = rows_[tile.first_row + query / group_size_].position;
     }
     return {.head = workshop_.cache.page(place_.group, 0) + place_.offset + head * place_.head_bytes(),
+            .scales = workshop_.cache.page(place_.group, 0) + place_.scales_offset + head * kPageScaleBytes,
+            .head_bytes = place_.head_bytes(),
             .page_bytes = workshop_.cache.layout().groups[place_.group].page_bytes,
             .pages = rows_[tile.first_row].sequence->page_tables[place_.group].data(),
-            .fp8 = place_.fp8,
+            .format = place_.format,
             .padded_dim = place_.padded_dim,
             .window = place_.shape.window,
             .first_page = tile.first_page,

@@ -14,31 +14,62 @@ void encode(const Kernels&, const float* x, int count, uint8_t* out) {
   for (int i = 0; i < count; ++i) out[i] = float_to_e4m3(x[i]);
 }
 
+// One position's key and value for one head, and where they go.
+struct Entry {
+  const KvPlace& place;
+  const float* key;
+  const float* value;
+  uint8_t* head;
+  uint8_t* scales;
+  int slot;
+  uint8_t* scratch;
+};
+
 template <typename Element>
-RowFunction writer(const KvPlace& place, const Operands& operands, Workshop& workshop) {
-  workshop.need_scratch(place.shape.head_dim * sizeof(Element));
-  return [&place, &workshop, inputs = operands.inputs](int index, const Row& row, int worker) {
-    const int head_dim = place.shape.head_dim;
-    const int slot = row.position % kPageTokens;
-    const PageId page = row.sequence->page_tables[place.group][row.position / kPageTokens];
-    uint8_t* head = workshop.cache.page(place.group, page) + place.offset;
-    auto* key = workshop.scratch<Element>(worker);
-    for (int column = 0; column < place.shape.heads * head_dim;
-         column += head_dim, head += place.head_bytes()) {
-      auto* keys = reinterpret_cast<Element*>(head);
-      auto* values = reinterpret_cast<Element*>(head + place.key_bytes());
-      encode(workshop.kernels, inputs[0]->floats(index) + column, head_dim, key);
-      for (int i = 0; i < head_dim; ++i) keys[i * kPageTokens + slot] = key[i];
-      encode(workshop.kernels, inputs[1]->floats(index) + column, head_dim, values + slot * place.padded_dim);
-    }
-  };
+void write_floats(const Kernels& kernels, const Entry& entry) {
+  const int head_dim = entry.place.shape.head_dim;
+  auto* keys = reinterpret_cast<Element*>(entry.head);
+  auto* values = reinterpret_cast<Element*>(entry.head + entry.place.key_bytes());
+  auto* key = reinterpret_cast<Element*>(entry.scratch);
+  encode(kernels, entry.key, head_dim, key);
+  for (int i = 0; i < head_dim; ++i) keys[i * kPageTokens + entry.slot] = key[i];
+  encode(kernels, entry.value, head_dim, values + entry.slot * entry.place.padded_dim);
+}
+
+void write_int16(const Kernels& kernels, const Entry& entry) {
+  const KvPlace& place = entry.place;
+  const int head_dim = place.shape.head_dim;
+  auto* keys = reinterpret_cast<int16_t*>(entry.head) + 2 * entry.slot;
+  auto* values = reinterpret_cast<int16_t*>(entry.head + place.key_bytes()) +
+                 entry.slot / 2 * 2 * place.padded_dim + entry.slot % 2;
+  auto* scales = reinterpret_cast<float*>(entry.scales) + entry.slot;
+  auto* rounded = reinterpret_cast<int16_t*>(entry.scratch);
+  rounded[head_dim] = 0;  // completes the last pair of an odd length
+  scales[0] = kernels.to_int16(entry.key, head_dim, Bound::kLength, rounded);
+  for (int i = 0; i < head_dim; i += 2) std::memcpy(keys + i * kPageTokens, rounded + i, 2 * sizeof(int16_t));
+  scales[kPageTokens] = kernels.to_int16(entry.value, head_dim, Bound::kLargestElement, rounded);
+  for (int i = 0; i < head_dim; ++i) values[2 * i] = rounded[i];
 }
 
 }  // namespace
 
 RowFunction kv_write_function(const op::KvWrite& op, const Operands& operands, Workshop& workshop) {
   const KvPlace& place = workshop.cache.kv_place(op.cache);
-  return place.fp8 ? writer<uint8_t>(place, operands, workshop) : writer<uint16_t>(place, operands, workshop);
+  const auto write = place.format == KvFormat::kInt16  ? write_int16
+                     : place.format == KvFormat::kE4M3 ? write_floats<uint8_t>
+                                                       : write_floats<uint16_t>;
+  workshop.need_scratch((place.shape.head_dim + 1) * place.element_bytes());
+  return [&place, &workshop, write, inputs = operands.inputs](int index, const Row& row, int worker) {
+    uint8_t* page =
+        workshop.cache.page(place.group, row.sequence->page_tables[place.group][row.position / kPageTokens]);
+    for (int head = 0; head < place.shape.heads; ++head) {
+      const int column = head * place.shape.head_dim;
+      write(workshop.kernels, {place, inputs[0]->floats(index) + column, inputs[1]->floats(index) + column,
+                               page + place.offset + head * place.head_bytes(),
+                               page + place.scales_offset + head * kPageScaleBytes,
+                               row.position % kPageTokens, workshop.scratch<uint8_t>(worker)});
+    }
+  };
 }
 
 }  // namespace sluice::cpu

@@ -8,7 +8,7 @@ constexpr size_t kStripBytes = size_t{256} << 10;
 // But with fewer rows than this, fetching the weights again for each strip costs more.
 constexpr int kLeastStripRows = 96;
 // A multiple of every tile's height.
-constexpr int kStripRowUnit = 12;
+constexpr int kStripRowUnit = 24;
 
 class LinearStage final : public Stage {
  public:

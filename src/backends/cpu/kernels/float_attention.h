@@ -1,0 +1,71 @@
+// Attention over a page of floats.
+#pragma once
+
+#include "backends/cpu/kernels/softmax.h"
+
+namespace sluice::cpu::SLUICE_ISA {
+
+// sums[r] (+)= rows[r] times the matrix in `lines`, over `vectors` vectors of columns. Where `sums` is not
+// added to, it is overwritten.
+template <typename Source, bool kAdd, int kRows, int kVectors>
+SLUICE_INLINE void multiply_lines(const float* const (&rows)[kRows], Lines lines, int first, int end,
+                                  int vectors, float* out, size_t out_stride, Lookahead& lookahead) {
+  for (; vectors >= kVectors; vectors -= kVectors) {
+    Floats sums[kRows][kVectors];
+    for_each_sum<kRows, kVectors>([&](int r, int v) SLUICE_LAMBDA {
+      sums[r][v] = kAdd ? load(out + r * out_stride + v * kLanes) : Floats{};
+    });
+    accumulate<Source>(sums, rows, lines, first, end, lookahead);
+    for_each_sum<kRows, kVectors>(
+        [&](int r, int v) SLUICE_LAMBDA { store(out + r * out_stride + v * kLanes, sums[r][v]); });
+    lines.first += kVectors * kLanes * Source::kBytes;
+    out += kVectors * kLanes;
+  }
+  if constexpr (kVectors * kLanes > kMaxLanes) {
+    multiply_lines<Source, kAdd, kRows, kVectors / 2>(rows, lines, first, end, vectors, out, out_stride,
+                                                      lookahead);
+  }
+}
+
+template <typename Source, int kRows>
+__attribute__((noinline)) void attend_float_rows(const AttentionTile& tile, int page, int first_query,
+                                                 float* softmaxes, Lookahead& lookahead) {
+  const int first = greater(first_seen(tile, first_query, page), 0);
+  const int end = lesser(end_seen(tile, first_query + kRows - 1, page), kPageTokens);
+  if (first >= end) return;
+
+  alignas(Floats) float scores[kRows][kPageTokens];
+  const float* queries[kRows];
+  const float* weights[kRows];
+  for (int r = 0; r < kRows; ++r) {
+    queries[r] = tile.queries + (first_query + r) * tile.padded_dim;
+    weights[r] = scores[r];
+  }
+
+  constexpr int kWidest = widest_tile(kRows);
+  constexpr size_t kKeyLine = kPageTokens * Source::kBytes;
+  const uint8_t* keys = tile.head + tile.pages[page] * tile.page_bytes;
+  multiply_lines<Source, false, kRows, (kWidest < kPageVectors ? kWidest : kPageVectors)>(
+      queries, {keys, kKeyLine, kPlanes * kKeyLine}, 0, tile.padded_dim, kPageVectors, scores[0], kPageTokens,
+      lookahead);
+
+  const size_t stride = tile.padded_dim + kSoftmaxExtra;
+  softmaxes += first_query * stride;
+  for (int r = 0; r < kRows; ++r)
+    weigh(scores[r], first_seen(tile, first_query + r, page), end_seen(tile, first_query + r, page),
+          tile.padded_dim, softmaxes + r * stride);
+
+  const size_t value_line = tile.padded_dim * Source::kBytes;
+  const Lines values{keys + tile.padded_dim * kKeyLine, value_line, kPlanes * value_line};
+  multiply_lines<Source, true, kRows, kWidest>(weights, values, first / kPlanes * kPlanes, whole_rounds(end),
+                                               tile.padded_dim / kLanes, softmaxes, stride, lookahead);
+}
+
+template <typename Source>
+void attend_float_page(const AttentionTile& tile, int page, float* softmaxes, Lookahead lookahead) {
+  for_each_tile<kQueryRows>(tile.count, [&](int first_query, auto rows) SLUICE_LAMBDA {
+    attend_float_rows<Source, decltype(rows)::value>(tile, page, first_query, softmaxes, lookahead);
+  });
+}
+
+}  // namespace sluice::cpu::SLUICE_ISA

@@ -1,0 +1,132 @@
+// Attention over a page of 16-bit integers, whose dot product does twice the work of a float's multiply-add.
+//
+// The scales rule overflow out. A query and a key are each shorter than 2^15.5, which bounds their product.
+// A value's largest element is 2^15, and so is the total of a query's weights within a page.
+#pragma once
+
+#include "backends/cpu/kernels/softmax.h"
+
+namespace sluice::cpu::SLUICE_ISA {
+
+#ifdef SLUICE_INT16_DOT
+inline constexpr float kLargestInt16 = 32767;
+inline constexpr float kLongest = 46000;  // leaves room for rounding
+inline constexpr float kLeastBound = 1e-30F;
+
+SLUICE_INLINE Halves round_to_int16(Floats x) {
+  return __builtin_convertvector(as<Words>(x + kRounder), Halves);
+}
+
+inline float to_int16(const float* x, int count, Bound kind, void* out) {
+  Floats squares{};
+  Floats largest{};
+  for_each_vector(count, [&](int i, int lanes) SLUICE_LAMBDA {
+    const Floats value = within_f16(load(x + i, lanes));
+    squares = multiply_add(value, value, squares);
+    largest = greater(largest, greater(value, -value));
+  });
+  const float length = kind == Bound::kLength ? __builtin_sqrtf(lane_sum(squares)) : 0;
+  const float bound = greater(greater(length * (kLargestInt16 / kLongest), lane_max(largest)), kLeastBound);
+  const float inverse = kLargestInt16 / bound;
+  for_each_vector(count, [&](int i, int lanes) SLUICE_LAMBDA {
+    store(static_cast<int16_t*>(out) + i, round_to_int16(within_f16(load(x + i, lanes)) * inverse), lanes);
+  });
+  return bound / kLargestInt16;
+}
+
+// Calls take(row, vector, sum) with the rows times the matrix in `lines`, over `vectors` vectors of columns.
+// A row's word k and line k each hold a pair of terms.
+template <int kRows, int kVectors, typename Take>
+SLUICE_INLINE void multiply_pairs(const float* rows, size_t row_stride, Lines lines, int first, int end,
+                                  int done, int vectors, Lookahead& lookahead, Take take) {
+  constexpr int kIdleSlots = kRows > 4 ? 0 : (kLanes == 16 ? 24 : 12) - 3 * kRows;
+  for (; done + kVectors <= vectors; done += kVectors, lines.first += kVectors * sizeof(Words)) {
+    Words sums[kRows][kVectors] = {};
+    for_each_line<kVectors * sizeof(Words), kIdleSlots>(
+        lines, first, end, lookahead, [&](ptrdiff_t k, const uint8_t* stored) SLUICE_LAMBDA {
+          Words line[kVectors];
+          SLUICE_UNROLL for (int v = 0; v < kVectors; ++v) line[v] = read<Words>(stored + v * sizeof(Words));
+          SLUICE_UNROLL for (int r = 0; r < kRows; ++r) {
+            const Words inputs = splat_word(rows + r * row_stride + k);
+            SLUICE_UNROLL for (int v = 0; v < kVectors; ++v) {
+              sums[r][v] = int16_dot(sums[r][v], line[v], inputs);
+              pin(sums[r][v]);
+            }
+          }
+        });
+    for_each_sum<kRows, kVectors>([&](int r, int v) SLUICE_LAMBDA {
+      take(r, done + v, __builtin_convertvector(as<Ints>(sums[r][v]), Floats));
+    });
+  }
+  if constexpr (kVectors * kLanes > kMaxLanes)
+    multiply_pairs<kRows, kVectors / 2>(rows, row_stride, lines, first, end, done, vectors, lookahead, take);
+}
+
+// Replaces a page's weights with pairs of integers, and returns their scale.
+SLUICE_INLINE float round_weights(float* weights, const float* value_scales) {
+  Floats scaled[kPageVectors];
+  Floats sum{};
+  SLUICE_UNROLL for (int v = 0; v < kPageVectors; ++v) {
+    sum += scaled[v] = load(weights + v * kLanes) * load(value_scales + v * kLanes);
+  }
+  const float scale = greater(lane_sum(sum), kLeastBound) * (1 / kLargestInt16);
+  const Floats inverse = splat(1 / scale);
+  SLUICE_UNROLL for (int v = 0; v < kPageVectors; ++v) {
+    write(weights + v * kLanes / 2, round_to_int16(scaled[v] * inverse));
+  }
+  return scale;
+}
+
+template <int kRows>
+__attribute__((noinline)) void attend_int_rows(const AttentionTile& tile, int page, int first_query,
+                                               float* softmaxes, Lookahead& lookahead) {
+  const int first = greater(first_seen(tile, first_query, page), 0);
+  const int end = lesser(end_seen(tile, first_query + kRows - 1, page), kPageTokens);
+  if (first >= end) return;
+
+  constexpr int kWidest = widest_tile(kRows);
+  constexpr size_t kKeyLine = kPageTokens * sizeof(uint32_t);
+  const int dim = tile.padded_dim;
+  const uint8_t* keys = tile.head + tile.pages[page] * tile.page_bytes;
+  const uint8_t* values = keys + dim / 2 * kKeyLine;
+  const auto* key_scales = reinterpret_cast<const float*>(tile.scales + tile.pages[page] * tile.page_bytes);
+  const float* queries = tile.queries + first_query * dim;
+
+  alignas(Floats) float scores[kRows][kPageTokens];
+  multiply_pairs<kRows, (kWidest < kPageVectors ? kWidest : kPageVectors)>(
+      queries, dim, {keys, kKeyLine, kPlanes * kKeyLine}, 0, dim / 2, 0, kPageVectors, lookahead,
+      [&](int r, int v, Floats sum) SLUICE_LAMBDA {
+        store(scores[r] + v * kLanes, sum * load(key_scales + v * kLanes) * queries[r * dim + dim / 2]);
+      });
+
+  const size_t stride = dim + kSoftmaxExtra;
+  softmaxes += first_query * stride;
+  float weight_scales[kRows];
+  for (int r = 0; r < kRows; ++r) {
+    weigh(scores[r], first_seen(tile, first_query + r, page), end_seen(tile, first_query + r, page), dim,
+          softmaxes + r * stride);
+  }
+  for (int r = 0; r < kRows; ++r) weight_scales[r] = round_weights(scores[r], key_scales + kPageTokens);
+
+  const size_t value_line = dim * sizeof(uint32_t);
+  multiply_pairs<kRows, kWidest>(scores[0], kPageTokens, {values, value_line, kPlanes * value_line},
+                                 first / 2 / kPlanes * kPlanes, whole_rounds((end + 1) / 2), 0, dim / kLanes,
+                                 lookahead, [&](int r, int v, Floats sum) SLUICE_LAMBDA {
+                                   float* total = softmaxes + r * stride + v * kLanes;
+                                   store(total, multiply_add(sum, splat(weight_scales[r]), load(total)));
+                                 });
+}
+
+inline void attend_int_page(const AttentionTile& tile, int page, float* softmaxes, Lookahead lookahead) {
+  const bool is_last = page + 1 == tile.end_page;
+  const uint8_t* next_scales =
+      tile.scales + tile.pages[is_last ? tile.first_page : page + 1] * tile.page_bytes;
+  for (size_t byte = 0; byte < kPageScaleBytes; byte += 64)
+    fetch(next_scales + (is_last ? kPageScaleBytes : 0) + byte);
+  for_each_tile<kQueryRows>(tile.count, [&](int first_query, auto rows) SLUICE_LAMBDA {
+    attend_int_rows<decltype(rows)::value>(tile, page, first_query, softmaxes, lookahead);
+  });
+}
+#endif
+
+}  // namespace sluice::cpu::SLUICE_ISA
