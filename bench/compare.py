@@ -4,18 +4,20 @@
         --peer llama.cpp=bin/llama-server --peer other=http://127.0.0.1:9000 \\
         --model q8_0.gguf prefill decode clients16 long --model q4_k_m.gguf prefill decode
 
-The engines take turns, in an order that rotates, and each figure is the median of its rounds. It writes
-table.md, plot.png and rates.json.
+The engines all stay up and take turns, in an order that rotates, and each figure is the median of its
+rounds. It writes table.md, plot.png and rates.json.
 """
 
 import argparse
+import collections
+import contextlib
 import dataclasses
 import json
 import os
 import random
 import subprocess
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -33,6 +35,9 @@ class Reading:
     label: str
     shape: str  # a typical step, for the limit
     rate: Callable[[Figures], float]
+
+
+Rows = dict[Reading, report.Row]
 
 
 @dataclass(frozen=True)
@@ -64,7 +69,7 @@ def clients(count: int) -> Work:
 
 WORKS = {
     "prefill": Work(1, 512, 1, (prefill(512),)),
-    "decode": Work(1, 16, 48, (decode("decode, one client", 40),)),
+    "decode": Work(1, 16, 32, (decode("decode, one client", 32),), rounds=9),
     "clients8": clients(8),
     "clients16": clients(16),
     "long": Work(1, 8192, 32, (prefill(8192), decode("decode at depth 8,192", 8192)), rounds=1),
@@ -93,21 +98,44 @@ def load(url: str, work: Work) -> Figures:
     return figures
 
 
-def take_turn(engine: Engine, setting: Setting, works: list[Work], rows: dict[Reading, report.Row]) -> None:
-    try:
-        with engine.serve(setting) as url:
-            load(url, Work(1, 64, 4, ()))  # so that no engine's first use of its weights is timed
-            for work in works:
-                figures = load(url, work)
-                for reading in work.readings:
-                    rate = reading.rate(figures)
-                    rows[reading].rates.setdefault(engine.name, []).append(rate)
-                    print(f"{setting.model.stem}, {reading.label}: {engine.name} {rate:.1f}", file=sys.stderr)
-    except EngineError as error:
-        print(f"{setting.model.stem}: {engine.name} is left out, as {error}", file=sys.stderr)
+def leave_out(setting: Setting, name: str, error: EngineError) -> None:
+    print(f"{setting.model.stem}: {name} is left out, as {error}", file=sys.stderr)
 
 
-def raise_limits(model: Path, threads: int, rows: dict[Reading, report.Row]) -> None:
+@contextlib.contextmanager
+def started(engines: list[Engine], setting: Setting) -> Iterator[dict[str, str]]:
+    """The URL of each engine that can serve the model, by name."""
+    with contextlib.ExitStack() as servers:
+        urls = {}
+        for engine in engines:
+            try:
+                url = servers.enter_context(engine.serve(setting))
+                load(url, Work(1, 64, 4, ()))  # so that no engine's first use of its weights is timed
+                urls[engine.name] = url
+            except EngineError as error:
+                leave_out(setting, engine.name, error)
+        yield urls
+
+
+def take_turns(urls: dict[str, str], setting: Setting, work: Work, rounds: int, rows: Rows) -> None:
+    """A shared machine's speed drifts within a minute, so turns are short and follow each other at once."""
+    names = collections.deque(urls)
+    for _ in range(rounds):
+        for name in list(names):
+            try:
+                figures = load(urls[name], work)
+            except EngineError as error:
+                leave_out(setting, name, error)
+                names.remove(name)
+                continue
+            for reading in work.readings:
+                rate = reading.rate(figures)
+                rows[reading].rates.setdefault(name, []).append(rate)
+                print(f"{setting.model.stem}, {reading.label}: {name} {rate:.1f}", file=sys.stderr)
+        names.rotate()
+
+
+def raise_limits(model: Path, threads: int, rows: Rows) -> None:
     """Keeps the highest limit seen, since other users of a shared machine can only lower it."""
     command = [BUILD / "bench" / "machine_limits", model, threads, *(reading.shape for reading in rows)]
     limits = json.loads(subprocess.check_output([str(part) for part in command]))
@@ -121,16 +149,14 @@ def compare(
 ) -> list[report.Row]:
     readings = [reading for work in works for reading in work.readings]
     rows = {reading: report.Row(model.stem, reading.label) for reading in readings}
-    rounds = {work: max(1, round(work.rounds * scale)) for work in works}
-    for number in range(max(rounds.values())):
-        raise_limits(model, threads, rows)
-        turn = number % len(engines)
-        # Peers are faster when started for just as many clients as will come.
-        for count in sorted({work.clients for work in works}):
-            due = [work for work in works if work.clients == count and number < rounds[work]]
-            for engine in engines[turn:] + engines[:turn] if due else []:
-                context = max(work.prompt + work.reply for work in due) + 192
-                take_turn(engine, Setting(model, threads, count, context), due, rows)
+    # Peers are faster when started for just as many clients as will come.
+    for count in sorted({work.clients for work in works}):
+        due = [work for work in works if work.clients == count]
+        setting = Setting(model, threads, count, max(work.prompt + work.reply for work in due) + 192)
+        with started(engines, setting) as urls:
+            for work in due:
+                raise_limits(model, threads, rows)
+                take_turns(urls, setting, work, max(1, round(work.rounds * scale)), rows)
     return list(rows.values())
 
 

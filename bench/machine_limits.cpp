@@ -26,6 +26,7 @@ struct Peaks {
   double int8_products = 0;
   double fp32_products = 0;
   double bf16_products = 0;
+  double attention_products = 0;
 };
 
 // The best of several runs of `work` units on each thread.
@@ -82,6 +83,10 @@ Peaks measure(int threads) {
   peaks.bf16_products = peaks.fp32_products = arithmetic(pool, 1, [](Words sum, Words x) {
     return as<Words>(multiply_add(as<Floats>(x), as<Floats>(x), as<Floats>(sum)));
   });
+  peaks.attention_products = peaks.fp32_products;
+#ifdef SLUICE_INT16_DOT
+  peaks.attention_products = arithmetic(pool, 2, [](Words sum, Words x) { return int16_dot(sum, x, x); });
+#endif
 #ifdef SLUICE_BF16_DOT
   peaks.bf16_products =
       arithmetic(pool, 2, [](Words sum, Words x) { return as<Words>(bf16_dot(as<Floats>(sum), x, x)); });
@@ -137,7 +142,7 @@ class StepTime {
     double pairs = 0;
     for (int row = 0; row < shape_.rows; ++row) pairs += seen(row);
     const double bytes = 4.0 * cache.heads * cache.head_dim * seen(shape_.rows - 1);
-    return shape_.sequences * std::max(bytes / peaks_.bytes, 2 * pairs * width / peaks_.fp32_products);
+    return shape_.sequences * std::max(bytes / peaks_.bytes, 2 * pairs * width / peaks_.attention_products);
   }
 
   const Peaks& peaks_;
