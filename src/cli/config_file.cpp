@@ -1,6 +1,8 @@
 #include <fmt/core.h>
 #include <yaml-cpp/yaml.h>
 
+#include <algorithm>
+
 #include "checkpoint/checkpoint.h"
 #include "cli/serve_flags.h"
 #include "cli/values.h"
@@ -66,13 +68,19 @@ void read_config_file(const std::string& path, Settings& settings) {
   const auto fault = [&](const YAML::Mark& mark, std::string_view what) {
     return UsageError(fmt::format("{}, line {}: {}", path, mark.line + 1, what));
   };
-  YAML::Node root;
+  std::vector<YAML::Node> documents;
   try {
-    root = YAML::Load(with_newlines(*text));
+    documents = YAML::LoadAll(with_newlines(*text));
   } catch (const YAML::Exception& error) {
     throw fault(error.mark, "this is not valid YAML: " + likely_cause(*text, error.msg));
   }
-  if (!root.IsMap() && !root.IsNull()) throw fault(root.Mark(), "expected lines of the form `flag: value`");
+  const auto is_empty = [](const YAML::Node& document) { return document.IsNull(); };
+  const auto first = std::ranges::find_if_not(documents, is_empty);
+  if (first == documents.end()) return;
+  const YAML::Node& root = *first;
+  if (!root.IsMap()) throw fault(root.Mark(), "expected lines of the form `flag: value`");
+  if (const auto second = std::find_if_not(first + 1, documents.end(), is_empty); second != documents.end())
+    throw fault(second->Mark(), "a second YAML document starts here; remove the `---` before it");
   for (const auto& entry : root) {
     const std::string& key = entry.first.Scalar();
     try {
