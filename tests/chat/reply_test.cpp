@@ -100,6 +100,18 @@ TEST_F(ReplyTest, StopsApplyToTheAnswer) {
   EXPECT_EQ(std::get<int32_t>(finished.stop_reason), '!');
 }
 
+TEST_F(ReplyTest, AStopSpelledInsideAStringIsData) {
+  processor.emplace(assets(), Options{.tool_call_parser = "gemma4"});
+  offer_tool(R"({"type":"string"})");
+  EXPECT_EQ(replay(R"(<|tool_call>call:tide{days:<|"|>a<turn|><turn|>b<|"|>}<tool_call|><turn|>c)"),
+            turn("", "", R"([{"name":"tide","arguments":{"days":"a<turn|><turn|>b"}}])"));
+  EXPECT_EQ(replay(R"(<|tool_call>call:tide{days:<|"|>a<|"|>}<turn|>c)"),
+            turn("", "", R"([{"name":"tide","arguments":{"days":"a"}}])"));
+  conversation.tools.clear();
+  options.format = {.kind = Kind::kChoice, .choices = {"a<turn|>b"}};
+  EXPECT_EQ(replay("a<turn|>b"), turn("", "a<turn|>b"));
+}
+
 TEST_F(ReplyTest, RepetitionDetectionEndsTheReply) {
   options.repetition = {.max_pattern_size = 3, .min_count = 3};
   EXPECT_EQ(replay("xababababab"), turn("", "xababab"));

@@ -163,8 +163,11 @@ void GuidedReply::take_in(Token token, std::string_view bytes) {
 }
 
 void GuidedReply::apply(const Constraint::Step& step) {
+  // An end marker that a grammar lets through is inside a string.
+  transcript_.heed_end_markers(!constraint_.active());
   if (!step.to_parse.empty()) transcript_.parse(step.to_parse);
   if (!step.formatted.empty()) transcript_.add_text(step.formatted);
+  transcript_.heed_end_markers(true);
   // Nothing else could come but a stop token, which is not worth a step of the model.
   stopped_ |= step.ends_format || (step.ends_calls && plan_.calls_end_turn);
 }

@@ -13,22 +13,30 @@ Transcript::Transcript(std::unique_ptr<Parser> parser, std::string prefill,
       parallel_calls_(parallel_calls),
       verbatim_(!parser_) {}
 
+std::string Transcript::before_end(std::string_view bytes) {
+  std::string passed;
+  while (const std::string* marker = end_markers_.push(bytes, passed)) {
+    if (heeds_end_markers_) {
+      ended_ = true;
+      break;
+    }
+    passed += *marker;
+  }
+  return passed;
+}
+
 void Transcript::parse(std::string_view bytes) {
   if (verbatim_) return add_text(bytes);
   parsed_bytes_ += bytes;
-  std::string before_end;
-  ended_ |= end_markers_.push(bytes, before_end) != nullptr;
   std::vector<Event> parsed;
-  parser_->push(before_end, parsed);
+  parser_->push(before_end(bytes), parsed);
   pass_on(parsed);
 }
 
 void Transcript::add_text(std::string_view bytes) {
   verbatim_ = true;
-  std::string before_end;
-  ended_ |= end_markers_.push(bytes, before_end) != nullptr;
   std::string text;
-  utf8_.push(before_end, text);
+  utf8_.push(before_end(bytes), text);
   show(text);
 }
 

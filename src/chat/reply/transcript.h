@@ -24,6 +24,7 @@ class Transcript {
   void add_text(std::string_view bytes);
   void finish(bool cut_short);
   void heed_stop_strings(bool heed) { heeds_stop_strings_ = heed; }
+  void heed_end_markers(bool heed) { heeds_end_markers_ = heed; }
 
   // Null once nothing is parsed.
   const Parser* parser() const { return verbatim_ ? nullptr : parser_.get(); }
@@ -37,6 +38,7 @@ class Transcript {
   std::vector<Event>& events() { return events_; }
 
  private:
+  std::string before_end(std::string_view bytes);
   void pass_on(std::vector<Event>& parsed);
   void show(std::string_view text);
   void release_text();
@@ -50,6 +52,7 @@ class Transcript {
   bool parallel_calls_;
   bool verbatim_;
   bool heeds_stop_strings_ = true;
+  bool heeds_end_markers_ = true;
   bool ended_ = false;
   bool closed_ = false;  // to any further event
   std::optional<std::string> stop_string_;
