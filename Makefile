@@ -2,20 +2,28 @@
 
 MODEL ?=
 ARGS ?=
+# cuda or vulkan installs a ggml for that, and builds with it.
+GPU ?=
 # The first that the hub does not refuse is served. GPT-2 completes text, but cannot chat.
 DEFAULT_MODELS := Qwen/Qwen3-0.6B HuggingFaceTB/SmolLM2-135M-Instruct openai-community/gpt2
 # `sluice download` exits with this when the hub refuses a model.
 REFUSED := 3
 
 export SLUICE_VENV ?= $(HOME)/.cache/sluice-dev/venv
+GGML := $(if $(filter cuda,$(GPU)),ggml-cuda,ggml)
+export SLUICE_GGML_PREFIX ?= $(HOME)/.cache/sluice-dev/$(GGML)
 PYTEST := "$(SLUICE_VENV)/bin/pytest"
 
-.PHONY: all serve deb wheel test test-slow test-agents test-build lint clean
+.PHONY: all ggml serve deb wheel test test-slow test-gpu gpu-kit test-agents test-build lint clean
 
-all:
+all: $(if $(GPU),ggml)
 	@scripts/setup build
 	cmake --preset release
 	cmake --build --preset release
+
+ggml:
+	$(if $(filter-out cuda vulkan,$(GPU)),$(error GPU must be cuda or vulkan, not $(GPU)))
+	@scripts/setup $(GGML)
 
 serve: all
 ifdef MODEL
@@ -29,35 +37,43 @@ else
 	done; exit $(REFUSED)
 endif
 
-deb: all
+deb: ggml all
 	@scripts/setup deb
 	cpack --config build/CPackConfig.cmake -B build/dist
 
 # The libraries that the program needs go into the wheel, which is refused if any is too new for RHEL 9.
-wheel: all
+wheel: ggml all
 	@scripts/setup wheel
 	rm -rf build/wheel
 	"$(SLUICE_VENV)/bin/hatchling" build --target wheel --directory build/wheel
 	PATH="$(SLUICE_VENV)/bin:$$PATH" auditwheel repair --plat manylinux_2_34_$$(uname -m) --only-plat \
 	  --wheel-dir build/dist build/wheel/*.whl
 
-test-build:
+test-build: ggml
 	@scripts/setup build test
 	cmake --preset test
 	cmake --build --preset test
 
+# The tests of equal bits are about the CPU, so a GPU is kept from them. Those of ggml name its folder themselves.
 test: test-build
 	ctest --preset test --parallel $$(nproc)
-	$(PYTEST)
+	SLUICE_GGML=off $(PYTEST)
 
 test-slow: test-build
-	$(PYTEST) -m slow
+	SLUICE_GGML=off $(PYTEST) -m slow
+
+# A folder that holds the program, ggml, small checkpoints and the checks, and needs only Python and make to run.
+gpu-kit: test-build
+	PYTHONPATH=tests/e2e "$(SLUICE_VENV)/bin/python" tests/gpu/make_kit.py build/gpu-kit
+
+test-gpu: gpu-kit
+	$(MAKE) -C build/gpu-kit test-gpu
 
 test-agents: all
 	@scripts/setup test agents
 	$(PYTEST) tests/agents
 
-lint:
+lint: ggml
 	@scripts/setup build test lint
 	cmake --preset test
 	scripts/lint

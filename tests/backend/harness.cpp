@@ -50,20 +50,29 @@ std::vector<Token> counting(int count) {
 }
 
 Runner::Runner(const Graph& graph, const cpu::Options& options, std::vector<std::vector<Token>> sequences)
+    : Runner(
+          [&](Limits limits) {
+            const cpu::Backend backend(options);
+            limits.pages.resize(backend.cache_layout(graph).groups.size(), limits.pages.front());
+            return backend.compile(graph, limits);
+          },
+          std::move(sequences)) {}
+
+Runner::Runner(const Compile& compile, std::vector<std::vector<Token>> sequences, int spread)
     : sequences_(std::move(sequences)), logits_(sequences_.size()) {
   const int count = static_cast<int>(sequences_.size());
   int longest = 0;
   for (const auto& tokens : sequences_) longest = std::max(longest, static_cast<int>(tokens.size()));
   const int pages_each = longest / kPageTokens + 1;
   std::vector<PageId> pages = counting((count + 1) * pages_each);
+  for (PageId& page : pages) page *= spread;
   std::shuffle(pages.begin(), pages.end(), std::mt19937(1));
   for (auto first = pages.begin(); first != pages.end(); first += pages_each)
     pages_.emplace_back(first, first + pages_each);
   slots_ = counting(count + 1);
 
-  const cpu::Backend backend(options);
-  const std::vector<int> pools(backend.cache_layout(graph).groups.size(), static_cast<int>(pages.size()));
-  program_ = backend.compile(graph, {count * longest, count, count * longest, longest, pools, count + 1});
+  const int pool = spread * static_cast<int>(pages.size());
+  program_ = compile({count * longest, count, count * longest, longest, {pool}, count + 1});
 }
 
 int Runner::rows_left(int sequence) const {
@@ -142,20 +151,20 @@ cpu::Options OnEachInstructionSet::options(bool float32, int threads) const {
   return {.threads = threads, .float32 = float32, .instruction_set = GetParam()};
 }
 
-std::vector<float> OnEachInstructionSet::normal(int count, float deviation) {
+std::vector<float> WithRandomWeights::normal(int count, float deviation) {
   std::vector<float> values(count);
   std::normal_distribution<float> distribution(0, deviation);
   for (float& value : values) value = distribution(random_);
   return values;
 }
 
-std::vector<Token> OnEachInstructionSet::tokens(int count, int vocabulary) {
+std::vector<Token> WithRandomWeights::tokens(int count, int vocabulary) {
   std::vector<Token> tokens(count);
   for (Token& token : tokens) token = static_cast<Token>(random_() % vocabulary);
   return tokens;
 }
 
-std::shared_ptr<RowsMatrix> OnEachInstructionSet::weights(int rows, int columns, const Encoding& encoding) {
+std::shared_ptr<RowsMatrix> WithRandomWeights::weights(int rows, int columns, const Encoding& encoding) {
   auto matrix = std::make_shared<RowsMatrix>(rows, columns, encoding);
   const float deviation = 1 / std::sqrt(static_cast<float>(columns));
   const auto fill = [&](std::vector<uint8_t>& bytes, int low, int count) {
@@ -187,7 +196,7 @@ std::shared_ptr<RowsMatrix> OnEachInstructionSet::weights(int rows, int columns,
   return matrix;
 }
 
-Value OnEachInstructionSet::input(Graph& graph, int vocabulary, int width) {
+Value WithRandomWeights::input(Graph& graph, int vocabulary, int width) {
   const std::vector<float> values = normal(vocabulary * width);
   return graph.add(op::Embed{
       matrix_of(vocabulary, width, [&](int row, int column) { return values[row * width + column]; })});

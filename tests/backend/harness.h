@@ -34,7 +34,12 @@ class Runner {
     int rows;
   };
 
+  // The limits that it is given have one pool's size, which is meant for all.
+  using Compile = std::function<std::unique_ptr<Program>(Limits)>;
+
   Runner(const Graph& graph, const cpu::Options& options, std::vector<std::vector<Token>> sequences);
+  // Only one page in `spread` is used.
+  Runner(const Compile& compile, std::vector<std::vector<Token>> sequences, int spread = 1);
 
   // Runs the next tokens of these sequences as one batch. Only positions that `logit_period` divides get
   // logits.
@@ -58,13 +63,9 @@ class Runner {
 
 double largest_difference(const Table& a, const Table& b);
 
-// Runs once for each instruction set, and skips by name those that this CPU lacks.
-class OnEachInstructionSet : public testing::TestWithParam<std::string> {
+// The parameter names where the test runs.
+class WithRandomWeights : public testing::TestWithParam<std::string> {
  protected:
-  void SetUp() override;
-
-  cpu::Options options(bool float32 = true, int threads = 2) const;
-
   std::vector<float> normal(int count, float deviation = 1);
   std::vector<Token> tokens(int count, int vocabulary);
   // Uses every code, and keeps the product with unit inputs near unit size.
@@ -73,6 +74,14 @@ class OnEachInstructionSet : public testing::TestWithParam<std::string> {
   Value input(Graph& graph, int vocabulary, int width);
 
   std::mt19937 random_{7};
+};
+
+// Runs once for each instruction set, and skips by name those that this CPU lacks.
+class OnEachInstructionSet : public WithRandomWeights {
+ protected:
+  void SetUp() override;
+
+  cpu::Options options(bool float32 = true, int threads = 2) const;
 };
 
 std::vector<std::string> all_instruction_sets();
