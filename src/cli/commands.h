@@ -22,6 +22,7 @@ Subcommand bench_command();
 Subcommand check_command();
 Subcommand run_batch_command();
 Subcommand launch_command();
+Subcommand devices_command();
 Subcommand collect_env_command();
 
 // For the commands that talk to a running server: --url, --api-key and --model.

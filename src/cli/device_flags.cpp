@@ -7,8 +7,8 @@ namespace {
 // The formatter would break lines inside a flag, where a search could not find it.
 // clang-format off
 const std::vector<FlagGroup> kNoted = {
-    {"sluice runs in one process on this machine's CPU, so every parallel size falls back to 1.",
-     "--tensor-parallel-size -tp=,--pipeline-parallel-size -pp=,--data-parallel-size -dp=,"
+    {"One server runs one copy of the model. For more copies, run replicas behind a router.",
+     "--data-parallel-size -dp=,"
      "--decode-context-parallel-size -dcp=,--prefill-context-parallel-size -pcp=,--api-server-count -asc=,"
      "--distributed-executor-backend=,--master-addr=,--master-port=,--nnodes -n=,--node-rank -r=,"
      "--dcp-kv-cache-interleave-size=,--cp-kv-cache-interleave-size=,--dcp-comm-backend=,"
@@ -27,8 +27,8 @@ const std::vector<FlagGroup> kNoted = {
      "--disable-custom-all-reduce,--pp-microbatch-min-tokens=,--disable-frontend-multiprocessing,"
      "--headless-client-handshake-address=,--renderer-num-workers=,--numa-bind,--numa-bind-nodes*,"
      "--numa-bind-cpus*,--watchdog-config="},
-    {"They tune GPUs and PyTorch, which sluice does not use.",
-     "--device=,--device-ids=,--enforce-eager,--cudagraph-capture-sizes*,--max-cudagraph-capture-size=,"
+    {"They tune PyTorch and vLLM's kernels, which sluice does not use.",
+     "--enforce-eager,--cudagraph-capture-sizes*,--max-cudagraph-capture-size=,"
      "--compilation-config -cc=,--optimization-level -o=,--performance-mode=,--attention-backend=,"
      "--attention-config -ac=,--override-attention-dtype=,--disable-cascade-attn,--kernel-config=,"
      "--ir-op-priority=,--enable-flashinfer-autotune,--monokernel,--moe-backend=,--linear-backend=,"
@@ -45,10 +45,23 @@ const std::vector<FlagGroup> kNoted = {
 };
 // clang-format on
 
+FlagSection device_flags() {
+  using enum Takes;
+  return {"Devices",
+          {{"--device", kText, "auto",
+            "auto, cpu, a driver such as cuda or vulkan, or names from `sluice devices` with commas between. "
+            "auto takes a GPU if there is one."},
+           {"--device-ids", kText, "", "The GPUs to use, by their numbers from 0, with commas between."},
+           {"--tensor-parallel-size -tp", kInteger, "1",
+            "The number of GPUs to spread the layers over. With fewer present, those are used.", "1 1024"},
+           {"--pipeline-parallel-size -pp", kInteger, "1", "Multiplies that number of GPUs.", "1 1024"}}};
+}
+
 }  // namespace
 
 std::vector<FlagSection> device_sections() {
-  return {grouped_section("Device flags that are noted at start-up, with no effect", Fate::kNoted, kNoted)};
+  return {device_flags(),
+          grouped_section("Device flags that are noted at start-up, with no effect", Fate::kNoted, kNoted)};
 }
 
 }  // namespace sluice::cli

@@ -8,6 +8,7 @@
 #include "cli/memory.h"
 #include "cli/model_files.h"
 #include "cli/options.h"
+#include "cli/target.h"
 #include "models/model.h"
 #include "service/log.h"
 
@@ -69,32 +70,32 @@ void check_model(const Settings& settings, const models::Model& model) {
   }
 }
 
-engine::Options engine_options(const Settings& settings, const std::filesystem::path& location,
-                               const cpu::Options& backend) {
+engine::Options engine_options(const Settings& settings) {
   engine::Options options;
   options.max_num_seqs = settings.integer("--max-num-seqs");
   options.max_num_batched_tokens = std::min(settings.integer("--max-num-batched-tokens"), kLargestStep);
   options.enable_prefix_caching = settings.on("--enable-prefix-caching");
-  if (settings.given("--kv-cache-dir")) {
-    // The length is part of it because some rope scalings depend on the length.
-    options.disk_cache = {
-        settings.text("--kv-cache-dir"), static_cast<uint64_t>(settings.size("--kv-cache-dir-max-bytes")),
-        fmt::format("{} {} {} {} {} {} {} {}", SLUICE_VERSION, weights_fingerprint(location),
-                    backend.instruction_set, backend.float32, backend.quantization_bits, backend.fp8_cache,
-                    settings.text("--hf-overrides"), settings.integer("--max-model-len")),
-        [](const std::string& message) { log::warning(message); }};
-  }
   return options;
 }
 
-MemoryRequest memory_request(const Settings& settings, const cpu::Backend& backend,
-                             const std::vector<models::Model>& loaded) {
-  MemoryRequest request{.available = available_memory(),
-                        .may_shorten = settings.integer("--max-model-len") < 0};
-  for (const models::Model& model : loaded) {
-    request.weight_bytes += backend.weight_bytes(model.graph);
-    request.layouts.push_back(backend.cache_layout(model.graph));
-  }
+engine::DiskCacheOptions disk_cache_options(const Settings& settings, const std::filesystem::path& location,
+                                            const Target& target) {
+  if (!settings.given("--kv-cache-dir")) return {};
+  const cpu::Options backend = backend_options(settings);
+  // The length is part of it because some rope scalings depend on the length.
+  return {settings.text("--kv-cache-dir"), static_cast<uint64_t>(settings.size("--kv-cache-dir-max-bytes")),
+          fmt::format("{} {} {} {} {} {} {} {}", SLUICE_VERSION, weights_fingerprint(location),
+                      target.kernels(), backend.float32, backend.quantization_bits, backend.fp8_cache,
+                      settings.text("--hf-overrides"), settings.integer("--max-model-len")),
+          [](const std::string& message) { log::warning(message); }};
+}
+
+// Those of a model that caches nothing, so all but the pools' sizes.
+Limits step_limits(const engine::Options& options) { return engine::plan_limits({}, options, 0); }
+
+MemoryRequest memory_request(const Settings& settings, const Target& target) {
+  MemoryRequest request = target.memory();
+  request.may_shorten = settings.integer("--max-model-len") < 0;
   if (settings.given("--num-gpu-blocks-override")) request.pages = settings.size("--num-gpu-blocks-override");
   if (settings.given("--kv-cache-memory-bytes"))
     request.cache_bytes = settings.size("--kv-cache-memory-bytes");
@@ -117,11 +118,14 @@ EngineSetup start_engine(const Settings& settings, const std::filesystem::path& 
   }
   const models::Model& model = loaded.front();
 
-  const cpu::Backend backend(backend_options(settings));
-  engine::Options options = engine_options(settings, location, backend.options());
+  engine::Options options = engine_options(settings);
   options.speculation = speculation.options;
   options.max_model_len = asked_length > 0 ? asked_length : model.max_context;
-  const MemoryRequest request = memory_request(settings, backend, loaded);
+  std::vector<const Graph*> graphs = {&model.graph};
+  if (loaded.size() > 1) graphs.push_back(&loaded.back().graph);
+  const std::unique_ptr<Target> target = choose_target(settings, graphs, step_limits(options));
+  options.disk_cache = disk_cache_options(settings, location, *target);
+  const MemoryRequest request = memory_request(settings, *target);
   const MemoryPlan plan = plan_memory(request, options);
   if (plan.max_model_len < options.max_model_len) {
     log::warning(
@@ -131,17 +135,15 @@ EngineSetup start_engine(const Settings& settings, const std::filesystem::path& 
   options.max_model_len = plan.max_model_len;
 
   const int64_t tokens = engine::cache_tokens(request.layouts.front(), plan.limits.front());
-  log::info(fmt::format("model: {}, {} of weights, {} threads, {} kernels", model.type,
-                        bytes_text(request.weight_bytes), backend.options().threads,
-                        backend.options().instruction_set));
+  log::info(fmt::format("model: {}, {} of weights, {}", model.type, bytes_text(request.weight_bytes),
+                        target->summary()));
   log::info(fmt::format(
       "KV cache size: {} tokens in at most {}. Maximum concurrency for {} tokens per request: {:.2f}x",
       tokens, bytes_text(plan.cache_bytes), plan.max_model_len,
       static_cast<double>(tokens) / plan.max_model_len));
 
-  std::unique_ptr<Program> program = backend.compile(model.graph, plan.limits.front());
-  std::unique_ptr<Program> draft =
-      loaded.size() > 1 ? backend.compile(loaded.back().graph, plan.limits.back()) : nullptr;
+  std::unique_ptr<Program> program = target->compile(0, plan.limits.front());
+  std::unique_ptr<Program> draft = loaded.size() > 1 ? target->compile(1, plan.limits.back()) : nullptr;
   const int vocab_size = program->vocab_size();
   return {std::make_unique<engine::Engine>(std::move(program), options, std::move(draft)),
           plan.max_model_len,

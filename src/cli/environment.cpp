@@ -8,6 +8,7 @@
 
 #include "backends/cpu/backend.h"
 #include "cli/commands.h"
+#include "cli/devices.h"
 #include "cli/memory.h"
 
 namespace sluice::cli {
@@ -35,6 +36,7 @@ int collect_env(const Command& /*command*/, const Settings& /*settings*/) {
   fmt::print("cpu: {}\nthreads: {}\ninstruction sets: {}\navailable memory: {}\n", cpu_name(),
              cpu::Backend({}).options().threads, fmt::join(cpu::instruction_sets(), ", "),
              bytes_text(available_memory()));
+  fmt::print("devices:\n{}", device_table());
   for (char** entry = environ; *entry != nullptr; ++entry) {
     const std::string_view text = *entry;
     if (!text.starts_with("VLLM_") && !text.starts_with("SLUICE_") && !text.starts_with("HF_")) continue;
@@ -47,12 +49,19 @@ int collect_env(const Command& /*command*/, const Settings& /*settings*/) {
   return 0;
 }
 
+int list_devices(const Command& /*command*/, const Settings& /*settings*/) {
+  fmt::print("{}", device_table());
+  return 0;
+}
+
 }  // namespace
 
 std::string machine_summary() {
   return fmt::format("sluice {} on {}, {} kernels", SLUICE_VERSION, cpu_name(),
                      cpu::Backend({}).options().instruction_set);
 }
+
+Subcommand devices_command() { return {{"devices", "Lists what --device can name."}, list_devices}; }
 
 Subcommand collect_env_command() {
   return {{"collect-env", "Prints facts about this machine for a bug report."}, collect_env};

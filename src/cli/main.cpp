@@ -36,9 +36,10 @@ int run(const Subcommand& subcommand, std::span<const std::string> arguments) {
 }
 
 int dispatch(std::span<const std::string> arguments) {
-  const std::vector<Subcommand> subcommands = {
-      serve_command(),  check_command(),     download_command(), chat_command(),  complete_command(),
-      launch_command(), run_batch_command(), bench_command(),    parse_command(), collect_env_command()};
+  const std::vector<Subcommand> subcommands = {serve_command(),     check_command(),      download_command(),
+                                               chat_command(),      complete_command(),   launch_command(),
+                                               run_batch_command(), bench_command(),      parse_command(),
+                                               devices_command(),   collect_env_command()};
   if (arguments.empty() || asks_for_help(arguments[0])) {
     fmt::print(arguments.empty() ? stderr : stdout, "{}", overview(subcommands));
     return arguments.empty() ? kBadUsage : 0;

@@ -13,6 +13,8 @@ namespace sluice::cli {
 namespace {
 
 constexpr size_t kWorkingBytes = size_t{256} << 20;  // activations, the tokenizer, requests in flight
+constexpr size_t kDriverBytes = size_t{256}
+                                << 20;  // a device's kernels, and the scratch memory that they take
 constexpr double kHighestShare = 0.9;
 
 // The number after `key` in a file of words, or with no key its first word.
@@ -63,7 +65,31 @@ bool fits(const std::vector<CacheLayout>& layouts, const engine::Options& option
   }
 }
 
+// As in vLLM, the utilization is a share of all of a device's memory. The fullest device sets the bound.
+size_t device_cache_budget(const MemoryRequest& request) {
+  const std::optional<size_t> asked =
+      request.pages ? *request.pages * page_bytes(request.layouts) : request.cache_bytes;
+  const double share = asked ? 1 : request.utilization.value_or(kHighestShare);
+  size_t budget = asked.value_or(SIZE_MAX);
+  for (const DeviceMemory& device : request.devices) {
+    const size_t allowed = std::min(static_cast<size_t>(share * device.total_bytes),
+                                    device.free_bytes - std::min(device.free_bytes, kDriverBytes));
+    const size_t needed = device.taken_bytes + static_cast<size_t>(device.cache_fraction * asked.value_or(0));
+    if (allowed <= needed) {
+      throw std::runtime_error(
+          fmt::format("too little memory on {}: the model needs {}, and {} is available{}; free some, or use "
+                      "--quantization int4, more devices, or a smaller {}",
+                      device.name, bytes_text(needed), bytes_text(allowed),
+                      asked ? "" : " under --gpu-memory-utilization", asked ? "cache" : "--max-model-len"));
+    }
+    if (!asked && device.cache_fraction > 0)
+      budget = std::min(budget, static_cast<size_t>((allowed - needed) / device.cache_fraction));
+  }
+  return budget;
+}
+
 size_t cache_budget(const MemoryRequest& request, const engine::Options& options) {
+  if (!request.devices.empty()) return device_cache_budget(request);
   const size_t taken = request.weight_bytes + kWorkingBytes;
   const bool sized = request.pages || request.cache_bytes;
   const double share = sized ? 1 : request.utilization.value_or(kHighestShare);

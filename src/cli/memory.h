@@ -11,6 +11,15 @@
 
 namespace sluice::cli {
 
+// A device with memory of its own, and what the models take of it.
+struct DeviceMemory {
+  std::string name;
+  size_t free_bytes = 0;
+  size_t total_bytes = 0;
+  size_t taken_bytes = 0;     // by weights and activations
+  double cache_fraction = 0;  // of the whole cache
+};
+
 struct MemoryRequest {
   size_t available = 0;
   size_t weight_bytes = 0;
@@ -19,7 +28,8 @@ struct MemoryRequest {
   std::optional<size_t> pages;
   std::optional<size_t> cache_bytes;
   std::optional<double> utilization;
-  bool may_shorten = false;  // the context, until it fits
+  bool may_shorten = false;           // the context, until it fits
+  std::vector<DeviceMemory> devices;  // if any, these hold the model, and `available` does not count
 };
 
 struct MemoryPlan {

@@ -62,8 +62,7 @@ int print_settings(const Resolved& resolved) {
   json::object values = resolved.settings.to_json(false);
   const std::vector<std::string> names = model_names(resolved.settings);
   values["served_model_name"] = json::array(names.begin(), names.end());
-  for (const char* size : {"tensor_parallel_size", "pipeline_parallel_size", "data_parallel_size"})
-    values[size] = 1;
+  values["data_parallel_size"] = 1;
   values["notes"] = json::array(resolved.notes.begin(), resolved.notes.end());
   std::string_view before = "{";
   for (const auto& entry : values) {

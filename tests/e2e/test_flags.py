@@ -68,7 +68,7 @@ def test_every_flag_of_vllm_has_one_of_the_three_fates():
 MEANT = [
     {
         "model": "models/gemma-4-31B-it-NVFP4/",
-        "tensor_parallel_size": 1,
+        "tensor_parallel_size": 2,
         "host": "0.0.0.0",
         "port": 30000,
         "max_model_len": 204800,
@@ -107,7 +107,6 @@ def test_users_commands_resolve_as_they_meant():
         settings = resolved(*shlex.split(command), cwd=CASES)
         assert {key: settings[key] for key in meant} == meant
         for flag in (
-            "--tensor-parallel-size",
             "--guided-decoding-backend",
             "--tool-server",
             "--enforce-eager",
