@@ -68,6 +68,11 @@ class WidthRule {
     return width(0);
   }
 
+  int operator()(const op::AllReduce&) {
+    begin("all_reduce", 1);
+    return width(0);
+  }
+
   int operator()(const op::Scale&) {
     begin("scale", 1);
     return width(0);

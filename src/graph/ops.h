@@ -2,6 +2,8 @@
 // token. tests/backend/interpreter.cpp is their plain definition.
 #pragma once
 
+#include <functional>
+#include <span>
 #include <variant>
 #include <vector>
 
@@ -90,6 +92,12 @@ struct Glu {
 // (a, b)
 struct Add {};
 
+// (x) -> the sum of x over all the processes that share a model. `sum` does that in place, for any whole
+// rows.
+struct AllReduce {
+  std::function<void(std::span<float>)> sum;
+};
+
 // (x)
 struct Scale {
   float factor = 1;
@@ -152,6 +160,6 @@ struct Experts {
 
 using Op = std::variant<op::Embed, op::Linear, op::Columns, op::Norm, op::Angles, op::Rope, op::Activate,
                         op::Glu, op::Add, op::Scale, op::KvWrite, op::Attend, op::CausalConv, op::GatedDelta,
-                        op::Route, op::Experts>;
+                        op::Route, op::Experts, op::AllReduce>;
 
 }  // namespace sluice

@@ -126,6 +126,12 @@ class Interpreter {
     return generate(node_->width, [&](int i) { return input(0)[i] * op.factor; });
   }
 
+  Vector operator()(const op::AllReduce& op) {
+    std::vector<float> row(input(0).begin(), input(0).end());
+    op.sum(row);
+    return {row.begin(), row.end()};
+  }
+
   Vector operator()(const op::KvWrite& op) {
     keys_[op.cache].push_back(stored(input(0)));
     cached_values_[op.cache].push_back(stored(input(1)));

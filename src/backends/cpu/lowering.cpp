@@ -4,6 +4,7 @@
 #include <map>
 #include <tuple>
 
+#include "backends/cpu/stages/all_reduce.h"
 #include "backends/cpu/stages/attention.h"
 #include "backends/cpu/stages/experts.h"
 #include "backends/cpu/stages/products.h"
@@ -86,6 +87,8 @@ class Lowering {
     } else if (const auto* experts = std::get_if<op::Experts>(&node.op)) {
       append(experts_stage(*experts, node.inputs[1].width / 2, operands, weights_, workshop_,
                            max_rows_[space_]));
+    } else if (const auto* reduce = std::get_if<op::AllReduce>(&node.op)) {
+      append(all_reduce_stage(*reduce, node.width, operands, workshop_, max_rows_[space_]));
     } else {
       append(row_function(node, operands, workshop_));
     }
