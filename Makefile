@@ -4,6 +4,8 @@ MODEL ?=
 ARGS ?=
 # cuda or vulkan installs a ggml for that, and builds with it.
 GPU ?=
+# 1 installs Open MPI, and builds with it.
+MPI ?=
 # The first that the hub does not refuse is served. GPT-2 completes text, but cannot chat.
 DEFAULT_MODELS := Qwen/Qwen3-0.6B HuggingFaceTB/SmolLM2-135M-Instruct openai-community/gpt2
 # `sluice download` exits with this when the hub refuses a model.
@@ -14,9 +16,9 @@ GGML := $(if $(filter cuda,$(GPU)),ggml-cuda,ggml)
 export SLUICE_GGML_PREFIX ?= $(HOME)/.cache/sluice-dev/$(GGML)
 PYTEST := "$(SLUICE_VENV)/bin/pytest"
 
-.PHONY: all ggml serve deb wheel test test-slow test-gpu gpu-kit test-agents test-build lint clean
+.PHONY: all ggml mpi serve deb wheel test test-slow test-gpu gpu-kit test-agents test-build lint clean
 
-all: $(if $(GPU),ggml)
+all: $(if $(GPU),ggml) $(if $(MPI),mpi)
 	@scripts/setup build
 	cmake --preset release
 	cmake --build --preset release
@@ -24,6 +26,9 @@ all: $(if $(GPU),ggml)
 ggml:
 	$(if $(filter-out cuda vulkan,$(GPU)),$(error GPU must be cuda or vulkan, not $(GPU)))
 	@scripts/setup $(GGML)
+
+mpi:
+	@scripts/setup mpi
 
 serve: all
 ifdef MODEL
@@ -37,12 +42,13 @@ else
 	done; exit $(REFUSED)
 endif
 
-deb: ggml all
+# The packages open ggml and Open MPI where those are installed, so they are built with the headers of both.
+deb: ggml mpi all
 	@scripts/setup deb
 	cpack --config build/CPackConfig.cmake -B build/dist
 
 # The libraries that the program needs go into the wheel, which is refused if any is too new for RHEL 9.
-wheel: ggml all
+wheel: ggml mpi all
 	@scripts/setup wheel
 	rm -rf build/wheel
 	"$(SLUICE_VENV)/bin/hatchling" build --target wheel --directory build/wheel
@@ -50,7 +56,7 @@ wheel: ggml all
 	  --wheel-dir build/dist build/wheel/*.whl
 
 test-build: ggml
-	@scripts/setup build test
+	@scripts/setup build test mpi
 	cmake --preset test
 	cmake --build --preset test
 
@@ -74,7 +80,7 @@ test-agents: all
 	$(PYTEST) tests/agents
 
 lint: ggml
-	@scripts/setup build test lint
+	@scripts/setup build test mpi lint
 	cmake --preset test
 	scripts/lint
 

@@ -4,7 +4,10 @@
 #include <cstdint>
 #include <filesystem>
 #include <functional>
+#include <memory>
 #include <string>
+
+#include "engine/cache/observer.h"
 
 namespace sluice::engine {
 
@@ -32,6 +35,7 @@ struct Options {
   double max_pause_seconds = 0.35;
   SpeculationOptions speculation;
   DiskCacheOptions disk_cache;
+  std::shared_ptr<CacheObserver> cache_observer;  // may be null
 };
 
 }  // namespace sluice::engine

@@ -32,7 +32,8 @@ BatchSequence Lease::batch_sequence(int first_row, int rows) const {
   return {first_row, rows, position, {tables.begin(), tables.end()}, std::max(state, 0)};
 }
 
-Cache::Cache(Program& program, bool prefix_caching, const DiskCacheOptions& disk)
+Cache::Cache(Program& program, bool prefix_caching, const DiskCacheOptions& disk,
+             std::shared_ptr<CacheObserver> observer)
     : program_(program),
       geometry_(program.cache_layout(), program.limits().max_context),
       prefix_caching_(prefix_caching && (geometry_.groups() > 0 || geometry_.has_state())),
@@ -45,6 +46,7 @@ Cache::Cache(Program& program, bool prefix_caching, const DiskCacheOptions& disk
     shape.insert(shape.end(), {static_cast<uint64_t>(group.window), group.page_bytes});
   }
   model_key_ = extend(extend(extend(Digest{}, kRecordMagic), shape), disk.fingerprint);
+  trie_.observe(std::move(observer), extend(model_key_, std::string_view()));
   if (prefix_caching_ && !disk.directory.empty()) {
     disk_ = std::make_unique<DiskCache>(disk, geometry_, pools_, program);
   }

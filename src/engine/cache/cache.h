@@ -38,7 +38,8 @@ struct Match {
 // `tokens` is always the sequence from its start.
 class Cache {
  public:
-  Cache(Program& program, bool prefix_caching, const DiskCacheOptions& disk);
+  Cache(Program& program, bool prefix_caching, const DiskCacheOptions& disk,
+        std::shared_ptr<CacheObserver> observer = nullptr);
 
   const Geometry& geometry() const { return geometry_; }
   bool prefix_caching() const { return prefix_caching_; }

@@ -1,6 +1,19 @@
 #include "engine/cache/trie.h"
 
+#include <cstring>
+
 namespace sluice::engine {
+namespace {
+
+bool is_announced(const Node& node) { return node.is_observed && node.tokens.size() == kPageTokens; }
+
+uint64_t short_hash(const Node& node) {
+  uint64_t hash = 0;
+  std::memcpy(&hash, node.key.data(), sizeof(hash));
+  return hash;
+}
+
+}  // namespace
 
 Node* Node::child(TokenSpan exact) const {
   const auto found = children.find(exact);
@@ -25,6 +38,11 @@ Trie::~Trie() {
   }
 }
 
+void Trie::observe(std::shared_ptr<CacheObserver> observer, const Digest& root) {
+  observer_ = std::move(observer);
+  observed_root_ = root;
+}
+
 Node* Trie::find_root(const Digest& key) const {
   const auto found = roots_.find(key);
   return found == roots_.end() ? nullptr : found->second.get();
@@ -32,7 +50,8 @@ Node* Trie::find_root(const Digest& key) const {
 
 Node& Trie::root(const Digest& key) {
   std::unique_ptr<Node>& node = roots_[key];
-  if (!node) node = std::make_unique<Node>(Node{.key = key});
+  if (!node)
+    node = std::make_unique<Node>(Node{.key = key, .is_observed = observer_ && key == observed_root_});
   return *node;
 }
 
@@ -42,12 +61,17 @@ Node& Trie::insert(Node& parent, TokenSpan tokens, std::vector<Block> pages) {
                                            .end = parent.end + static_cast<int>(tokens.size()),
                                            .key = extend(parent.key, tokens),
                                            .pages = std::move(pages),
+                                           .is_observed = parent.is_observed,
                                            .used_at = ++clock_});
   Node& node = *owned;
   for (const Block& block : node.pages) pools_[block.pool].keep(block.id);
   leaves_.erase({parent.used_at, &parent});
   leaves_.emplace(node.used_at, &node);
   const auto place = parent.children.emplace(node.tokens, std::move(owned)).first;
+  if (is_announced(node)) {
+    observer_->on_stored(short_hash(node), parent.end > 0 ? std::optional(short_hash(parent)) : std::nullopt,
+                         tokens);
+  }
 
   if (!geometry_.needs_checkpoints() && place != parent.children.begin()) {
     Node& before = *std::prev(place)->second;
@@ -105,6 +129,8 @@ bool Trie::evict(int pool) {
 void Trie::clear() {
   while (!leaves_.empty()) settle(erase(*leaves_.begin()->second));
   while (!checkpoints_.empty()) drop_checkpoint(*checkpoints_.begin()->second);
+  // The pages of running sequences stay, and then the observer hears only of those that went.
+  if (observer_ && find_root(observed_root_) == nullptr) observer_->on_cleared();
 }
 
 // Parents come before their children.
@@ -137,6 +163,7 @@ void Trie::settle(Node* node) {
 
 // Returns the parent.
 Node* Trie::erase(Node& leaf) {
+  if (is_announced(leaf)) observer_->on_removed(short_hash(leaf));
   drop_checkpoint(leaf);
   for (const Block& block : leaf.pages) pools_[block.pool].unkeep(block.id);
   leaves_.erase({leaf.used_at, &leaf});

@@ -11,6 +11,7 @@
 
 #include "engine/cache/digest.h"
 #include "engine/cache/geometry.h"
+#include "engine/cache/observer.h"
 #include "engine/cache/pool.h"
 
 namespace sluice::engine {
@@ -35,6 +36,7 @@ struct Node {
   std::vector<Block> pages;       // one of each full-attention group
   std::vector<Block> checkpoint;  // all else that resuming at `end` takes; may be empty
   std::map<TokenSpan, std::unique_ptr<Node>, TokenOrder> children;  // a key views its child's tokens
+  bool is_observed = false;                                         // as its root is
   int pins = 0;
   uint64_t used_at = 0;
   uint64_t checkpoint_used_at = 0;
@@ -51,6 +53,9 @@ class Trie {
   Trie(const Trie&) = delete;
   Trie& operator=(const Trie&) = delete;
   ~Trie();
+
+  // Before any node is made. The observer hears of the pages below that root.
+  void observe(std::shared_ptr<CacheObserver> observer, const Digest& root);
 
   Node* find_root(const Digest& key) const;
   Node& root(const Digest& key);
@@ -83,6 +88,8 @@ class Trie {
   Queue leaves_;  // those without pins, oldest first
   Queue checkpoints_;
   uint64_t clock_ = 0;
+  std::shared_ptr<CacheObserver> observer_;
+  Digest observed_root_{};
 };
 
 }  // namespace sluice::engine
