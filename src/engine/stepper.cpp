@@ -52,7 +52,7 @@ Stepper::Stepper(Program& program, const Options& options, Program* draft, std::
     : program_(program),
       max_draft_(std::max(0, options.speculation.num_speculative_tokens)),
       clock_(std::move(clock)),
-      cache_(program, options.enable_prefix_caching, options.disk_cache),
+      cache_(program, options.enable_prefix_caching, options.disk_cache, options.cache_observer),
       pacer_(options.max_pause_seconds),
       scheduler_(cache_, pacer_, program.limits()) {
   stats_.speculation.accepted_per_position.resize(max_draft_);
