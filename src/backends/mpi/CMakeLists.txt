@@ -1,0 +1,18 @@
+# Only Open MPI's header is used here. The library is opened at run time, so the program also runs without it.
+find_package(PkgConfig QUIET)
+if(PKG_CONFIG_FOUND)
+  pkg_check_modules(OPEN_MPI QUIET ompi-c)
+endif()
+
+file(GLOB sources CONFIGURE_DEPENDS *.cpp)
+list(FILTER sources EXCLUDE REGEX "/(absent|open_mpi).cpp$")
+add_library(sluice_mpi STATIC ${sources})
+target_link_libraries(sluice_mpi PUBLIC sluice_cpu PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
+if(OPEN_MPI_FOUND)
+  target_sources(sluice_mpi PRIVATE open_mpi.cpp)
+  target_include_directories(sluice_mpi SYSTEM PRIVATE ${OPEN_MPI_INCLUDE_DIRS})
+  target_compile_definitions(sluice_mpi PRIVATE OMPI_SKIP_MPICXX)
+else()
+  message(STATUS "No Open MPI was found, so this build cannot run under mpirun")
+  target_sources(sluice_mpi PRIVATE absent.cpp)
+endif()
