@@ -17,7 +17,7 @@ const std::vector<FlagGroup> kNoted = {
      "--data-parallel-backend -dpb=,--data-parallel-hybrid-lb -dph,--data-parallel-external-lb -dpe,"
      "--data-parallel-multi-port-external-lb -dpm,--data-parallel-coordinator-startup-timeout-seconds=,"
      "--data-parallel-supervisor-port=,--dp-supervisor-probe-interval-s=,--dp-supervisor-probe-timeout-s=,"
-     "--dp-supervisor-probe-failure-threshold=,--dp-sync-interval=,--distributed-timeout-seconds=,"
+     "--dp-supervisor-probe-failure-threshold=,--dp-sync-interval=,"
      "--cpu-distributed-timeout-seconds=,--enable-expert-parallel -ep,--all2all-backend=,--enable-dbo,"
      "--dbo-decode-token-threshold=,--dbo-prefill-token-threshold=,--dbo-schedule=,--ubatch-size=,"
      "--disable-nccl-for-dp-synchronization,--enable-eplb,--eplb-config=,--expert-placement-strategy=,"
@@ -40,21 +40,25 @@ const std::vector<FlagGroup> kNoted = {
      "--offload-backend=,--offload-group-size=,--offload-num-in-group=,--offload-prefetch-step=,"
      "--offload-params*,--additional-config=,--enable-flash-late-interaction,--jit-monitor-mode=,"
      "--jit-monitor-verbose,--profiler-config=,--enable-layerwise-nvtx-tracing,--cudagraph-metrics"},
-    {"sluice sends no cache events.",
-     "--kv-events-config="},
 };
 // clang-format on
 
 FlagSection device_flags() {
   using enum Takes;
-  return {"Devices",
+  return {"Devices and replicas",
           {{"--device", kText, "auto",
             "auto, cpu, a driver such as cuda or vulkan, or names from `sluice devices` with commas between. "
             "auto takes a GPU if there is one."},
            {"--device-ids", kText, "", "The GPUs to use, by their numbers from 0, with commas between."},
            {"--tensor-parallel-size -tp", kInteger, "1",
-            "The number of GPUs to spread the layers over. With fewer present, those are used.", "1 1024"},
-           {"--pipeline-parallel-size -pp", kInteger, "1", "Multiplies that number of GPUs.", "1 1024"}}};
+            "The number of GPUs to spread the layers over; with fewer present, those are used. Under mpirun, "
+            "the number of ranks.",
+            "1 1024"},
+           {"--pipeline-parallel-size -pp", kInteger, "1", "Multiplies that number.", "1 1024"},
+           {"--distributed-timeout-seconds", kNumber, "60",
+            "Under mpirun, a rank that is silent for this long ends the server.", "1"},
+           {"--kv-events-config", kJson, "",
+            "With enable_kv_cache_events, publishes what the cache holds over ZeroMQ, for routers."}}};
 }
 
 }  // namespace

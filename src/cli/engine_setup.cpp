@@ -8,8 +8,10 @@
 #include "cli/memory.h"
 #include "cli/model_files.h"
 #include "cli/options.h"
+#include "cli/ranks.h"
 #include "cli/target.h"
 #include "models/model.h"
+#include "server/cache_events.h"
 #include "service/log.h"
 
 namespace sluice::cli {
@@ -75,6 +77,8 @@ engine::Options engine_options(const Settings& settings) {
   options.max_num_seqs = settings.integer("--max-num-seqs");
   options.max_num_batched_tokens = std::min(settings.integer("--max-num-batched-tokens"), kLargestStep);
   options.enable_prefix_caching = settings.on("--enable-prefix-caching");
+  const json::value events = settings.value("--kv-events-config");
+  options.cache_observer = server::make_cache_event_publisher(api::Field(events, "--kv-events-config"));
   return options;
 }
 
@@ -104,11 +108,10 @@ MemoryRequest memory_request(const Settings& settings, const Target& target) {
   return request;
 }
 
-}  // namespace
-
-EngineSetup start_engine(const Settings& settings, const std::filesystem::path& location) {
+// The served model, and then its draft model if it has one.
+std::vector<models::Model> load_models(const Settings& settings, const std::filesystem::path& location,
+                                       const Speculation& speculation) {
   const int asked_length = std::max(settings.integer("--max-model-len"), 0);
-  const Speculation speculation = read_speculation(settings);
   std::vector<models::Model> loaded;
   loaded.push_back(models::load(location, {settings.text("--hf-overrides"), asked_length}));
   check_model(settings, loaded.front());
@@ -116,14 +119,33 @@ EngineSetup start_engine(const Settings& settings, const std::filesystem::path& 
     loaded.push_back(models::load(locate(speculation.draft_model, speculation.draft_revision, true, settings),
                                   {"", asked_length}));
   }
+  return loaded;
+}
+
+std::vector<const Graph*> graphs_of(const std::vector<models::Model>& loaded) {
+  std::vector<const Graph*> graphs = {&loaded.front().graph};
+  if (loaded.size() > 1) graphs.push_back(&loaded.back().graph);
+  return graphs;
+}
+
+}  // namespace
+
+void serve_as_follower(const Settings& settings) {
+  const std::filesystem::path location =
+      locate(settings.text("--model"), settings.text("--revision"), true, settings);
+  follow_rank_zero(settings, graphs_of(load_models(settings, location, read_speculation(settings))));
+}
+
+EngineSetup start_engine(const Settings& settings, const std::filesystem::path& location) {
+  const int asked_length = settings.integer("--max-model-len");
+  const Speculation speculation = read_speculation(settings);
+  const std::vector<models::Model> loaded = load_models(settings, location, speculation);
   const models::Model& model = loaded.front();
 
   engine::Options options = engine_options(settings);
   options.speculation = speculation.options;
   options.max_model_len = asked_length > 0 ? asked_length : model.max_context;
-  std::vector<const Graph*> graphs = {&model.graph};
-  if (loaded.size() > 1) graphs.push_back(&loaded.back().graph);
-  const std::unique_ptr<Target> target = choose_target(settings, graphs, step_limits(options));
+  const std::unique_ptr<Target> target = choose_target(settings, graphs_of(loaded), step_limits(options));
   options.disk_cache = disk_cache_options(settings, location, *target);
   const MemoryRequest request = memory_request(settings, *target);
   const MemoryPlan plan = plan_memory(request, options);

@@ -23,4 +23,7 @@ struct EngineSetup {
 // Logs what it chose. Throws std::runtime_error with one line that names the cause and the remedy.
 EngineSetup start_engine(const Settings& settings, const std::filesystem::path& location);
 
+// For a rank other than 0: computes its share of each step, until rank 0 stops.
+void serve_as_follower(const Settings& settings);
+
 }  // namespace sluice::cli

@@ -5,9 +5,11 @@
 #include <csignal>
 
 #include "cli/commands.h"
+#include "cli/engine_setup.h"
 #include "cli/load.h"
 #include "cli/model_files.h"
 #include "cli/options.h"
+#include "cli/ranks.h"
 #include "service/log.h"
 
 namespace sluice::cli {
@@ -79,8 +81,13 @@ int serve(const Command& command, const Settings& command_line) {
   const Resolved resolved = resolve_serve_settings(command, command_line);
   const Settings& settings = resolved.settings;
   if (settings.on("--dry-run")) return print_settings(resolved);
-  log_settings(resolved);
   std::signal(SIGPIPE, SIG_IGN);
+  if (own_rank() > 0) {
+    log::set_level("warning");
+    serve_as_follower(settings);
+    return 0;
+  }
+  log_settings(resolved);
 
   // Listening comes first, so that a port in use is found before a long download.
   server::App app(app_options(settings));

@@ -4,6 +4,7 @@
 
 #include "cli/devices.h"
 #include "cli/options.h"
+#include "cli/ranks.h"
 #include "cli/values.h"
 #include "service/log.h"
 
@@ -100,6 +101,7 @@ class GgmlTarget final : public Target {
 }  // namespace
 
 std::unique_ptr<Target> choose_target(const Settings& settings, const Graphs& graphs, const Limits& steps) {
+  if (rank_count() > 1) return lead_ranks(settings, graphs);
   const cpu::Options options = backend_options(settings);
   const std::vector<ggml::DeviceInfo> devices = choose_devices(settings);
   if (parallel_size(settings) > std::max<int>(1, devices.size())) {

@@ -1,4 +1,4 @@
-// Where the models run: on this machine's CPU, or on ggml's devices.
+// Where the models run: on this machine's CPU, on ggml's devices, or on the CPUs of several ranks.
 #pragma once
 
 #include <memory>
