@@ -115,11 +115,17 @@ HttpResponse reset_prefix_cache(const Exchange& exchange) {
 }
 
 HttpResponse is_scaling(const Exchange& /*exchange*/) {
-  return json_response({{"is_scaling_elastic_ep", false}});
+  return json_response({{"is_scaling_elastic_ep", false},
+                        {"phase", "idle"},
+                        {"epoch", nullptr},
+                        {"error", nullptr},
+                        {"requested_data_parallel_size", nullptr}});
 }
 
 HttpResponse scale(const Exchange& /*exchange*/) {
-  throw RequestError("", "sluice has no expert parallelism to scale; run more replicas behind a router");
+  throw RequestError("new_data_parallel_size",
+                     "sluice has no expert parallelism to scale; run more replicas behind a router, as "
+                     "docs/replicas.md shows");
 }
 
 }  // namespace
