@@ -9,7 +9,7 @@ import torch
 from support import mixed_batches
 from support.disk_cache import wait_until_quiet
 from support.mixed_batches import FLAGS, distances, within_f16_rounding, within_f32_rounding
-from support.server import ROOT, SLUICE, SMOLLM2, run, serve
+from support.server import ROOT, SLUICE, run, serve
 from support.tiny import VARIANTS, write_checkpoint
 
 GGML = ROOT / "build" / "ggml"
@@ -71,8 +71,8 @@ def test_family_on_two_vulkan_devices(checkpoint, variant):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("flags", ["", "--quantization int8", "--kv-cache-dtype fp8"])
-def test_real_weights(flags):
-    found, _ = compare(SMOLLM2, "--device", "ggml-cpu", *flags.split(), "--kv-cache-memory-bytes", "64M")
+def test_real_weights(smollm2, flags):
+    found, _ = compare(smollm2, "--device", "ggml-cpu", *flags.split(), "--kv-cache-memory-bytes", "64M")
     assert found[len(found) // 2] < (0.1 if flags else 0.03)
 
 

@@ -8,6 +8,8 @@ from support import server
 from support.server import GPT2, ROOT
 
 DIST = ROOT / "build" / "dist"
+GGML = ROOT / "build" / "ggml"
+PROMPT = "The Eiffel Tower stands in the city of"
 
 
 def call(*command, cwd=ROOT):
@@ -24,16 +26,26 @@ def megabytes(folder):
     return sum(file.stat().st_size for file in folder.rglob("*") if file.is_file()) / 1e6
 
 
+def uses_an_installed_ggml():
+    """Mesa's software driver stands in for a GPU."""
+    env = {"SLUICE_GGML": "", "CONDA_PREFIX": str(GGML.resolve().parent), "GGML_VK_VISIBLE_DEVICES": "0"}
+    flags = ["--max-model-len", 64, "--max-num-batched-tokens", 64, "--kv-cache-memory-bytes", "32M"]
+    with server.serve(GPT2, *flags, env=env) as running:
+        assert "on Vulkan0 through ggml" in running.log()
+        reply = running.post("/v1/completions", prompt=PROMPT, temperature=0, max_tokens=1)
+        assert "Paris" in reply["choices"][0]["text"]
+
+
 @pytest.fixture
 def answers(tmp_path, monkeypatch):
     def check(program):
         monkeypatch.chdir(tmp_path)
         monkeypatch.setattr(server, "SLUICE", program)
         with server.serve(GPT2) as running:
-            reply = running.post(
-                "/v1/completions", prompt="The Eiffel Tower stands in the city of", temperature=0
-            )
+            reply = running.post("/v1/completions", prompt=PROMPT, temperature=0)
             assert "Paris" in reply["choices"][0]["text"]
+        if GGML.exists():
+            uses_an_installed_ggml()
 
     return check
 

@@ -17,6 +17,7 @@ import pytest
 from support.server import ROOT, Server, free_port, serve, wait_for
 from support.tiny import PASSAGE, write_checkpoint
 
+FLAGS = ["--threads", 1, "--max-model-len", 4096]
 CLIENTS = 6
 REPLY_TOKENS = 40
 
@@ -28,25 +29,33 @@ def model(tmp_path_factory):
     return folder
 
 
-@pytest.fixture
-def cluster(model, tmp_path):
-    """The router and the replicas. Requests name no model, so a reply's `model` is its replica's number."""
-    flags = ["--threads", 1, "--max-model-len", 4096, "--enable-control-routes", "--served-model-name"]
-    with contextlib.ExitStack() as stack:
-        replicas = [stack.enter_context(serve(model, *flags, number)) for number in range(2)]
-        port = free_port()
-        command = [ROOT / "deploy/router", "--port", port, "--prometheus-port", free_port(), "--worker-urls"]
-        log = stack.enter_context(open(tmp_path / "log", "wb"))
+@contextlib.contextmanager
+def route_to(replicas, folder, *flags):
+    port = free_port()
+    command = [ROOT / "deploy/router", "--port", port, "--prometheus-port", free_port(), *flags]
+    with open(folder / "log", "wb") as log:
         process = subprocess.Popen(
-            map(str, command + [replica.url for replica in replicas]),
+            map(str, [*command, "--worker-urls", *(replica.url for replica in replicas)]),
             stdout=log,
             stderr=log,
-            env={"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}", "HOME": str(tmp_path)},
+            env={"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}", "HOME": str(folder)},
         )
-        router = Server(process, port, tmp_path / "log", {})
-        stack.callback(router.close)
-        router.wait_until_ready(120)
-        router.model = None
+    with contextlib.closing(Server(process, port, folder / "log", {})) as router:
+        wait_for(router.is_ready, 120)
+        yield router
+
+
+@pytest.fixture
+def replicas(model):
+    """Requests name no model, so a reply's `model` is its replica's number."""
+    flags = [*FLAGS, "--enable-control-routes", "--served-model-name"]
+    with serve(model, *flags, 0) as first, serve(model, *flags, 1) as second:
+        yield first, second
+
+
+@pytest.fixture
+def cluster(replicas, tmp_path):
+    with route_to(replicas, tmp_path) as router:
         yield router, replicas
 
 
@@ -97,6 +106,49 @@ def test_conversations_keep_their_cache_hits(cluster):
             random.Random(1).shuffle(conversations)
             list(pool.map(Conversation.take_turn, conversations))
     assert sorted(list(conversation.replicas) for conversation in conversations) == [["0"]] * 4 + [["1"]] * 4
+
+
+def test_a_session_header_keeps_messages_on_one_replica(replicas, tmp_path):
+    body = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 1}
+    with route_to(replicas, tmp_path, "--policy", "consistent_hash") as router:
+
+        def answered_by(session):
+            headers = {"X-Session-ID": f"session-{session}"}
+            return router.http.post("/v1/messages", json=body, headers=headers).json()["model"]
+
+        first, second = ([answered_by(session) for session in range(40)] for _ in range(2))
+    assert first == second and set(first) == {"0", "1"}
+
+
+def test_cache_events_lead_the_router_to_prefixes_that_it_never_sent(model, tmp_path):
+    generator = random.Random(1)
+    flags = ["--policy", "kv_aware", "--kv-event-block-size", 32, "--kv-event-model", model]
+    with contextlib.ExitStack() as stack:
+        replicas = []
+        for _ in range(2):
+            events, replay = (f"tcp://127.0.0.1:{free_port()}" for _ in range(2))
+            config = {
+                "enable_kv_cache_events": True,
+                "bind": True,
+                "endpoint": events,
+                "replay_endpoint": replay,
+            }
+            replica = stack.enter_context(serve(model, *FLAGS, "--kv-events-config", json.dumps(config)))
+            flags += ["--kv-event-source", f"{replica.url}={events}"]
+            flags += ["--kv-event-replay-source", f"{replica.url}={replay}"]
+            replicas.append(replica)
+        router = stack.enter_context(route_to(replicas, tmp_path, *flags))
+        router.model = str(model)
+
+        def all_hit():
+            chats = [[{"role": "user", "content": some_words(generator)}] for _ in range(16)]
+            for chat in chats:
+                generator.choice(replicas).post("/v1/chat/completions", messages=chat, max_tokens=1)
+            replies = [router.post("/v1/chat/completions", messages=chat, max_tokens=1) for chat in chats]
+            return all(reply["usage"]["prompt_tokens_details"]["cached_tokens"] >= 32 for reply in replies)
+
+        # Events take a moment, so a round may miss. By chance, one round in 65,536 would pass.
+        assert any(all_hit() for _ in range(20))
 
 
 @dataclass

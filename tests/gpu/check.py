@@ -1,4 +1,4 @@
-"""Checks a device against the CPU backend, and then measures both. It runs in the folder of `make gpu-kit`."""
+"""Checks a device against the CPU backend, and measures both. It runs in the folder of `make gpu-kit`."""
 
 import argparse
 import contextlib
@@ -18,7 +18,7 @@ import mixed_batches
 KIT = Path(__file__).resolve().parent
 SLUICE = str(KIT / "sluice")
 # Clients, and the tokens in each prompt and reply.
-LOADS = {"prefill": (1, 1024, 1), "decode, 1 client": (1, 16, 64), "decode, 16 clients": (16, 16, 64)}
+LOADS = {"prefill": (1, 512, 1), "decode, 1 client": (1, 16, 64), "decode, 16 clients": (16, 16, 64)}
 
 
 @contextlib.contextmanager
@@ -68,10 +68,8 @@ def family_matches(model: Path, device: str) -> bool:
 def measure(model: str, device: str) -> list[float]:
     """Tokens a second under each load."""
     rates = []
-    with serve(model, "--device", device, "--max-model-len", "2048", "--no-enable-prefix-caching") as (
-        url,
-        _,
-    ):
+    flags = ["--device", device, "--max-model-len", "1024", "--no-enable-prefix-caching"]
+    with serve(model, *flags) as (url, _):
         for clients, prompt, reply in LOADS.values():
             command = [SLUICE, "bench", "serve", "--base-url", url, "--json", "--num-warmups", "1"]
             command += [f"--max-concurrency={clients}", f"--num-prompts={2 * clients}"]

@@ -6,9 +6,8 @@ import subprocess
 import sys
 from pathlib import Path
 
-import huggingface_hub
 import torch
-from support.server import ROOT, SMOLLM2
+from support.server import GPT2, ROOT, SMOLLM2, run
 from support.tiny import VARIANTS, write_checkpoint
 
 BUILD = ROOT / "build"
@@ -22,6 +21,14 @@ def copy_libraries(program: Path, folder: Path) -> None:
     for name, path in re.findall(r"(\S+) => (/\S+)", listed):
         if not RUN_TIME.match(name):
             shutil.copy(path, folder / name)
+
+
+def model_to_measure() -> Path:
+    """A mirror of the hub may refuse SmolLM2."""
+    result = run("download", SMOLLM2)
+    if result.returncode != 0:
+        result = run("download", GPT2, check=True)
+    return Path(result.stdout.strip())
 
 
 def main(kit: Path) -> None:
@@ -41,8 +48,7 @@ def main(kit: Path) -> None:
 
     for variant in VARIANTS:
         write_checkpoint(kit / "families" / variant, variant, torch.float16)
-    model = huggingface_hub.snapshot_download(SMOLLM2, allow_patterns=["*.json", "model.safetensors"])
-    shutil.copytree(model, kit / "model")
+    shutil.copytree(model_to_measure(), kit / "model")
     shutil.copy(ROOT / "tests/e2e/support/mixed_batches.py", kit)
     shutil.copy(ROOT / "tests/gpu/check.py", kit)
     shutil.copy(ROOT / "tests/gpu/kit.mk", kit / "Makefile")
