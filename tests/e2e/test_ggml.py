@@ -53,7 +53,9 @@ def test_family_on_ggmls_cpu(checkpoint, variant):
 
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_family_split_over_vulkan_and_ggmls_cpu(checkpoint, variant):
-    found, log = compare(checkpoint(variant), "--device", "Vulkan0,ggml-cpu", *FLOAT32, env=TWO_GPUS)
+    # Mesa takes some 15 s to compile each shader for larger steps, or for fused ops.
+    flags = ["--device", "Vulkan0,ggml-cpu", "--max-num-batched-tokens", 8]
+    found, log = compare(checkpoint(variant), *flags, env=TWO_GPUS | {"GGML_VK_DISABLE_FUSION": "1"})
     assert within_f16_rounding(found)
     assert "split by layers over 2 devices" in log
     assert re.search(r"Vulkan0 \(.*\): [1-9] layers", log) and re.search(
