@@ -82,6 +82,8 @@ int serve(const Command& command, const Settings& command_line) {
   const Settings& settings = resolved.settings;
   if (settings.on("--dry-run")) return print_settings(resolved);
   std::signal(SIGPIPE, SIG_IGN);
+  if (rank_count() > 1 && settings.given("--replay"))
+    throw UsageError("--replay has no weights to divide among ranks; run it without mpirun");
   if (own_rank() > 0) {
     log::set_level("warning");
     serve_as_follower(settings);

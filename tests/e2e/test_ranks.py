@@ -179,6 +179,7 @@ def test_a_lost_rank_ends_the_server(hybrid, rank, fate, is_busy, words):
     [
         ("", "", "mpirun started 2 ranks, but the parallel sizes ask for 1"),
         ("-tp 2 --device cuda", "-tp 2 --device cuda", "ranks run on CPUs"),
+        ("-tp 2 --replay script", "-tp 2 --replay script", "run it without mpirun"),
         ("-tp 2", "-tp 2 --quantization int8", "give all the same program, model, flags"),
     ],
 )
