@@ -1,8 +1,10 @@
 """Models on ggml's devices against the CPU backend. Mesa's software Vulkan driver stands in for GPUs."""
 
 import functools
+import os
 import re
 import shutil
+import subprocess
 
 import pytest
 import torch
@@ -61,6 +63,13 @@ def test_family_split_over_vulkan_and_ggmls_cpu(checkpoint, variant):
     assert re.search(r"Vulkan0 \(.*\): [1-9] layers", log) and re.search(
         r"ggml-cpu \(.*\): [1-9] layers", log
     )
+
+
+@pytest.mark.slow
+def test_every_op_and_format_on_vulkan():
+    env = os.environ | TWO_GPUS | {"SLUICE_TEST_DEVICE": "Vulkan0"}
+    result = subprocess.run([ROOT / "build" / "ggml_test"], env=env, capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout + result.stderr
 
 
 @pytest.mark.slow

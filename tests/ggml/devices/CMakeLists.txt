@@ -8,10 +8,5 @@ target_link_libraries(ggml_test PRIVATE sluice_ggml sluice_cpu GTest::gmock GTes
 # Beside the link to ggml.
 set_target_properties(ggml_test PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
 
-# One process for each, since a device compiles its shaders anew in every process. The variable makes ggml take
-# Mesa's software driver, twice over, for a GPU.
-foreach(devices ggml-cpu Vulkan0 Vulkan0,Vulkan1)
-  add_test(NAME ggml.${devices} COMMAND ggml_test)
-  set_tests_properties(ggml.${devices} PROPERTIES ENVIRONMENT
-                       "SLUICE_TEST_DEVICE=${devices};GGML_VK_VISIBLE_DEVICES=0,0")
-endforeach()
+# Mesa takes minutes to compile their shaders, so tests/e2e/test_ggml.py runs them on Vulkan among the slow tests.
+add_test(NAME ggml.cpu COMMAND ggml_test)
