@@ -3,6 +3,7 @@
 #include <atomic>
 #include <condition_variable>
 #include <mutex>
+#include <stdexcept>
 #include <thread>
 
 #include "engine/stepper.h"
@@ -15,7 +16,7 @@ class Engine::Loop {
       : program_(std::move(program)),
         draft_(std::move(draft)),
         vocab_size_(program_->vocab_size()),
-        max_model_len_(program_->limits().max_context),
+        limits_(program_->limits()),
         stepper_(*program_, options, draft_.get()),
         stats_(stepper_.stats()),
         thread_([this] { run(); }) {}
@@ -27,8 +28,17 @@ class Engine::Loop {
 
   RequestId submit(Request request) {
     const RequestId id = ++last_id_;
-    auto sequence =
-        std::make_unique<Sequence>(id, std::move(request), vocab_size_, max_model_len_, steady_seconds());
+    auto sequence = std::make_unique<Sequence>(id, std::move(request), vocab_size_, limits_.max_context,
+                                               steady_seconds());
+    for (const GivenSpan& span : sequence->media.spans) {
+      const bool is_scored = sequence->params.prompt_logprobs || sequence->outputs.count > 1;
+      const int most = is_scored ? limits_.max_logit_rows : limits_.max_batch_tokens;
+      if (span.whole && span.rows > most) {
+        throw std::invalid_argument("an input of " + std::to_string(span.rows) +
+                                    " positions must be computed in one step, which takes only " +
+                                    std::to_string(most));
+      }
+    }
     post([this, sequence = std::move(sequence)]() mutable { stepper_.add(std::move(sequence)); }, 1);
     return id;
   }
@@ -138,7 +148,7 @@ class Engine::Loop {
   const std::unique_ptr<Program> program_;
   const std::unique_ptr<Program> draft_;
   const int vocab_size_;
-  const int max_model_len_;
+  const Limits limits_;
   std::atomic<RequestId> last_id_ = 0;
 
   // The engine thread's alone.

@@ -19,6 +19,9 @@ class Guide {
   // engine accepts it without running the model, and computes a run of such tokens in one step.
   virtual bool mask(std::span<uint32_t> allowed) = 0;
 
+  // May change the logits that the next token will be drawn from. It is called before `mask`.
+  virtual void adjust(std::span<float> /*logits*/) {}
+
   // Sees every sampled token, a final stop token too.
   virtual Verdict accept(int32_t token) = 0;
 };

@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <memory>
 #include <optional>
+#include <span>
 #include <string>
 #include <utility>
 #include <vector>
@@ -61,8 +62,24 @@ class Listener {
   virtual void on_prompt(int cached_tokens, std::vector<PositionLogprobs> logprobs) = 0;
   // After the guide has accepted the token. Returning false pauses this sequence until Engine::resume.
   virtual bool on_token(Token token, std::optional<PositionLogprobs> logprobs) = 0;
+  // For each of Request::outputs in turn, before `on_prompt`.
+  virtual void on_output(std::span<const float> /*row*/) {}
   // Once, and last. The engine then drops its references to the listener and the guide.
   virtual void on_finish(const Outcome& outcome) = 0;
+};
+
+// Positions of the prompt.
+struct Outputs {
+  int first = 0;
+  int count = 0;
+};
+
+// The parts of a prompt that are numbers rather than tokens.
+struct Media {
+  std::vector<GivenSpan> spans;
+  // For each span, bytes that no span with other values has. The prefix cache needs them.
+  std::vector<std::string> keys;
+  Token filler = 0;  // what the model reads as the token at their positions
 };
 
 struct Request {
@@ -73,6 +90,9 @@ struct Request {
   int priority = 0;                   // lower runs first
   std::shared_ptr<Guide> guide;       // may be null
   std::shared_ptr<Listener> listener;
+  Media media;
+  std::shared_ptr<const Adapter> adapter;  // may be null; `cache_salt` must tell it from others
+  Outputs outputs;  // if there are any, the listener gets the model's rows for them, and nothing is generated
 };
 
 using RequestId = uint64_t;

@@ -84,17 +84,20 @@ std::vector<Run> Scheduler::share_step(const std::vector<Sequence*>& order) {
     const double row_seconds = sequence->is_streaming() ? 0 : pacer_.row_seconds(position);
     if (sequence->is_streaming()) ++rows_left;  // the one that was set aside for it
     const int without_logits = std::max(0, sequence->first_logit_position() - position);
-    int rows =
-        std::min({sequence->uncomputed(), rows_left, without_logits + std::min(logits_left, kMaxScoredRows)});
+    const int with_logits = sequence->outputs.count > 0
+                                ? logits_left
+                                : std::min(logits_left, std::max(kMaxScoredRows, sequence->least_rows()));
+    int rows = std::min({sequence->uncomputed(), rows_left, without_logits + with_logits});
     // Recurrent state can be had only where a run ends.
     if (cache_.geometry().has_state() && !sequence->marks.empty())
-      rows = std::min(rows, *sequence->marks.begin() - position);
+      rows = std::min(rows, std::max(*sequence->marks.begin() - position, sequence->least_rows()));
     if (must_spare(streams, *sequence)) {
       const auto affordable = static_cast<int>(std::clamp<double>(seconds_left / row_seconds, 0, rows));
-      rows = std::min(rows, std::max(least_rows, affordable));
+      const int share = std::max(least_rows, affordable);
+      rows = std::min(rows, share > 0 ? std::max(share, sequence->least_rows()) : 0);
     }
-    if (rows == 0) continue;
-    rows = cache_.grow(sequence->lease, rows);
+    if (rows < sequence->least_rows()) continue;
+    rows = sequence->whole_rows(cache_.grow(sequence->lease, sequence->whole_rows(rows)));
     rows_left -= rows;
     logits_left -= std::max(0, rows - without_logits);
     seconds_left -= rows * row_seconds;
@@ -254,11 +257,12 @@ bool Scheduler::load_from_disk() {
   return true;
 }
 
-// Afterwards every runnable sequence has room for one more row. The first in rank always gets it.
+// Afterwards every runnable sequence has room for its next run. The first in rank always gets it.
 void Scheduler::secure_next_rows() {
   for (const auto& [place, sequence] : running_) cache_.slide(sequence->lease);
   const auto is_stuck = [&](const auto& entry) {
-    return is_runnable(*entry.second) && cache_.grow(entry.second->lease, 1) == 0;
+    const int rows = entry.second->least_rows();
+    return is_runnable(*entry.second) && cache_.grow(entry.second->lease, rows) < rows;
   };
   while (std::ranges::any_of(running_, is_stuck)) preempt(*weakest());
 }

@@ -3,8 +3,11 @@
 #include <algorithm>
 #include <bit>
 #include <cmath>
+#include <cstring>
 #include <sstream>
 #include <stdexcept>
+
+#include "engine/cache/digest.h"
 
 namespace sluice::engine {
 namespace {
@@ -44,7 +47,12 @@ SamplingParams checked_params(const Request& request, int vocab_size, int max_mo
   const auto require_token = [&](std::string_view field, Token token) {
     require(token >= 0 && token < vocab_size, field, token_rule, token);
   };
-  for (const Token token : request.prompt) require_token("a token id in prompt", token);
+  // A model that gives outputs has no logits, and `vocab_size` is then the width of its rows.
+  if (request.outputs.count > 0) {
+    params.max_tokens = 0;
+  } else {
+    for (const Token token : request.prompt) require_token("a token id in prompt", token);
+  }
   for (const Token token : params.stop_tokens) require_token("a token id in stop_token_ids", token);
   for (const auto& [token, bias] : params.logit_bias) {
     require_token("a token id in logit_bias", token);
@@ -77,27 +85,69 @@ Sequence::Sequence(RequestId request_id, Request request, int vocab_size, int ma
       prompt_length(static_cast<int>(request.prompt.size())),
       params(checked_params(request, vocab_size, max_model_len)),
       listener(std::move(request.listener)),
+      media(std::move(request.media)),
+      adapter(std::move(request.adapter)),
+      outputs(request.outputs),
       tokens(std::move(request.prompt)),
       burst_end(now + kBurstSeconds),
       vocab_size_(vocab_size),
       guide_(std::move(request.guide)),
       history_(params, tokens) {
   if (!listener) throw std::invalid_argument("a request needs a listener");
+  require(outputs.first >= 0 && outputs.count >= 0 && outputs.count <= prompt_length - outputs.first,
+          "the last output", "in the prompt", outputs.first + outputs.count - 1);
+  name_spans();
+}
+
+void Sequence::name_spans() {
+  if (media.spans.empty()) return;
+  plain_prompt_ = tokens;
+  int free_from = 0;
+  for (size_t index = 0; index < media.spans.size(); ++index) {
+    const GivenSpan& span = media.spans[index];
+    require(span.position >= free_from && span.rows > 0 && span.rows <= prompt_length - span.position,
+            "a span's position", "in the prompt, after the span before", span.position);
+    free_from = span.end();
+    if (index >= media.keys.size()) continue;
+    std::array<Token, sizeof(Digest) / sizeof(Token)> words{};
+    std::memcpy(words.data(), extend(Digest{}, media.keys[index]).data(), sizeof words);
+    for (int row = 0; row < span.rows; ++row)
+      tokens[span.position + row] = words[row % words.size()] | INT32_MIN;
+  }
+}
+
+int Sequence::least_rows() const {
+  const GivenSpan* span = span_at(media.spans, lease.position);
+  return span != nullptr && span->whole ? span->end() - lease.position : 1;
+}
+
+int Sequence::whole_rows(int rows) const {
+  const GivenSpan* span = span_at(media.spans, lease.position + rows);
+  return span != nullptr && span->whole ? std::max(0, span->position - lease.position) : rows;
 }
 
 int Sequence::first_logit_position() const {
+  if (outputs.count > 0) return outputs.first + outputs_taken_;
   const bool is_scoring = params.prompt_logprobs && history_.generated() == 0;
   return is_scoring ? static_cast<int>(prompt_logprobs_.size()) : length() - 1;
 }
 
 std::optional<Outcome> Sequence::take_logits(std::span<float> logits, Sampler& sampler) {
+  if (outputs.count > 0) {
+    listener->on_output(logits);
+    if (++outputs_taken_ < outputs.count) return std::nullopt;
+    listener->on_prompt(cached_tokens, {});
+    return Outcome{Finish::kStop};
+  }
   const int next = first_logit_position() + 1;
   if (next < prompt_length) {
-    prompt_logprobs_.push_back(sampler.logprobs(logits, tokens[next], *params.prompt_logprobs));
+    const Token token = (plain_prompt_.empty() ? tokens : plain_prompt_)[next];
+    prompt_logprobs_.push_back(sampler.logprobs(logits, token, *params.prompt_logprobs));
     return std::nullopt;
   }
   if (next == prompt_length) listener->on_prompt(cached_tokens, std::move(prompt_logprobs_));
   if (params.max_tokens == 0) return Outcome{Finish::kLength};
+  if (guide_) guide_->adjust(logits);
   return append(sampler.sample(logits, params, history_, mask(), next));
 }
 

@@ -32,6 +32,11 @@ class Sequence {
   }
   // The first position whose logits are still needed. What is before it may come from the cache.
   int first_logit_position() const;
+  int end_logit_position() const { return outputs.count > 0 ? outputs.first + outputs.count : length(); }
+  // The fewest rows that its next run can have.
+  int least_rows() const;
+  // `rows` or fewer, so that its next run does not end inside a span that must be computed whole.
+  int whole_rows(int rows) const;
 
   // The methods below call the guide and the listener, and throw what the guide throws.
 
@@ -48,8 +53,13 @@ class Sequence {
   const int prompt_length;
   const SamplingParams params;
   const std::shared_ptr<Listener> listener;
-  std::vector<Token> tokens;  // the prompt, then what was generated
-  bool paused = false;        // by its listener
+  const Media media;
+  const std::shared_ptr<const Adapter> adapter;
+  const Outputs outputs;
+  // The prompt, then what was generated. In a span they are negative numbers made from its key, by which the
+  // cache tells one image from another.
+  std::vector<Token> tokens;
+  bool paused = false;  // by its listener
 
   // The scheduler's.
   Lease lease;
@@ -62,12 +72,15 @@ class Sequence {
   Backoff backoff;
 
  private:
+  void name_spans();
   std::span<const uint32_t> mask();
   std::optional<Outcome> append(Sample sample);
 
   const int vocab_size_;
   const std::shared_ptr<Guide> guide_;
   TokenHistory history_;
+  std::vector<Token> plain_prompt_;  // kept only where `tokens` differs from it
+  int outputs_taken_ = 0;
   std::vector<PositionLogprobs> prompt_logprobs_;
   std::vector<uint32_t> mask_;
   std::optional<bool> is_masked_;  // for the next token; unknown until the guide is asked

@@ -10,24 +10,32 @@ namespace {
 // Beyond about this many rows a step is bound by arithmetic, and a guess costs as much as a sure token.
 constexpr int kCheapRows = 32;
 
-// How many of the run's rows, counted from its end, need logits.
+// The first of the run's rows that may need logits.
+int first_logit_row(const Run& run) {
+  return std::clamp(run.sequence->first_logit_position() - run.sequence->lease.position, 0, run.rows);
+}
+
+// How many do, from that one on.
 int logit_rows(const Run& run) {
-  const Sequence& sequence = *run.sequence;
-  const int known = sequence.lease.position + run.rows - sequence.first_logit_position();
-  return std::clamp(known, 0, run.rows) + static_cast<int>(run.draft.size());
+  const int end = std::min(run.sequence->end_logit_position() - run.sequence->lease.position, run.rows);
+  return std::max(0, end - first_logit_row(run)) + static_cast<int>(run.draft.size());
 }
 
 Batch make_batch(const std::vector<Run>& runs) {
   Batch batch;
   for (const Run& run : runs) {
-    const Lease& lease = run.sequence->lease;
+    const Sequence& sequence = *run.sequence;
+    const Lease& lease = sequence.lease;
     const auto first_row = static_cast<int>(batch.tokens.size());
-    const TokenSpan known = TokenSpan(run.sequence->tokens).subspan(lease.position, run.rows);
-    batch.tokens.insert(batch.tokens.end(), known.begin(), known.end());
+    for (const Token token : TokenSpan(sequence.tokens).subspan(lease.position, run.rows))
+      batch.tokens.push_back(token < 0 ? sequence.media.filler : token);
     batch.tokens.insert(batch.tokens.end(), run.draft.begin(), run.draft.end());
     const auto end_row = static_cast<int>(batch.tokens.size());
     batch.sequences.push_back(lease.batch_sequence(first_row, end_row - first_row));
-    for (int row = end_row - logit_rows(run); row < end_row; ++row) batch.logit_rows.push_back(row);
+    batch.sequences.back().given = sequence.media.spans;
+    batch.sequences.back().adapter = sequence.adapter.get();
+    const int first_logit = first_row + first_logit_row(run);
+    for (int row = 0; row < logit_rows(run); ++row) batch.logit_rows.push_back(first_logit + row);
   }
   return batch;
 }
@@ -134,6 +142,8 @@ void Stepper::add_drafts(std::vector<Run>& runs) {
   }
   drafter_->propose(runs);
   for (Run& run : runs) {
+    // Lookup may run on into a span.
+    run.draft.erase(std::ranges::find_if(run.draft, [](Token token) { return token < 0; }), run.draft.end());
     if (run.draft.empty()) continue;
     Lease& lease = run.sequence->lease;
     run.draft.resize(cache_.grow(lease, run.rows + static_cast<int>(run.draft.size())) - run.rows);

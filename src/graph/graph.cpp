@@ -1,6 +1,7 @@
 #include "graph/graph.h"
 
 #include <algorithm>
+#include <climits>
 #include <stdexcept>
 #include <string>
 #include <utility>
@@ -129,6 +130,37 @@ class WidthRule {
     return width(0);
   }
 
+  int operator()(const op::Clamp&) {
+    begin("clamp", 1);
+    return width(0);
+  }
+
+  int operator()(const op::Given& op) {
+    begin("given", 0);
+    within("first column", op.first, 0, INT_MAX);
+    within("width", op.width, 1, INT_MAX - op.first);
+    return op.width;
+  }
+
+  int operator()(const op::Splice&) {
+    begin("splice", 1);
+    return width(0);
+  }
+
+  int operator()(const op::GridAngles& op) {
+    begin("grid_angles", 0);
+    equal("axis count", std::ssize(op.axes), std::ssize(op.angles.frequencies));
+    return (*this)(op.angles);
+  }
+
+  int operator()(const op::AttendSpan& op) { return (*this)(op.attend); }
+
+  int operator()(const op::Adapt& op) {
+    begin("adapt", 2);
+    within("site", op.site, 0, INT_MAX);
+    return width(0);
+  }
+
  private:
   void begin(const char* name, int input_count) {
     name_ = name;
@@ -179,7 +211,7 @@ class WidthRule {
 
 Value Graph::add(Op op, std::vector<Value> inputs) {
   const auto is_known = [&](const Value& value) {
-    return value.node >= 0 && value.node < std::ssize(nodes_);
+    return value.node >= encoder_nodes_ && value.node < std::ssize(nodes_);
   };
   if (!std::ranges::all_of(inputs, is_known))
     throw std::invalid_argument("an input is no value of this graph");

@@ -29,12 +29,18 @@ class Graph {
   // The number by which KvWrite and Attend name it.
   int add_cache(const KvCache& cache);
 
+  // For a model with an encoder. The nodes so far run on the rows of GivenSpans alone, and later ones on all
+  // other rows. Only caches pass from the one part to the other.
+  void end_encoder() { encoder_nodes_ = static_cast<int>(nodes_.size()); }
+
+  int encoder_nodes() const { return encoder_nodes_; }
   const std::vector<Node>& nodes() const { return nodes_; }
   const std::vector<KvCache>& caches() const { return caches_; }
 
  private:
   std::vector<Node> nodes_;
   std::vector<KvCache> caches_;
+  int encoder_nodes_ = 0;
 };
 
 }  // namespace sluice

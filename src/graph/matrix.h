@@ -83,6 +83,13 @@ class Matrix {
 
 using MatrixPtr = std::shared_ptr<const Matrix>;
 
+// What an adapter adds to one projection: up(down(x)). Both are null where it adds nothing.
+struct LowRank {
+  static constexpr int kMaxRank = 512;
+  MatrixPtr down;
+  MatrixPtr up;
+};
+
 // The weights that a row stands for.
 void decode_row(const Encoding& encoding, const EncodedRow& row, std::span<float> out);
 
@@ -92,6 +99,9 @@ std::vector<float> read_floats(const Tensor& tensor);
 
 // The tensor's last dimension is the columns; all the others together are the rows.
 MatrixPtr plain_matrix(const Tensor& tensor);
+
+// Holds weights that were computed, given row by row.
+MatrixPtr float_matrix(int rows, int columns, std::vector<float> weights);
 
 // Slice `index` of a tensor stored as [..., columns, rows].
 MatrixPtr transposed_matrix(const Tensor& tensor, int index = 0);

@@ -51,6 +51,24 @@ class PlainMatrix final : public Matrix {
   size_t row_bytes_;
 };
 
+class FloatMatrix final : public Matrix {
+ public:
+  FloatMatrix(int rows, int columns, std::vector<float> weights)
+      : Matrix(rows, columns, {}), weights_(std::move(weights)) {
+    if (std::ssize(weights_) != int64_t{rows} * columns)
+      throw std::invalid_argument("a matrix needs a weight for each row and column");
+  }
+
+  void read_row(int row, EncodedRow& out) const override {
+    std::memcpy(out.codes.data(), &weights_[static_cast<size_t>(row) * columns()], sizeof(float) * columns());
+  }
+
+  void release_rows(int /*first*/, int /*count*/) const override {}
+
+ private:
+  std::vector<float> weights_;
+};
+
 class TransposedMatrix final : public Matrix {
  public:
   TransposedMatrix(const Tensor& tensor, int index)
@@ -142,6 +160,10 @@ std::vector<float> read_floats(const Tensor& tensor) {
 }
 
 MatrixPtr plain_matrix(const Tensor& tensor) { return std::make_shared<PlainMatrix>(tensor); }
+
+MatrixPtr float_matrix(int rows, int columns, std::vector<float> weights) {
+  return std::make_shared<FloatMatrix>(rows, columns, std::move(weights));
+}
 
 MatrixPtr transposed_matrix(const Tensor& tensor, int index) {
   return std::make_shared<TransposedMatrix>(tensor, index);

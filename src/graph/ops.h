@@ -92,18 +92,13 @@ struct Glu {
 // (a, b)
 struct Add {};
 
-// (x) -> the sum of x over all the processes that share a model. `sum` does that in place, for any whole
-// rows.
-struct AllReduce {
-  std::function<void(std::span<float>)> sum;
-};
-
 // (x)
 struct Scale {
   float factor = 1;
 };
 
-// (keys, values) Stores them; the result has no columns.
+// (keys, values) Stores them; the result has no columns. Layers that need theirs for one step may share a
+// cache.
 struct KvWrite {
   int cache = 0;
 };
@@ -156,10 +151,58 @@ struct Experts {
   Gating gating;
 };
 
+// (x)
+struct Clamp {
+  float low = 0;
+  float high = 0;
+};
+
+// The next four read the sequence's GivenSpans.
+
+// () -> `width` columns, from `first`, of the row that is given for this position.
+struct Given {
+  int first = 0;
+  int width = 0;
+};
+
+// (x) -> the row that is given for this position, or x where none is.
+struct Splice {};
+
+// () -> as Angles, but each frequency follows one of three positions. A span that is a grid has one time, and
+// its rows and columns count up from that. Elsewhere all three are alike, and go on from the highest so far.
+struct GridAngles {
+  enum Axis { kTime, kRow, kColumn };
+  Angles angles;
+  std::vector<Axis> axes;  // for each frequency
+};
+
+// (queries) As Attend, over other positions.
+struct AttendSpan {
+  enum class Sight {
+    kOwnSpan,         // a row in a span sees on to that span's end
+    kFirstSpan,       // every row sees the first span and nothing else
+    kAfterFirstSpan,  // no row sees the first span
+  };
+  Attend attend;
+  Sight sight = Sight::kOwnSpan;
+};
+
+// (y, x) -> y + up(down(x)), by what the sequence's adapter has for this site; or y where it has nothing.
+struct Adapt {
+  int site = 0;
+};
+
+// (x) -> the sum of x over all the processes that share a model. `sum` does that in place, for any whole
+// rows.
+struct AllReduce {
+  std::function<void(std::span<float>)> sum;
+};
+
 }  // namespace op
 
 using Op = std::variant<op::Embed, op::Linear, op::Columns, op::Norm, op::Angles, op::Rope, op::Activate,
                         op::Glu, op::Add, op::Scale, op::KvWrite, op::Attend, op::CausalConv, op::GatedDelta,
-                        op::Route, op::Experts, op::AllReduce>;
+                        op::Route, op::Experts, op::Clamp, op::Given, op::Splice, op::GridAngles,
+                        op::AttendSpan, op::Adapt, op::AllReduce>;
 
 }  // namespace sluice

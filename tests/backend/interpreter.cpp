@@ -1,6 +1,7 @@
 #include "backend/interpreter.h"
 
 #include <algorithm>
+#include <array>
 #include <cmath>
 #include <map>
 #include <numbers>
@@ -51,14 +52,18 @@ Vector generate(int count, Function function) {
 // Computes a node one row at a time, in order.
 class Interpreter {
  public:
-  Interpreter(const Graph& graph, const std::vector<Token>& tokens, bool fp8_cache)
-      : graph_(graph), tokens_(tokens), fp8_cache_(fp8_cache) {}
+  Interpreter(const Graph& graph, const std::vector<Token>& tokens, bool fp8_cache, const Extras& extras)
+      : graph_(graph), tokens_(tokens), fp8_cache_(fp8_cache), extras_(extras) {}
 
   Table run() {
     for (const Node& node : graph_.nodes()) {
       node_ = &node;
       Table result;
-      for (row_ = 0; row_ < std::ssize(tokens_); ++row_) result.push_back(std::visit(*this, node.op));
+      const bool encodes = std::ssize(values_) < graph_.encoder_nodes();
+      for (row_ = 0; row_ < std::ssize(tokens_); ++row_) {
+        const bool runs = graph_.encoder_nodes() == 0 || encodes == (span() != nullptr);
+        result.push_back(runs ? std::visit(*this, node.op) : Vector());
+      }
       values_.push_back(result);
     }
     return values_.back();
@@ -133,19 +138,65 @@ class Interpreter {
   }
 
   Vector operator()(const op::KvWrite& op) {
-    keys_[op.cache].push_back(stored(input(0)));
-    cached_values_[op.cache].push_back(stored(input(1)));
+    keys_[op.cache][row_] = stored(input(0));
+    cached_values_[op.cache][row_] = stored(input(1));
     return {};
   }
 
-  Vector operator()(const op::Attend& op) {
+  Vector operator()(const op::Attend& op) { return attend(op, window_start(op), row_); }
+
+  Vector operator()(const op::AttendSpan& op) {
+    using Sight = op::AttendSpan::Sight;
+    const int first = window_start(op.attend);
+    if (op.sight == Sight::kOwnSpan)
+      return attend(op.attend, first, span() != nullptr ? span()->end() - 1 : row_);
+    const GivenSpan& source = extras_.given.front();
+    return op.sight == Sight::kFirstSpan ? attend(op.attend, source.position, source.end() - 1)
+                                         : attend(op.attend, std::max(first, source.end()), row_);
+  }
+
+  Vector operator()(const op::Clamp& op) {
+    return generate(node_->width, [&](int i) { return std::clamp<double>(input(0)[i], op.low, op.high); });
+  }
+
+  Vector operator()(const op::Given& op) {
+    const int start = (row_ - span()->position) * span()->width + op.first;
+    return generate(node_->width, [&](int i) { return span()->values->at(start + i); });
+  }
+
+  Vector operator()(const op::Splice&) { return span() != nullptr ? (*this)(op::Given{}) : input(0); }
+
+  Vector operator()(const op::GridAngles& op) {
+    std::array<int, 3> place{};
+    for (int at = 0, highest = -1; at <= row_; ++at) {
+      const GivenSpan* grid = span_at(extras_.given, at);
+      const int cell = grid != nullptr && grid->grid_columns > 0 ? at - grid->position : 0;
+      const int time = cell == 0 ? highest + 1 : place[0];
+      place = {time, time, time};
+      if (cell > 0) place = {time, time + cell / grid->grid_columns, time + cell % grid->grid_columns};
+      highest = std::max(highest, std::ranges::max(place));
+    }
+    const int pairs = node_->width / 2;
+    return generate(node_->width, [&](int i) {
+      const double angle = static_cast<float>(place[op.axes[i % pairs]]) * op.angles.frequencies[i % pairs];
+      return op.angles.scale * (i < pairs ? std::cos(angle) : std::sin(angle));
+    });
+  }
+
+  Vector operator()(const op::Adapt& op) {
+    if (op.site >= std::ssize(extras_.adapter) || !extras_.adapter[op.site].down) return input(0);
+    const auto& [down, up] = extras_.adapter[op.site];
+    const Vector change = project({up}, project({down}, input(1)));
+    return generate(node_->width, [&](int i) { return input(0)[i] + change[i]; });
+  }
+
+  Vector attend(const op::Attend& op, int first, int last) {
     const auto [kv_heads, dim, window] = graph_.caches()[op.cache];
     const int heads = node_->width / dim;
-    const int first = window == 0 ? 0 : std::max(0, row_ + 1 - window);
     Vector out(node_->width);
     for (int head = 0; head < heads; ++head) {
       const int column = head / (heads / kv_heads) * dim;
-      const Vector scores = generate(row_ + 1 - first, [&, dim = dim](int i) {
+      const Vector scores = generate(last + 1 - first, [&, dim = dim](int i) {
         return op.scale * dot(&input(0)[head * dim], &keys_[op.cache][first + i][column], dim);
       });
       const double highest = *std::ranges::max_element(scores);
@@ -226,6 +277,13 @@ class Interpreter {
   }
 
  private:
+  const GivenSpan* span() const { return span_at(extras_.given, row_); }
+
+  int window_start(const op::Attend& op) const {
+    const int window = graph_.caches()[op.cache].window;
+    return window == 0 ? 0 : std::max(0, row_ + 1 - window);
+  }
+
   const Vector& input(int index) const { return values_[node_->inputs[index].node][row_]; }
 
   Vector project(const Projection& projection, const Vector& x) {
@@ -250,19 +308,20 @@ class Interpreter {
   const Graph& graph_;
   const std::vector<Token>& tokens_;
   bool fp8_cache_;
+  const Extras& extras_;
   const Node* node_ = nullptr;
   int row_ = 0;
   std::vector<Table> values_;
-  std::map<int, Table> keys_;
-  std::map<int, Table> cached_values_;
+  std::map<int, std::map<int, Vector>> keys_;  // by cache, then position
+  std::map<int, std::map<int, Vector>> cached_values_;
   std::map<const Matrix*, Table> decoded_;
   Table state_;  // of the present GatedDelta: [output column][key_dim]
 };
 
 }  // namespace
 
-Table interpret(const Graph& graph, const std::vector<Token>& tokens, bool fp8_cache) {
-  return Interpreter(graph, tokens, fp8_cache).run();
+Table interpret(const Graph& graph, const std::vector<Token>& tokens, bool fp8_cache, const Extras& extras) {
+  return Interpreter(graph, tokens, fp8_cache, extras).run();
 }
 
 std::vector<double> matrix_row(const Matrix& matrix, int row) {

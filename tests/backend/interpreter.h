@@ -10,8 +10,16 @@ namespace sluice::test {
 
 using Table = std::vector<std::vector<double>>;  // [row][column]
 
-// The last node's value for one whole sequence. Keys and values are rounded as the cache stores them.
-Table interpret(const Graph& graph, const std::vector<Token>& tokens, bool fp8_cache = false);
+// What a sequence may have beside its tokens.
+struct Extras {
+  std::vector<GivenSpan> given;
+  std::vector<LowRank> adapter;
+};
+
+// The last node's value for one whole sequence. Keys and values are rounded as the cache stores them. A row
+// that only an encoder runs on is left empty.
+Table interpret(const Graph& graph, const std::vector<Token>& tokens, bool fp8_cache = false,
+                const Extras& extras = {});
 
 std::vector<double> matrix_row(const Matrix& matrix, int row);
 

@@ -8,6 +8,7 @@
 #include "backends/cpu/cpu_count.h"
 #include "backends/cpu/instruction_sets.h"
 #include "backends/cpu/program.h"
+#include "backends/cpu/stages/adapt.h"
 #include "backends/cpu/weights.h"
 
 namespace sluice::cpu {
@@ -52,6 +53,10 @@ size_t Backend::weight_bytes(const Graph& graph) const {
 
 std::unique_ptr<Program> Backend::compile(const Graph& graph, const Limits& limits) const {
   return make_program(graph, limits, options_, kernels_named(options_.instruction_set));
+}
+
+std::shared_ptr<const Adapter> Backend::pack_adapter(const std::vector<LowRank>& sites) const {
+  return packed_adapter(sites, kernels_named(options_.instruction_set));
 }
 
 }  // namespace sluice::cpu

@@ -38,6 +38,9 @@ class Backend {
   // Packs the weights, on all threads. The program does not refer to the graph or the backend.
   std::unique_ptr<Program> compile(const Graph& graph, const Limits& limits) const;
 
+  // For programs of this backend. `sites` is indexed by op::Adapt::site. Any thread may call it.
+  std::shared_ptr<const Adapter> pack_adapter(const std::vector<LowRank>& sites) const;
+
  private:
   Options options_;
 };

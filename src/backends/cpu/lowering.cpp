@@ -4,6 +4,7 @@
 #include <map>
 #include <tuple>
 
+#include "backends/cpu/stages/adapt.h"
 #include "backends/cpu/stages/all_reduce.h"
 #include "backends/cpu/stages/attention.h"
 #include "backends/cpu/stages/experts.h"
@@ -37,6 +38,7 @@ class Lowering {
            Activations& activations)
       : nodes_(graph.nodes()),
         spaces_(row_spaces(nodes_)),
+        encoder_nodes_(graph.encoder_nodes()),
         max_rows_(max_rows),
         weights_(weights),
         workshop_(workshop),
@@ -47,6 +49,7 @@ class Lowering {
     const int count = static_cast<int>(nodes_.size());
     for (int index = 0; index < count;) {
       space_ = spaces_[index];
+      if (index == encoder_nodes_) end_encoder();
       index =
           std::holds_alternative<op::Linear>(nodes_[index].op) ? lower_projections(index) : lower_node(index);
     }
@@ -56,6 +59,11 @@ class Lowering {
   }
 
  private:
+  void end_encoder() {
+    for (Schedule::Entry& entry : schedule_.entries) entry.encodes = true;
+    open_stage_ = nullptr;
+  }
+
   // Both return the next node to lower.
   int lower_projections(int first) {
     std::vector<LinearPart> parts;
@@ -79,7 +87,11 @@ class Lowering {
     const Node& node = nodes_[index];
     const Operands operands = operands_of(index);
     if (const auto* attend = std::get_if<op::Attend>(&node.op)) {
-      append(attention_stage(*attend, node.width, operands, workshop_, max_rows_[space_]));
+      append(attention_stage(*attend, std::nullopt, node.width, operands, workshop_, max_rows_[space_]));
+    } else if (const auto* span = std::get_if<op::AttendSpan>(&node.op)) {
+      append(attention_stage(span->attend, span->sight, node.width, operands, workshop_, max_rows_[space_]));
+    } else if (const auto* adapt = std::get_if<op::Adapt>(&node.op)) {
+      append(adapt_stage(*adapt, node.width, operands, node.inputs[1].width, workshop_, max_rows_[space_]));
     } else if (const auto* conv = std::get_if<op::CausalConv>(&node.op)) {
       append(causal_conv_stage(*conv, workshop_.cache.state_offset(index), operands, workshop_));
     } else if (const auto* delta = std::get_if<op::GatedDelta>(&node.op)) {
@@ -155,6 +167,7 @@ class Lowering {
 
   const std::vector<Node>& nodes_;
   std::vector<RowSpace> spaces_;
+  int encoder_nodes_;
   std::array<int, 2> max_rows_;
   const Weights& weights_;
   Workshop& workshop_;

@@ -13,6 +13,7 @@ struct Schedule {
   struct Entry {
     RowSpace space;
     std::unique_ptr<Stage> stage;
+    bool encodes = false;  // see Graph::end_encoder
   };
   std::vector<Entry> entries;
   const Buffer* logits = nullptr;  // with no padding between its rows

@@ -21,6 +21,7 @@ class CpuProgram final : public Program {
  public:
   CpuProgram(const Graph& graph, const Limits& limits, const Options& options, const Kernels& kernels)
       : limits_(limits),
+        has_encoder_(graph.encoder_nodes() > 0),
         vocab_size_(graph.nodes().back().width),
         workshop_(kernels, options.threads, CacheStore(graph, options, kernels)),
         weights_(graph, options, kernels) {
@@ -33,6 +34,7 @@ class CpuProgram final : public Program {
     const std::array max_rows = {limits.max_batch_tokens, limits.max_logit_rows};
     schedule_ = lower(graph, max_rows, weights_, workshop_, activations_);
     for (const RowSpace space : {kTokenRows, kLogitRows}) rows_[space].reserve(max_rows[space]);
+    if (has_encoder_) encoder_rows_.reserve(max_rows[kTokenRows]);
     activations_.allocate(max_rows);
     workshop_.need_scratch(weights_.scratch_bytes());
     workshop_.allocate();
@@ -46,8 +48,9 @@ class CpuProgram final : public Program {
 
   std::span<float> run(const Batch& batch) override {
     place_rows(batch);
-    for (const auto& [space, stage] : schedule_.entries) {
-      if (!rows_[space].empty()) stage->run(batch, rows_[space]);
+    for (const auto& [space, stage, encodes] : schedule_.entries) {
+      const std::vector<Row>& rows = encodes ? encoder_rows_ : rows_[space];
+      if (!rows.empty()) stage->run(batch, rows);
     }
     return {schedule_.logits->floats(0), batch.logit_rows.size() * vocab_size_};
   }
@@ -92,15 +95,32 @@ class CpuProgram final : public Program {
     auto& [tokens, logits] = rows_;
     tokens.clear();
     logits.clear();
+    encoder_rows_.clear();
+    int row = 0;
     for (const BatchSequence& sequence : batch.sequences) {
       check_cache(sequence);
-      for (int offset = 0; offset < sequence.rows; ++offset) {
-        const int row = static_cast<int>(tokens.size());
+      check_spans(sequence);
+      for (int position = sequence.position; position < sequence.position + sequence.rows;
+           ++position, ++row) {
         require_below("token", batch.tokens.at(row), end_token_);
-        tokens.push_back({&sequence, sequence.position + offset, batch.tokens[row], row});
+        const bool encodes = has_encoder_ && span_at(sequence.given, position) != nullptr;
+        std::vector<Row>& rows = encodes ? encoder_rows_ : tokens;
+        rows.push_back({&sequence, position, batch.tokens[row], static_cast<int>(rows.size())});
+        if (!encodes && logits.size() < batch.logit_rows.size() && batch.logit_rows[logits.size()] == row)
+          logits.push_back(rows.back());
       }
     }
-    for (const int row : batch.logit_rows) logits.push_back(tokens.at(row));
+    if (logits.size() < batch.logit_rows.size())
+      throw std::out_of_range("row " + std::to_string(batch.logit_rows[logits.size()]) +
+                              " can have no logits");
+  }
+
+  static void check_spans(const BatchSequence& sequence) {
+    const int end = sequence.position + sequence.rows;
+    for (const GivenSpan& span : sequence.given) {
+      require_below("given value count", int64_t{span.rows} * span.width, std::ssize(*span.values) + 1);
+      if (span.whole && span.position < end) require_below("span's last position", span.end() - 1, end);
+    }
   }
 
   void check_cache(const BatchSequence& sequence) const {
@@ -120,6 +140,7 @@ class CpuProgram final : public Program {
   }
 
   Limits limits_;
+  bool has_encoder_;
   int vocab_size_;
   int end_token_ = INT_MAX;
   int end_position_ = INT_MAX;
@@ -128,6 +149,7 @@ class CpuProgram final : public Program {
   Activations activations_;
   Schedule schedule_;
   std::array<std::vector<Row>, 2> rows_;
+  std::vector<Row> encoder_rows_;
 };
 
 }  // namespace

@@ -62,9 +62,9 @@ class ModelDrafter final : public Drafter {
       const int wanted = std::min({unread, run.rows + kCatchUpRows, limits.max_batch_tokens - first_row});
       const int rows = wanted > 0 ? cache_.grow(*held, wanted) : 0;
       if (rows == 0) continue;
-      // Two releases of one tokenizer may be padded to different sizes.
+      // Two releases of one tokenizer may be padded to different sizes, and a span has no tokens.
       for (const Token token : TokenSpan(sequence.tokens).subspan(held->position, rows)) {
-        batch.tokens.push_back(token < program_.vocab_size() ? token : 0);
+        batch.tokens.push_back(token >= 0 && token < program_.vocab_size() ? token : 0);
       }
       batch.sequences.push_back(held->batch_sequence(first_row, rows));
       reading.push_back(&run);

@@ -15,10 +15,34 @@ constexpr int kTileQueries = 48;
 constexpr size_t kSharedFloats = size_t{4} << 20;
 constexpr size_t kMaxSplitSpans = 1024;
 
+using Sight = op::AttendSpan::Sight;
+
+// The positions that a row sees: `window` of them up to `last`, or with no window all up to there.
+struct View {
+  int last = 0;
+  int window = 0;
+
+  int first() const { return window == 0 ? 0 : std::max(0, last + 1 - window); }
+};
+
+View view_of(const Row& row, std::optional<Sight> sight, int window) {
+  const View causal{row.position, window};
+  const std::span<const GivenSpan> given = row.sequence->given;
+  if (!sight || given.empty()) return causal;
+  const auto between = [](int first, int last) { return View{last, first == 0 ? 0 : last + 1 - first}; };
+  if (sight == Sight::kFirstSpan) return between(given.front().position, given.front().end() - 1);
+  if (sight == Sight::kAfterFirstSpan)
+    return between(std::max(causal.first(), given.front().end()), row.position);
+  const GivenSpan* span = span_at(given, row.position);
+  return span == nullptr ? causal : between(causal.first(), span->end() - 1);
+}
+
 class AttentionStage final : public Stage {
  public:
-  AttentionStage(const op::Attend& op, int width, Operands operands, Workshop& workshop, int max_rows)
+  AttentionStage(const op::Attend& op, std::optional<Sight> sight, int width, Operands operands,
+                 Workshop& workshop, int max_rows)
       : op_(op),
+        sight_(sight),
         operands_(std::move(operands)),
         workshop_(workshop),
         place_(workshop.cache.kv_place(op.cache)),
@@ -53,10 +77,11 @@ class AttentionStage final : public Stage {
   }
 
  private:
-  // Neighbouring rows of one sequence.
+  // Neighbouring rows of one sequence, with windows of one size.
   struct Tile {
     int first_row = 0;
     int rows = 0;
+    int window = 0;
     int first_page = 0;
     int end_page = 0;
     size_t shared_at = 0;
@@ -74,17 +99,19 @@ class AttentionStage final : public Stage {
     int span;  // counted from the tile's first
   };
 
+  View view(int index) const { return view_of(rows_[index], sight_, place_.shape.window); }
+
   void cut_tiles() {
     tiles_.clear();
-    const int window = place_.shape.window;
     for (int index = 0; index < std::ssize(rows_); ++index) {
-      const Row& row = rows_[index];
-      if (index == 0 || row.sequence != rows_[index - 1].sequence || tiles_.back().rows == tile_rows_) {
-        const int first_seen = window == 0 ? 0 : std::max(0, row.position + 1 - window);
-        tiles_.push_back({.first_row = index, .first_page = first_seen / kPageTokens});
+      const View seen = view(index);
+      if (index == 0 || rows_[index].sequence != rows_[index - 1].sequence ||
+          tiles_.back().rows == tile_rows_ || tiles_.back().window != seen.window) {
+        tiles_.push_back(
+            {.first_row = index, .window = seen.window, .first_page = seen.first() / kPageTokens});
       }
       ++tiles_.back().rows;
-      tiles_.back().end_page = row.position / kPageTokens + 1;
+      tiles_.back().end_page = seen.last / kPageTokens + 1;
     }
   }
 
@@ -144,7 +171,7 @@ class AttentionStage final : public Stage {
       if (place_.format == KvFormat::kInt16)
         scaled[place_.padded_dim / 2] =
             workshop_.kernels.to_int16(scaled, place_.padded_dim, Bound::kLength, scaled);
-      positions[query] = rows_[tile.first_row + query / group_size_].position;
+      positions[query] = view(tile.first_row + query / group_size_).last;
     }
     return {.head = workshop_.cache.page(place_.group, 0) + place_.offset + head * place_.head_bytes(),
             .scales = workshop_.cache.page(place_.group, 0) + place_.scales_offset + head * kPageScaleBytes,
@@ -153,7 +180,7 @@ class AttentionStage final : public Stage {
             .pages = rows_[tile.first_row].sequence->page_tables[place_.group].data(),
             .format = place_.format,
             .padded_dim = place_.padded_dim,
-            .window = place_.shape.window,
+            .window = tile.window,
             .first_page = tile.first_page,
             .end_page = tile.end_page,
             .count = count,
@@ -204,6 +231,7 @@ class AttentionStage final : public Stage {
   }
 
   op::Attend op_;
+  std::optional<Sight> sight_;
   Operands operands_;
   Workshop& workshop_;
   const KvPlace& place_;
@@ -221,9 +249,9 @@ class AttentionStage final : public Stage {
 
 }  // namespace
 
-std::unique_ptr<Stage> attention_stage(const op::Attend& op, int width, const Operands& operands,
-                                       Workshop& workshop, int max_rows) {
-  return std::make_unique<AttentionStage>(op, width, operands, workshop, max_rows);
+std::unique_ptr<Stage> attention_stage(const op::Attend& op, std::optional<Sight> sight, int width,
+                                       const Operands& operands, Workshop& workshop, int max_rows) {
+  return std::make_unique<AttentionStage>(op, sight, width, operands, workshop, max_rows);
 }
 
 }  // namespace sluice::cpu

@@ -53,6 +53,37 @@ void route(const op::Route& op, const float* logits, int experts, int* order, fl
   }
 }
 
+// Null if none is given for it.
+const float* given_row(const Row& row, int least_width) {
+  const GivenSpan* span = span_at(row.sequence->given, row.position);
+  if (span == nullptr) return nullptr;
+  if (span->width < least_width) throw std::out_of_range("a span has fewer columns than the model reads");
+  return span->values->data() + static_cast<size_t>(row.position - span->position) * span->width;
+}
+
+// By op::GridAngles::Axis.
+std::array<int, 3> grid_positions(const Row& row) {
+  int skipped = 0;
+  for (const GivenSpan& span : row.sequence->given) {
+    if (span.grid_columns == 0 || row.position < span.position) continue;
+    const int start = span.position - skipped;
+    const int cell = row.position - span.position;
+    if (cell < span.rows) return {start, start + cell / span.grid_columns, start + cell % span.grid_columns};
+    skipped += span.rows - std::max(span.grid_columns, span.rows / span.grid_columns);
+  }
+  return {row.position - skipped, row.position - skipped, row.position - skipped};
+}
+
+template <typename PositionOf>
+void write_angles(const op::Angles& op, PositionOf position_of, float* out) {
+  const size_t pairs = op.frequencies.size();
+  for (size_t i = 0; i < pairs; ++i) {
+    const float angle = static_cast<float>(position_of(i)) * op.frequencies[i];
+    out[i] = std::cos(angle) * op.scale;
+    out[pairs + i] = std::sin(angle) * op.scale;
+  }
+}
+
 class Lowering {
  public:
   Lowering(const Node& node, const Operands& operands, Workshop& workshop)
@@ -86,14 +117,37 @@ class Lowering {
 
   RowFunction operator()(const op::Angles& op) const {
     return [op, out = operands_.output](int index, const Row& row, int) {
-      float* cosines = out->floats(index);
-      float* sines = cosines + op.frequencies.size();
-      for (const float frequency : op.frequencies) {
-        const float angle = static_cast<float>(row.position) * frequency;
-        *cosines++ = std::cos(angle) * op.scale;
-        *sines++ = std::sin(angle) * op.scale;
-      }
+      write_angles(op, [&](size_t) { return row.position; }, out->floats(index));
     };
+  }
+
+  RowFunction operator()(const op::GridAngles& op) const {
+    return [op, out = operands_.output](int index, const Row& row, int) {
+      const std::array<int, 3> positions = grid_positions(row);
+      write_angles(op.angles, [&](size_t i) { return positions[op.axes[i]]; }, out->floats(index));
+    };
+  }
+
+  RowFunction operator()(const op::Given& op) const {
+    return [op, out = operands_.output](int index, const Row& row, int) {
+      const float* given = given_row(row, op.first + op.width);
+      if (given == nullptr) throw std::out_of_range("no row is given for a position that needs one");
+      std::copy_n(given + op.first, op.width, out->floats(index));
+    };
+  }
+
+  RowFunction operator()(const op::Splice&) const {
+    return [x = operands_.inputs[0], out = operands_.output, width = width_](int index, const Row& row, int) {
+      const float* given = given_row(row, width);
+      const float* source = given != nullptr ? given : x->floats(index);
+      if (source != out->floats(index)) std::copy_n(source, width, out->floats(index));
+    };
+  }
+
+  RowFunction operator()(const op::Clamp& op) const {
+    return unary([op, width = width_](const float* x, float* out) {
+      for (int i = 0; i < width; ++i) out[i] = std::min(std::max(x[i], op.low), op.high);
+    });
   }
 
   RowFunction operator()(const op::Rope& op) const {
@@ -188,7 +242,8 @@ void RowwiseStage::run(const Batch&, std::span<const Row> rows) {
 bool works_in_place(const Op& op) {
   return std::holds_alternative<op::Norm>(op) || std::holds_alternative<op::Activate>(op) ||
          std::holds_alternative<op::Glu>(op) || std::holds_alternative<op::Add>(op) ||
-         std::holds_alternative<op::Scale>(op);
+         std::holds_alternative<op::Scale>(op) || std::holds_alternative<op::Clamp>(op) ||
+         std::holds_alternative<op::Splice>(op) || std::holds_alternative<op::Adapt>(op);
 }
 
 RowFunction row_function(const Node& node, const Operands& operands, Workshop& workshop) {

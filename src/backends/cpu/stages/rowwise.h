@@ -25,7 +25,7 @@ class RowwiseStage final : public Stage {
 // Whether row_function's output may be an input of the same width.
 bool works_in_place(const Op& op);
 
-// For every op but Linear, Attend, CausalConv, GatedDelta and Experts.
+// For every op but Linear, Attend, AttendSpan, CausalConv, GatedDelta, Experts and Adapt.
 RowFunction row_function(const Node& node, const Operands& operands, Workshop& workshop);
 
 }  // namespace sluice::cpu
