@@ -9,6 +9,7 @@ inline constexpr size_t kJsonDepth = 128;
 inline constexpr size_t kMessages = 20000;
 inline constexpr size_t kTools = 2048;
 inline constexpr int kChoices = 1024;  // prompts times n
+inline constexpr size_t kPooledInputs = 4096;
 inline constexpr size_t kStops = 256;
 inline constexpr size_t kStopBytes = 1024;
 inline constexpr size_t kTokenList = 4096;  // stop_token_ids, logit_bias and choices of structured output

@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <memory>
 #include <optional>
+#include <span>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -24,7 +25,8 @@ struct Block {
   std::string call_id;
   std::string name;
   int call_index = 0;
-  bool cut = false;  // a call that was never finished; its arguments are never valid JSON
+  bool cut = false;                  // a call that was never finished; its arguments are never valid JSON
+  std::optional<CallResult> result;  // of a call that this server ran
 };
 
 struct Choice {
@@ -55,6 +57,8 @@ struct Context {
   std::string request_id;  // from the client's header; may be empty
   bool force_usage = false;
   bool tokens_as_ids = false;
+  bool takes_images = false;
+  std::span<const Tool> hosted_tools;  // those that this server can run
 };
 
 class Writer {

@@ -5,6 +5,7 @@
 
 #include "chat/dialects/choose.h"
 #include "chat/prompt/harmony_messages.h"
+#include "chat/prompt/images.h"
 #include "chat/prompt/landmarks.h"
 #include "chat/prompt/variables.h"
 #include "chat/reply/plan.h"
@@ -117,7 +118,7 @@ std::string Processor::describe() const {
   return line + ", reasoning between " + dialect.reasoning.open[0] + " and " + dialect.reasoning.close[0];
 }
 
-Prompt Processor::render(const Conversation& conversation) const {
+Prompt Processor::render(const Conversation& conversation, std::string_view image_text) const {
   const std::optional<Writer>& writer =
       !conversation.tools.empty() && parts_->tool_writer ? parts_->tool_writer : parts_->writer;
   if (!writer) {
@@ -129,11 +130,13 @@ Prompt Processor::render(const Conversation& conversation) const {
   const json::value switches = parts_->switches(conversation);
   // Harmony's renderer escapes the text that it makes of them.
   const json::value escaped = parts_->dialect.is_harmony() ? switches : parts_->escaper.strings(switches);
-  const std::string marked = writer->renderer->render(conversation, escaped.as_object());
+  std::string marked = writer->renderer->render(conversation, escaped.as_object());
+  std::vector<size_t> shared = writer->landmarks.shared_prefixes(marked, conversation);
+  std::vector<int> images = spell_images(conversation.images, image_text, marked, shared);
 
-  text::EncodedPrompt encoded =
-      parts_->encoder.encode(marked, writer->landmarks.shared_prefixes(marked, conversation));
-  Prompt prompt{.text = without_marks(marked), .tokens = std::move(encoded.tokens)};
+  text::EncodedPrompt encoded = parts_->encoder.encode(marked, shared);
+  Prompt prompt{
+      .text = without_marks(marked), .tokens = std::move(encoded.tokens), .images = std::move(images)};
   for (const int hint : encoded.shared_tokens) {
     if (hint > (prompt.checkpoint_hints.empty() ? 0 : prompt.checkpoint_hints.back()))
       prompt.checkpoint_hints.push_back(hint);

@@ -34,7 +34,8 @@ struct Prompt {
   std::vector<int> checkpoint_hints;  // for engine::Request
   bool starts_in_reasoning = false;
   bool may_open_reasoning = false;
-  std::string prefill;  // the end of `text` that is already part of the reply
+  std::string prefill;      // the end of `text` that is already part of the reply
+  std::vector<int> images;  // the conversation's that it shows, in the order in which it shows them
 };
 
 // Any thread may call any method. A fault in a request is a RequestError.
@@ -54,7 +55,8 @@ class Processor {
   // One line for the log: the dialect, the reasoning markers and how they were chosen.
   std::string describe() const;
 
-  Prompt render(const Conversation& conversation) const;
+  // `image_text` is how the model's template spells an image.
+  Prompt render(const Conversation& conversation, std::string_view image_text = {}) const;
 
   // Both may compile a grammar, so keep them off the I/O and engine threads. Call once for each of `n`
   // choices. The Processor must outlive the Reply.

@@ -15,10 +15,17 @@ namespace {
 namespace fs = std::filesystem;
 
 // Repositories also hold training logs and the same weights in other formats, which can be far larger.
-constexpr auto kSettingsFiles =
-    std::to_array<std::string_view>({"config.json", "generation_config.json", "hf_quant_config.json",
-                                     "quantize_config.json", "tokenizer.json", "tokenizer_config.json",
-                                     "special_tokens_map.json", "added_tokens.json", "chat_template.json"});
+constexpr auto kSettingsFiles = std::to_array<std::string_view>(
+    {"config.json", "generation_config.json", "hf_quant_config.json", "quantize_config.json",
+     "tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json",
+     "chat_template.json", "modules.json", "sentence_bert_config.json", "config_sentence_transformers.json",
+     "preprocessor_config.json", "processor_config.json", "adapter_config.json"});
+
+// sentence-transformers keeps each later module in a folder such as 1_Pooling or 2_Dense.
+bool is_module_file(const std::string& name) {
+  return std::isdigit(static_cast<unsigned char>(name.front())) != 0 && name.find('_') == 1 &&
+         (name.ends_with("/config.json") || name.ends_with("_Dense/model.safetensors"));
+}
 
 // The first of the variables that is set.
 std::string variable(std::initializer_list<const char*> names, const std::string& fallback = "") {
@@ -90,7 +97,8 @@ fs::path locate_model(const std::string& model, const HubOptions& options) {
                                        : "choose a release that has them"));
   }
   for (const std::string& name : repository.files()) {
-    if (std::ranges::count(kSettingsFiles, name) > 0 || name.ends_with(".jinja")) repository.fetch(name);
+    if (std::ranges::count(kSettingsFiles, name) > 0 || name.ends_with(".jinja") || is_module_file(name))
+      repository.fetch(name);
   }
   for (const std::string& name : weights) repository.fetch(name);
   repository.record_revision();

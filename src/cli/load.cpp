@@ -8,6 +8,7 @@
 #include "cli/engine_setup.h"
 #include "cli/model_files.h"
 #include "cli/options.h"
+#include "cli/purposes.h"
 #include "cli/trace_options.h"
 #include "service/log.h"
 
@@ -53,9 +54,13 @@ server::Serving& load(const Settings& settings, server::App& app) {
     options.special_tokens = files.assets.special_tokens;
     return std::make_unique<chat::Processor>(std::move(files.assets), text_options);
   });
-  EngineSetup setup = replays ? EngineSetup() : start_engine(settings, location);
+  const models::Purpose purpose = replays ? models::Purpose::kGenerating : choose_purpose(settings, location);
+  ExtrasMaker make_extras;
+  EngineSetup setup = replays                                ? EngineSetup()
+                      : purpose == models::Purpose::kPooling ? start_pooling(settings, location, make_extras)
+                                                             : start_engine(settings, location);
   std::unique_ptr<chat::Processor> processor = loading.get();
-  log::info(processor->describe());
+  if (purpose == models::Purpose::kGenerating) log::info(processor->describe());
 
   if (replays) {
     const int asked = settings.integer("--max-model-len");
@@ -79,7 +84,8 @@ server::Serving& load(const Settings& settings, server::App& app) {
   auto metrics = std::make_unique<server::Metrics>(model_names(settings).front(), setup.cache);
   auto service = std::make_unique<service::Service>(std::move(processor), std::move(runner),
                                                     std::move(options), *metrics);
-  return app.open(std::move(metrics), std::move(service));
+  server::Extras extras = make_extras ? make_extras(*service) : server::Extras();
+  return app.open(std::move(metrics), std::move(service), std::move(extras));
 }
 
 }  // namespace sluice::cli

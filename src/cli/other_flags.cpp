@@ -84,8 +84,8 @@ const std::vector<FlagGroup> kRefused = {
      "--middleware=,--tool-parser-plugin=,--reasoning-parser-plugin=,--io-processor-plugin=,"
      "--logits-processors*,--scheduler-cls=,--worker-cls=auto,--worker-extension-cls=,"
      "--model-class-overrides="},
-    {"sluice only generates text: serve pooling, encoder and diffusion models with another server.",
-     "--runner=auto generate,--convert=auto,--pooler-config=,--mm-encoder-only,--diffusion-config -dc="},
+    {"Serve diffusion models, and image encoders on their own, with another server.",
+     "--mm-encoder-only,--diffusion-config -dc="},
     {"Run whole replicas behind a router, over HTTP.",
      "--headless,--kv-transfer-config=,--ec-transfer-config=,--ec-manager-config=,"
      "--weight-transfer-config=,--grpc,--grpc-port="},

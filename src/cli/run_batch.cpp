@@ -41,7 +41,8 @@ void run_line(server::App& app, Line& line) {
     result["custom_id"] = request["custom_id"].required().value();
     if (request["method"] && lower_case(request["method"].text()) != "post") request["method"].refuse("POST");
     const std::string_view url = request["url"].required().one_of(
-        {"/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/messages"});
+        {"/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/messages", "/v1/embeddings",
+         "/classify", "/score", "/v1/score", "/rerank", "/v1/rerank", "/v2/rerank"});
     for (const char* key : {"stream", "background"}) {
       if (request["body"][key].boolean().value_or(false)) request["body"][key].refuse("false in a batch");
     }

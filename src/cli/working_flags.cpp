@@ -94,6 +94,20 @@ FlagSection chat_flags() {
       }};
 }
 
+FlagSection pooling_flags() {
+  return {
+      "Embedding, classifying and scoring",
+      {
+          {"--runner", kText, "auto", "pooling serves a model that generates text as an embedder.",
+           "auto generate pooling"},
+          {"--convert", kText, "auto",
+           "embed leaves out a model's own head and serves its embeddings. classify needs such a head.",
+           "auto classify embed none"},
+          {"--pooler-config", kJson, "",
+           "`pooling_type` (CLS, LAST or MEAN), `use_activation` and `dimensions`, in place of the model's."},
+      }};
+}
+
 FlagSection api_flags() {
   return {
       "APIs",
@@ -190,8 +204,8 @@ FlagSection translated_flags() {
 }  // namespace
 
 std::vector<FlagSection> working_sections() {
-  return {model_flags(),   engine_flags(), chat_flags(),      api_flags(),
-          network_flags(), log_flags(),    translated_flags()};
+  return {model_flags(), engine_flags(),  chat_flags(), pooling_flags(),
+          api_flags(),   network_flags(), log_flags(),  translated_flags()};
 }
 
 }  // namespace sluice::cli

@@ -31,6 +31,14 @@ struct Tool {
   std::string parameters;  // a JSON schema; empty when the client gave none
   bool strict = false;
   bool deferred = false;  // callable, but defined inside a message rather than in the list of tools
+  // A tool that this server runs is named SPACE or SPACE.FUNCTION, and has this description of its space.
+  std::optional<std::string> hosted;
+};
+
+struct Image {
+  std::string marker;  // stands for it in a message's content, and is text that no client can guess
+  std::string url;     // data:, file:, http: or https:
+  std::string field;   // where in the request it was, for error messages
 };
 
 struct ToolChoice {
@@ -70,6 +78,7 @@ struct Conversation {
   std::string template_kwargs;  // a JSON object, or empty
   bool add_generation_prompt = true;
   bool continue_final_message = false;
+  std::vector<Image> images;
 };
 
 }  // namespace sluice

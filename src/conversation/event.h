@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <string>
 #include <variant>
 
@@ -27,7 +28,15 @@ struct CallArguments {
   std::string text;
 };
 
-struct CallEnd {};
+// What a tool that this server ran gave back.
+struct CallResult {
+  std::string text;
+  bool failed = false;
+};
+
+struct CallEnd {
+  std::optional<CallResult> result;
+};
 
 enum class FinishReason { kStop, kToolCalls, kLength, kRepetition, kCancelled, kFailed };
 

@@ -54,6 +54,7 @@ struct Generation {
   Sampling sampling;
   OutputFormat format;
   Truncation truncation;
+  std::string adapter;  // a LoRA adapter's name, or empty
   std::string cache_salt;
   int priority = 0;
   std::optional<int> stream_interval;

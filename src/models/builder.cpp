@@ -15,8 +15,9 @@ constexpr int kMaxLayers = 1 << 10;
 constexpr int kMaxHeads = 1 << 12;
 constexpr int kMaxHeadDim = 1 << 12;
 
-std::vector<float> picked(const std::vector<float>& values, const std::vector<int>& indices) {
-  std::vector<float> result;
+template <typename Number>
+std::vector<Number> picked(const std::vector<Number>& values, const std::vector<int>& indices) {
+  std::vector<Number> result;
   if (values.empty()) return result;
   result.reserve(indices.size());
   for (const int index : indices) result.push_back(values[index]);
@@ -30,7 +31,7 @@ Dense separate_pairs(const Dense& dense, int head_dim) {
     const int i = row % head_dim;
     rows[row] = row - i + i % (head_dim / 2) * 2 + i / (head_dim / 2);
   }
-  return dense.outputs(rows);
+  return dense.restored(rows);
 }
 
 // GGUF files carry Llama 3's scaling and Gemma 4's proportion as a divisor for each frequency.
@@ -47,11 +48,21 @@ void divide_frequencies(const std::vector<float>& divisors, std::vector<float>& 
 }  // namespace
 
 Dense Dense::outputs(const std::vector<int>& rows) const {
-  return {{select_rows(projection.weight, rows), picked(projection.bias, rows)}, column_order};
+  Dense result = restored(rows);
+  result.site.rows = site.rows.empty() ? rows : picked(site.rows, rows);
+  return result;
+}
+
+Dense Dense::restored(const std::vector<int>& rows) const {
+  return {{select_rows(projection.weight, rows), picked(projection.bias, rows)}, column_order, site};
 }
 
 Dense Dense::outputs(int first, int count, int step) const {
-  Dense result{{slice_rows(projection.weight, first, count, step)}, column_order};
+  Dense result{{slice_rows(projection.weight, first, count, step)}, column_order, site};
+  if (!site.module.empty()) {
+    const std::vector<int> rows = index_range(first, count, step);
+    result.site.rows = site.rows.empty() ? rows : picked(site.rows, rows);
+  }
   if (!projection.bias.empty())
     result.projection.bias = picked(projection.bias, index_range(first, count, step));
   return result;
@@ -115,7 +126,7 @@ Value Builder::scale(Value x, double factor) {
 
 Dense Builder::dense(const std::string& module, int outputs, int inputs, Bias bias) const {
   StoredMatrix stored = weights.matrix(module, {outputs, inputs});
-  Dense dense{{std::move(stored.matrix)}, std::move(stored.column_order)};
+  Dense dense{{std::move(stored.matrix)}, std::move(stored.column_order), {module, inputs, outputs}};
   if (bias == Bias::kRequired || weights.has(module + ".bias")) {
     dense.projection.bias = weights.floats(module + ".bias", {outputs});
   }
@@ -130,7 +141,10 @@ Value Builder::apply(Dense dense, Value x) {
     }
     x = last_reordering_.result;
   }
-  return graph.add(op::Linear{std::move(dense.projection)}, {x});
+  const Value result = graph.add(op::Linear{std::move(dense.projection)}, {x});
+  dense.site.column_order = std::move(dense.column_order);
+  if (!dense.site.module.empty()) adapter_sites.emplace_back(result.node, std::move(dense.site));
+  return result;
 }
 
 Value Builder::linear(Value x, const std::string& module, int outputs, Bias bias) {
@@ -147,6 +161,28 @@ Value Builder::rms_norm(Value x, const std::string& module, int width) {
   std::vector<float> weight = weights.floats(module + ".weight", {width});
   for (float& value : weight) value += norm_offset;
   return graph.add(rms(width, std::move(weight)), {x});
+}
+
+Value Builder::layer_norm(Value x, const std::string& module, double epsilon) {
+  const bool is_old = weights.has(module + ".gamma");  // the first BERT's names
+  return graph.add(op::Norm{.width = x.width,
+                            .epsilon = static_cast<float>(epsilon),
+                            .weight = weights.floats(module + (is_old ? ".gamma" : ".weight"), {x.width}),
+                            .bias = weights.floats(module + (is_old ? ".beta" : ".bias"), {x.width}),
+                            .centre = true},
+                   {x});
+}
+
+Value Builder::attend_whole(Value queries, Value keys, Value values, const Heads& heads, float scale) {
+  if (!shared_cache_) shared_cache_ = graph.add_cache({heads.kv, heads.dim});
+  graph.add(op::KvWrite{*shared_cache_}, {keys, values});
+  return graph.add(op::AttendSpan{{*shared_cache_, scale}}, {queries});
+}
+
+Heads Builder::even_heads(std::string_view key, int width) const {
+  const int count = config.integer(key, 1, kMaxHeads);
+  if (width % count != 0) config.refuse(key, "a divisor of the width, " + std::to_string(width));
+  return {count, count, width / count};
 }
 
 Rotary Builder::rotary(int head_dim, std::string_view layer_type) {
@@ -234,8 +270,10 @@ Value Builder::embed(const std::string& module, int width) {
 }
 
 void Builder::logits(Value x) {
-  x = config.flag("tie_word_embeddings") ? apply({{embeddings_}}, x)
-                                         : linear(x, "lm_head", embeddings_->rows());
+  if (pools) return;
+  x = config.flag("tie_word_embeddings")
+          ? apply({{embeddings_}, {}, {"lm_head", x.width, embeddings_->rows()}}, x)
+          : linear(x, "lm_head", embeddings_->rows());
   if (const double cap = config.positive_or_zero("final_logit_softcapping"); cap > 0) {
     scale(graph.add(op::Activate{Activation::kTanh}, {scale(x, 1 / cap)}), cap);
   }

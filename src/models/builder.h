@@ -1,11 +1,14 @@
 // The pieces that families are made of. Names are transformers', as in Weights.
 #pragma once
 
+#include <optional>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "graph/graph.h"
 #include "models/config.h"
+#include "models/model.h"
 #include "models/weights.h"
 
 namespace sluice::models {
@@ -14,10 +17,13 @@ namespace sluice::models {
 struct Dense {
   Projection projection;
   std::vector<int> column_order;  // as in StoredMatrix
+  AdapterSite site;               // with no module if no adapter can name it
 
   // Output `i` of the result is output `rows[i]` of this.
   Dense outputs(const std::vector<int>& rows) const;
   Dense outputs(int first, int count, int step = 1) const;
+  // As `outputs`, where that undoes a file's own order and gives transformers'.
+  Dense restored(const std::vector<int>& rows) const;
 };
 
 // A bias is applied whenever the checkpoint has one; this says whether it may be absent.
@@ -57,6 +63,9 @@ class Builder {
   Graph graph;
   int max_context = 0;    // a family leaves 0 for max_position_embeddings
   float norm_offset = 0;  // added to the weights of rms_norm
+  bool pools = false;     // as in LoadOptions
+  bool takes_images = false;
+  std::vector<std::pair<int, AdapterSite>> adapter_sites;  // by the node of each one's projection
 
   int layer_count() const;
   Heads heads(const Config& overrides) const;
@@ -80,6 +89,15 @@ class Builder {
   Value rms_norm(Value x, const std::string& module) { return rms_norm(x, module, x.width); }
   Value rms_norm(Value x, const std::string& module, int width);
 
+  // With a weight and a bias.
+  Value layer_norm(Value x, const std::string& module, double epsilon);
+  Value activate(Activation activation, Value x) { return graph.add(op::Activate{activation}, {x}); }
+  // Attention in which each row sees all of its span. It needs its keys and values only for the step, so all
+  // such layers share one cache.
+  Value attend_whole(Value queries, Value keys, Value values, const Heads& heads, float scale);
+  // `count` heads that divide `width`, by the setting `key`.
+  Heads even_heads(std::string_view key, int width) const;
+
   Rotary rotary(int head_dim, std::string_view layer_type = "");
   Value rope(Value x, const Rotary& rotary) { return graph.add(rotary.rope, {x, rotary.angles}); }
   // Gives the new cache's number.
@@ -100,6 +118,7 @@ class Builder {
 
  private:
   MatrixPtr embeddings_;
+  std::optional<int> shared_cache_;
   struct {
     int source = -1;
     std::vector<int> order;

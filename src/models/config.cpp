@@ -93,6 +93,12 @@ int Config::integer(std::string_view key, int low, int high) const {
   refuse(key, "a whole number from " + std::to_string(low) + " to " + std::to_string(high));
 }
 
+double Config::number(std::string_view key) const {
+  const double value = number_or_nan(find(key));
+  if (!std::isfinite(value)) refuse(key, "a number");
+  return value;
+}
+
 double Config::positive(std::string_view key) const {
   const double value = number_or_nan(find(key));
   if (value >= kSmallest && value <= kLargest) return value;
@@ -112,11 +118,28 @@ bool Config::flag(std::string_view key, bool fallback) const {
   refuse(key, "true or false");
 }
 
-std::string Config::word(std::string_view key, std::string_view fallback) const {
+std::string Config::text(std::string_view key) const {
   const json::value* value = find(key);
-  if (value == nullptr) return std::string(fallback);
+  if (value == nullptr) return {};
   if (!value->is_string()) refuse(key, "text");
-  return lower_case(value->get_string());
+  return std::string(value->get_string());
+}
+
+std::string Config::word(std::string_view key, std::string_view fallback) const {
+  return has(key) ? lower_case(text(key)) : std::string(fallback);
+}
+
+std::vector<Config> Config::children(std::string_view key) const {
+  std::vector<Config> children;
+  if (!has(key)) return children;
+  if (!has_list(key)) refuse(key, "a list of objects");
+  for (const json::value& item : find(key)->get_array()) {
+    if (!item.is_object()) refuse(key, "a list of objects");
+    Config& child = children.emplace_back(*this);
+    child.object_ = std::make_shared<json::object>(item.get_object());
+    child.path_ += std::string(key) + "[" + std::to_string(children.size() - 1) + "].";
+  }
+  return children;
 }
 
 std::vector<std::string> Config::words(std::string_view key) const {

@@ -31,6 +31,7 @@ class Config {
   int size(std::string_view key) const { return integer(key, 1, kMaxSize); }
   int size(std::string_view key, int fallback) const { return has(key) ? size(key) : fallback; }
   int count(std::string_view key) const { return has(key) ? integer(key, 0, kMaxSize) : 0; }
+  double number(std::string_view key) const;
   double positive(std::string_view key) const;
   double positive(std::string_view key, double fallback) const { return has(key) ? positive(key) : fallback; }
   double positive_or_zero(std::string_view key) const;  // 0 when absent
@@ -38,8 +39,10 @@ class Config {
   std::string word(std::string_view key, std::string_view fallback = "") const;  // in lower case
   // Absent lists and objects read as empty.
   std::vector<std::string> words(std::string_view key) const;
+  std::string text(std::string_view key) const;  // as it is written; empty when absent
   std::vector<double> numbers(std::string_view key) const;
   Config child(std::string_view key) const;
+  std::vector<Config> children(std::string_view key) const;  // of a list of objects
 
   // "SOURCE: KEY is VALUE, but must be `needed`; `remedy`"
   [[noreturn]] void refuse(std::string_view key, std::string_view needed,

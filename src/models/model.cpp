@@ -6,7 +6,9 @@
 
 #include "checkpoint/checkpoint.h"
 #include "checkpoint/gguf.h"
+#include "models/families/bert.h"
 #include "models/families/family.h"
+#include "models/folder.h"
 #include "models/gguf_model.h"
 #include "models/safetensors_weights.h"
 
@@ -34,37 +36,16 @@ Family find_family(Config& config, std::string_view key, std::vector<std::string
 }
 
 // A classifier or an encoder has its family's type and most of its tensors, but no use as a generator.
-void require_generator(const Config& config) {
-  const std::vector<std::string> architectures = config.words("architectures");
-  const auto generates = [](const std::string& name) {
-    return name.ends_with("forcausallm") || name.ends_with("forconditionalgeneration") ||
-           name.ends_with("lmheadmodel");
-  };
-  if (architectures.empty() || std::ranges::any_of(architectures, generates)) return;
-  config.refuse("architectures", "a model that generates text", kOtherModel);
-}
-
-void apply_overrides(const LoadOptions& options, Config& config) {
-  if (options.config_overrides.empty()) return;
-  const Config overrides(options.config_overrides, "--hf-overrides");
-  config.override_with(overrides);
-  config.override_with(overrides.child("text_config"));
-  // The newer place for it would otherwise win over the override.
-  if (Config parameters = config.child("rope_parameters"); parameters.has("rope_theta")) {
-    parameters.copy("rope_theta", overrides, "rope_theta");
-    config.set_child("rope_parameters", parameters);
-  }
+bool generates(const Config& config) {
+  return config.words("architectures").empty() || has_architecture(config, "forcausallm") ||
+         has_architecture(config, "forconditionalgeneration") || has_architecture(config, "lmheadmodel");
 }
 
 Model build(const Family& family, Config config, const Weights& weights, const LoadOptions& options) {
   config.default_to(Config(family.defaults, "the family's defaults"));
   Builder builder(config, weights, options.context);
-  try {
-    family.build(builder);
-  } catch (const std::invalid_argument& error) {
-    throw std::runtime_error(config.source() + " describes a model whose parts do not fit (" + error.what() +
-                             "); correct it or download the model again");
-  }
+  builder.pools = options.pools;
+  blaming(config, [&] { family.build(builder); });
   return {
       .graph = std::move(builder.graph),
       .type = config.word("model_type"),
@@ -73,21 +54,10 @@ Model build(const Family& family, Config config, const Weights& weights, const L
 }
 
 Model load_folder(const fs::path& folder, const LoadOptions& options) {
-  const auto text = checkpoint::read_text(folder / "config.json");
-  if (!text) {
-    throw std::runtime_error(folder.string() +
-                             " has no config.json; give a model's folder, a GGUF file or a hub id");
-  }
-  const Config whole(*text, (folder / "config.json").string());
-  Config config = whole;
-  if (whole.has("text_config")) {
-    config = whole.child("text_config");
-    for (const char* key : {"tie_word_embeddings", "architectures"}) config.copy(key, whole, key);
-    if (!config.has("model_type")) config.set_word("model_type", whole.word("model_type") + "_text");
-  }
-  apply_overrides(options, config);
+  auto [whole, config] = read_folder_config(folder, options);
   const Family family = find_family(config, "model_type", &Family::types);
-  require_generator(config);
+  if (!options.pools && !generates(config))
+    config.refuse("architectures", "a model that generates text", kOtherModel);
   const Quantization quantization = read_quantization(folder, whole);
   Model model =
       build(family, config, *safetensors_weights(checkpoint::open_weights(folder), quantization), options);
@@ -113,6 +83,13 @@ Model load_gguf(const fs::path& path, const LoadOptions& options) {
 }
 
 }  // namespace
+
+Purpose purpose_of(const fs::path& path, const LoadOptions& options) {
+  if (fs::is_regular_file(path)) return Purpose::kGenerating;
+  const Config config = read_folder_config(path, options).text;
+  const bool pools = is_bert(config) || !generates(config) || fs::exists(path / "modules.json");
+  return pools ? Purpose::kPooling : Purpose::kGenerating;
+}
 
 Model load(const fs::path& path, const LoadOptions& options) {
   return fs::is_regular_file(path) ? load_gguf(path, options) : load_folder(path, options);

@@ -23,6 +23,9 @@ class SafetensorsWeights final : public Weights {
     head_root_ = holds("language_model.lm_head") ? "language_model." : "";
   }
 
+  SafetensorsWeights(checkpoint::Tensors tensors, Quantization quantization, std::string root)
+      : tensors_(std::move(tensors)), quantization_(std::move(quantization)), root_(std::move(root)) {}
+
   bool is_gguf() const override { return false; }
 
   bool has(const std::string& name) const override { return holds(stored_name(name)); }
@@ -55,6 +58,11 @@ class SafetensorsWeights final : public Weights {
 
 std::unique_ptr<Weights> safetensors_weights(checkpoint::Tensors tensors, Quantization quantization) {
   return std::make_unique<SafetensorsWeights>(std::move(tensors), std::move(quantization));
+}
+
+std::unique_ptr<Weights> safetensors_weights(checkpoint::Tensors tensors, Quantization quantization,
+                                             std::string root) {
+  return std::make_unique<SafetensorsWeights>(std::move(tensors), std::move(quantization), std::move(root));
 }
 
 }  // namespace sluice::models

@@ -1,6 +1,6 @@
 #include "server/app.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <algorithm>
 
@@ -25,12 +25,24 @@ HttpResponse failure_response(std::string_view path, const api::Failure& failure
   return response;
 }
 
+api::Failure unserved(const Serving& serving, const Route& route) {
+  std::vector<std::string_view> paths;
+  for (const Route& other : all_routes()) {
+    const bool is_minor = other.path.find('{') != std::string_view::npos || other.path.ends_with("/render");
+    if (other.needs != Ability::kNone && serves(serving, other) && !is_minor) paths.push_back(other.path);
+  }
+  return {404, fmt::format("the model {} cannot serve {}. It serves {}", serving.options.model_names.front(),
+                           route.path, fmt::join(paths, ", "))};
+}
+
 }  // namespace
 
 App::App(Options options) : options_(std::move(options)), access_(options_.access), pool_(kWorkerThreads) {}
 
-Serving& App::open(std::unique_ptr<Metrics> metrics, std::unique_ptr<service::Service> service) {
-  serving_ = std::make_unique<Serving>(options_, std::move(metrics), std::move(service), pool_);
+Serving& App::open(std::unique_ptr<Metrics> metrics, std::unique_ptr<service::Service> service,
+                   Extras extras) {
+  serving_ =
+      std::make_unique<Serving>(options_, std::move(metrics), std::move(service), std::move(extras), pool_);
   ready_ = true;
   return *serving_;
 }
@@ -62,6 +74,7 @@ std::optional<api::Failure> App::refusal(const HttpRequest& request) const {
     if (auto failure = access_.refusal(request)) return failure;
   }
   if (!ready_) return api::Failure{503, "the model is still loading"};
+  if (!serves(*serving_, *match.route)) return unserved(*serving_, *match.route);
   if (draining_ && audience != Audience::kMonitor) return api::Failure{503, "the server is shutting down"};
   if (const std::string_view coding = request.header("content-encoding");
       !coding.empty() && coding != "identity") {
@@ -93,6 +106,7 @@ void App::handle(std::shared_ptr<HttpRequest> request, std::function<void(HttpRe
 }
 
 HttpResponse App::run(const Route& route, HttpRequest& request, std::string_view id) {
+  if (!serves(*serving_, route)) return failure_response(route.path, unserved(*serving_, route));
   try {
     return route.handle({*serving_, route, request, id});
   } catch (const Unavailable& error) {

@@ -13,6 +13,12 @@
 #include "service/service.h"
 #include "service/worker_pool.h"
 
+namespace sluice::service {
+class Pooler;
+class ToolServers;
+class Transcriber;
+}  // namespace sluice::service
+
 namespace sluice::server {
 
 struct Options {
@@ -22,6 +28,7 @@ struct Options {
   AccessOptions access;
   bool metrics_need_key = false;
   bool control_routes = false;
+  bool adapter_routes = false;
   bool docs = true;
   std::string root_path;
   bool request_id_headers = false;
@@ -32,18 +39,29 @@ struct Options {
   service::StoreOptions store;
 };
 
+// Each may be null. A model with a pooler or a transcriber generates no text.
+struct Extras {
+  std::shared_ptr<service::Pooler> pooler;
+  std::shared_ptr<service::Transcriber> transcriber;
+  std::shared_ptr<service::ToolServers> tools;
+};
+
 // What the routes work with, once the model is loaded.
 struct Serving {
   Serving(const Options& options, std::unique_ptr<Metrics> metrics, std::unique_ptr<service::Service> service,
-          service::WorkerPool& pool)
+          Extras extras, service::WorkerPool& pool)
       : options(options),
+        pool(pool),
         metrics(std::move(metrics)),
         service(std::move(service)),
+        extras(std::move(extras)),
         responses(options.store, pool) {}
 
   const Options& options;
+  service::WorkerPool& pool;
   std::unique_ptr<Metrics> metrics;
   std::unique_ptr<service::Service> service;
+  Extras extras;
   StoredResponses responses;
   std::atomic<bool> refusing = false;  // paused, in a mode that turns new requests away
 };
@@ -57,7 +75,8 @@ class App final : public Handler {
 
   // Until `open`, and from `drain` on, routes that need the model answer 503. `metrics` is the service's
   // observer.
-  Serving& open(std::unique_ptr<Metrics> metrics, std::unique_ptr<service::Service> service);
+  Serving& open(std::unique_ptr<Metrics> metrics, std::unique_ptr<service::Service> service,
+                Extras extras = {});
   void drain() { draining_ = true; }
   // Call between stopping the HttpServer and destroying it.
   void stop_workers() { pool_.stop(); }

@@ -1,7 +1,4 @@
 // The routes that read a prompt.
-#include <fmt/format.h>
-
-#include <algorithm>
 #include <charconv>
 
 #include "api/chat_completions.h"
@@ -10,6 +7,7 @@
 #include "api/generate.h"
 #include "api/messages.h"
 #include "conversation/error.h"
+#include "server/body.h"
 #include "server/reply_producer.h"
 #include "server/routes.h"
 
@@ -19,51 +17,6 @@ namespace {
 namespace json = api::json;
 using api::Field;
 using Reader = api::Call (*)(const Field&, const api::Context&);
-
-constexpr size_t kLongestTracedHeader = 512;
-
-// A request's JSON body, whose model is one that this server answers to.
-class Body {
- public:
-  explicit Body(const Exchange& exchange)
-      : exchange_(exchange),
-        value_(api::parse_object(std::exchange(exchange.request.body, {}), "the body")),
-        field(value_) {
-    const Options& options = exchange.serving.options;
-    const std::string_view model = field["model"].text();
-    const std::vector<std::string>& names = options.model_names;
-    if (!model.empty() && !options.any_model_name && std::ranges::find(names, model) == names.end()) {
-      throw RequestError("model",
-                         fmt::format("The model {} does not exist. This server has: {}", api::excerpt(model),
-                                     fmt::join(names, ", ")),
-                         ErrorKind::kNotFound);
-    }
-    context = {std::string(model.empty() ? names.front() : model.substr(0, 1024)),
-               std::string(exchange.request.header("x-request-id")), options.force_usage,
-               options.tokens_as_ids};
-  }
-
-  service::Service& service() const { return *exchange_.serving.service; }
-  bool streams() const { return field["stream"].boolean().value_or(false); }
-
-  // For a request that is about to run.
-  service::Origin admit() const {
-    if (exchange_.serving.refusing) throw Unavailable("the server is paused");
-    const auto header = [&](std::string_view name) {
-      return std::string(exchange_.request.header(name).substr(0, kLongestTracedHeader));
-    };
-    return {std::string(exchange_.route.path), service().options().record.empty() ? "" : api::to_json(value_),
-            header("x-request-id"), header("traceparent"), header("tracestate")};
-  }
-
- private:
-  const Exchange& exchange_;
-  json::value value_;
-
- public:
-  Field field;
-  api::Context context;
-};
 
 template <Reader kRead, api::Protocol kProtocol = api::Protocol::kOpenAi>
 HttpResponse generate(const Exchange& exchange) {
@@ -174,8 +127,8 @@ HttpResponse detokenize(const Exchange& exchange) {
 
 std::vector<Route> inference_routes() {
   const auto post = [](std::string_view path, HttpResponse (*handle)(const Exchange&),
-                       std::string_view summary) {
-    return Route{"POST", path, Audience::kUser, false, handle, summary};
+                       std::string_view summary, Ability needs = Ability::kGenerate) {
+    return Route{"POST", path, Audience::kUser, false, handle, summary, needs};
   };
   return {
       post("/v1/chat/completions", generate<api::read_chat_completion>, "OpenAI Chat Completions"),
@@ -186,8 +139,9 @@ std::vector<Route> inference_routes() {
       post("/v1/responses/input_tokens", count_response_tokens, "The length of a Responses request's prompt"),
       post("/v1/responses/{id}/cancel", cancel_response, "Cancel a background response"),
       {"GET", "/v1/responses/{id}", Audience::kUser, false, get_response,
-       "A stored response, or with ?stream=true its events"},
-      {"DELETE", "/v1/responses/{id}", Audience::kUser, false, delete_response, "Delete a stored response"},
+       "A stored response, or with ?stream=true its events", Ability::kGenerate},
+      {"DELETE", "/v1/responses/{id}", Audience::kUser, false, delete_response, "Delete a stored response",
+       Ability::kGenerate},
       post("/invocations", generate<read_invocation>, "A chat or a plain completion, as SageMaker sends it"),
       post("/inference/v1/generate", generate<api::read_generate>, "Token ids in, token ids out"),
       post("/v1/chat/completions/render", render<api::read_chat_completion>,
@@ -196,8 +150,8 @@ std::vector<Route> inference_routes() {
            "A completion request as generate requests"),
       post("/v1/messages/render", render<api::read_messages>, "A Messages request as a generate request"),
       post("/v1/responses/render", render_response, "A Responses request as a generate request"),
-      post("/tokenize", tokenize, "The token ids of `prompt` or `messages`"),
-      post("/detokenize", detokenize, "The text of `tokens`"),
+      post("/tokenize", tokenize, "The token ids of `prompt` or `messages`", Ability::kNone),
+      post("/detokenize", detokenize, "The text of `tokens`", Ability::kNone),
   };
 }
 

@@ -26,8 +26,8 @@ HttpResponse page(const Exchange& /*exchange*/) {
             "frame-ancestors 'none'"}}};
 }
 
-bool is_listed(const Route& route, const Options& options) {
-  return route.audience != Audience::kControl || options.control_routes;
+bool is_listed(const Route& route, const Serving& serving) {
+  return (route.audience != Audience::kControl || serving.options.control_routes) && serves(serving, route);
 }
 
 json::object operation(const Route& route) {
@@ -50,7 +50,7 @@ HttpResponse openapi(const Exchange& exchange) {
   const Options& options = exchange.serving.options;
   json::object paths;
   for (const Route& route : all_routes()) {
-    if (!is_listed(route, options)) continue;
+    if (!is_listed(route, exchange.serving)) continue;
     std::string method(route.method);
     for (char& letter : method) letter = static_cast<char>(std::tolower(letter));
     paths.emplace(route.path, json::object()).first->value().get_object()[method] = operation(route);
@@ -69,7 +69,7 @@ HttpResponse openapi(const Exchange& exchange) {
 HttpResponse docs(const Exchange& exchange) {
   std::string rows;
   for (const Route& route : all_routes()) {
-    if (!is_listed(route, exchange.serving.options)) continue;
+    if (!is_listed(route, exchange.serving)) continue;
     rows += fmt::format("<tr><td>{}<td><code>{}</code><td>{}\n", route.method, route.path, route.summary);
   }
   return {200,

@@ -1,5 +1,7 @@
 #include "server/routes.h"
 
+#include "service/pooler.h"
+
 namespace sluice::server {
 namespace {
 
@@ -21,11 +23,32 @@ std::optional<std::string_view> match_path(std::string_view pattern, std::string
 const std::vector<Route>& all_routes() {
   static const std::vector<Route> routes = [] {
     std::vector<Route> all = inference_routes();
-    for (const std::vector<Route>& more : {operation_routes(), page_routes()})
+    for (const std::vector<Route>& more : {pooling_routes(), operation_routes(), page_routes()})
       all.insert(all.end(), more.begin(), more.end());
     return all;
   }();
   return routes;
+}
+
+bool serves(const Serving& serving, const Route& route) {
+  const Extras& extras = serving.extras;
+  switch (route.needs) {
+    case Ability::kGenerate:
+      return !extras.pooler && !extras.transcriber;
+    case Ability::kPool:
+      return extras.pooler != nullptr;
+    case Ability::kEmbed:
+      return extras.pooler && extras.pooler->can(PoolingTask::kEmbed);
+    case Ability::kClassify:
+      return extras.pooler && extras.pooler->can(PoolingTask::kClassify);
+    case Ability::kScore:
+      return extras.pooler && extras.pooler->can(PoolingTask::kScore);
+    case Ability::kTranscribe:
+      return extras.transcriber != nullptr;
+    case Ability::kNone:
+      break;
+  }
+  return true;
 }
 
 Match find_route(std::string_view method, std::string_view path) {

@@ -18,6 +18,9 @@ enum class Audience {
   kControl,  // likewise, and only when switched on
 };
 
+// What a route needs of the model.
+enum class Ability { kNone, kGenerate, kPool, kEmbed, kClassify, kScore, kTranscribe };
+
 struct Exchange {
   Serving& serving;
   const Route& route;
@@ -32,6 +35,7 @@ struct Route {
   bool quick;  // runs on the I/O thread, so that it never waits behind other requests
   HttpResponse (*handle)(const Exchange&);  // may throw RequestError or Unavailable
   std::string_view summary;
+  Ability needs = Ability::kNone;
 };
 
 // The server cannot take the request now.
@@ -41,9 +45,14 @@ class Unavailable : public std::runtime_error {
 };
 
 std::vector<Route> inference_routes();
+std::vector<Route> pooling_routes();
+std::vector<Route> speech_routes();
+std::vector<Route> adapter_routes();
 std::vector<Route> operation_routes();
 std::vector<Route> page_routes();
 const std::vector<Route>& all_routes();
+
+bool serves(const Serving& serving, const Route& route);
 
 struct Match {
   const Route* route = nullptr;

@@ -1,5 +1,5 @@
 find_package(Boost 1.81 REQUIRED COMPONENTS json)
 find_package(spdlog REQUIRED)
 find_package(SQLite3 REQUIRED)
-sluice_layer(service USES sluice_chat sluice_engine sluice_conversation Threads::Threads
+sluice_layer(service USES sluice_chat sluice_engine sluice_models sluice_conversation Threads::Threads
              PRIVATE sluice_net Boost::json spdlog::spdlog_header_only SQLite::SQLite3)

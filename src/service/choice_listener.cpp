@@ -7,20 +7,6 @@ namespace {
 
 double seconds(Clock::duration duration) { return std::chrono::duration<double>(duration).count(); }
 
-FinishReason finish_reason(engine::Finish finish) {
-  switch (finish) {
-    case engine::Finish::kStop:
-      return FinishReason::kStop;
-    case engine::Finish::kLength:
-      return FinishReason::kLength;
-    case engine::Finish::kCancelled:
-      return FinishReason::kCancelled;
-    case engine::Finish::kFailed:
-      break;
-  }
-  return FinishReason::kFailed;
-}
-
 template <typename Delta>
 bool join(Event& earlier, const Event& later) {
   auto* first = std::get_if<Delta>(&earlier);
@@ -43,6 +29,20 @@ void join_neighbours(std::vector<Event>& events) {
 }
 
 }  // namespace
+
+FinishReason finish_reason(engine::Finish finish) {
+  switch (finish) {
+    case engine::Finish::kStop:
+      return FinishReason::kStop;
+    case engine::Finish::kLength:
+      return FinishReason::kLength;
+    case engine::Finish::kCancelled:
+      return FinishReason::kCancelled;
+    case engine::Finish::kFailed:
+      break;
+  }
+  return FinishReason::kFailed;
+}
 
 ChoiceListener::ChoiceListener(std::shared_ptr<RequestState> state, std::shared_ptr<chat::Reply> reply,
                                const engine::Request& request, int choice, int n)

@@ -56,4 +56,6 @@ class ChoiceListener final : public engine::Listener {
   Clock::time_point last_token_;
 };
 
+FinishReason finish_reason(engine::Finish finish);
+
 }  // namespace sluice::service

@@ -67,22 +67,22 @@ Service::Service(std::unique_ptr<chat::Processor> processor, std::unique_ptr<Run
   }
 }
 
-chat::Prompt Service::render(const Input& input) const {
+Prompt Service::render(const Input& input) const {
   if (const auto* tokens = std::get_if<std::vector<Token>>(&input)) {
     check_tokens(*tokens, "prompt");
-    return {.tokens = *tokens};
+    return {{.tokens = *tokens}};
   }
   if (const auto* text = std::get_if<TextInput>(&input)) {
-    return {text->text, processor_->tokenizer().encode(text->text, text->add_special_tokens)};
+    return {{text->text, processor_->tokenizer().encode(text->text, text->add_special_tokens)}};
   }
   const auto& conversation = std::get<Conversation>(input);
   if (options_.exclude_tools_when_tool_choice_none &&
       conversation.tool_choice.mode == ToolChoice::Mode::kNone) {
     Conversation bare = conversation;
     bare.tools.clear();
-    return processor_->render(bare);
+    return {processor_->render(bare)};
   }
-  return processor_->render(conversation);
+  return {processor_->render(conversation)};
 }
 
 // Tokenizing megabytes takes seconds, so a text that could not fit even as the longest tokens is not tried.
@@ -93,10 +93,10 @@ void Service::refuse_hopeless(const Input& input) const {
   if (bytes > kQuickBytes && bytes / longest_token_ > context) refuse_length(bytes / longest_token_, context);
 }
 
-chat::Prompt Service::render_to_fit(const Input& input, const Generation& generation) const {
+Prompt Service::render_to_fit(const Input& input, const Generation& generation) const {
   const Truncation& truncation = generation.truncation;
   if (truncation.tokens == 0) refuse_hopeless(input);
-  chat::Prompt prompt = render(input);
+  Prompt prompt = render(input);
   std::vector<Token>& tokens = prompt.tokens;
   if (tokens.empty()) throw RequestError("prompt", "the prompt is empty");
 
@@ -155,7 +155,10 @@ void Service::check(const Generation& generation) const {
   }
   check_tokens(sampling.stop_token_ids, "stop_token_ids");
   for (const auto& bias : sampling.logit_bias) check_tokens({&bias.first, 1}, "logit_bias");
-  const int sequences = static_cast<int>(generation.inputs.size()) * generation.n;
+  check_room(static_cast<int>(generation.inputs.size()) * generation.n);
+}
+
+void Service::check_room(int sequences) const {
   if (open_sequences_ + sequences > options_.max_open_sequences) {
     throw RequestError(
         "",
@@ -165,7 +168,7 @@ void Service::check(const Generation& generation) const {
   }
 }
 
-engine::Request Service::make_request(const Generation& generation, const chat::Prompt& prompt, int index) {
+engine::Request Service::make_request(const Generation& generation, const Prompt& prompt, int index) {
   Sampling sampling = resolve(generation.sampling, prompt.tokens.size());
   if (!sampling.seed) {
     const std::lock_guard lock(seeds_mutex_);
@@ -232,7 +235,7 @@ std::unique_ptr<Job> Service::start(const Generation& generation, bool streamed,
   // Nothing is submitted until every choice is known to be sound.
   std::vector<std::pair<engine::Request, chat::Reply*>> requests;
   for (const Input& input : generation.inputs) {
-    chat::Prompt prompt = render_to_fit(input, generation);
+    Prompt prompt = render_to_fit(input, generation);
     for (int index = 0; index < generation.n; ++index) {
       engine::Request request = make_request(generation, prompt, index);
       const std::shared_ptr<chat::Reply> reply =

@@ -19,6 +19,10 @@
 
 namespace sluice::service {
 
+class Adapters;
+class Images;
+struct Picture;
+
 struct Options {
   int max_model_len = 0;
   int vocab_size = 0;
@@ -37,6 +41,13 @@ struct Options {
   bool log_requests = false;
   bool log_outputs = false;
   size_t max_log_bytes = SIZE_MAX;
+  std::shared_ptr<Adapters> adapters;  // null without --enable-lora
+  std::shared_ptr<Images> images;      // null for a model that reads text only
+};
+
+struct Prompt : chat::Prompt {
+  engine::Media media;                                   // its spans have no values until the request starts
+  std::vector<std::shared_ptr<const Picture>> pictures;  // for each span
 };
 
 // A Generation under way. Destroying it cancels what is left. It must not outlive its Service.
@@ -74,9 +85,9 @@ class Service {
 
   void check_tokens(std::span<const Token> tokens, const std::string& field) const;
   // With no regard to the context's size.
-  chat::Prompt render(const Input& input) const;
+  Prompt render(const Input& input) const;
   // Truncated as asked, and refused if it leaves no room.
-  chat::Prompt render_to_fit(const Input& input, const Generation& generation) const;
+  Prompt render_to_fit(const Input& input, const Generation& generation) const;
   // The request's sampling with the defaults filled in and `max_tokens` lowered to what fits.
   Sampling resolve(const Sampling& asked, size_t prompt_tokens) const;
 
@@ -84,9 +95,12 @@ class Service {
   std::unique_ptr<Job> start(const Generation& generation, bool streamed, Origin origin = {});
 
  private:
+  friend class Submitter;
+
+  void check_room(int sequences) const;
   void check(const Generation& generation) const;
   void refuse_hopeless(const Input& input) const;
-  engine::Request make_request(const Generation& generation, const chat::Prompt& prompt, int index);
+  engine::Request make_request(const Generation& generation, const Prompt& prompt, int index);
   std::shared_ptr<chat::Reply> make_reply(const Generation& generation, const Input& input,
                                           const chat::Prompt& prompt, int max_tokens) const;
   Transcript transcript(const Input& input, const chat::Prompt& prompt) const;

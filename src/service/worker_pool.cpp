@@ -4,7 +4,7 @@
 
 namespace sluice::service {
 
-WorkerPool::WorkerPool(int threads) {
+void WorkerPool::grow(int threads) {
   for (int index = 0; index < threads; ++index) threads_.emplace_back([this] { work(); });
 }
 

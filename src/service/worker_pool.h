@@ -12,9 +12,11 @@ namespace sluice::service {
 
 class WorkerPool {
  public:
-  explicit WorkerPool(int threads);
+  explicit WorkerPool(int threads) { grow(threads); }
   ~WorkerPool() { stop(); }
 
+  // From the thread that made the pool.
+  void grow(int threads);
   // Tasks start in order. One that throws is logged.
   void post(std::function<void()> task);
   // Finishes what was posted. Later tasks never run.

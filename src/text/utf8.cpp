@@ -1,5 +1,8 @@
 #include "text/utf8.h"
 
+#include <clocale>
+#include <cwctype>
+
 namespace sluice::text {
 namespace {
 
@@ -52,6 +55,19 @@ std::string to_valid_utf8(std::string_view bytes) {
   stream.push(bytes, out);
   stream.flush(out);
   return out;
+}
+
+std::string lower_case(std::string_view text) {
+  static const locale_t unicode = newlocale(LC_CTYPE_MASK, "C.UTF-8", nullptr);
+  std::string lowered;
+  for (size_t at = 0; at < text.size();) {
+    const size_t size = character_size(text[at]);
+    wint_t letter = static_cast<unsigned char>(text[at]) & (size == 1 ? 0x7F : 0x7F >> size);
+    for (size_t i = 1; i < size; ++i) letter = letter << 6 | (text[at + i] & 0x3F);
+    append_code_point(unicode != nullptr ? towlower_l(letter, unicode) : std::towlower(letter), lowered);
+    at += size;
+  }
+  return lowered;
 }
 
 void append_code_point(char32_t code_point, std::string& out) {

@@ -20,6 +20,9 @@ class Utf8Stream {
 
 std::string to_valid_utf8(std::string_view bytes);
 
+// Letter by letter. `text` is valid UTF-8.
+std::string lower_case(std::string_view text);
+
 void append_code_point(char32_t code_point, std::string& out);
 
 }  // namespace sluice::text

@@ -11,16 +11,13 @@ Dense conv1d(const Builder& b, const std::string& module, int outputs, int input
   if (b.weights.is_gguf() || !b.weights.has(module + ".weight"))
     return b.dense(module, outputs, inputs, Bias::kRequired);
   return {{transposed_matrix(b.weights.tensor(module + ".weight", {inputs, outputs})),
-           b.weights.floats(module + ".bias", {outputs})}};
+           b.weights.floats(module + ".bias", {outputs})},
+          {},
+          {module, inputs, outputs}};
 }
 
 Value layer_norm(Builder& b, Value x, const std::string& module) {
-  return b.graph.add(op::Norm{.width = x.width,
-                              .epsilon = static_cast<float>(b.config.positive("layer_norm_epsilon")),
-                              .weight = b.weights.floats(module + ".weight", {x.width}),
-                              .bias = b.weights.floats(module + ".bias", {x.width}),
-                              .centre = true},
-                     {x});
+  return b.layer_norm(x, module, b.config.positive("layer_norm_epsilon"));
 }
 
 Value attention(Builder& b, Value x, const std::string& prefix, int layer) {

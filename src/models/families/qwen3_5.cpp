@@ -56,7 +56,7 @@ class HeadOrder {
   }
 
   Dense restore_outputs(const Dense& stored, int width, int skip = 0) const {
-    return is_changed() ? stored.outputs(places(width, skip)) : stored;
+    return is_changed() ? stored.restored(places(width, skip)) : stored;
   }
 
   // Quantized blocks run along the inputs, so it is the activations that move.

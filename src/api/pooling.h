@@ -1,0 +1,32 @@
+// OpenAI's embeddings, and vLLM's routes for pooling, classifying, scoring and reranking.
+#pragma once
+
+#include <functional>
+#include <string>
+#include <vector>
+
+#include "api/field.h"
+#include "api/writer.h"
+#include "conversation/pooling.h"
+
+namespace sluice::api {
+
+struct PoolingCall {
+  Pooling pooling;
+  std::function<std::string(const Pooled&)> write;  // does not refer to the request's JSON
+};
+
+// What a reader must know of the model.
+struct PoolingContext {
+  const Context& request;
+  PoolingTask usual_task;
+  const std::vector<std::string>& labels;
+};
+
+PoolingCall read_embeddings(const Field& body, const PoolingContext& context);
+PoolingCall read_pooling(const Field& body, const PoolingContext& context);
+PoolingCall read_classify(const Field& body, const PoolingContext& context);
+PoolingCall read_score(const Field& body, const PoolingContext& context);
+PoolingCall read_rerank(const Field& body, const PoolingContext& context);
+
+}  // namespace sluice::api

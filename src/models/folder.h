@@ -1,0 +1,40 @@
+// The settings files in a model's folder. Everything here throws std::runtime_error with one line.
+#pragma once
+
+#include <filesystem>
+#include <optional>
+#include <stdexcept>
+#include <string_view>
+
+#include "models/config.h"
+#include "models/model.h"
+
+namespace sluice::models {
+
+// Nothing if the file is absent.
+std::optional<Config> read_config(const std::filesystem::path& file);
+
+void apply_overrides(const LoadOptions& options, Config& config);
+
+struct FolderConfig {
+  Config whole;  // config.json
+  Config text;   // its part for the text model, with the overrides
+};
+
+FolderConfig read_folder_config(const std::filesystem::path& folder, const LoadOptions& options);
+
+// `ending` is in lower case, such as "forcausallm".
+bool has_architecture(const Config& config, std::string_view ending);
+
+// Calls `build`. What a graph then refuses is the fault of these settings.
+template <typename Build>
+void blaming(const Config& config, const Build& build) {
+  try {
+    build();
+  } catch (const std::invalid_argument& error) {
+    throw std::runtime_error(config.source() + " describes a model whose parts do not fit (" + error.what() +
+                             "); correct it or download the model again");
+  }
+}
+
+}  // namespace sluice::models

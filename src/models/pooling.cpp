@@ -1,0 +1,121 @@
+#include "models/pooling.h"
+
+#include "models/families/bert.h"
+#include "models/folder.h"
+#include "models/safetensors_weights.h"
+#include "models/sentence_modules.h"
+
+namespace sluice::models {
+namespace {
+
+namespace fs = std::filesystem;
+using Finish = PoolingRules::Finish;
+using Output = PoolingRules::Output;
+
+std::vector<std::string> read_labels(const Config& config) {
+  const Config names = config.child("id2label");
+  const auto named = static_cast<int>(names.keys().size());
+  std::vector<std::string> labels(named > 0 ? named : config.size("num_labels", 2));
+  for (size_t id = 0; id < labels.size(); ++id) {
+    const std::string key = std::to_string(id);
+    labels[id] = names.has(key) ? names.text(key) : "LABEL_" + key;
+  }
+  return labels;
+}
+
+// Cross-encoders name theirs in one of three places, by the release of sentence-transformers that saved them.
+Finish classifier_finish(const fs::path& folder, const Config& config, size_t labels) {
+  const std::optional<Config> own = read_config(folder / "config_sentence_transformers.json");
+  std::string name = own ? own->word("activation_fn") : "";
+  if (name.empty()) name = config.child("sentence_transformers").word("activation_fn");
+  if (name.empty()) name = config.word("sbert_ce_default_activation_function");
+  const std::string problem = config.word("problem_type");
+  if (name.ends_with("identity") || (name.empty() && problem == "regression")) return Finish::kNone;
+  const bool apart = name.ends_with("sigmoid") || labels == 1 || problem == "multi_label_classification";
+  return apart ? Finish::kSigmoid : Finish::kSoftmax;
+}
+
+void add_classifier(const fs::path& folder, const Config& config, const Weights& weights,
+                    PoolingModel& model) {
+  PoolingRules& rules = model.rules;
+  const bool by_token = has_architecture(config, "fortokenclassification");
+  rules.output = by_token ? Output::kTokenClasses : Output::kClasses;
+  rules.labels = read_labels(config);
+  rules.finish = classifier_finish(folder, config, rules.labels.size());
+  const auto labels = static_cast<int>(rules.labels.size());
+  Builder b(config, weights, 0);
+  const Value x = b.graph.add(op::Given{0, model.body.graph.nodes().back().width});
+  if (is_bert(config)) {
+    build_bert_classifier(b, x, labels, by_token);
+  } else {
+    b.linear(x, weights.has("score") ? "score" : "classifier", labels);
+  }
+  model.head = std::move(b.graph);
+}
+
+PoolingModel load_decoder(const fs::path& path, LoadOptions options) {
+  options.pools = true;
+  PoolingModel model{load(path, options)};
+  model.rules.reductions = {Reduction::kLast};
+  return model;
+}
+
+PoolingModel load_encoder(const Config& config, const checkpoint::Tensors& tensors,
+                          const Quantization& quantization) {
+  const auto weights = safetensors_weights(tensors, quantization, bert_root(tensors));
+  Builder builder(config, *weights, 0);
+  PoolingRules rules{.reductions = {Reduction::kFirst}};
+  blaming(config, [&] { build_bert(builder, rules); });
+  return {.body = {std::move(builder.graph),
+                   config.word("model_type"),
+                   builder.max_context,
+                   {},
+                   quantization.method},
+          .rules = rules};
+}
+
+void take_body_defaults(PoolingModel& model) {
+  model.rules.finish = Finish::kUnitLength;
+  model.rules.usual_length = model.body.max_context;
+  for (const Node& node : model.body.graph.nodes()) {
+    const auto* embed = std::get_if<op::Embed>(&node.op);
+    if (embed == nullptr || embed->by_position) continue;
+    model.rules.vocab_size = embed->table->rows();
+    break;
+  }
+}
+
+PoolingModel load_folder(const fs::path& folder, const PoolingOptions& options) {
+  const auto [whole, config] = read_folder_config(folder, options.load);
+  if (!config.flag("is_causal", true) && !is_bert(config))
+    config.refuse("is_causal", "true", "use an encoder, or a decoder with causal attention");
+  const Quantization quantization = read_quantization(folder, whole);
+  PoolingModel model = is_bert(config) ? load_encoder(config, checkpoint::open_weights(folder), quantization)
+                                       : load_decoder(folder, options.load);
+  take_body_defaults(model);
+  read_sentence_settings(folder, model.rules);
+  const bool classifies = has_architecture(config, "forsequenceclassification") ||
+                          has_architecture(config, "fortokenclassification");
+  if (!classifies) {
+    read_sentence_modules(folder, model);
+  } else if (!options.drops_classifier) {
+    add_classifier(folder, config, *safetensors_weights(checkpoint::open_weights(folder), quantization, ""),
+                   model);
+  }
+  return model;
+}
+
+}  // namespace
+
+PoolingModel load_pooling(const fs::path& path, const PoolingOptions& options) {
+  const bool is_gguf = fs::is_regular_file(path);
+  PoolingModel model = is_gguf ? load_decoder(path, options.load) : load_folder(path, options);
+  if (is_gguf) take_body_defaults(model);
+  if (!options.reduction) return model;
+  if (model.head && model.rules.reductions.size() > 1)
+    throw std::runtime_error("the model's head takes several poolings at once; leave pooling_type out");
+  model.rules.reductions = {*options.reduction};
+  return model;
+}
+
+}  // namespace sluice::models

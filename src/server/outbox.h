@@ -1,0 +1,32 @@
+// Carries a reply's bytes from whichever thread writes them to the connection.
+#pragma once
+
+#include <memory>
+#include <mutex>
+
+#include "server/http.h"
+
+namespace sluice::server {
+
+// Any thread may call any method.
+class Outbox {
+ public:
+  void write(std::string_view bytes) { put(bytes, false, 200); }
+  // The status counts only for a body that is not streamed.
+  void end(std::string_view bytes, int status = 200) { put(bytes, true, status); }
+
+  // `work` is let go of as soon as the client has gone, or has the whole reply.
+  static std::shared_ptr<Producer> producer(std::shared_ptr<Outbox> outbox, std::shared_ptr<void> work);
+
+ private:
+  class Reader;
+  void put(std::string_view bytes, bool ends, int status);
+
+  std::mutex mutex_;
+  std::string bytes_;
+  bool ended_ = false;
+  int status_ = 200;
+  std::function<void()> wake_;
+};
+
+}  // namespace sluice::server

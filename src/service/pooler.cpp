@@ -1,0 +1,204 @@
+#include "service/pooler.h"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <cmath>
+
+#include "conversation/error.h"
+#include "service/reduction.h"
+
+namespace sluice::service {
+namespace {
+
+using models::Reduction;
+using Finish = models::PoolingRules::Finish;
+using Output = models::PoolingRules::Output;
+
+// In one reply. As JSON they take some 400 MB.
+constexpr int64_t kMostValues = int64_t{1} << 25;
+
+bool is_by_token(PoolingTask task) {
+  return task == PoolingTask::kTokenEmbed || task == PoolingTask::kTokenClassify;
+}
+
+// What the sequences of one request share. After they are submitted, only the engine thread touches it.
+struct Gathering {
+  std::shared_ptr<const PoolerOptions> model;
+  Pooler::Done done;
+  bool by_token = false;
+  bool uses_head = false;
+  Finish finish = Finish::kNone;
+  size_t queries = 0;  // the last of the values are theirs, if scores are to be cosines
+  size_t open = 0;
+  Pooled result;
+  std::string error;
+
+  void add(size_t index, std::vector<float> row) {
+    if (uses_head) row = model->head->run(std::move(row), 1);
+    row.resize(result.width);
+    apply_finish(finish, row);
+    if (!std::ranges::all_of(row, [](float value) { return std::isfinite(value); }))
+      error = "the model gave a number that is not finite";
+    result.values[index].insert(result.values[index].end(), row.begin(), row.end());
+  }
+
+  void close() {
+    if (--open > 0) return;
+    if (queries > 0 && error.empty()) compare_with_queries();
+    done(std::move(result), std::move(error));
+  }
+
+  void compare_with_queries() {
+    std::vector<std::vector<float>>& values = result.values;
+    const size_t documents = values.size() - queries;
+    for (size_t index = 0; index < documents; ++index)
+      values[index] = {cosine(values[index], values[documents + index % queries])};
+    values.resize(documents);
+    result.width = 1;
+  }
+};
+
+class PoolingListener final : public engine::Listener {
+ public:
+  PoolingListener(std::shared_ptr<Gathering> gathering, size_t index)
+      : gathering_(std::move(gathering)), index_(index), reducer_(gathering_->model->rules.reductions) {}
+
+  void on_prompt(int /*cached_tokens*/, std::vector<engine::PositionLogprobs> /*logprobs*/) override {
+    if (!gathering_->by_token) gathering_->add(index_, reducer_.result());
+  }
+
+  void on_output(std::span<const float> row) override {
+    if (gathering_->by_token) {
+      gathering_->add(index_, {row.begin(), row.end()});
+    } else {
+      reducer_.add(row);
+    }
+  }
+
+  bool on_token(Token /*token*/, std::optional<engine::PositionLogprobs> /*logprobs*/) override {
+    return true;
+  }
+
+  void on_finish(const engine::Outcome& outcome) override {
+    if (outcome.finish == engine::Finish::kCancelled) gathering_->error = "the request was cancelled";
+    if (outcome.finish == engine::Finish::kFailed) gathering_->error = outcome.error;
+    gathering_->close();
+  }
+
+ private:
+  std::shared_ptr<Gathering> gathering_;
+  size_t index_;
+  Reducer reducer_;
+};
+
+// Rows that no one reads are never computed, in the last layer.
+engine::Outputs outputs_of(const Gathering& gathering, int length) {
+  const std::vector<Reduction>& reductions = gathering.model->rules.reductions;
+  if (!gathering.by_token && reductions == std::vector{Reduction::kFirst}) return {0, 1};
+  if (!gathering.by_token && reductions == std::vector{Reduction::kLast}) return {length - 1, 1};
+  return {0, length};
+}
+
+GivenSpan segment_span(const PoolingPrompt& prompt, int segments) {
+  const size_t rows = prompt.tokens.size();
+  auto values = std::make_shared<std::vector<float>>(rows * segments);
+  for (size_t row = 0; row < rows; ++row)
+    (*values)[row * segments + (segments > 1 && row >= prompt.second_segment ? 1 : 0)] = 1;
+  return {.rows = static_cast<int>(rows), .width = segments, .values = std::move(values), .whole = true};
+}
+
+Gathering plan(const std::shared_ptr<const PoolerOptions>& model, const Pooling& pooling) {
+  const models::PoolingRules& rules = model->rules;
+  const bool embeds = rules.output == Output::kEmbedding;
+  Gathering gathering{.model = model, .by_token = is_by_token(pooling.task)};
+  gathering.uses_head = model->head && pooling.task != PoolingTask::kTokenEmbed;
+  gathering.queries = embeds ? pooling.queries.size() : 0;
+  const std::optional<bool> activates =
+      pooling.use_activation ? pooling.use_activation : model->use_activation;
+  gathering.finish = activates == false    ? Finish::kNone
+                     : activates && embeds ? Finish::kUnitLength
+                                           : rules.finish;
+
+  const int parts = gathering.by_token ? 1 : static_cast<int>(rules.reductions.size());
+  const int width = gathering.uses_head ? model->head->width() : model->hidden_width * parts;
+  const std::optional<int> dimensions = pooling.dimensions ? pooling.dimensions : model->dimensions;
+  if (dimensions > width || (pooling.dimensions && !embeds)) {
+    throw RequestError("dimensions",
+                       embeds ? fmt::format("dimensions must be at most {}, but is {}", width, *dimensions)
+                              : "dimensions cannot be given to a classifier");
+  }
+  gathering.result.width = embeds ? dimensions.value_or(width) : width;
+  return gathering;
+}
+
+}  // namespace
+
+PoolingJob::~PoolingJob() {
+  for (const engine::RequestId id : ids_) submitter_.cancel(id);
+}
+
+Pooler::Pooler(Submitter submitter, PoolerOptions options)
+    : submitter_(submitter),
+      options_(std::make_shared<PoolerOptions>(std::move(options))),
+      prompts_(submitter.service(), options_->rules) {}
+
+PoolingTask Pooler::usual_task() const {
+  const Output output = options_->rules.output;
+  return output == Output::kEmbedding ? PoolingTask::kEmbed
+         : output == Output::kClasses ? PoolingTask::kClassify
+                                      : PoolingTask::kTokenClassify;
+}
+
+bool Pooler::can(PoolingTask task) const {
+  const PoolingTask usual = usual_task();
+  if (task == PoolingTask::kScore)
+    return usual == PoolingTask::kEmbed || (usual == PoolingTask::kClassify && labels().size() == 1);
+  return task == usual || (task == PoolingTask::kTokenEmbed && usual == PoolingTask::kEmbed);
+}
+
+std::vector<PoolingPrompt> Pooler::prompts_of(const Pooling& pooling) const {
+  const bool crosses = pooling.task == PoolingTask::kScore && usual_task() == PoolingTask::kClassify;
+  std::vector<PoolingPrompt> prompts;
+  for (const PoolingInput& input : pooling.inputs) {
+    prompts.push_back(crosses ? prompts_.pair(pooling.queries[prompts.size() % pooling.queries.size()], input,
+                                              pooling.truncation)
+                              : prompts_.single(input, pooling.truncation));
+  }
+  if (crosses) return prompts;
+  for (const PoolingInput& query : pooling.queries)
+    prompts.push_back(prompts_.single(query, pooling.truncation));
+  return prompts;
+}
+
+std::unique_ptr<PoolingJob> Pooler::start(const Pooling& pooling, Done done) const {
+  const auto gathering = std::make_shared<Gathering>(plan(options_, pooling));
+  submitter_.check_room(static_cast<int>(pooling.inputs.size() + gathering->queries));
+  std::vector<PoolingPrompt> prompts = prompts_of(pooling);
+  Pooled& result = gathering->result;
+  for (const PoolingPrompt& prompt : prompts) result.prompt_tokens += std::ssize(prompt.tokens);
+  const int64_t values = result.width * (gathering->by_token ? result.prompt_tokens : std::ssize(prompts));
+  if (values > kMostValues) {
+    throw RequestError(
+        "input", fmt::format("input would give {} numbers, but the limit is {}; send it in parts", values,
+                             kMostValues));
+  }
+  result.values.resize(prompts.size());
+  gathering->open = prompts.size();
+  gathering->done = std::move(done);
+
+  auto job = std::make_unique<PoolingJob>(submitter_);
+  for (PoolingPrompt& prompt : prompts) {
+    engine::Request request{.cache_salt = pooling.cache_salt,
+                            .priority = pooling.priority,
+                            .listener = std::make_shared<PoolingListener>(gathering, job->ids_.size()),
+                            .outputs = outputs_of(*gathering, static_cast<int>(prompt.tokens.size()))};
+    if (options_->rules.segments > 0) request.media.spans = {segment_span(prompt, options_->rules.segments)};
+    request.prompt = std::move(prompt.tokens);
+    request.sampling.max_tokens = 0;
+    job->ids_.push_back(submitter_.submit(std::move(request)));
+  }
+  return job;
+}
+
+}  // namespace sluice::service

@@ -1,0 +1,62 @@
+// A pooling request's life. Each input is a sequence of the engine, and shares steps with any others.
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "conversation/pooling.h"
+#include "service/given_rows.h"
+#include "service/pooling_prompts.h"
+#include "service/submitter.h"
+
+namespace sluice::service {
+
+struct PoolerOptions {
+  models::PoolingRules rules;
+  int hidden_width = 0;
+  std::shared_ptr<GivenRowsProgram> head;  // may be null; runs on the engine thread
+  // For requests that do not say.
+  std::optional<bool> use_activation;
+  std::optional<int> dimensions;
+};
+
+// Destroying it cancels what is left.
+class PoolingJob {
+ public:
+  explicit PoolingJob(Submitter submitter) : submitter_(submitter) {}
+  ~PoolingJob();
+
+ private:
+  friend class Pooler;
+  Submitter submitter_;
+  std::vector<engine::RequestId> ids_;
+};
+
+// Any thread may call any method.
+class Pooler {
+ public:
+  // Called once, on the engine thread, with the result or else the cause of a failure.
+  using Done = std::function<void(Pooled result, std::string error)>;
+
+  Pooler(Submitter submitter, PoolerOptions options);
+
+  bool can(PoolingTask task) const;
+  // What /pooling does when it is not told.
+  PoolingTask usual_task() const;
+  const std::vector<std::string>& labels() const { return options_->rules.labels; }
+
+  // Tokenizes, so it may take a while. Throws RequestError.
+  std::unique_ptr<PoolingJob> start(const Pooling& pooling, Done done) const;
+
+ private:
+  std::vector<PoolingPrompt> prompts_of(const Pooling& pooling) const;
+
+  Submitter submitter_;
+  std::shared_ptr<const PoolerOptions> options_;
+  PoolingPrompts prompts_;
+};
+
+}  // namespace sluice::service

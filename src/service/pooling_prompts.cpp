@@ -1,0 +1,115 @@
+#include "service/pooling_prompts.h"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+
+#include "conversation/error.h"
+#include "text/utf8.h"
+
+namespace sluice::service {
+namespace {
+
+// Tokenizing megabytes takes seconds, so only this much for each token of the context is looked at.
+constexpr size_t kMostBytesPerToken = 256;
+
+void cut(std::vector<Token>& tokens, size_t length, bool keep_start) {
+  if (tokens.size() <= length) return;
+  if (!keep_start) tokens.erase(tokens.begin(), tokens.end() - static_cast<ptrdiff_t>(length));
+  tokens.resize(length);
+}
+
+void append(std::vector<Token>& tokens, const std::vector<Token>& more) {
+  tokens.insert(tokens.end(), more.begin(), more.end());
+}
+
+}  // namespace
+
+PoolingPrompts::PoolingPrompts(const Service& service, const models::PoolingRules& rules)
+    : service_(service), rules_(rules) {
+  const text::Tokenizer& tokenizer = service.processor().tokenizer();
+  const std::vector<Token> framed = tokenizer.encode("a", true);
+  const auto text = std::ranges::search(framed, tokenizer.encode("a", false));
+  opening_.assign(framed.begin(), text.begin());
+  closing_.assign(text.end(), framed.end());
+}
+
+std::vector<Token> PoolingPrompts::bare_tokens(const PoolingInput& input, Truncation truncation) const {
+  std::vector<Token> tokens;
+  if (const auto* given = std::get_if<TextInput>(&input.input)) {
+    std::string_view text = given->text;
+    const size_t most = kMostBytesPerToken * service_.options().max_model_len;
+    if (text.size() > most && truncation.tokens == 0 && input.max_tokens == 0) {
+      throw RequestError(
+          input.field,
+          fmt::format("{} is too long: {} bytes, for at most {} tokens; truncate_prompt_tokens cuts it",
+                      input.field, text.size(), service_.options().max_model_len),
+          ErrorKind::kContextOverflow);
+    }
+    if (text.size() > most) text = text.substr(truncation.keep_start ? 0 : text.size() - most, most);
+    const std::string valid = text::to_valid_utf8(text);
+    tokens =
+        service_.processor().tokenizer().encode(rules_.lower_case ? text::lower_case(valid) : valid, false);
+  } else if (const auto* ids = std::get_if<std::vector<Token>>(&input.input)) {
+    tokens = *ids;
+  } else {
+    tokens = service_.render(input.input).tokens;
+  }
+  service_.check_tokens(tokens, input.field);
+  if (input.max_tokens > 0) cut(tokens, input.max_tokens, truncation.keep_start);
+  return tokens;
+}
+
+// How many of `tokens` may stay beside `frame` others.
+size_t PoolingPrompts::text_room(size_t tokens, size_t frame, Truncation truncation,
+                                 const std::string& field) const {
+  const size_t context = service_.options().max_model_len;
+  if (truncation.tokens > 0 &&
+      (std::cmp_greater(truncation.tokens, context) || std::cmp_less_equal(truncation.tokens, frame))) {
+    throw RequestError("truncate_prompt_tokens",
+                       fmt::format("truncate_prompt_tokens must be -1, or from {} to {}, but is {}",
+                                   frame + 1, context, truncation.tokens));
+  }
+  if (tokens + frame == 0) throw RequestError(field, field + " is empty");
+  if (tokens + frame > context && (truncation.tokens == 0 || frame >= context)) {
+    throw RequestError(field,
+                       fmt::format("{} is too long: {} tokens > {} maximum; truncate_prompt_tokens cuts it",
+                                   field, tokens + frame, context),
+                       ErrorKind::kContextOverflow);
+  }
+  return (truncation.tokens > 0 ? truncation.tokens : context) - frame;
+}
+
+PoolingPrompt PoolingPrompts::single(const PoolingInput& input, Truncation truncation) const {
+  const auto* text = std::get_if<TextInput>(&input.input);
+  const bool framed = text != nullptr && text->add_special_tokens;
+  std::vector<Token> tokens = bare_tokens(input, truncation);
+  const size_t frame = framed ? opening_.size() + closing_.size() : 0;
+  cut(tokens, text_room(tokens.size(), frame, truncation, input.field), truncation.keep_start);
+  if (!framed) return {std::move(tokens)};
+  tokens.insert(tokens.begin(), opening_.begin(), opening_.end());
+  append(tokens, closing_);
+  return {std::move(tokens)};
+}
+
+PoolingPrompt PoolingPrompts::pair(const PoolingInput& first, const PoolingInput& second,
+                                   Truncation truncation) const {
+  std::vector<Token> a = bare_tokens(first, truncation);
+  std::vector<Token> b = bare_tokens(second, truncation);
+  const size_t frame = opening_.size() + closing_.size() * (1 + rules_.pair_separators);
+  const size_t room = text_room(a.size() + b.size(), frame, truncation, second.field);
+  // The longer text gives way, until both have half.
+  const auto [shorter, longer] = a.size() > b.size() ? std::pair(&b, &a) : std::pair(&a, &b);
+  cut(*shorter, room / 2, truncation.keep_start);
+  cut(*longer, room - shorter->size(), truncation.keep_start);
+
+  PoolingPrompt prompt{opening_};
+  append(prompt.tokens, a);
+  for (int count = 0; count < rules_.pair_separators; ++count) append(prompt.tokens, closing_);
+  prompt.second_segment = prompt.tokens.size();
+  append(prompt.tokens, b);
+  append(prompt.tokens, closing_);
+  return prompt;
+}
+
+}  // namespace sluice::service

@@ -1,0 +1,305 @@
+"""Embeddings, classes and scores, against sentence-transformers and transformers."""
+
+import base64
+import json
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+import torch
+import transformers
+from sentence_transformers import CrossEncoder, SentenceTransformer
+from sentence_transformers.sentence_transformer import modules
+from support.replay import replay
+from support.server import run, serve
+from support.tiny import PASSAGE, PLAIN, make_model, randomize, write_checkpoint, write_tokenizer
+from tokenizers import Tokenizer, processors
+
+MINILM = "sentence-transformers/all-MiniLM-L6-v2"
+MARCO = "cross-encoder/ms-marco-MiniLM-L6-v2"
+TEXTS = ["Hi", "", "Grüße aus Köln, 東京!", "The tide comes in twice a day.", PASSAGE[:700], PASSAGE[300:500]]
+QUERY = "How often does the tide come in?"
+TOO_LONG = PASSAGE * 3
+ENCODER = {"vocab_size": 512, "hidden_size": 48, "intermediate_size": 80, "num_hidden_layers": 2}
+ENCODER |= {"num_attention_heads": 4, "max_position_embeddings": 400, "pad_token_id": 2}
+
+
+@pytest.fixture(scope="module")
+def embedder():
+    with serve(MINILM) as server:
+        yield server
+
+
+@pytest.fixture(scope="module")
+def reranker():
+    with serve(MARCO) as server:
+        yield server
+
+
+@pytest.fixture(scope="module")
+def minilm():
+    return SentenceTransformer(MINILM, device="cpu")
+
+
+def embed(server, texts, **fields):
+    return np.array(
+        [item["embedding"] for item in server.post("/v1/embeddings", input=texts, **fields)["data"]]
+    )
+
+
+def scores(server, **fields):
+    return np.array([item["score"] for item in server.post("/score", **fields)["data"]])
+
+
+def pooled(server, texts, **fields):
+    return [np.array(item["data"]) for item in server.post("/pooling", input=texts, **fields)["data"]]
+
+
+def assert_near(found, expected, bound=2e-3):
+    np.testing.assert_allclose(found, expected, rtol=0, atol=bound)
+
+
+def test_embeddings_match_sentence_transformers(embedder, minilm):
+    found = embed(embedder, TEXTS)
+    cosines = (found * minilm.encode(TEXTS)).sum(1)
+    print(f"lowest cosine {cosines.min():.7f}")
+    assert cosines.min() >= 0.9999
+    assert_near(np.linalg.norm(found, axis=1), 1, 1e-6)
+
+
+def test_the_openai_client_reads_base64(embedder, minilm):
+    reply = embedder.openai.embeddings.create(model=MINILM, input=TEXTS)
+    assert np.array_equal(
+        np.float32([item.embedding for item in reply.data]), np.float32(embed(embedder, TEXTS))
+    )
+    assert reply.usage.prompt_tokens == sum(map(len, minilm.tokenizer(TEXTS)["input_ids"]))
+    swapped = embed(embedder, "Hi", encoding_format="base64", endianness="big")[0]
+    assert np.array_equal(
+        np.frombuffer(base64.b64decode(swapped), ">f4"), np.float32(reply.data[0].embedding)
+    )
+
+
+def test_an_embedding_has_the_same_bits_alone_as_in_a_crowd(embedder):
+    texts = [PASSAGE[start : start + start % 400] for start in range(0, 1500, 37)]
+    before = embedder.metric("vllm:request_success_total")
+    with ThreadPoolExecutor(8) as pool:
+        alone = np.concatenate(list(pool.map(lambda text: embed(embedder, text), texts)))
+    assert np.array_equal(alone, embed(embedder, texts))
+    assert embedder.metric("vllm:request_success_total") - before == 2 * len(texts)
+
+
+def test_dimensions_truncation_and_token_ids(embedder, minilm):
+    assert_near(
+        embed(embedder, TEXTS, dimensions=50),
+        minilm.encode(TEXTS, truncate_dim=50, normalize_embeddings=True),
+    )
+    assert_near(embed(embedder, TOO_LONG, truncate_prompt_tokens=-1)[0], minilm.encode(TOO_LONG))
+    assert np.array_equal(
+        embed(embedder, TOO_LONG * 200, truncate_prompt_tokens=256),
+        embed(embedder, TOO_LONG, truncate_prompt_tokens=-1),
+    )
+    ids = minilm.tokenizer(PASSAGE[:400])["input_ids"]
+    for side, kept in [("right", ids[:9] + ids[-1:]), ("left", ids[:1] + ids[-9:])]:
+        cut = embed(embedder, PASSAGE[:400], truncate_prompt_tokens=10, truncation_side=side)
+        assert np.array_equal(cut, embed(embedder, kept))
+
+
+def test_an_embedder_scores_by_cosine_and_gives_each_tokens_state(embedder, minilm):
+    assert_near(scores(embedder, text_1=QUERY, text_2=TEXTS), minilm.encode(TEXTS) @ minilm.encode(QUERY))
+    (states,) = pooled(embedder, QUERY, task="token_embed", use_activation=False)
+    assert_near(states, minilm.encode(QUERY, output_value="token_embeddings"), 0.01)
+
+
+def test_scores_match_the_cross_encoder(reranker):
+    reference = CrossEncoder(MARCO, device="cpu")
+    expected = reference.predict([(QUERY, text) for text in TEXTS])
+    found = scores(reranker, text_1=QUERY, text_2=TEXTS)
+    print(f"worst score is off by {abs(found - expected).max():.5f}")
+    assert_near(found, expected, 0.01)
+    pairs = [(QUERY, TOO_LONG), (TOO_LONG, QUERY), (TOO_LONG, TOO_LONG[50:])]
+    queries, documents = zip(*pairs, strict=True)
+    assert_near(
+        scores(reranker, queries=queries, documents=documents, truncate_prompt_tokens=-1),
+        reference.predict(pairs),
+        0.01,
+    )
+    short = scores(reranker, text_1=QUERY, text_2="the tide comes in twice a day", max_tokens_per_doc=4)
+    assert short == scores(reranker, text_1=QUERY, text_2="the tide comes in")
+
+
+@pytest.mark.parametrize("route", ["/rerank", "/v1/rerank", "/v2/rerank"])
+def test_rerank_gives_the_best_first(reranker, route):
+    every = [item["score"] for item in reranker.post("/v1/score", queries=QUERY, items=TEXTS)["data"]]
+    results = reranker.post(route, query=QUERY, documents=TEXTS, top_n=2)["results"]
+    best = np.argsort(every)[::-1][:2]
+    assert results == [
+        {"index": i, "document": {"text": TEXTS[i]}, "relevance_score": every[i]} for i in best
+    ]
+    assert best[0] == 3
+
+
+@pytest.mark.parametrize(
+    ("route", "body", "words"),
+    [
+        ("/v1/embeddings", {}, "input is required"),
+        ("/v1/embeddings", {"input": []}, "at least one item"),
+        (
+            "/v1/embeddings",
+            {"input": ["a", 5]},
+            "input[1] must be a string or an array of token ids, but is 5",
+        ),
+        ("/v1/embeddings", {"input": [[]]}, "input[0] is empty"),
+        ("/v1/embeddings", {"input": [40000]}, "input holds the token id 40000"),
+        ("/v1/embeddings", {"input": ["a", TOO_LONG]}, "input[1] is too long"),
+        ("/v1/embeddings", {"input": "a", "dimensions": 385}, "at most 384, but is 385"),
+        ("/v1/embeddings", {"input": "a", "truncate_prompt_tokens": 257}, "from 3 to 256, but is 257"),
+        ("/v1/embeddings", {"input": "a", "encoding_format": "hex"}, 'float, base64, but is "hex"'),
+        ("/pooling", {"input": "a", "task": "classify"}, "one of embed, token_embed"),
+        ("/score", {"text_1": ["a", "b"], "text_2": ["a", "b", "c"]}, "as many as text_2"),
+        ("/rerank", {"query": "a"}, "documents is required"),
+    ],
+)
+def test_bad_input_is_named(embedder, route, body, words):
+    reply = embedder.http.post(route, json=body)
+    assert reply.status_code == 400 and words in reply.json()["error"]["message"], reply.text
+
+
+def test_a_route_that_the_model_cannot_serve_names_those_it_can(embedder, reranker):
+    with replay(["Hi"]) as writer:
+        for server, route, served in [
+            (embedder, "/v1/chat/completions", "/v1/embeddings"),
+            (embedder, "/classify", "/rerank"),
+            (reranker, "/v1/embeddings", "/classify"),
+            (writer, "/v1/embeddings", "/v1/messages"),
+        ]:
+            reply = server.http.post(route, json={"input": "a"})
+            refused, named = reply.json()["error"]["message"].split(". It serves ")
+            assert reply.status_code == 404 and refused.endswith(route)
+            assert served in named.split(", ") and route not in named.split(", ")
+            assert route not in server.http.get("/openapi.json").json()["paths"]
+
+
+def write_encoder(folder, kind, maker, **settings):
+    """Returns the model and its tokenizer."""
+    write_tokenizer(folder, PLAIN)
+    (folder / "chat_template.jinja").unlink()
+    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+    tokenizer.post_processor = processors.RobertaProcessing(("</s>", 0), ("<s>", 1), add_prefix_space=False)
+    wrapped = transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer, pad_token="!")
+    assert wrapped.pad_token_id == ENCODER["pad_token_id"]
+    wrapped.save_pretrained(folder)
+    torch.manual_seed(0)
+    model = maker.from_config(transformers.AutoConfig.for_model(kind, **ENCODER, **settings)).eval()
+    randomize(model)
+    model.save_pretrained(folder)
+    return model, wrapped
+
+
+def logits_of(model, tokenizer, *texts):
+    with torch.no_grad():
+        return model(tokenizer(*texts, return_tensors="pt")["input_ids"]).logits[0]
+
+
+def test_xlm_roberta_scores_pairs(tmp_path):
+    maker = transformers.AutoModelForSequenceClassification
+    model, tokenizer = write_encoder(tmp_path, "xlm-roberta", maker, num_labels=1, type_vocab_size=1)
+    with serve(tmp_path) as server:
+        expected = [logits_of(model, tokenizer, QUERY, text).sigmoid().item() for text in TEXTS[3:]]
+        assert_near(scores(server, text_1=QUERY, text_2=TEXTS[3:]), expected, 2e-4)
+
+
+@pytest.mark.parametrize("kind", ["bert", "roberta"])
+def test_classes(tmp_path, kind):
+    labels = dict(enumerate(["Sea", 'S"ky', "Land"]))
+    model, tokenizer = write_encoder(
+        tmp_path, kind, transformers.AutoModelForSequenceClassification, id2label=labels
+    )
+    with serve(tmp_path) as server:
+        for text, item in zip(TEXTS[3:], server.post("/classify", input=TEXTS[3:])["data"], strict=True):
+            expected = logits_of(model, tokenizer, text).softmax(-1)
+            assert_near(item["probs"], expected, 2e-4)
+            assert (item["label"], item["num_classes"]) == (labels[expected.argmax().item()], 3)
+    with serve(
+        tmp_path,
+        "--convert",
+        "embed",
+        "--pooler-config",
+        '{"pooling_type": "MEAN", "use_activation": false, "dimensions": 9}',
+    ) as server:
+        states = model.base_model(tokenizer(QUERY, return_tensors="pt")["input_ids"]).last_hidden_state
+        assert_near(embed(server, QUERY), states.mean(1)[:, :9].detach())
+
+
+def test_classes_of_each_token(tmp_path):
+    model, tokenizer = write_encoder(
+        tmp_path, "bert", transformers.AutoModelForTokenClassification, num_labels=5
+    )
+    with serve(tmp_path) as server:
+        assert_near(pooled(server, QUERY)[0], logits_of(model, tokenizer, QUERY).softmax(-1))
+
+
+def test_every_pooling_mode_and_a_dense_module(tmp_path):
+    write_encoder(tmp_path / "base", "roberta", transformers.AutoModel)
+    modes = modules.Pooling.POOLING_MODES
+    parts = [modules.Transformer(str(tmp_path / "base"), max_seq_length=300), modules.Pooling(48, modes)]
+    reference = SentenceTransformer(modules=[*parts, modules.Dense(48 * len(modes), 20)], device="cpu")
+    reference.save(str(tmp_path / "saved"), create_model_card=False)
+    texts = [*TEXTS[3:], TOO_LONG.replace("!", "")]
+    with serve(tmp_path / "saved") as server:
+        assert_near(embed(server, texts, truncate_prompt_tokens=-1), reference.encode(texts))
+
+
+def test_letters_are_lowered_where_the_model_asks(tmp_path):
+    write_encoder(tmp_path, "bert", transformers.AutoModel)
+    (tmp_path / "sentence_bert_config.json").write_text('\ufeff{"do_lower_case": true}\r\n')
+    with serve(tmp_path) as server:
+        upper, lower, other = embed(server, ["ÄΩ Sea", "äω sea", "aw sea"])
+    assert np.array_equal(upper, lower) and not np.array_equal(lower, other)
+
+
+@pytest.mark.parametrize(("variant", "pooling"), [("qwen3", "LAST"), ("qwen3.5", "MEAN")])
+def test_a_decoder_embeds(tmp_path, variant, pooling):
+    model = write_checkpoint(tmp_path, variant)
+    ids = transformers.PreTrainedTokenizerFast.from_pretrained(tmp_path)(PASSAGE[:400], return_tensors="pt")[
+        "input_ids"
+    ]
+    states = model.model(ids, use_cache=False).last_hidden_state[0].detach()
+    expected = torch.nn.functional.normalize(states[-1] if pooling == "LAST" else states.mean(0), dim=0)
+    flags = ["--runner", "pooling", "--dtype", "float32", "--max-num-batched-tokens", 44]
+    with serve(tmp_path, *flags, "--pooler-config", json.dumps({"pooling_type": pooling})) as server:
+        found = embed(server, PASSAGE[:400])
+        assert_near(found[0], expected, 5e-4)
+        assert np.array_equal(embed(server, PASSAGE[:400]), found)
+
+
+def test_a_decoder_classifies(tmp_path):
+    config = make_model("qwen3", num_labels=3).config
+    model = transformers.AutoModelForSequenceClassification.from_config(config).eval()
+    randomize(model)
+    model.save_pretrained(tmp_path)
+    write_tokenizer(tmp_path, PLAIN)
+    expected = logits_of(model, transformers.PreTrainedTokenizerFast.from_pretrained(tmp_path), QUERY)
+    with serve(tmp_path) as server:
+        assert_near(server.post("/classify", input=QUERY, use_activation=False)["data"][0]["probs"], expected)
+
+
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [
+        (["--max-model-len", 513], "made for 512"),
+        (["--convert", "classify"], "has no classifier"),
+        (["--pooler-config", '{"pooling_type": "STEP"}'], 'CLS, LAST or MEAN, but is "STEP"'),
+        (["--pooler-config", '{"logit_mean": 2}'], "logit_mean must be left out"),
+    ],
+)
+def test_flags_that_cannot_be_met_stop_the_start(flags, words):
+    result = run("serve", MINILM, "--port", 0, *flags)
+    assert result.returncode != 0 and words in result.stderr, result.stderr
+
+
+def test_a_batch_file_may_ask_for_embeddings(embedder, tmp_path):
+    line = {"custom_id": "a", "method": "POST", "url": "/v1/embeddings", "body": {"input": QUERY}}
+    (tmp_path / "in").write_text(json.dumps(line))
+    assert run("run-batch", MINILM, "-i", tmp_path / "in", "-o", tmp_path / "out").returncode == 0
+    reply = json.loads((tmp_path / "out").read_text())["response"]["body"]
+    assert np.array_equal(np.float32(reply["data"][0]["embedding"]), np.float32(embed(embedder, QUERY)[0]))
