@@ -5,6 +5,7 @@
 #include <future>
 
 #include "checkpoint/checkpoint.h"
+#include "cli/adapters.h"
 #include "cli/engine_setup.h"
 #include "cli/model_files.h"
 #include "cli/options.h"
@@ -22,6 +23,17 @@ std::string read_script(const std::string& file) {
   std::optional<std::string> text = checkpoint::read_text(file);
   if (!text) throw UsageError(fmt::format("--replay names {}, which does not exist", file));
   return std::move(*text);
+}
+
+// Gives `parts` what the service needs beside the engine.
+EngineSetup start_generating(const Settings& settings, const std::filesystem::path& location,
+                             service::Options& parts) {
+  const models::Model model =
+      models::load(location, {.config_overrides = settings.text("--hf-overrides"),
+                              .context = std::max(settings.integer("--max-model-len"), 0),
+                              .adapters = settings.on("--enable-lora")});
+  parts.adapters = load_adapters(settings, model);
+  return start_engine(settings, location, model);
 }
 
 }  // namespace
@@ -55,10 +67,13 @@ server::Serving& load(const Settings& settings, server::App& app) {
     return std::make_unique<chat::Processor>(std::move(files.assets), text_options);
   });
   const models::Purpose purpose = replays ? models::Purpose::kGenerating : choose_purpose(settings, location);
+  if (settings.on("--enable-lora") && (replays || purpose != models::Purpose::kGenerating))
+    throw UsageError("--enable-lora needs the weights of a model that generates text; leave it out");
   ExtrasMaker make_extras;
+  service::Options parts;  // `options` is the other thread's until it has ended
   EngineSetup setup = replays                                ? EngineSetup()
                       : purpose == models::Purpose::kPooling ? start_pooling(settings, location, make_extras)
-                                                             : start_engine(settings, location);
+                                                             : start_generating(settings, location, parts);
   std::unique_ptr<chat::Processor> processor = loading.get();
   if (purpose == models::Purpose::kGenerating) log::info(processor->describe());
 
@@ -71,6 +86,7 @@ server::Serving& load(const Settings& settings, server::App& app) {
   options.max_model_len = setup.max_model_len;
   options.vocab_size = setup.vocab_size;
   options.traces = traces;
+  options.adapters = std::move(parts.adapters);
   options.stop_tokens.assign(processor->stop_tokens().begin(), processor->stop_tokens().end());
   for (const std::string& spelling : setup.stop_tokens) {
     if (const std::optional<Token> token = processor->tokenizer().find(spelling))

@@ -82,6 +82,7 @@ server::Options app_options(const Settings& settings) {
                  settings.on("--allow-credentials")},
       .metrics_need_key = settings.on("--metrics-need-api-key"),
       .control_routes = settings.on("--enable-control-routes"),
+      .adapter_routes = settings.on("--enable-lora-routes"),
       .docs = !settings.on("--disable-fastapi-docs"),
       .root_path = root,
       .request_id_headers = settings.on("--enable-request-id-headers"),

@@ -39,8 +39,8 @@ const std::vector<FlagGroup> kNoted = {
      "--mm-tensor-ipc=,--mm-processor-device=,--mm-ipc-gpu-memory-gb=,--mm-device-do-normalize,"
      "--mm-tensor-refs-config=,--trust-request-mm-kwargs,--interleave-mm-strings,--skip-mm-profiling,"
      "--video-pruning-rate=,--video-pruning-method=,--disable-chunked-mm-input,--encoder-cache-size="},
-    {"They size LoRA adapters, and none is loaded.",
-     "--enable-lora,--max-loras=,--max-lora-rank=,--lora-dtype=,--max-cpu-loras=,--fully-sharded-loras,"
+    {"Each LoRA adapter takes the room that it needs, and any number share a step.",
+     "--max-loras=,--max-lora-rank=,--lora-dtype=,--max-cpu-loras=,--fully-sharded-loras,"
      "--max-expert-lora-rank=,--lora-split-k-reduction=,--enable-tower-connector-lora,"
      "--lora-target-modules*,--enable-lora-embedding-modules,--specialize-active-lora,"
      "--enable-mixed-moe-lora-format,--enable-moe-shared-loras,--max-lora-cls-labels="},
@@ -79,7 +79,7 @@ const std::vector<FlagGroup> kNoted = {
 
 const std::vector<FlagGroup> kRefused = {
     {"Merge the adapter into the model, and serve the result.",
-     "--lora-modules*,--default-mm-loras="},
+     "--default-mm-loras="},
     {"sluice runs no Python: remove it, or do its work in a proxy or the client.",
      "--middleware=,--tool-parser-plugin=,--reasoning-parser-plugin=,--io-processor-plugin=,"
      "--logits-processors*,--scheduler-cls=,--worker-cls=auto,--worker-extension-cls=,"

@@ -30,7 +30,7 @@ const std::vector<Variable> kVariables = {
     {"VLLM_USE_MODELSCOPE"},
     {"VLLM_MODEL_REDIRECT_PATH"},
     {"VLLM_PLUGINS"},
-    {"VLLM_ALLOW_RUNTIME_LORA_UPDATING"},
+    {"VLLM_ALLOW_RUNTIME_LORA_UPDATING", "--enable-lora-routes"},
     {"VLLM_LORA_RESOLVER_CACHE_DIR"},
     {"VLLM_LORA_RESOLVER_HF_REPO_LIST"},
     {"VLLM_GPT_OSS_HARMONY_SYSTEM_INSTRUCTIONS"},
@@ -80,6 +80,8 @@ void check(const Settings& settings) {
     throw UsageError("--max-model-len must be auto or at least 1, but is 0");
   check_parser(settings, "--tool-call-parser", chat::tool_call_parser_names());
   check_parser(settings, "--reasoning-parser", chat::reasoning_parser_names());
+  if (!settings.list("--lora-modules").empty() && !settings.on("--enable-lora"))
+    throw UsageError("--lora-modules needs --enable-lora");
   const bool wants_tls = !settings.text("--ssl-keyfile").empty() || settings.integer("--ssl-cert-reqs") > 0;
   if (wants_tls && settings.text("--ssl-certfile").empty()) {
     throw UsageError("--ssl-keyfile and --ssl-cert-reqs need --ssl-certfile");

@@ -108,6 +108,17 @@ FlagSection pooling_flags() {
       }};
 }
 
+FlagSection adapter_flags() {
+  return {
+      "LoRA adapters",
+      {
+          {"--enable-lora", kSwitch, "", "Lets a request name an adapter as its `model`."},
+          {"--lora-modules", kList, "",
+           "Adapters to load: NAME=PATH, or JSON with `name` and `path`. A path may be a hub id."},
+          {"--enable-lora-routes", kSwitch, "", "Serves /v1/load_lora_adapter and /v1/unload_lora_adapter."},
+      }};
+}
+
 FlagSection api_flags() {
   return {
       "APIs",
@@ -204,7 +215,7 @@ FlagSection translated_flags() {
 }  // namespace
 
 std::vector<FlagSection> working_sections() {
-  return {model_flags(), engine_flags(),  chat_flags(), pooling_flags(),
+  return {model_flags(), engine_flags(),  chat_flags(), pooling_flags(),   adapter_flags(),
           api_flags(),   network_flags(), log_flags(),  translated_flags()};
 }
 

@@ -74,6 +74,8 @@ const json::value* Config::find(std::string_view key) const {
 
 bool Config::has_list(std::string_view key) const { return has(key) && find(key)->is_array(); }
 
+bool Config::has_text(std::string_view key) const { return has(key) && find(key)->is_string(); }
+
 std::vector<std::string> Config::keys() const {
   std::vector<std::string> keys;
   for (const json::key_value_pair& entry : *object_) keys.emplace_back(entry.key());

@@ -10,6 +10,7 @@
 #include "models/families/family.h"
 #include "models/folder.h"
 #include "models/gguf_model.h"
+#include "models/lora.h"
 #include "models/safetensors_weights.h"
 
 namespace sluice::models {
@@ -46,11 +47,13 @@ Model build(const Family& family, Config config, const Weights& weights, const L
   Builder builder(config, weights, options.context);
   builder.pools = options.pools;
   blaming(config, [&] { family.build(builder); });
-  return {
+  Model model{
       .graph = std::move(builder.graph),
       .type = config.word("model_type"),
       .max_context = builder.max_context > 0 ? builder.max_context : config.size("max_position_embeddings"),
       .stop_tokens = family.stop_tokens};
+  if (options.adapters) add_adapter_sites(model, builder.adapter_sites);
+  return model;
 }
 
 Model load_folder(const fs::path& folder, const LoadOptions& options) {

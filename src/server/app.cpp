@@ -26,6 +26,8 @@ HttpResponse failure_response(std::string_view path, const api::Failure& failure
 }
 
 api::Failure unserved(const Serving& serving, const Route& route) {
+  if (route.needs == Ability::kLoadAdapters)
+    return {404, "the adapter routes are off; see --enable-lora and --enable-lora-routes"};
   std::vector<std::string_view> paths;
   for (const Route& other : all_routes()) {
     const bool is_minor = other.path.find('{') != std::string_view::npos || other.path.ends_with("/render");

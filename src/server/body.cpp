@@ -15,13 +15,15 @@ Body::Body(const Exchange& exchange, api::json::object fields)
     : exchange_(exchange), value_(std::move(fields)), field(value_) {
   const Options& options = exchange.serving.options;
   const std::string_view model = field["model"].text();
-  const std::vector<std::string>& names = options.model_names;
-  if (!model.empty() && !options.any_model_name && std::ranges::find(names, model) == names.end()) {
+  const std::vector<std::string> names = served_names(exchange.serving);
+  const auto named = std::ranges::find(names, model);
+  if (!model.empty() && !options.any_model_name && named == names.end()) {
     throw RequestError("model",
                        fmt::format("The model {} does not exist. This server has: {}", api::excerpt(model),
                                    fmt::join(names, ", ")),
                        ErrorKind::kNotFound);
   }
+  if (named != names.end() && named - names.begin() >= std::ssize(options.model_names)) adapter = model;
   context = {std::string(model.empty() ? names.front() : model.substr(0, 1024)),
              std::string(exchange.request.header("x-request-id")), options.force_usage,
              options.tokens_as_ids};

@@ -28,6 +28,7 @@ class Body {
  public:
   api::Field field;
   api::Context context;
+  std::string adapter;  // the model that it names, if that is a LoRA adapter
 };
 
 }  // namespace sluice::server

@@ -42,6 +42,7 @@ class Producer {
 };
 
 inline constexpr std::string_view kJsonType = "application/json";
+inline constexpr std::string_view kTextType = "text/plain; charset=utf-8";
 inline constexpr std::string_view kEventStreamType = "text/event-stream; charset=utf-8";
 
 struct HttpResponse {

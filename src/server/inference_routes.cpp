@@ -21,9 +21,11 @@ using Reader = api::Call (*)(const Field&, const api::Context&);
 template <Reader kRead, api::Protocol kProtocol = api::Protocol::kOpenAi>
 HttpResponse generate(const Exchange& exchange) {
   const Body body(exchange);
-  return respond_with(std::make_shared<ReplyProducer>(body.service(), kRead(body.field, body.context),
-                                                      kProtocol, body.admit()),
-                      body.streams());
+  api::Call call = kRead(body.field, body.context);
+  call.generation.adapter = body.adapter;
+  return respond_with(
+      std::make_shared<ReplyProducer>(body.service(), std::move(call), kProtocol, body.admit()),
+      body.streams());
 }
 
 api::Call read_invocation(const Field& body, const api::Context& context) {
@@ -31,8 +33,10 @@ api::Call read_invocation(const Field& body, const api::Context& context) {
 }
 
 api::ResponseCall read_response(const Exchange& exchange, const Body& body) {
-  return api::read_response(body.field, body.context,
-                            [&](std::string_view id) { return exchange.serving.responses.find(id); });
+  api::ResponseCall read = api::read_response(
+      body.field, body.context, [&](std::string_view id) { return exchange.serving.responses.find(id); });
+  read.call.generation.adapter = body.adapter;
+  return read;
 }
 
 HttpResponse create_response(const Exchange& exchange) {

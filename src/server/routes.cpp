@@ -1,5 +1,6 @@
 #include "server/routes.h"
 
+#include "service/adapters.h"
 #include "service/pooler.h"
 
 namespace sluice::server {
@@ -23,7 +24,8 @@ std::optional<std::string_view> match_path(std::string_view pattern, std::string
 const std::vector<Route>& all_routes() {
   static const std::vector<Route> routes = [] {
     std::vector<Route> all = inference_routes();
-    for (const std::vector<Route>& more : {pooling_routes(), operation_routes(), page_routes()})
+    for (const std::vector<Route>& more :
+         {pooling_routes(), adapter_routes(), operation_routes(), page_routes()})
       all.insert(all.end(), more.begin(), more.end());
     return all;
   }();
@@ -45,6 +47,8 @@ bool serves(const Serving& serving, const Route& route) {
       return extras.pooler && extras.pooler->can(PoolingTask::kScore);
     case Ability::kTranscribe:
       return extras.transcriber != nullptr;
+    case Ability::kLoadAdapters:
+      return serving.options.adapter_routes && serving.service->options().adapters;
     case Ability::kNone:
       break;
   }
@@ -60,6 +64,14 @@ Match find_route(std::string_view method, std::string_view path) {
     match.other_method = match.other_method || id;
   }
   return match;
+}
+
+std::vector<std::string> served_names(const Serving& serving) {
+  std::vector<std::string> names = serving.options.model_names;
+  if (const auto& adapters = serving.service->options().adapters) {
+    for (service::NamedAdapter& adapter : adapters->list()) names.push_back(std::move(adapter.name));
+  }
+  return names;
 }
 
 HttpResponse json_response(api::json::object body) { return {200, api::to_json(std::move(body))}; }

@@ -19,7 +19,7 @@ enum class Audience {
 };
 
 // What a route needs of the model.
-enum class Ability { kNone, kGenerate, kPool, kEmbed, kClassify, kScore, kTranscribe };
+enum class Ability { kNone, kGenerate, kPool, kEmbed, kClassify, kScore, kTranscribe, kLoadAdapters };
 
 struct Exchange {
   Serving& serving;
@@ -61,6 +61,9 @@ struct Match {
 };
 
 Match find_route(std::string_view method, std::string_view path);
+
+// The model's own names, then its adapters'.
+std::vector<std::string> served_names(const Serving& serving);
 
 HttpResponse json_response(api::json::object body);
 

@@ -5,6 +5,7 @@
 #include <algorithm>
 
 #include "conversation/error.h"
+#include "service/adapters.h"
 #include "service/log.h"
 
 namespace sluice::service {
@@ -223,6 +224,8 @@ Transcript Service::transcript(const Input& input, const chat::Prompt& prompt) c
 
 std::unique_ptr<Job> Service::start(const Generation& generation, bool streamed, Origin origin) {
   check(generation);
+  const NamedAdapter adapter =
+      generation.adapter.empty() ? NamedAdapter() : options_.adapters->get(generation.adapter);
   const std::shared_ptr<RequestState> state(
       new RequestState{*processor_, observer_, open_sequences_, recorder_.get(),
                        std::make_shared<Origin>(std::move(origin)), Clock::now(), tracer_.get()});
@@ -240,6 +243,8 @@ std::unique_ptr<Job> Service::start(const Generation& generation, bool streamed,
       engine::Request request = make_request(generation, prompt, index);
       const std::shared_ptr<chat::Reply> reply =
           make_reply(generation, input, prompt, request.sampling.max_tokens);
+      request.adapter = adapter.weights;
+      request.cache_salt.insert(0, adapter.cache_salt);
       request.guide = reply;
       request.listener =
           std::make_shared<ChoiceListener>(state, reply, request, requests.size(), generation.n);

@@ -11,8 +11,16 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 from support import vocabularies
+from support.adapters import write_adapter
 from support.llama_cpp import convert, source_tree
-from support.parity import assert_matches
+from support.parity import (
+    TINY_BOUNDS,
+    assert_close,
+    assert_matches,
+    logprobs_with_f16_cache,
+    prompt_logprobs,
+    random_tokens,
+)
 from support.server import run, serve
 from support.tiny import PASSAGE, VARIANTS, make_model, write_checkpoint
 
@@ -106,6 +114,17 @@ def converted(tmp_path_factory):
 def test_converted_file(converted, name):
     root, models = converted
     assert_matches(root / f"{name}.gguf", models[name])
+
+
+@pytest.mark.parametrize("name", ["llama", "qwen3.5"])
+def test_an_adapter_fits_a_file_whose_rows_were_reordered(converted, tmp_path, name):
+    root, models = converted
+    tokens = random_tokens()
+    expected = logprobs_with_f16_cache(write_adapter(tmp_path, models[name]), tokens)
+    flags = ["--dtype", "float32", "--max-model-len", 256, "--enable-lora", "--lora-modules", f"a={tmp_path}"]
+    with serve(root / f"{name}.gguf", *flags) as server:
+        server.model = "a"
+        assert_close(prompt_logprobs(server, tokens), expected, **TINY_BOUNDS)
 
 
 @pytest.mark.parametrize("name", ["mxfp4", "mxfp4.gguf"])

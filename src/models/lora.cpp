@@ -1,0 +1,172 @@
+#include "models/lora.h"
+
+#include <algorithm>
+#include <cmath>
+#include <map>
+#include <set>
+
+#include "checkpoint/safetensors.h"
+#include "models/builder.h"
+#include "models/folder.h"
+
+namespace sluice::models {
+namespace {
+
+constexpr std::string_view kMerge = "merge the adapter into the model, and serve the result";
+constexpr std::string_view kPeftRoot = "base_model.model.";
+constexpr std::string_view kDown = ".lora_A.weight";
+constexpr std::string_view kUp = ".lora_B.weight";
+
+Config read_settings(const std::filesystem::path& folder) {
+  std::optional<Config> config = read_config(folder / "adapter_config.json");
+  if (!config) throw std::runtime_error(folder.string() + " has no adapter_config.json; give a PEFT adapter");
+  if (config->word("peft_type", "lora") != "lora") config->refuse("peft_type", "LORA", kMerge);
+  if (config->flag("use_dora")) config->refuse("use_dora", "false", kMerge);
+  for (const char* key : {"layer_replication", "alora_invocation_tokens", "arrow_config"}) {
+    if (config->has(key)) config->refuse(key, "null", kMerge);
+  }
+  // These take the adapter's first weights out of the model's own.
+  const std::string start = config->has_text("init_lora_weights") ? config->word("init_lora_weights") : "";
+  for (const char* method : {"pissa", "olora", "corda", "loftq", "lora_ga"}) {
+    if (start.starts_with(method))
+      config->refuse("init_lora_weights", "one that leaves the model's weights alone", kMerge);
+  }
+  return std::move(*config);
+}
+
+// `module` is in PEFT's words. It takes the first key that matches, as a pattern, the end of the name.
+double alpha_of(const Config& config, const std::string& module) {
+  const Config pattern = config.child("alpha_pattern");
+  for (const std::string& key : pattern.keys()) {
+    std::string name = key;
+    std::erase(name, '\\');
+    if (key.find_first_of("*+?[(|{$") != std::string::npos || key.find("\\d") != std::string::npos)
+      pattern.refuse(key, "keyed by a module's name, not by a pattern", "list the modules one by one");
+    if (name == module || name == "^" + module || module.ends_with("." + name)) return pattern.number(key);
+  }
+  return config.has("lora_alpha") ? config.number("lora_alpha") : 8;
+}
+
+// As AdapterSite names it.
+std::string_view without_roots(std::string_view module) {
+  for (const std::string_view root : {"model.", "language_model.", "model.", "transformer."}) {
+    if (module.starts_with(root)) module.remove_prefix(root.size());
+  }
+  return module;
+}
+
+bool is_of_tower(std::string_view name) {
+  return std::ranges::any_of(
+      std::initializer_list<std::string_view>{".visual.", ".vision_tower.", ".audio_tower."},
+      [&](std::string_view tower) { return name.find(tower) != std::string_view::npos; });
+}
+
+// The rows and columns that a projection has of its module's, times `scale`. Empty lists stand for all.
+MatrixPtr part_of(const Tensor& tensor, std::vector<int> rows, std::vector<int> columns, double scale) {
+  const auto width = static_cast<int>(tensor.shape[1]);
+  if (rows.empty()) rows = index_range(0, static_cast<int>(tensor.shape[0]));
+  if (columns.empty()) columns = index_range(0, width);
+  const std::vector<float> whole = read_floats(tensor);
+  std::vector<float> part;
+  part.reserve(rows.size() * columns.size());
+  for (const size_t row : rows) {
+    for (const int column : columns) part.push_back(static_cast<float>(whole[row * width + column] * scale));
+  }
+  if (!std::ranges::all_of(part, [](float weight) { return std::isfinite(weight); }))
+    throw std::runtime_error("tensor " + tensor.name + " holds a number that is not finite; train it again");
+  return float_matrix(static_cast<int>(rows.size()), static_cast<int>(columns.size()), std::move(part));
+}
+
+LowRank read_site(const Config& config, const checkpoint::Tensors& tensors, const std::string& stem,
+                  const AdapterSite& site) {
+  const auto tensor = [&](std::string_view ending) -> const Tensor& {
+    const auto found = tensors.find(stem + std::string(ending));
+    if (found == tensors.end()) refuse_missing(stem + std::string(ending));
+    return found->second;
+  };
+  const Tensor& down = tensor(kDown);
+  const Tensor& up = tensor(kUp);
+  const int64_t rank = down.shape.empty() ? 0 : down.shape[0];
+  if (rank < 1 || rank > LowRank::kMaxRank)
+    refuse_shape(down.name, down.shape, "a rank of 1 to " + std::to_string(LowRank::kMaxRank));
+  for (const auto& [found, needed] :
+       {std::pair{&down, Shape{rank, site.inputs}}, std::pair{&up, Shape{site.outputs, rank}}}) {
+    if (found->shape != needed) refuse_shape(found->name, found->shape, shape_text(needed));
+  }
+  const double alpha = alpha_of(config, stem.substr(stem.starts_with(kPeftRoot) ? kPeftRoot.size() : 0));
+  const double scale = alpha / (config.flag("use_rslora") ? std::sqrt(rank) : static_cast<double>(rank));
+  return {part_of(down, {}, site.column_order, 1), part_of(up, site.rows, {}, scale)};
+}
+
+}  // namespace
+
+void add_adapter_sites(Model& model, const std::vector<std::pair<int, AdapterSite>>& sites) {
+  const std::vector<Node>& nodes = model.graph.nodes();
+  std::map<int, AdapterSite> by_node(sites.begin(), sites.end());
+  // A backend knows a router by its being the input of a Route.
+  for (const Node& node : nodes) {
+    if (std::holds_alternative<op::Route>(node.op)) by_node.erase(node.inputs[0].node);
+  }
+
+  Graph graph;
+  for (const KvCache& cache : model.graph.caches()) graph.add_cache(cache);
+  std::vector<Value> moved;
+  std::vector<int> waiting;  // so that projections of one input stay next to each other
+  const auto adapt_waiting = [&] {
+    for (const int index : std::exchange(waiting, {})) {
+      const op::Adapt adapt{static_cast<int>(model.adapter_sites.size())};
+      model.adapter_sites.push_back(by_node.at(index));
+      moved[index] = graph.add(adapt, {moved[index], moved[nodes[index].inputs[0].node]});
+    }
+  };
+  for (int index = 0; index < std::ssize(nodes); ++index) {
+    const Node& node = nodes[index];
+    const bool joins =
+        std::holds_alternative<op::Linear>(node.op) && std::ranges::count(waiting, node.inputs[0].node) == 0;
+    if (!joins) adapt_waiting();
+    std::vector<Value> inputs = node.inputs;
+    for (Value& input : inputs) input = moved[input.node];
+    moved.push_back(graph.add(node.op, std::move(inputs)));
+    if (by_node.contains(index)) waiting.push_back(index);
+  }
+  adapt_waiting();
+  model.graph = std::move(graph);
+}
+
+Lora read_lora(const std::filesystem::path& folder, std::span<const AdapterSite> sites) {
+  const Config config = read_settings(folder);
+  const checkpoint::Tensors tensors = checkpoint::open_safetensors(folder / "adapter_model.safetensors");
+  Lora lora{std::vector<LowRank>(sites.size())};
+  std::set<std::string> stems;
+  for (const auto& [name, tensor] : tensors) {
+    if (is_of_tower(name)) {
+      ++lora.tower_tensors;
+    } else if (name.ends_with(kDown) || name.ends_with(kUp)) {
+      stems.insert(name.substr(0, name.size() - kDown.size()));
+    } else if (!name.ends_with("lm_head.base_layer.weight")) {  // PEFT saves a copy of the model's own
+      throw std::runtime_error("tensor " + name + " is not one of a projection's two LoRA matrices; " +
+                               std::string(kMerge));
+    }
+  }
+  if (stems.empty()) throw std::runtime_error(folder.string() + " has no LoRA weights for the text model");
+
+  for (const std::string& stem : stems) {
+    const std::string_view module =
+        without_roots(std::string_view(stem).substr(stem.starts_with(kPeftRoot) ? kPeftRoot.size() : 0));
+    bool found = false;
+    for (size_t index = 0; index < sites.size(); ++index) {
+      if (sites[index].module != module) continue;
+      lora.sites[index] = read_site(config, tensors, stem, sites[index]);
+      found = true;
+    }
+    if (!found) {
+      throw std::runtime_error("the adapter changes " + std::string(module) +
+                               ", which is no plain projection of this model; check that it was made for "
+                               "this model, or " +
+                               std::string(kMerge));
+    }
+  }
+  return lora;
+}
+
+}  // namespace sluice::models

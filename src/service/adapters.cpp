@@ -1,0 +1,67 @@
+#include "service/adapters.h"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+
+#include "conversation/error.h"
+#include "service/log.h"
+
+namespace sluice::service {
+namespace {
+
+constexpr size_t kLongestName = 256;
+
+[[noreturn]] void refuse_absent(const char* field, std::string_view name) {
+  throw RequestError(field, fmt::format("no adapter named \"{}\" is loaded", name.substr(0, kLongestName)),
+                     ErrorKind::kNotFound);
+}
+
+}  // namespace
+
+void Adapters::load(const std::string& name, const std::string& source, bool replaces) {
+  if (name.empty() || name.size() > kLongestName) {
+    throw RequestError("lora_name", fmt::format("an adapter's name must have 1 to {} bytes, but has {}",
+                                                kLongestName, name.size()));
+  }
+  if (source.empty()) throw RequestError("lora_path", fmt::format("the path of \"{}\" is empty", name));
+  const std::lock_guard one_at_a_time(loading_mutex_);
+  const std::vector<NamedAdapter> before = list();
+  if (std::ranges::count(model_names_, name) > 0 ||
+      (!replaces && std::ranges::count(before, name, &NamedAdapter::name) > 0)) {
+    throw RequestError("lora_name", fmt::format("the name \"{}\" is taken", name));
+  }
+
+  NamedAdapter adapter{name, source};
+  try {
+    loader_(adapter);
+  } catch (const std::runtime_error& error) {
+    throw RequestError("lora_path",
+                       fmt::format("the adapter \"{}\" cannot be loaded: {}", name, error.what()));
+  }
+  log::info(fmt::format("loaded the adapter {} from {}", name, source));
+
+  const std::lock_guard lock(mutex_);
+  std::erase_if(loaded_, [&](const NamedAdapter& other) { return other.name == name; });
+  loaded_.push_back(std::move(adapter));
+}
+
+void Adapters::unload(std::string_view name) {
+  const std::lock_guard lock(mutex_);
+  if (std::erase_if(loaded_, [&](const NamedAdapter& adapter) { return adapter.name == name; }) == 0)
+    refuse_absent("lora_name", name);
+}
+
+NamedAdapter Adapters::get(std::string_view name) const {
+  const std::lock_guard lock(mutex_);
+  const auto found = std::ranges::find(loaded_, name, &NamedAdapter::name);
+  if (found == loaded_.end()) refuse_absent("model", name);
+  return *found;
+}
+
+std::vector<NamedAdapter> Adapters::list() const {
+  const std::lock_guard lock(mutex_);
+  return loaded_;
+}
+
+}  // namespace sluice::service
