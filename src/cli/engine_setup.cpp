@@ -109,11 +109,11 @@ MemoryRequest memory_request(const Settings& settings, const Target& target) {
 }
 
 // The served model, and then its draft model if it has one.
-std::vector<models::Model> load_models(const Settings& settings, const std::filesystem::path& location,
+std::vector<models::Model> load_models(const Settings& settings, const models::Model& served,
                                        const Speculation& speculation) {
   const int asked_length = std::max(settings.integer("--max-model-len"), 0);
   std::vector<models::Model> loaded;
-  loaded.push_back(models::load(location, {settings.text("--hf-overrides"), asked_length}));
+  loaded.push_back(served);
   check_model(settings, loaded.front());
   if (!speculation.draft_model.empty()) {
     loaded.push_back(models::load(locate(speculation.draft_model, speculation.draft_revision, true, settings),
@@ -133,13 +133,16 @@ std::vector<const Graph*> graphs_of(const std::vector<models::Model>& loaded) {
 void serve_as_follower(const Settings& settings) {
   const std::filesystem::path location =
       locate(settings.text("--model"), settings.text("--revision"), true, settings);
-  follow_rank_zero(settings, graphs_of(load_models(settings, location, read_speculation(settings))));
+  const models::Model served = models::load(
+      location, {settings.text("--hf-overrides"), std::max(settings.integer("--max-model-len"), 0)});
+  follow_rank_zero(settings, graphs_of(load_models(settings, served, read_speculation(settings))));
 }
 
-EngineSetup start_engine(const Settings& settings, const std::filesystem::path& location) {
+EngineSetup start_engine(const Settings& settings, const std::filesystem::path& location,
+                         const models::Model& served) {
   const int asked_length = settings.integer("--max-model-len");
   const Speculation speculation = read_speculation(settings);
-  const std::vector<models::Model> loaded = load_models(settings, location, speculation);
+  const std::vector<models::Model> loaded = load_models(settings, served, speculation);
   const models::Model& model = loaded.front();
 
   engine::Options options = engine_options(settings);

@@ -8,6 +8,7 @@
 
 #include "cli/settings.h"
 #include "engine/engine.h"
+#include "models/model.h"
 #include "server/metrics.h"
 
 namespace sluice::cli {
@@ -21,7 +22,8 @@ struct EngineSetup {
 };
 
 // Logs what it chose. Throws std::runtime_error with one line that names the cause and the remedy.
-EngineSetup start_engine(const Settings& settings, const std::filesystem::path& location);
+EngineSetup start_engine(const Settings& settings, const std::filesystem::path& location,
+                         const models::Model& served);
 
 // For a rank other than 0: computes its share of each step, until rank 0 stops.
 void serve_as_follower(const Settings& settings);

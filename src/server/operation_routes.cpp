@@ -6,6 +6,7 @@
 
 #include "conversation/error.h"
 #include "server/routes.h"
+#include "service/adapters.h"
 
 namespace sluice::server {
 namespace {
@@ -37,19 +38,23 @@ HttpResponse load(const Exchange& exchange) {
 
 json::object model_card(const Serving& serving, const std::string& name) {
   static const int64_t created = api::unix_seconds();
+  const auto& adapters = serving.service->options().adapters;
+  const std::vector known = adapters ? adapters->list() : std::vector<service::NamedAdapter>();
+  const auto adapter = std::ranges::find(known, name, &service::NamedAdapter::name);
+  const bool is_adapter = adapter != known.end();
   return {{"id", name},
           {"object", "model"},
           {"created", created},
           {"owned_by", "sluice"},
-          {"root", serving.options.model_root},
-          {"parent", nullptr},
+          {"root", is_adapter ? adapter->source : serving.options.model_root},
+          {"parent", is_adapter ? json::value(serving.options.model_names.front()) : json::value()},
           {"max_model_len", serving.service->options().max_model_len},
           {"permission", json::array()}};
 }
 
 HttpResponse list_models(const Exchange& exchange) {
   json::array cards;
-  for (const std::string& name : exchange.serving.options.model_names)
+  for (const std::string& name : served_names(exchange.serving))
     cards.push_back(model_card(exchange.serving, name));
   return json_response({{"object", "list"}, {"data", std::move(cards)}, {"has_more", false}});
 }
@@ -70,7 +75,7 @@ std::string percent_decoded(std::string_view text) {
 HttpResponse get_model(const Exchange& exchange) {
   const Options& options = exchange.serving.options;
   const std::string name = percent_decoded(exchange.id);
-  if (!options.any_model_name && std::ranges::find(options.model_names, name) == options.model_names.end()) {
+  if (!options.any_model_name && std::ranges::count(served_names(exchange.serving), name) == 0) {
     throw RequestError("model", fmt::format("The model {} does not exist.", api::excerpt(name)),
                        ErrorKind::kNotFound);
   }
