@@ -71,9 +71,14 @@ server::Serving& load(const Settings& settings, server::App& app) {
     throw UsageError("--enable-lora needs the weights of a model that generates text; leave it out");
   ExtrasMaker make_extras;
   service::Options parts;  // `options` is the other thread's until it has ended
-  EngineSetup setup = replays                                ? EngineSetup()
-                      : purpose == models::Purpose::kPooling ? start_pooling(settings, location, make_extras)
-                                                             : start_generating(settings, location, parts);
+  EngineSetup setup;
+  if (purpose == models::Purpose::kPooling) {
+    setup = start_pooling(settings, location, make_extras);
+  } else if (purpose == models::Purpose::kTranscribing) {
+    setup = start_transcribing(settings, location, make_extras);
+  } else if (!replays) {
+    setup = start_generating(settings, location, parts);
+  }
   std::unique_ptr<chat::Processor> processor = loading.get();
   if (purpose == models::Purpose::kGenerating) log::info(processor->describe());
 

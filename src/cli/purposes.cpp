@@ -9,6 +9,7 @@
 #include "models/pooling.h"
 #include "service/log.h"
 #include "service/pooler.h"
+#include "service/speech/transcriber.h"
 
 namespace sluice::cli {
 namespace {
@@ -123,6 +124,19 @@ EngineSetup start_pooling(const Settings& settings, const std::filesystem::path&
   make_extras = [options, &engine = *setup.engine](service::Service& service) {
     return server::Extras{
         .pooler = std::make_shared<service::Pooler>(service::Submitter(service, engine), options)};
+  };
+  return setup;
+}
+
+EngineSetup start_transcribing(const Settings& settings, const std::filesystem::path& location,
+                               ExtrasMaker& make_extras) {
+  const models::SpeechModel model = models::load_speech(location, {settings.text("--hf-overrides")});
+  EngineSetup setup =
+      start_on_cpu(settings, model.body, model.body.max_context, model.rules.audio_rows, false);
+  make_extras = [rules = model.rules, seconds = settings.integer("--max-audio-seconds"),
+                 &engine = *setup.engine](service::Service& service) {
+    return server::Extras{.transcriber = std::make_shared<service::Transcriber>(
+                              service::Submitter(service, engine), rules, seconds)};
   };
   return setup;
 }

@@ -19,5 +19,7 @@ using ExtrasMaker = std::function<server::Extras(service::Service&)>;
 // As start_engine.
 EngineSetup start_pooling(const Settings& settings, const std::filesystem::path& location,
                           ExtrasMaker& make_extras);
+EngineSetup start_transcribing(const Settings& settings, const std::filesystem::path& location,
+                               ExtrasMaker& make_extras);
 
 }  // namespace sluice::cli

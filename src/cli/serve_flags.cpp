@@ -27,6 +27,7 @@ const std::vector<Variable> kVariables = {
     {"VLLM_HTTP_MAX_REQUEST_BODY_SIZE", "--max-body-bytes"},
     {"VLLM_SKIP_MODEL_NAME_VALIDATION", "--any-model-name"},
     {"VLLM_ALLOW_LONG_MAX_MODEL_LEN", "--allow-long-max-model-len"},
+    {"VLLM_MAX_AUDIO_DECODE_DURATION_S", "--max-audio-seconds"},
     {"VLLM_USE_MODELSCOPE"},
     {"VLLM_MODEL_REDIRECT_PATH"},
     {"VLLM_PLUGINS"},

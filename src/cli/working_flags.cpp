@@ -119,6 +119,14 @@ FlagSection adapter_flags() {
       }};
 }
 
+FlagSection media_flags() {
+  return {
+      "Sound and images",
+      {
+          {"--max-audio-seconds", kInteger, "3600", "The longest sound that a request may bring.", "1 36000"},
+      }};
+}
+
 FlagSection api_flags() {
   return {
       "APIs",
@@ -215,8 +223,8 @@ FlagSection translated_flags() {
 }  // namespace
 
 std::vector<FlagSection> working_sections() {
-  return {model_flags(), engine_flags(),  chat_flags(), pooling_flags(),   adapter_flags(),
-          api_flags(),   network_flags(), log_flags(),  translated_flags()};
+  return {model_flags(), engine_flags(), chat_flags(),    pooling_flags(), adapter_flags(),
+          media_flags(), api_flags(),    network_flags(), log_flags(),     translated_flags()};
 }
 
 }  // namespace sluice::cli

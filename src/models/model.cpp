@@ -90,6 +90,7 @@ Model load_gguf(const fs::path& path, const LoadOptions& options) {
 Purpose purpose_of(const fs::path& path, const LoadOptions& options) {
   if (fs::is_regular_file(path)) return Purpose::kGenerating;
   const Config config = read_folder_config(path, options).text;
+  if (config.word("model_type") == "whisper") return Purpose::kTranscribing;
   const bool pools = is_bert(config) || !generates(config) || fs::exists(path / "modules.json");
   return pools ? Purpose::kPooling : Purpose::kGenerating;
 }

@@ -39,8 +39,10 @@ json::object operation(const Route& route) {
     result["parameters"].emplace_array().push_back(
         {{"name", "id"}, {"in", "path"}, {"required", true}, {"schema", json::object{{"type", "string"}}}});
   } else if (route.method == "POST" && route.audience == Audience::kUser && !route.quick) {
-    result["requestBody"] = api::parse_json(
-        R"({"required": true, "content": {"application/json": {"schema": {"type": "object"}}}})", "");
+    json::object content;
+    content[route.needs == Ability::kTranscribe ? "multipart/form-data" : kJsonType] =
+        api::parse_json(R"({"schema": {"type": "object"}})", "");
+    result["requestBody"] = {{"required", true}, {"content", std::move(content)}};
   }
   if (route.audience >= Audience::kUser) result["security"] = api::parse_json(R"([{"key": []}, {}])", "");
   return result;

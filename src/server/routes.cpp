@@ -25,7 +25,7 @@ const std::vector<Route>& all_routes() {
   static const std::vector<Route> routes = [] {
     std::vector<Route> all = inference_routes();
     for (const std::vector<Route>& more :
-         {pooling_routes(), adapter_routes(), operation_routes(), page_routes()})
+         {pooling_routes(), speech_routes(), adapter_routes(), operation_routes(), page_routes()})
       all.insert(all.end(), more.begin(), more.end());
     return all;
   }();
