@@ -34,7 +34,7 @@ std::string last_event_type(std::string_view status);
 
 // The model sees every tool as a function with one flat name. This is how the client knows it.
 struct ClientTool {
-  enum class Kind { kFunction, kCustom, kSearch };
+  enum class Kind { kFunction, kCustom, kSearch, kHosted };
   Kind kind = Kind::kFunction;
   std::string name;
   std::string space;  // its namespace, if any

@@ -1,5 +1,6 @@
 #include <fmt/core.h>
 
+#include "api/hosted_tools.h"
 #include "api/limits.h"
 #include "api/parameters.h"
 #include "api/responses.h"
@@ -29,10 +30,13 @@ Tool read_custom_tool(const Field& definition) {
 
 class ConversationReader {
  public:
+  explicit ConversationReader(const Context& context) : context_(context) {}
+
   Conversation conversation;
   ClientTools client_tools;
 
-  // Returns the definitions of deferred tools. Tools that OpenAI's servers would run are left out.
+  // Returns the definitions of deferred tools. Tools that OpenAI's servers would run are left out, unless
+  // this one can run them.
   std::string read_tools(const Field& list, bool deferred, std::string_view space = {}) {
     std::string definitions;
     for (const Field& definition : list.items(limits::kTools)) {
@@ -43,6 +47,11 @@ class ConversationReader {
       } else if (type == "function" || type == "custom" ||
                  (type == "tool_search" && definition["parameters"])) {
         append_line(definitions, add_tool(definition, deferred, space));
+      } else {
+        for (Tool& tool : read_hosted_tools(definition, context_.hosted_tools)) {
+          if (client_tools.emplace(tool.name, ClientTool{ClientTool::Kind::kHosted}).second)
+            conversation.tools.push_back(std::move(tool));
+        }
       }
     }
     if (conversation.tools.size() > limits::kTools)
@@ -72,6 +81,9 @@ class ConversationReader {
       const Field output = item["output"];
       add(Role::kTool, output.is_object() ? to_json(output.value()) : read_content(output)).tool_call_id =
           item["call_id"].or_else(item["id"]).text();
+    } else if (std::optional<HostedCall> hosted = read_hosted_call(item)) {
+      assistant().tool_calls.push_back(hosted->call);
+      add(Role::kTool, std::move(hosted->result)).tool_call_id = hosted->call.id;
     } else if (type.ends_with("_call") && item["call_id"]) {
       assistant().tool_calls.push_back(read_call(item, type));
     } else {
@@ -137,6 +149,8 @@ class ConversationReader {
     }
     return call;
   }
+
+  const Context& context_;
 };
 
 StoredResponse find_or_refuse(const ResponseFinder& find, std::string_view id, const Field& field) {
@@ -179,7 +193,7 @@ ResponseCall read_response(const Field& body, const Context& context, const Resp
   if (result.background && !result.store) body["store"].refuse("true with background");
   if (const Field id = body["conversation"]) id.refuse("left out; use previous_response_id");
 
-  ConversationReader reader;
+  ConversationReader reader(context);
   reader.read_tools(body["tools"], false);
   if (const Field text = body["instructions"]; !text.text().empty())
     reader.add(Role::kSystem, std::string(text.text()));
@@ -204,11 +218,14 @@ ResponseCall read_response(const Field& body, const Context& context, const Resp
   if (const Field choice = body["tool_choice"]; choice.is_object() && choice["name"]) {
     reader.conversation.tool_choice.name = flat_name(choice["namespace"].text(), choice["name"].text());
   }
+  if (std::string name = chosen_hosted_tool(body["tool_choice"], reader.conversation.tools); !name.empty())
+    reader.conversation.tool_choice.name = std::move(name);
   read_template_fields(body, reader.conversation);
 
   Generation generation = read_parameters(body);
   generation.inputs.emplace_back(std::move(reader.conversation));
   generation.sampling.max_tokens = body["max_output_tokens"].integer(1);
+  generation.max_tool_calls = body["max_tool_calls"].integer(0);
   generation.wants_transcript = body["enable_response_messages"].boolean().value_or(false);
   if (body["truncation"].one_of({"auto", "disabled"}) == "auto") generation.truncation.tokens = -1;
   read_response_format(body["text"]["format"], generation.format);

@@ -1,6 +1,7 @@
 #include <fmt/core.h>
 
 #include "api/choices_writer.h"
+#include "api/hosted_tools.h"
 #include "api/responses.h"
 #include "conversation/error.h"
 
@@ -172,6 +173,7 @@ class ResponseWriter final : public Writer {
 
   void add_call(const Block& block, json::object& item) const {
     const ClientTool tool = client_tool(block);
+    if (tool.kind == ClientTool::Kind::kHosted) return add_hosted_call(block, parsed_arguments(block), item);
     item["call_id"] = block.call_id;
     if (tool.kind == ClientTool::Kind::kSearch) {
       item.insert(
@@ -218,6 +220,8 @@ class ResponseWriter final : public Writer {
     delta_start_.clear();
     const bool call = block.kind == Kind::kCall;
     if (!call) emit_inner("response.content_part.added", {{"part", content_part(block)}});
+    if (call && client_tool(block).kind == ClientTool::Kind::kHosted)
+      emit_inner(fmt::format("response.{}.in_progress", hosted_item_type(block.name)), {});
     if (call && client_tool(block).kind != ClientTool::Kind::kFunction) return;
     delta_start_ = fmt::format(
         "event: response.{0}.delta\ndata: "
@@ -259,7 +263,23 @@ class ResponseWriter final : public Writer {
     } else if (tool.kind == ClientTool::Kind::kCustom) {
       emit_inner("response.custom_tool_call_input.delta", {{"delta", custom_input(block)}});
       emit_inner("response.custom_tool_call_input.done", {{"input", custom_input(block)}});
+    } else if (tool.kind == ClientTool::Kind::kHosted) {
+      close_hosted_call(item(choice().blocks.size() - 1));
     }
+  }
+
+  void close_hosted_call(const json::object& call) {
+    const std::string_view type = call.at("type").as_string();
+    if (type == "code_interpreter_call") {
+      emit_inner("response.code_interpreter_call_code.delta", {{"delta", call.at("code")}});
+      emit_inner("response.code_interpreter_call_code.done", {{"code", call.at("code")}});
+    } else if (type == "mcp_call") {
+      emit_inner("response.mcp_call_arguments.delta", {{"delta", call.at("arguments")}});
+      emit_inner("response.mcp_call_arguments.done", {{"arguments", call.at("arguments")}});
+    }
+    // Only this kind has an event for a failure.
+    const bool failed = type == "mcp_call" && call.at("status") == "failed";
+    emit_inner(fmt::format("response.{}.{}", type, failed ? "failed" : "completed"), {});
   }
 
   void on_end() override { emit(last_event_type(status()), {{"response", response()}}); }

@@ -32,6 +32,7 @@ void Writer::add(Update update) {
     if (choice.index % n_ == 0) usage_.cached += choice.prompt.cached_tokens;
   }
   if (update.transcript) choice.transcript = std::move(*update.transcript);
+  usage_.prompt += update.further_prompt_tokens;
   usage_.output += std::ssize(update.tokens);
   choice.tokens.insert(choice.tokens.end(), update.tokens.begin(), update.tokens.end());
   choice.scores.insert(choice.scores.end(), update.scores.begin(), update.scores.end());
@@ -51,7 +52,8 @@ void Writer::apply(Choice& choice, Event& event) {
     open(choice, {Block::Kind::kCall, {}, std::move(call->id), std::move(call->name), choice.calls++});
   } else if (const auto* arguments = std::get_if<CallArguments>(&event)) {
     add_arguments(choice, arguments->text);
-  } else if (std::holds_alternative<CallEnd>(event)) {
+  } else if (auto* end = std::get_if<CallEnd>(&event)) {
+    if (end->result) choice.blocks.back().result = std::move(end->result);
     close(choice, true);
   } else {
     choice.finished = std::move(std::get<Finished>(event));

@@ -12,6 +12,7 @@
 #include "cli/purposes.h"
 #include "cli/trace_options.h"
 #include "service/log.h"
+#include "service/tools/servers.h"
 
 namespace sluice::cli {
 namespace {
@@ -23,6 +24,15 @@ std::string read_script(const std::string& file) {
   std::optional<std::string> text = checkpoint::read_text(file);
   if (!text) throw UsageError(fmt::format("--replay names {}, which does not exist", file));
   return std::move(*text);
+}
+
+std::shared_ptr<const service::ToolServers> tool_servers(const Settings& settings) {
+  const std::string list = settings.text("--tool-server");
+  if (list.empty() || list == "demo") return nullptr;
+  const std::vector<std::string_view> addresses = words(list, ',');
+  return std::make_shared<service::ToolServers>(service::ToolOptions{{addresses.begin(), addresses.end()},
+                                                                     settings.integer("--max-tool-calls"),
+                                                                     settings.integer("--tool-timeout")});
 }
 
 // Gives `parts` what the service needs beside the engine.
@@ -51,6 +61,7 @@ server::Serving& load(const Settings& settings, server::App& app) {
   const std::string script = replays ? read_script(settings.text("--replay")) : "";
   const chat::Options text_options = chat_options(settings);
   const service::TraceOptions traces = trace_options(settings);
+  const std::shared_ptr<const service::ToolServers> tools = tool_servers(settings);
   const std::filesystem::path location =
       locate(settings.text("--model"), settings.text("--revision"), !replays, settings);
   const std::filesystem::path text_location =
@@ -91,6 +102,7 @@ server::Serving& load(const Settings& settings, server::App& app) {
   options.max_model_len = setup.max_model_len;
   options.vocab_size = setup.vocab_size;
   options.traces = traces;
+  options.tools = tools;
   options.adapters = std::move(parts.adapters);
   options.stop_tokens.assign(processor->stop_tokens().begin(), processor->stop_tokens().end());
   for (const std::string& spelling : setup.stop_tokens) {

@@ -55,8 +55,6 @@ const std::vector<FlagGroup> kNoted = {
      "--h11-max-incomplete-event-size=,--h11-max-header-count=,--max-tokenize-tokens=,"
      "--trust-request-chat-template,--logits-processor-pattern=,--enable-prompt-embeds,"
      "--cohere-is-reasoning-model,--cohere-format="},
-    {"sluice runs no tools itself: calls go to the client.",
-     "--tool-server="},
     {"vLLM has removed them.",
      "--guided-decoding-backend?,--guided-decoding-disable-fallback,"
      "--guided-decoding-disable-any-whitespace,--guided-decoding-disable-additional-properties,"

@@ -97,6 +97,9 @@ Resolved resolve_serve_settings(const Command& command, const Settings& command_
   if (command_line.given("--config")) read_config_file(command_line.text("--config"), resolved.settings);
   resolved.settings.overlay(command_line);
   for (std::string& note : resolved.settings.notes()) resolved.notes.push_back(std::move(note));
+  if (resolved.settings.text("--tool-server") == "demo")
+    resolved.notes.emplace_back(
+        "--tool-server demo: no effect. sluice runs no code itself; name MCP servers.");
   check(resolved.settings);
   return resolved;
 }

@@ -91,6 +91,10 @@ FlagSection chat_flags() {
           {"--close-runaway-reasoning", kSwitch, "on",
            "Closes reasoning that loops or would leave no room for an answer."},
           {"--escape-control-tokens", kSwitch, "on", "Control tokens spelled inside a message stay text."},
+          {"--tool-server", kText, "",
+           "MCP servers whose tools /v1/responses may run: URLs or HOST:PORT, with commas between."},
+          {"--max-tool-calls", kInteger, "32", "The most calls to them in one response.", "1"},
+          {"--tool-timeout", kInteger, "120", "Seconds that such a call may take.", "1 86400"},
       }};
 }
 

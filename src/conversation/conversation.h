@@ -4,6 +4,7 @@
 
 #include <optional>
 #include <string>
+#include <string_view>
 #include <vector>
 
 namespace sluice {
@@ -34,6 +35,9 @@ struct Tool {
   // A tool that this server runs is named SPACE or SPACE.FUNCTION, and has this description of its space.
   std::optional<std::string> hosted;
 };
+
+// gpt-oss sends this hosted tool plain code, which is the argument `code` everywhere else.
+inline constexpr std::string_view kPythonTool = "python";
 
 struct Image {
   std::string marker;  // stands for it in a message's content, and is text that no client can guess

@@ -57,6 +57,7 @@ struct Generation {
   std::string adapter;  // a LoRA adapter's name, or empty
   std::string cache_salt;
   int priority = 0;
+  std::optional<int> max_tool_calls;  // of hosted tools
   std::optional<int> stream_interval;
   bool wants_transcript = false;  // fills the Transcript of each prompt and choice
 };

@@ -42,6 +42,7 @@ struct PromptResult {
 struct Update {
   int choice = 0;
   std::optional<PromptResult> prompt;  // in a choice's first update, unless it ended sooner
+  int further_prompt_tokens = 0;       // of the turn that follows a hosted tool's result
   std::vector<int32_t> tokens;
   std::vector<ScoredPosition> scores;  // when asked for, one for each of `tokens`
   std::vector<Event> events;

@@ -60,6 +60,10 @@ size_t callback(char* data, size_t size, size_t count, void* state) {
   }
 }
 
+int ask_cancelled(void* state, curl_off_t, curl_off_t, curl_off_t, curl_off_t) {
+  return static_cast<Transfer*>(state)->request.is_cancelled() ? 1 : 0;
+}
+
 using HeaderList = std::unique_ptr<curl_slist, decltype(&curl_slist_free_all)>;
 
 HeaderList make_headers(const Request& request) {
@@ -127,6 +131,13 @@ Response send(const Request& request) {
   curl_easy_setopt(handle, CURLOPT_HEADERDATA, &transfer);
   curl_easy_setopt(handle, CURLOPT_WRITEFUNCTION, callback<&Transfer::take_body>);
   curl_easy_setopt(handle, CURLOPT_WRITEDATA, &transfer);
+  curl_easy_setopt(handle, CURLOPT_TIMEOUT, static_cast<long>(request.total_seconds));
+  if (request.is_cancelled) {
+    curl_easy_setopt(handle, CURLOPT_NOPROGRESS, 0L);
+    curl_easy_setopt(handle, CURLOPT_XFERINFOFUNCTION, ask_cancelled);
+    curl_easy_setopt(handle, CURLOPT_XFERINFODATA, &transfer);
+  }
+  if (request.deletes) curl_easy_setopt(handle, CURLOPT_CUSTOMREQUEST, "DELETE");
   if (request.body) {
     curl_easy_setopt(handle, CURLOPT_POSTFIELDSIZE_LARGE, static_cast<curl_off_t>(request.body->size()));
     curl_easy_setopt(handle, CURLOPT_POSTFIELDS, request.body->data());

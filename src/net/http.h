@@ -34,9 +34,12 @@ struct Request {
   std::string content_type = "application/json";
   bool http2 = false;  // without asking the server first; trailers join the headers
   bool head = false;
+  bool deletes = false;
   bool follow_redirects = true;
   int connect_seconds = 10;
-  int stall_seconds = 0;  // the longest silence; 0 waits for ever
+  int stall_seconds = 0;               // the longest silence; 0 waits for ever
+  int total_seconds = 0;               // 0 waits for ever
+  std::function<bool()> is_cancelled;  // asked about once a second
   // Takes the body of a 2xx answer as it comes, in place of Response::body. What it throws passes through.
   std::function<void(const Response&, std::string_view)> on_body;
 };

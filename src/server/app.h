@@ -15,7 +15,6 @@
 
 namespace sluice::service {
 class Pooler;
-class ToolServers;
 class Transcriber;
 }  // namespace sluice::service
 
@@ -43,7 +42,6 @@ struct Options {
 struct Extras {
   std::shared_ptr<service::Pooler> pooler;
   std::shared_ptr<service::Transcriber> transcriber;
-  std::shared_ptr<service::ToolServers> tools;
 };
 
 // What the routes work with, once the model is loaded.

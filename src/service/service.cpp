@@ -6,12 +6,16 @@
 
 #include "conversation/error.h"
 #include "service/adapters.h"
+#include "service/choices_job.h"
 #include "service/log.h"
+#include "service/tools/loop.h"
 
 namespace sluice::service {
 namespace {
 
 constexpr size_t kTokensPerWholeUpdate = 64;
+// They only wait for tool servers. Further calls wait their turn.
+constexpr int kToolThreads = 32;
 
 [[noreturn]] void refuse_length(size_t tokens, size_t maximum) {
   throw RequestError("", fmt::format("prompt is too long: {} tokens > {} maximum", tokens, maximum),
@@ -34,25 +38,6 @@ void fill(std::optional<Value>& value, const std::optional<Value>& fallback, Val
 
 }  // namespace
 
-Job::~Job() {
-  state_->mailbox.watch({});
-  for (const auto& id : open_) {
-    if (id) runner_.cancel(*id);
-  }
-}
-
-std::vector<Update>& Job::take() {
-  const bool paused = state_->mailbox.take(taken_);
-  for (const Update& update : taken_) {
-    if (!update.events.empty() && std::holds_alternative<Finished>(update.events.back()))
-      open_[update.choice].reset();
-  }
-  for (size_t choice = 0; paused && choice < open_.size(); ++choice) {
-    if (open_[choice]) runner_.resume(*open_[choice]);
-  }
-  return taken_;
-}
-
 Service::Service(std::unique_ptr<chat::Processor> processor, std::unique_ptr<Runner> runner, Options options,
                  Observer& observer)
     : options_(std::move(options)),
@@ -61,7 +46,8 @@ Service::Service(std::unique_ptr<chat::Processor> processor, std::unique_ptr<Run
       processor_(std::move(processor)),
       recorder_(options_.record.empty() ? nullptr : std::make_unique<Recorder>(options_.record)),
       tracer_(options_.traces.url.empty() ? nullptr : std::make_unique<Tracer>(options_.traces)),
-      runner_(std::move(runner)) {
+      runner_(std::move(runner)),
+      tool_threads_(options_.tools ? kToolThreads : 0) {
   const text::Tokenizer& tokenizer = processor_->tokenizer();
   for (Token token = 0; token < tokenizer.size(); ++token) {
     longest_token_ = std::max(longest_token_, tokenizer.bytes(token).size());
@@ -223,6 +209,12 @@ Transcript Service::transcript(const Input& input, const chat::Prompt& prompt) c
 }
 
 std::unique_ptr<Job> Service::start(const Generation& generation, bool streamed, Origin origin) {
+  if (!offers_hosted_tools(generation)) return start_choices(generation, streamed, std::move(origin));
+  auto start_turn = [=, this](const Generation& turn) { return start_choices(turn, streamed, origin); };
+  return start_tool_loop(generation, std::move(start_turn), *options_.tools, tool_threads_);
+}
+
+std::unique_ptr<Job> Service::start_choices(const Generation& generation, bool streamed, Origin origin) {
   check(generation);
   const NamedAdapter adapter =
       generation.adapter.empty() ? NamedAdapter() : options_.adapters->get(generation.adapter);
@@ -233,7 +225,7 @@ std::unique_ptr<Job> Service::start(const Generation& generation, bool streamed,
       streamed ? generation.stream_interval.value_or(options_.stream_interval) : kTokensPerWholeUpdate;
   state->wants_transcript = generation.wants_transcript;
   if (options_.log_outputs) state->logged_output_bytes = options_.max_log_bytes;
-  std::unique_ptr<Job> job(new Job(*runner_, state));
+  std::vector<RenderedPrompt> prompts;
 
   // Nothing is submitted until every choice is known to be sound.
   std::vector<std::pair<engine::Request, chat::Reply*>> requests;
@@ -253,12 +245,14 @@ std::unique_ptr<Job> Service::start(const Generation& generation, bool streamed,
     if (options_.log_requests)
       log::info("prompt: " + transcript(input, prompt).text.substr(0, options_.max_log_bytes));
     Transcript shown = generation.wants_transcript ? transcript(input, prompt) : Transcript();
-    job->prompts_.push_back({std::move(prompt.tokens), std::move(shown)});
+    prompts.push_back({std::move(prompt.tokens), std::move(shown)});
   }
+  const auto sequences = std::make_shared<Sequences>(*runner_);
+  std::unique_ptr<Job> job = make_choices_job(state, sequences, std::move(prompts));
   for (auto& [request, reply] : requests) {
     ++open_sequences_;
     try {
-      job->open_.emplace_back(runner_->submit(std::move(request), *reply));
+      sequences->submit(std::move(request), *reply);
     } catch (const std::exception& error) {
       --open_sequences_;
       if (dynamic_cast<const std::invalid_argument*>(&error) != nullptr) throw RequestError("", error.what());

@@ -15,12 +15,15 @@
 #include "conversation/generation.h"
 #include "conversation/update.h"
 #include "service/choice_listener.h"
+#include "service/job.h"
 #include "service/runner.h"
+#include "service/worker_pool.h"
 
 namespace sluice::service {
 
 class Adapters;
 class Images;
+class ToolServers;
 struct Picture;
 
 struct Options {
@@ -41,35 +44,14 @@ struct Options {
   bool log_requests = false;
   bool log_outputs = false;
   size_t max_log_bytes = SIZE_MAX;
-  std::shared_ptr<Adapters> adapters;  // null without --enable-lora
-  std::shared_ptr<Images> images;      // null for a model that reads text only
+  std::shared_ptr<Adapters> adapters;        // null without --enable-lora
+  std::shared_ptr<const ToolServers> tools;  // null without --tool-server
+  std::shared_ptr<Images> images;            // null for a model that reads text only
 };
 
 struct Prompt : chat::Prompt {
   engine::Media media;                                   // its spans have no values until the request starts
   std::vector<std::shared_ptr<const Picture>> pictures;  // for each span
-};
-
-// A Generation under way. Destroying it cancels what is left. It must not outlive its Service.
-class Job {
- public:
-  ~Job();
-
-  std::vector<RenderedPrompt> take_prompts() { return std::move(prompts_); }
-  // See Mailbox::watch.
-  void watch(std::function<void()> wake) { state_->mailbox.watch(std::move(wake)); }
-  // The updates since the last call, which last until the next. A job that is not read pauses.
-  std::vector<Update>& take();
-
- private:
-  friend class Service;
-  Job(Runner& runner, std::shared_ptr<RequestState> state) : runner_(runner), state_(std::move(state)) {}
-
-  Runner& runner_;
-  std::shared_ptr<RequestState> state_;
-  std::vector<RenderedPrompt> prompts_;
-  std::vector<std::optional<engine::RequestId>> open_;  // by choice; empty once it has finished
-  std::vector<Update> taken_;
 };
 
 // Any thread may call any method. Those that render may take a while, and throw RequestError.
@@ -97,6 +79,7 @@ class Service {
  private:
   friend class Submitter;
 
+  std::unique_ptr<Job> start_choices(const Generation& generation, bool streamed, Origin origin);
   void check_room(int sequences) const;
   void check(const Generation& generation) const;
   void refuse_hopeless(const Input& input) const;
@@ -114,7 +97,8 @@ class Service {
   std::unique_ptr<chat::Processor> processor_;
   std::unique_ptr<Recorder> recorder_;
   std::unique_ptr<Tracer> tracer_;
-  std::unique_ptr<Runner> runner_;  // last, because it finishes open sequences as it is destroyed
+  std::unique_ptr<Runner> runner_;  // late, because it finishes open sequences as it is destroyed
+  WorkerPool tool_threads_;         // later still, because it submits
 };
 
 }  // namespace sluice::service

@@ -1,4 +1,6 @@
 // Reads gpt-oss's messages. A header says where each body goes.
+#include <boost/json/serialize.hpp>
+
 #include "chat/dialects/harmony.h"
 
 #include "chat/parser/reading.h"
@@ -33,6 +35,8 @@ class HarmonyReader {
   Task header_goes_on();
   Task read_body(Channel channel);
   Task read_call(const std::string& name);
+  Task read_code();
+  Task end_call(bool complete);
   Task sees_body_end(size_t ahead = 0);
   Task take(std::string_view marker);
   Task take_end();
@@ -48,6 +52,10 @@ Task HarmonyReader::run() {
   while (true) {
     Header header;
     if (!co_await read_header(header)) co_return true;
+    if (header.recipient == kPythonTool && reading_.runs_python) {
+      co_await read_code();
+      continue;
+    }
     const std::string name = function_named(header);
     if (!name.empty() && co_await read_call(name)) continue;
     reading_.opening.reset();
@@ -187,6 +195,20 @@ Task HarmonyReader::read_call(const std::string& name) {
     ValueReader reader(input_, Syntax::kJson, true);
     complete = co_await reader.arguments(output.arguments());
   }
+  co_return co_await end_call(complete);
+}
+
+Task HarmonyReader::read_code() {
+  reading_.start_call(kPythonTool);
+  reading_.opening.reset();
+  std::string code;
+  for (; !co_await sees_body_end(); input_.advance()) code += static_cast<char>(co_await input_.peek());
+  reading_.output.arguments() = "{\"code\":" + boost::json::serialize(boost::json::string_view(code));
+  co_return co_await end_call(true);
+}
+
+Task HarmonyReader::end_call(bool complete) {
+  Output& output = reading_.output;
   reading_.opening.reset();
   while (!co_await sees_body_end()) input_.advance();
   const bool cut = co_await input_.peek() == Input::kEnd && input_.cut_short();

@@ -1,5 +1,6 @@
 #include "chat/parser/parser.h"
 
+#include <algorithm>
 #include <random>
 
 #include "chat/white_space.h"
@@ -24,6 +25,9 @@ std::string random_letters(size_t count) {
 Reading::Reading(const Dialect& dialect, const ParserSetup& setup)
     : dialect(dialect),
       tools(setup.hide_calls ? std::span<const Tool>() : setup.tools),
+      runs_python(!setup.hide_calls &&
+                  std::ranges::any_of(
+                      setup.tools, [](const Tool& tool) { return tool.hosted && tool.name == kPythonTool; })),
       hide_calls(setup.hide_calls),
       prefill_size(setup.prefill.size()),
       in_reasoning(setup.starts_in_reasoning) {

@@ -37,6 +37,7 @@ struct Reading {
 
   const Dialect& dialect;
   OfferedTools tools;
+  bool runs_python;  // the server does
   bool hide_calls;
   size_t prefill_size;
   Input input;

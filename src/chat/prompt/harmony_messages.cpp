@@ -35,28 +35,51 @@ std::string_view effort_of(const json::value& switches) {
   return least ? "Low" : "Medium";
 }
 
-json::object system_message(const json::value& switches) {
+json::object function_of(const Tool& tool, std::string_view name) {
+  json::object function{{"name", name}, {"description", tool.description}};
+  if (auto schema = parse_json(tool.parameters); schema && schema->is_object())
+    function["parameters"] = std::move(*schema);
+  return function;
+}
+
+json::object hosted_spaces(std::span<const Tool> tools) {
+  std::map<std::string, json::object> spaces;
+  for (const Tool& tool : tools) {
+    if (!tool.hosted) continue;
+    const size_t dot = tool.name.find('.');
+    const std::string name = tool.name.substr(0, dot);
+    json::object& space = spaces[name];
+    space.insert({{"name", name}, {"description", *tool.hosted}, {"tools", json::array()}});
+    if (dot != std::string::npos)
+      space["tools"].as_array().push_back(function_of(tool, tool.name.substr(dot + 1)));
+  }
+  return {spaces.begin(), spaces.end()};
+}
+
+bool is_hosted(std::span<const Tool> tools, std::string_view name) {
+  return std::ranges::any_of(tools, [&](const Tool& tool) { return tool.hosted && tool.name == name; });
+}
+
+json::object system_message(const json::value& switches, std::span<const Tool> tools) {
   std::string_view identity = string_member(switches, "model_identity");
   if (identity.empty()) identity = "You are ChatGPT, a large language model trained by OpenAI.";
   const json::object channels{{"valid_channels", {"analysis", "commentary", "final"}},
                               {"channel_required", true}};
-  return message_of("system", {{"model_identity", identity},
-                               {"reasoning_effort", effort_of(switches)},
-                               {"conversation_start_date", text::format_now("%Y-%m-%d")},
-                               {"knowledge_cutoff", "2024-06"},
-                               {"channel_config", channels},
-                               {"type", "system_content"}});
+  json::object content{{"model_identity", identity},
+                       {"reasoning_effort", effort_of(switches)},
+                       {"conversation_start_date", text::format_now("%Y-%m-%d")},
+                       {"knowledge_cutoff", "2024-06"},
+                       {"channel_config", channels},
+                       {"type", "system_content"}};
+  if (json::object spaces = hosted_spaces(tools); !spaces.empty()) content["tools"] = std::move(spaces);
+  return message_of("system", std::move(content));
 }
 
 void add_developer_message(const std::string& instructions, std::span<const Tool> tools,
                            json::array& messages) {
   json::array functions;
   for (const Tool& tool : tools) {
-    if (tool.deferred) continue;
-    json::object function{{"name", tool.name}, {"description", tool.description}};
-    if (auto schema = parse_json(tool.parameters); schema && schema->is_object())
-      function["parameters"] = std::move(*schema);
-    functions.emplace_back(std::move(function));
+    if (!tool.deferred && !tool.hosted) functions.emplace_back(function_of(tool, tool.name));
   }
   json::object content;
   if (!instructions.empty()) content["instructions"] = instructions;
@@ -68,20 +91,26 @@ void add_developer_message(const std::string& instructions, std::span<const Tool
   messages.emplace_back(message_of("developer", std::move(content)));
 }
 
-void add_assistant_messages(const Message& message, bool keeps_reasoning, json::array& messages) {
+json::object call_message(const ToolCall& call, bool hosted) {
+  const bool is_code = hosted && call.name == kPythonTool;
+  std::string text = call.arguments.empty() ? "{}" : call.arguments;
+  if (is_code) text = string_member(parse_json(text).value_or(nullptr), "code");
+  json::object message = text_message("assistant", text, hosted ? "analysis" : "commentary");
+  message["recipient"] = std::string(hosted ? "" : kFunctions) + call.name;
+  if (!is_code) message["content_type"] = std::string(kConstrain) + "json";
+  return message;
+}
+
+void add_assistant_messages(const Message& message, bool keeps_reasoning, std::span<const Tool> tools,
+                            json::array& messages) {
   if (keeps_reasoning && !message.reasoning.empty())
     messages.emplace_back(text_message("assistant", message.reasoning, "analysis"));
   if (!message.content.empty() || (message.tool_calls.empty() && message.reasoning.empty())) {
     messages.emplace_back(
         text_message("assistant", message.content, message.tool_calls.empty() ? "final" : "commentary"));
   }
-  for (const ToolCall& call : message.tool_calls) {
-    json::object entry =
-        text_message("assistant", call.arguments.empty() ? "{}" : call.arguments, "commentary");
-    entry["recipient"] = std::string(kFunctions) + call.name;
-    entry["content_type"] = std::string(kConstrain) + "json";
-    messages.emplace_back(std::move(entry));
-  }
+  for (const ToolCall& call : message.tool_calls)
+    messages.emplace_back(call_message(call, is_hosted(tools, call.name)));
 }
 
 // The word that follows `label` in a header.
@@ -104,7 +133,7 @@ json::array to_harmony_messages(const Conversation& conversation, const json::ob
     instructions.append(instructions.empty() ? "" : "\n\n").append(history.front().content);
   }
   json::array messages;
-  messages.emplace_back(system_message(switches));
+  messages.emplace_back(system_message(switches, conversation.tools));
   add_developer_message(instructions, conversation.tools, messages);
 
   // Reasoning is kept only until a final answer follows it.
@@ -120,13 +149,14 @@ json::array to_harmony_messages(const Conversation& conversation, const json::ob
     if (instructs(message)) {
       add_developer_message(message.content, {}, messages);
     } else if (message.role == Role::kAssistant) {
-      add_assistant_messages(message, i >= answered, messages);
+      add_assistant_messages(message, i >= answered, conversation.tools, messages);
     } else if (message.role == Role::kUser) {
       messages.emplace_back(text_message("user", message.content));
     } else {
       const std::string_view name = names_by_id.try_emplace(message.tool_call_id, message.name).first->second;
-      json::object result = text_message("tool", message.content, "commentary");
-      result["name"] = std::string(kFunctions).append(name.empty() ? "unknown" : name);
+      const bool hosted = is_hosted(conversation.tools, name);
+      json::object result = text_message("tool", message.content, hosted ? "analysis" : "commentary");
+      result["name"] = std::string(hosted ? "" : kFunctions).append(name.empty() ? "unknown" : name);
       result["recipient"] = "assistant";
       messages.emplace_back(std::move(result));
     }

@@ -12,6 +12,14 @@ using namespace harmony;
 
 const json::value& content_of(const json::value& message) { return message.at("content").at(0); }
 
+std::string tools_text(const json::value& spaces) {
+  std::string text = "# Tools";
+  for (const auto& [name, space] : spaces.as_object())
+    text.append("\n\n").append(
+        typescript_namespace(name, string_member(space, "description"), space.at("tools").as_array()));
+  return text;
+}
+
 std::string system_text(const json::value& content, bool has_functions) {
   std::string effort(string_member(content, "reasoning_effort"));
   effort[0] = static_cast<char>(std::tolower(effort[0]));
@@ -19,6 +27,7 @@ std::string system_text(const json::value& content, bool has_functions) {
   text.append("\nKnowledge cutoff: ").append(string_member(content, "knowledge_cutoff"));
   text.append("\nCurrent date: ").append(string_member(content, "conversation_start_date"));
   text.append("\n\nReasoning: ").append(effort);
+  if (const json::value* tools = member(content, "tools")) text.append("\n\n").append(tools_text(*tools));
   text += "\n\n# Valid channels: analysis, commentary, final. Channel must be included for every message.";
   return has_functions ? text + "\nCalls to these tools must go to the commentary channel: 'functions'."
                        : text;
@@ -30,8 +39,7 @@ std::string developer_text(const json::value& content) {
     text.append("# Instructions\n\n").append(instructions);
   }
   if (const json::value* tools = member(content, "tools")) {
-    text.append(text.empty() ? "" : "\n\n").append("# Tools\n\n");
-    text += typescript_namespace(tools->at("functions").at("tools").as_array());
+    text.append(text.empty() ? "" : "\n\n").append(tools_text(*tools));
   }
   return text;
 }

@@ -150,23 +150,33 @@ std::string type_of(const json::value& schema, const std::string& indent) {
   return type == "string" || type == "boolean" ? std::string(type) : "any";
 }
 
+std::string lines_after(std::string_view prefix, std::string_view rest) {
+  std::string text;
+  while (!rest.empty()) {
+    std::string_view line = rest.substr(0, rest.find('\n'));
+    const bool has_line_feed = line.size() < rest.size();
+    rest.remove_prefix(line.size() + (has_line_feed ? 1 : 0));
+    if (has_line_feed && line.ends_with('\r')) line.remove_suffix(1);
+    text.append(prefix).append(line).append("\n");
+  }
+  return text;
+}
+
 }  // namespace
 
-std::string typescript_namespace(const json::array& tools) {
-  std::string text = "## functions\n\nnamespace functions {\n\n";
+std::string typescript_namespace(std::string_view name, std::string_view description,
+                                 const json::array& tools) {
+  std::string text =
+      "## " + std::string(name) + "\n\n" + lines_after(tools.empty() ? "" : "// ", description);
+  if (tools.empty()) return text.substr(0, text.size() - 1);
+  text.append("namespace ").append(name).append(" {\n\n");
   for (const json::value& tool : tools) {
-    for (std::string_view rest = string_member(tool, "description"); !rest.empty();) {
-      std::string_view line = rest.substr(0, rest.find('\n'));
-      const bool has_line_feed = line.size() < rest.size();
-      rest.remove_prefix(line.size() + (has_line_feed ? 1 : 0));
-      if (has_line_feed && line.ends_with('\r')) line.remove_suffix(1);
-      text.append("// ").append(line).append("\n");
-    }
+    text += lines_after("// ", string_member(tool, "description"));
     const json::value* parameters = member(tool, "parameters");
     text.append("type ").append(string_member(tool, "name")).append(" = (");
     text.append(parameters != nullptr ? "_: " + type_of(*parameters, "") : "").append(") => any;\n\n");
   }
-  return text + "} // namespace functions";
+  return text.append("} // namespace ").append(name);
 }
 
 }  // namespace sluice::chat

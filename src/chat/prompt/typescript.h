@@ -8,6 +8,7 @@
 namespace sluice::chat {
 
 // `tools` are objects with "name", "description" and perhaps "parameters".
-std::string typescript_namespace(const json::array& tools);
+std::string typescript_namespace(std::string_view name, std::string_view description,
+                                 const json::array& tools);
 
 }  // namespace sluice::chat

@@ -14,6 +14,7 @@ void Constraint::add(Kind kind, const Grammar& grammar, std::string_view so_far)
 void Constraint::begin_answer(std::string_view so_far, bool may_reason) {
   if (may_reason) add(Kind::kOpener, grammars_.reasoning_opener, so_far);
   add(Kind::kOpener, grammars_.text_opener, so_far);
+  add(Kind::kOpener, grammars_.hosted_opener, so_far);
   add(Kind::kCalls, grammars_.calls, so_far);
   add(Kind::kLeadIn, grammars_.lead_in, so_far);
   if (!grammars_.needs_lead_in) add(Kind::kFormat, grammars_.format, so_far);

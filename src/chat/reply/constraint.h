@@ -14,7 +14,8 @@ namespace sluice::chat {
 // Any may be null.
 struct ReplyGrammars {
   Grammar reasoning_opener;
-  Grammar text_opener;  // leads to free text
+  Grammar text_opener;    // leads to free text
+  Grammar hosted_opener;  // of a call to a tool that this server runs
   Grammar calls;
   Grammar lead_in;  // may come before the format, and is not shown
   Grammar format;

@@ -30,8 +30,23 @@ std::vector<const Tool*> callable_tools(const Conversation& conversation) {
   return tools;
 }
 
+// The headers of calls to hosted tools, whose bodies are left free. Takes those tools out of the list.
+std::string take_hosted_headers(std::vector<const Tool*>& tools) {
+  using namespace harmony;
+  std::string names;
+  for (const Tool* tool : tools) {
+    if (tool->hosted) names.append(names.empty() ? "" : "|").append(escape_regex(tool->name));
+  }
+  std::erase_if(tools, [](const Tool* tool) { return tool->hosted.has_value(); });
+  if (names.empty()) return {};
+  const std::string channel = escape_regex(kChannel) + "(analysis|commentary)";
+  const std::string to = " to=(" + names + ")";
+  return "(" + channel + to + "|" + to + channel + ")(( ?" + escape_regex(kConstrain) + "| )(json|code))?";
+}
+
 // Every header is held to one of these, or to a call: so the model cannot address a tool that is not there.
-void add_harmony_headers(const GrammarLibrary& library, bool must_call, ReplyGrammars& grammars) {
+void add_harmony_headers(const GrammarLibrary& library, bool must_call, const std::string& hosted,
+                         ReplyGrammars& grammars) {
   using namespace harmony;
   const auto header = [&](const std::string& channels) {
     return library.pattern(escape_regex(kAssistant) + escape_regex(kChannel) + channels +
@@ -39,6 +54,8 @@ void add_harmony_headers(const GrammarLibrary& library, bool must_call, ReplyGra
   };
   const std::string final = "final( ?" + escape_regex(kConstrain) + "json)?";
   grammars.reasoning_opener = header("analysis");
+  if (!hosted.empty())
+    grammars.hosted_opener = library.pattern(escape_regex(kAssistant) + hosted + escape_regex(kMessage));
   grammars.needs_lead_in = true;
   if (grammars.format) {
     grammars.lead_in = header(final);
@@ -61,7 +78,8 @@ ReplyPlan plan_chat_reply(const Language& language, const GrammarLibrary& librar
                           const ReplyOptions& options) {
   const Dialect& dialect = language.dialect;
   const Mode mode = conversation.tool_choice.mode;
-  const std::vector<const Tool*> tools = callable_tools(conversation);
+  std::vector<const Tool*> tools = callable_tools(conversation);
+  const std::string hosted = dialect.is_harmony() ? take_hosted_headers(tools) : "";
   const bool must_call = mode == Mode::kRequired || mode == Mode::kNamed;
   const bool has_format = options.format.kind != OutputFormat::Kind::kText && !must_call;
   const std::optional<int> budget = conversation.thinking.token_budget;
@@ -89,7 +107,7 @@ ReplyPlan plan_chat_reply(const Language& language, const GrammarLibrary& librar
     plan.grammars.calls = library.calls(tools, plan.calls_end_turn);
   if (has_format) plan.grammars.format = library.format(options.format);
   if (plan.holds_answer && dialect.is_harmony()) {
-    add_harmony_headers(library, must_call, plan.grammars);
+    add_harmony_headers(library, must_call, hosted, plan.grammars);
   } else if (plan.holds_answer) {
     add_openers(library, dialect.reasoning, plan.grammars);
   }

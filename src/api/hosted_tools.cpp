@@ -1,0 +1,112 @@
+#include "api/hosted_tools.h"
+
+#include <algorithm>
+
+#include "api/limits.h"
+
+namespace sluice::api {
+namespace {
+
+constexpr std::string_view kBrowser = "browser";
+
+std::string_view space_of(std::string_view tool) { return tool.substr(0, tool.find('.')); }
+std::string_view function_of(std::string_view tool) { return tool.substr(tool.find('.') + 1); }
+
+// The server that stands for one of OpenAI's own tools; empty if `type` is none of those.
+std::string_view builtin_space(std::string_view type) {
+  return type == "code_interpreter" ? kPythonTool : type.starts_with("web_search") ? kBrowser : "";
+}
+
+std::string text_in(const json::value& arguments, std::string_view key) {
+  const json::value* value = arguments.is_object() ? arguments.get_object().if_contains(key) : nullptr;
+  return value == nullptr ? "" : value->is_string() ? std::string(value->get_string()) : to_json(*value);
+}
+
+json::object browser_action(std::string_view function, const json::value& arguments) {
+  if (function == "open") return {{"type", "open_page"}, {"url", text_in(arguments, "id")}};
+  if (function == "find")
+    return {{"type", "find_in_page"}, {"pattern", text_in(arguments, "pattern")}, {"url", ""}};
+  return {{"type", "search"}, {"query", text_in(arguments, "query")}};
+}
+
+}  // namespace
+
+std::vector<Tool> read_hosted_tools(const Field& definition, std::span<const Tool> hosted) {
+  if (hosted.empty()) return {};
+  const bool is_mcp = definition["type"].text() == "mcp";
+  const Field label = definition[is_mcp ? "server_label" : "type"];
+  const std::string_view builtin = builtin_space(label.text());
+  const std::string_view space = builtin.empty() && is_mcp ? label.text() : builtin;
+  std::vector<Tool> tools;
+  std::ranges::copy_if(hosted, std::back_inserter(tools),
+                       [&](const Tool& tool) { return space_of(tool.name) == space; });
+  if (!is_mcp) return tools;
+
+  if (tools.empty()) {
+    std::string known;
+    for (size_t index = 0; index < hosted.size(); ++index) {
+      if (index == 0 || space_of(hosted[index].name) != space_of(hosted[index - 1].name))
+        known.append(index == 0 ? "" : ", ").append(space_of(hosted[index].name));
+    }
+    label.refuse("a server that the operator has named (" + known + ")");
+  }
+  definition["require_approval"].one_of({"never"});
+  const Field allowed = definition["allowed_tools"];
+  if (!allowed) return tools;
+  const std::vector<Field> names =
+      (allowed.is_object() ? allowed["tool_names"].required() : allowed).items(limits::kTools);
+  std::erase_if(tools, [&](const Tool& tool) {
+    return std::ranges::none_of(names, [&](const Field& name) {
+      return name.text() == "*" || name.text() == function_of(tool.name);
+    });
+  });
+  return tools;
+}
+
+std::string chosen_hosted_tool(const Field& choice, std::span<const Tool> tools) {
+  if (!choice.is_object()) return {};
+  const bool is_mcp = choice["type"].text() == "mcp";
+  const std::string_view space =
+      is_mcp ? choice["server_label"].text() : builtin_space(choice["type"].text());
+  const std::string_view function = is_mcp ? choice["name"].text() : space == kBrowser ? "search" : "";
+  for (const Tool& tool : tools) {
+    if (tool.hosted && space_of(tool.name) == space &&
+        (function.empty() || function == function_of(tool.name)))
+      return tool.name;
+  }
+  return {};
+}
+
+std::string_view hosted_item_type(std::string_view tool) {
+  return tool == kPythonTool          ? "code_interpreter_call"
+         : space_of(tool) == kBrowser ? "web_search_call"
+                                      : "mcp_call";
+}
+
+void add_hosted_call(const Block& block, const json::value& arguments, json::object& item) {
+  item.insert({{"type", hosted_item_type(block.name)},
+               {"server_label", space_of(block.name)},
+               {"name", function_of(block.name)},
+               {"arguments", block.text},
+               {"output", nullptr},
+               {"error", nullptr}});
+  if (block.result) item[block.result->failed ? "error" : "output"] = block.result->text;
+  if (block.result && block.result->failed) item["status"] = "failed";
+  if (space_of(block.name) == kBrowser) item["action"] = browser_action(function_of(block.name), arguments);
+  if (block.name != kPythonTool) return;
+  json::array outputs;
+  if (block.result) outputs.push_back({{"type", "logs"}, {"logs", block.result->text}});
+  item.insert(
+      {{"code", text_in(arguments, "code")}, {"container_id", "auto"}, {"outputs", std::move(outputs)}});
+}
+
+std::optional<HostedCall> read_hosted_call(const Field& item) {
+  if (!item["type"].text().ends_with("_call") || !item["server_label"]) return std::nullopt;
+  std::string name(item["server_label"].text());
+  if (name != kPythonTool || item["name"].text() != kPythonTool) name.append(".").append(item["name"].text());
+  const Field result = item["output"].or_else(item["error"]);
+  return HostedCall{{std::string(item["id"].text()), std::move(name), std::string(item["arguments"].text())},
+                    !result || result.is_string() ? std::string(result.text()) : to_json(result.value())};
+}
+
+}  // namespace sluice::api

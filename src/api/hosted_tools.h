@@ -1,0 +1,31 @@
+// The tools that this server runs, in the words of the Responses API.
+#pragma once
+
+#include <span>
+
+#include "api/field.h"
+#include "api/writer.h"
+
+namespace sluice::api {
+
+// Those of `hosted` that one entry of a request's `tools` asks for; none if it is of another kind.
+std::vector<Tool> read_hosted_tools(const Field& definition, std::span<const Tool> hosted);
+
+// The hosted tool that a `tool_choice` names by its type; empty if it names none.
+std::string chosen_hosted_tool(const Field& choice, std::span<const Tool> tools);
+
+// "code_interpreter_call", "web_search_call" or "mcp_call".
+std::string_view hosted_item_type(std::string_view tool);
+
+// Each kind has its own fields, and also those of an mcp_call, by which it can be read back.
+void add_hosted_call(const Block& block, const json::value& arguments, json::object& item);
+
+struct HostedCall {
+  ToolCall call;
+  std::string result;
+};
+
+// Nothing unless the item is one that add_hosted_call wrote.
+std::optional<HostedCall> read_hosted_call(const Field& item);
+
+}  // namespace sluice::api

@@ -1,0 +1,194 @@
+#include "service/tools/loop.h"
+
+#include <algorithm>
+#include <atomic>
+
+#include "conversation/error.h"
+
+namespace sluice::service {
+namespace {
+
+class Loop : public std::enable_shared_from_this<Loop> {
+ public:
+  Loop(Generation generation, StartTurn start_turn, const ToolServers& servers, WorkerPool& threads)
+      : generation_(std::move(generation)),
+        conversation_(std::get<Conversation>(generation_.inputs.front())),
+        start_turn_(std::move(start_turn)),
+        threads_(threads),
+        calls_left_(std::min(servers.options().max_calls, generation_.max_tool_calls.value_or(INT32_MAX))),
+        sessions_(servers, [this] { return cancelled_.load(); }) {
+    // A hosted call's result must come before any other call.
+    conversation_.tool_choice.parallel = false;
+    if (calls_left_ == 0)
+      std::erase_if(conversation_.tools, [](const Tool& tool) { return tool.hosted.has_value(); });
+    turn_ = start_turn_(generation_);
+  }
+
+  std::vector<RenderedPrompt> take_prompts() { return turn_->take_prompts(); }
+
+  void watch(std::function<void()> wake) {
+    const std::lock_guard lock(mutex_);
+    wake_ = std::move(wake);
+    if (turn_) turn_->watch(wake_);
+  }
+
+  void take(std::vector<Update>& updates) {
+    const std::lock_guard lock(mutex_);
+    updates = std::exchange(ready_, {});
+    if (!turn_) return;
+    bool calls = false;
+    for (Update& update : turn_->take()) {
+      calls = read(update);
+      updates.push_back(std::move(update));
+    }
+    if (!calls) return;
+    turn_.reset();
+    threads_.post([self = shared_from_this()] { self->call_tool(); });
+  }
+
+  // Closing the sessions blocks, so one of the threads is the last to let go.
+  static void cancel(std::shared_ptr<Loop> loop) {
+    {
+      const std::lock_guard lock(loop->mutex_);
+      loop->cancelled_ = true;
+      loop->wake_ = nullptr;
+      loop->turn_.reset();
+    }
+    WorkerPool& threads = loop->threads_;
+    threads.post([last = std::move(loop)] {});
+  }
+
+ private:
+  bool is_hosted(const std::string& name) const {
+    return std::ranges::any_of(conversation_.tools,
+                               [&](const Tool& tool) { return tool.hosted && tool.name == name; });
+  }
+
+  // Holds back a hosted call's end, and all that follows it. True if the turn is over and that call is to
+  // run.
+  bool read(Update& update) {
+    if (std::optional<int>& left = generation_.sampling.max_tokens)
+      *left -= static_cast<int>(update.tokens.size());
+    for (Event& event : std::exchange(update.events, {})) {
+      if (auto* finished = std::get_if<Finished>(&event)) {
+        reasoning_tokens_ = finished->reasoning_tokens += reasoning_tokens_;
+        const bool asks = has_call_ && finished->reason == FinishReason::kToolCalls;
+        if (asks && calls_left_ > 0) return true;
+        if (asks) finished->reason = FinishReason::kLength;
+      } else {
+        if (!has_call_) note(event);
+        if (has_call_) continue;
+      }
+      update.events.push_back(std::move(event));
+    }
+    return false;
+  }
+
+  void note(const Event& event) {
+    if (const auto* text = std::get_if<TextDelta>(&event)) {
+      said_.content += text->text;
+    } else if (const auto* reasoning = std::get_if<ReasoningDelta>(&event)) {
+      said_.reasoning += reasoning->text;
+    } else if (const auto* start = std::get_if<CallStart>(&event)) {
+      said_.tool_calls = {{start->id, start->name}};
+    } else if (const auto* arguments = std::get_if<CallArguments>(&event)) {
+      said_.tool_calls.back().arguments += arguments->text;
+    } else {
+      has_call_ = is_hosted(said_.tool_calls.back().name);
+    }
+  }
+
+  // While it runs there is no turn, so nothing else touches the conversation.
+  void call_tool() {
+    if (cancelled_) return;
+    Update update;
+    std::unique_ptr<Job> turn;
+    Finished end{.reason = FinishReason::kLength, .reasoning_tokens = reasoning_tokens_};
+    try {
+      const CallResult result = sessions_.call(said_.tool_calls.back());
+      update.events.emplace_back(CallEnd{result});
+      add_to_conversation(result);
+      if (!cancelled_ && generation_.sampling.max_tokens.value_or(1) > 0) turn = start_turn_(generation_);
+    } catch (const std::exception& error) {
+      const auto* refusal = dynamic_cast<const RequestError*>(&error);
+      if (refusal == nullptr || refusal->kind() != ErrorKind::kContextOverflow)
+        end.reason = FinishReason::kFailed;
+      end.error = error.what();
+    }
+    if (turn) {
+      update.further_prompt_tokens = static_cast<int>(turn->take_prompts().front().tokens.size());
+    } else {
+      update.events.emplace_back(std::move(end));
+    }
+
+    const std::lock_guard lock(mutex_);
+    if (cancelled_) return;
+    ready_.push_back(std::move(update));
+    turn_ = std::move(turn);
+    if (turn_) turn_->watch(wake_);
+    if (wake_) wake_();
+  }
+
+  void add_to_conversation(const CallResult& result) {
+    const ToolCall call = said_.tool_calls.back();
+    conversation_.messages.push_back(std::exchange(said_, {Role::kAssistant}));
+    conversation_.messages.push_back(
+        {.role = Role::kTool, .content = result.text, .name = call.name, .tool_call_id = call.id});
+    conversation_.continue_final_message = false;
+    conversation_.add_generation_prompt = true;
+    // With no calls left, the model has to answer with what it has.
+    conversation_.tool_choice.mode = --calls_left_ > 0 ? ToolChoice::Mode::kAuto : ToolChoice::Mode::kNone;
+    has_call_ = false;
+  }
+
+  Generation generation_;
+  Conversation& conversation_;
+  StartTurn start_turn_;
+  WorkerPool& threads_;
+  int calls_left_;
+  int reasoning_tokens_ = 0;
+  Message said_{Role::kAssistant};
+  bool has_call_ = false;
+  std::atomic<bool> cancelled_ = false;
+  ToolSessions sessions_;
+
+  std::mutex mutex_;
+  std::unique_ptr<Job> turn_;
+  std::vector<Update> ready_;
+  std::function<void()> wake_;
+};
+
+class LoopJob final : public Job {
+ public:
+  explicit LoopJob(std::shared_ptr<Loop> loop) : loop_(std::move(loop)) {}
+  ~LoopJob() override { Loop::cancel(std::move(loop_)); }
+
+  std::vector<RenderedPrompt> take_prompts() override { return loop_->take_prompts(); }
+  void watch(std::function<void()> wake) override { loop_->watch(std::move(wake)); }
+
+  std::vector<Update>& take() override {
+    loop_->take(taken_);
+    return taken_;
+  }
+
+ private:
+  std::shared_ptr<Loop> loop_;
+  std::vector<Update> taken_;
+};
+
+}  // namespace
+
+bool offers_hosted_tools(const Generation& generation) {
+  const auto* conversation =
+      generation.inputs.empty() ? nullptr : std::get_if<Conversation>(generation.inputs.data());
+  return conversation != nullptr &&
+         std::ranges::any_of(conversation->tools, [](const Tool& tool) { return tool.hosted.has_value(); });
+}
+
+std::unique_ptr<Job> start_tool_loop(Generation generation, StartTurn start_turn, const ToolServers& servers,
+                                     WorkerPool& threads) {
+  return std::make_unique<LoopJob>(
+      std::make_shared<Loop>(std::move(generation), std::move(start_turn), servers, threads));
+}
+
+}  // namespace sluice::service

@@ -1,0 +1,19 @@
+// A reply in which the model calls hosted tools: its turns and their results, as the updates of one choice.
+#pragma once
+
+#include "conversation/generation.h"
+#include "service/job.h"
+#include "service/tools/servers.h"
+#include "service/worker_pool.h"
+
+namespace sluice::service {
+
+using StartTurn = std::function<std::unique_ptr<Job>(const Generation&)>;
+
+bool offers_hosted_tools(const Generation& generation);
+
+// Calls wait on `threads`, which also start the turns after the first. Throws what that one's start throws.
+std::unique_ptr<Job> start_tool_loop(Generation generation, StartTurn start_turn, const ToolServers& servers,
+                                     WorkerPool& threads);
+
+}  // namespace sluice::service
