@@ -25,7 +25,7 @@ ToolCall read_call(const Field& call) {
           !arguments || arguments.is_string() ? std::string(arguments.text()) : to_json(arguments.value())};
 }
 
-Message read_message(const Field& field) {
+Message read_message(const Field& field, std::vector<Image>* images) {
   Message message;
   message.role = read_role(field["role"]);
   message.name = field["name"].text();
@@ -37,7 +37,7 @@ Message read_message(const Field& field) {
       if (part.is_object() && part["type"].text() == "thinking") {
         append_line(message.reasoning, read_content(part["thinking"]));
       } else {
-        append_line(message.content, read_part(part));
+        append_part(message.content, part, message.role == Role::kAssistant ? nullptr : images);
       }
     }
   } else {
@@ -150,10 +150,10 @@ class ChatWriter final : public ChoicesWriter {
 
 }  // namespace
 
-Conversation read_chat_conversation(const Field& body) {
+Conversation read_chat_conversation(const Field& body, bool takes_images) {
   Conversation conversation;
   for (const Field& message : body["messages"].required().items(limits::kMessages)) {
-    conversation.messages.push_back(read_message(message));
+    conversation.messages.push_back(read_message(message, takes_images ? &conversation.images : nullptr));
   }
   if (conversation.messages.empty()) body["messages"].refuse("an array of at least one message");
   for (const Field& tool : body["tools"].items(limits::kTools)) {
@@ -168,7 +168,7 @@ Conversation read_chat_conversation(const Field& body) {
 }
 
 Call read_chat_completion(const Field& body, const Context& context) {
-  Conversation conversation = read_chat_conversation(body);
+  Conversation conversation = read_chat_conversation(body, context.takes_images);
   const Message& last = conversation.messages.back();
   const bool echo = body["echo"].boolean().value_or(false) && last.role == Role::kAssistant;
   Call call{read_parameters(body), std::make_unique<ChatWriter>(body, context, echo ? last.content : "")};

@@ -9,6 +9,6 @@ namespace sluice::api {
 Call read_chat_completion(const Field& body, const Context& context);
 
 // The messages, tools and template fields alone, as /tokenize takes them.
-Conversation read_chat_conversation(const Field& body);
+Conversation read_chat_conversation(const Field& body, bool takes_images = false);
 
 }  // namespace sluice::api

@@ -7,6 +7,7 @@ namespace sluice::api::limits {
 
 inline constexpr size_t kJsonDepth = 128;
 inline constexpr size_t kMessages = 20000;
+inline constexpr size_t kImages = 512;
 inline constexpr size_t kTools = 2048;
 inline constexpr int kChoices = 1024;  // prompts times n
 inline constexpr size_t kPooledInputs = 4096;

@@ -24,6 +24,8 @@ std::string_view block_type(const Field& block) { return block.is_object() ? blo
 
 class ConversationReader {
  public:
+  explicit ConversationReader(bool takes_images) : images_(takes_images ? &conversation_.images : nullptr) {}
+
   Conversation read(const Field& body) && {
     read_tools(body["tools"]);
     if (std::string system = read_system(body["system"]); !system.empty())
@@ -80,7 +82,7 @@ class ConversationReader {
         add(Role::kTool, read_result(block)).tool_call_id = block["tool_use_id"].text();
         has_results = true;
       } else {
-        append_line(text, read_part(block));
+        append_part(text, block, images_);
       }
     }
     if (!has_results) {
@@ -96,8 +98,11 @@ class ConversationReader {
     const Field content = block["content"];
     std::string text = content.is_array() ? "" : read_content(content);
     for (const Field& part : content.is_array() ? content.items(limits::kMessages) : std::vector<Field>()) {
-      append_line(
-          text, block_type(part) == "tool_reference" ? load_tool(part["tool_name"].text()) : read_part(part));
+      if (block_type(part) == "tool_reference") {
+        append_line(text, load_tool(part["tool_name"].text()));
+      } else {
+        append_part(text, part, images_);
+      }
     }
     return block["is_error"].boolean().value_or(false) ? "Error: " + text : text;
   }
@@ -128,6 +133,7 @@ class ConversationReader {
   }
 
   Conversation conversation_;
+  std::vector<Image>* images_;
   std::map<std::string, Tool, std::less<>> deferred_;
 };
 
@@ -154,8 +160,8 @@ void read_thinking(const Field& body, Thinking& thinking) {
 
 }  // namespace
 
-Conversation read_messages_conversation(const Field& body) {
-  Conversation conversation = ConversationReader().read(body);
+Conversation read_messages_conversation(const Field& body, bool takes_images) {
+  Conversation conversation = ConversationReader(takes_images).read(body);
   // A choice that points at a tool which was left out cannot be met, and a plain answer is accepted.
   if (!conversation.tools.empty() || body["tools"].items().empty()) {
     read_tool_choice(body["tool_choice"], conversation.tool_choice);
@@ -173,7 +179,7 @@ Conversation read_messages_conversation(const Field& body) {
 Call read_messages(const Field& body, const Context& context) {
   Call call{read_parameters(body), make_messages_writer(body, context)};
   Generation& generation = call.generation;
-  generation.inputs.emplace_back(read_messages_conversation(body));
+  generation.inputs.emplace_back(read_messages_conversation(body, context.takes_images));
   generation.sampling.max_tokens = body["max_tokens"].integer(1);
   if (const Field stops = body["stop_sequences"]) generation.sampling.stop = read_stops(stops);
   read_response_format(body["output_config"]["format"].or_else(body["output_format"]), generation.format);

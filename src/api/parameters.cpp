@@ -7,6 +7,7 @@
 #include <set>
 
 #include "api/limits.h"
+#include "api/writer.h"
 #include "conversation/error.h"
 
 namespace sluice::api {
@@ -122,6 +123,18 @@ std::string chosen_name(const Field& choice) {
   return std::string(choice["function"]["name"].or_else(choice["name"]).or_else(choice["type"]).text());
 }
 
+// In the form of any of the three APIs.
+std::optional<Image> read_image(const Field& part) {
+  const std::string_view type = part.is_object() ? part["type"].text() : "";
+  if (type != "image_url" && type != "input_image" && type != "image") return std::nullopt;
+  const Field holder = part["source"].or_else(part["image_url"]);
+  const Field data = holder.is_object() ? holder["data"].or_else(holder["url"]) : holder;
+  if (!data) part.refuse("an image with its data or its URL");
+  const bool is_bare = holder.is_object() && holder["data"];
+  return Image{"image" + random_id(), (is_bare ? "data:;base64," : "") + std::string(data.text()),
+               data.path()};
+}
+
 }  // namespace
 
 Generation read_parameters(const Field& body) {
@@ -216,13 +229,26 @@ std::string read_part(const Field& part) {
   return fmt::format("[{} omitted: this model reads text only]", kind);
 }
 
-std::string read_content(const Field& content) {
+// Templates put nothing between an image and the text beside it.
+void append_part(std::string& text, const Field& part, std::vector<Image>* images) {
+  if (std::optional<Image> image = images != nullptr ? read_image(part) : std::nullopt) {
+    if (images->size() == limits::kImages)
+      part.refuse(fmt::format("within the limit of {} images", limits::kImages));
+    text += images->emplace_back(std::move(*image)).marker;
+  } else if (images != nullptr && !images->empty() && text.ends_with(images->back().marker)) {
+    text += read_part(part);
+  } else {
+    append_line(text, read_part(part));
+  }
+}
+
+std::string read_content(const Field& content, std::vector<Image>* images) {
   if (!content.is_array()) {
     if (content && !content.is_string()) content.refuse("a string or an array of parts");
     return std::string(content.text());
   }
   std::string text;
-  for (const Field& part : content.items(limits::kMessages)) append_line(text, read_part(part));
+  for (const Field& part : content.items(limits::kMessages)) append_part(text, part, images);
   return text;
 }
 

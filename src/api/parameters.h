@@ -30,8 +30,10 @@ void read_openai_tool_choice(const Field& body, Conversation& conversation);
 
 // A string, or parts joined by newlines. A part that is not text becomes a placeholder, so that a history
 // which holds one can go on.
-std::string read_content(const Field& content);
+// With `images`, an image joins that list instead, and its marker the text.
+std::string read_content(const Field& content, std::vector<Image>* images = nullptr);
 std::string read_part(const Field& part);
+void append_part(std::string& text, const Field& part, std::vector<Image>* images);
 
 void append_line(std::string& text, std::string_view line);
 

@@ -79,8 +79,8 @@ class ConversationReader {
           item["call_id"].text();
     } else if (type.ends_with("_call_output")) {
       const Field output = item["output"];
-      add(Role::kTool, output.is_object() ? to_json(output.value()) : read_content(output)).tool_call_id =
-          item["call_id"].or_else(item["id"]).text();
+      add(Role::kTool, output.is_object() ? to_json(output.value()) : read_content(output, images()))
+          .tool_call_id = item["call_id"].or_else(item["id"]).text();
     } else if (std::optional<HostedCall> hosted = read_hosted_call(item)) {
       assistant().tool_calls.push_back(hosted->call);
       add(Role::kTool, std::move(hosted->result)).tool_call_id = hosted->call.id;
@@ -117,6 +117,8 @@ class ConversationReader {
     return deferred ? tool_definition(tool) : "";
   }
 
+  std::vector<Image>* images() { return context_.takes_images ? &conversation.images : nullptr; }
+
   // The items of one turn make one message.
   Message& assistant() {
     const bool in_turn =
@@ -127,7 +129,7 @@ class ConversationReader {
   void read_message(const Field& item) {
     const std::string_view role =
         item["role"].required().one_of({"user", "assistant", "system", "developer"});
-    std::string content = read_content(item["content"]);
+    std::string content = read_content(item["content"], role == "assistant" ? nullptr : images());
     if (role == "assistant") {
       append_line(assistant().content, content);
     } else {

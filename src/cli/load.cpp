@@ -7,6 +7,7 @@
 #include "checkpoint/checkpoint.h"
 #include "cli/adapters.h"
 #include "cli/engine_setup.h"
+#include "cli/images.h"
 #include "cli/model_files.h"
 #include "cli/options.h"
 #include "cli/purposes.h"
@@ -41,9 +42,12 @@ EngineSetup start_generating(const Settings& settings, const std::filesystem::pa
   const models::Model model =
       models::load(location, {.config_overrides = settings.text("--hf-overrides"),
                               .context = std::max(settings.integer("--max-model-len"), 0),
-                              .adapters = settings.on("--enable-lora")});
+                              .adapters = settings.on("--enable-lora"),
+                              .images = wants_images(settings),
+                              .image_settings = settings.text("--mm-processor-kwargs")});
   parts.adapters = load_adapters(settings, model);
-  return start_engine(settings, location, model);
+  parts.images = make_images(settings, model);
+  return start_engine(with_room_for_images(settings, model), location, model);
 }
 
 }  // namespace
@@ -104,6 +108,7 @@ server::Serving& load(const Settings& settings, server::App& app) {
   options.traces = traces;
   options.tools = tools;
   options.adapters = std::move(parts.adapters);
+  options.images = std::move(parts.images);
   options.stop_tokens.assign(processor->stop_tokens().begin(), processor->stop_tokens().end());
   for (const std::string& spelling : setup.stop_tokens) {
     if (const std::optional<Token> token = processor->tokenizer().find(spelling))

@@ -28,11 +28,11 @@ const std::vector<FlagGroup> kNoted = {
     {"What they turn on is always on.",
      "--enable-auto-tool-choice,--enable-prompt-tokens-details,--enable-server-load-tracking,"
      "--enable-tokenizer-info-endpoint,--enable-scale-out,--enable-offline-docs,--disable-log-requests,"
-     "--language-model-only,--skip-tokenizer-init,--tokens-only,--structured-outputs-config=,"
+     "--skip-tokenizer-init,--tokens-only,--structured-outputs-config=,"
      "--tool-strict-level=,--anthropic-disabled-thinking-effort="},
-    {"sluice reads text only, and puts a placeholder where a request has other media.",
-     "--allowed-local-media-path=,--allowed-media-domains*,--limit-mm-per-prompt=,--enable-mm-embeds,"
-     "--media-io-kwargs=,--mm-processor-kwargs=,--mm-processor-cache-gb=,--mm-processor-cache-type=,"
+    {"sluice has its own image encoder, and puts a placeholder where a chat has sound or video.",
+     "--enable-mm-embeds,"
+     "--media-io-kwargs=,--mm-processor-cache-type=,"
      "--mm-shm-cache-max-object-size-mb=,--mm-shm-cache-buffer-name=,--mm-hasher-algorithm=,"
      "--mm-encoder-tp-mode=,--mm-encoder-attn-backend=,--mm-encoder-attn-dtype=,"
      "--mm-encoder-fp8-scale-path=,--mm-encoder-fp8-scale-save-path=,--mm-encoder-fp8-scale-save-margin=,"

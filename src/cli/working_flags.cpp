@@ -128,6 +128,15 @@ FlagSection media_flags() {
       "Sound and images",
       {
           {"--max-audio-seconds", kInteger, "3600", "The longest sound that a request may bring.", "1 36000"},
+          {"--language-model-only", kSwitch, "",
+           "Leaves out the image encoder: an image becomes a placeholder."},
+          {"--allowed-media-domains", kList, "", "The hosts that images may be fetched from. Unset, none."},
+          {"--allowed-local-media-path", kText, "",
+           "The folder that `file:` URLs may point into. Unset, none."},
+          {"--limit-mm-per-prompt", kJson, "", "`image`: the most images in a prompt."},
+          {"--mm-processor-kwargs", kJson, "",
+           "An image's size: `min_pixels` and `max_pixels` for Qwen3.5, `max_soft_tokens` for Gemma 4."},
+          {"--mm-processor-cache-gb", kNumber, "1", "GiB of images that are kept encoded.", "0 4096"},
       }};
 }
 

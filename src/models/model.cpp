@@ -8,6 +8,7 @@
 #include "checkpoint/gguf.h"
 #include "models/families/bert.h"
 #include "models/families/family.h"
+#include "models/families/towers.h"
 #include "models/folder.h"
 #include "models/gguf_model.h"
 #include "models/lora.h"
@@ -42,18 +43,36 @@ bool generates(const Config& config) {
          has_architecture(config, "forconditionalgeneration") || has_architecture(config, "lmheadmodel");
 }
 
-Model build(const Family& family, Config config, const Weights& weights, const LoadOptions& options) {
+Model build(const Family& family, Config config, const Weights& weights, const LoadOptions& options,
+            std::shared_ptr<const Vision> vision = nullptr) {
   config.default_to(Config(family.defaults, "the family's defaults"));
   Builder builder(config, weights, options.context);
   builder.pools = options.pools;
+  builder.takes_images = vision != nullptr;
   blaming(config, [&] { family.build(builder); });
   Model model{
       .graph = std::move(builder.graph),
       .type = config.word("model_type"),
       .max_context = builder.max_context > 0 ? builder.max_context : config.size("max_position_embeddings"),
-      .stop_tokens = family.stop_tokens};
+      .stop_tokens = family.stop_tokens,
+      .vision = std::move(vision)};
   if (options.adapters) add_adapter_sites(model, builder.adapter_sites);
   return model;
+}
+
+// Null for a checkpoint that was saved for text alone.
+std::shared_ptr<const Vision> load_tower(const Family& family, const fs::path& folder, TowerFiles files) {
+  const std::optional<Config> both = read_config(folder / "processor_config.json");
+  std::optional<Config> processor = both && both->has("image_processor")
+                                        ? both->child("image_processor")
+                                        : read_config(folder / "preprocessor_config.json");
+  if (!processor || !files.whole.has("vision_config")) return nullptr;
+  files.processor.default_to(*processor);
+  try {
+    return family.load_tower(files);
+  } catch (const std::exception& error) {
+    throw std::runtime_error(std::string(error.what()) + ", or serve text alone with --language-model-only");
+  }
 }
 
 Model load_folder(const fs::path& folder, const LoadOptions& options) {
@@ -62,8 +81,18 @@ Model load_folder(const fs::path& folder, const LoadOptions& options) {
   if (!options.pools && !generates(config))
     config.refuse("architectures", "a model that generates text", kOtherModel);
   const Quantization quantization = read_quantization(folder, whole);
-  Model model =
-      build(family, config, *safetensors_weights(checkpoint::open_weights(folder), quantization), options);
+  const checkpoint::Tensors tensors = checkpoint::open_weights(folder);
+  std::shared_ptr<const Vision> vision;
+  if (options.images && family.load_tower != nullptr) {
+    const Config asked(options.image_settings.empty() ? "{}" : options.image_settings,
+                       "--mm-processor-kwargs");
+    for (const std::string& key : asked.keys()) {
+      if (key != "min_pixels" && key != "max_pixels" && key != "max_soft_tokens")
+        asked.refuse(key, "left out", "use min_pixels, max_pixels or max_soft_tokens");
+    }
+    vision = load_tower(family, folder, {whole, config, asked, tensors, quantization});
+  }
+  Model model = build(family, config, *safetensors_weights(tensors, quantization), options, vision);
   model.quantization = quantization.method;
   return model;
 }

@@ -153,6 +153,23 @@ Response send(const Request& request) {
   return std::move(transfer.response);
 }
 
+std::optional<Url> parse_url(const std::string& text, const std::string& base) {
+  const std::unique_ptr<CURLU, decltype(&curl_url_cleanup)> url(curl_url(), curl_url_cleanup);
+  const auto set = [&](const std::string& value) {
+    return curl_url_set(url.get(), CURLUPART_URL, value.c_str(), 0) == CURLUE_OK;
+  };
+  const auto get = [&](CURLUPart part, unsigned flags = 0) {
+    char* value = nullptr;
+    curl_url_get(url.get(), part, &value, flags);
+    const std::unique_ptr<char, decltype(&curl_free)> owner(value, curl_free);
+    return std::string(value != nullptr ? value : "");
+  };
+  if (text.empty() || std::ranges::any_of(text, is_control) || (!base.empty() && !set(base)) || !set(text))
+    return std::nullopt;
+  return Url{get(CURLUPART_URL), get(CURLUPART_SCHEME), get(CURLUPART_HOST),
+             get(CURLUPART_PATH, CURLU_URLDECODE)};
+}
+
 std::string escape(std::string_view text, std::string_view keep) {
   constexpr std::string_view kHexDigits = "0123456789ABCDEF";
   std::string escaped;

@@ -47,6 +47,17 @@ struct Request {
 // Blocks, and may be called from several threads.
 Response send(const Request& request);
 
+// As `send` would read it.
+struct Url {
+  std::string text;
+  std::string scheme;  // in lower case
+  std::string host;
+  std::string path;  // without percent-encoding
+};
+
+// Nothing if it is malformed. With a `base`, it may be relative to that.
+std::optional<Url> parse_url(const std::string& text, const std::string& base = "");
+
 // Percent-encodes all but letters, digits, "-._~" and the characters of `keep`.
 std::string escape(std::string_view text, std::string_view keep = "");
 

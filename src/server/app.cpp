@@ -45,6 +45,8 @@ Serving& App::open(std::unique_ptr<Metrics> metrics, std::unique_ptr<service::Se
                    Extras extras) {
   serving_ =
       std::make_unique<Serving>(options_, std::move(metrics), std::move(service), std::move(extras), pool_);
+  // Some of them will be waiting for a download.
+  if (serving_->service->options().images || options_.adapter_routes) pool_.grow(3 * kWorkerThreads);
   ready_ = true;
   return *serving_;
 }

@@ -28,6 +28,7 @@ Body::Body(const Exchange& exchange, api::json::object fields)
   context = {std::string(model.empty() ? names.front() : model.substr(0, 1024)),
              std::string(exchange.request.header("x-request-id")), options.force_usage,
              options.tokens_as_ids};
+  context.takes_images = service().options().images != nullptr;
   if (const auto& servers = service().options().tools) context.hosted_tools = servers->tools();
 }
 

@@ -76,13 +76,17 @@ HttpResponse count_response_tokens(const Exchange& exchange) {
 HttpResponse count_message_tokens(const Exchange& exchange) {
   const Body body(exchange);
   return json_response(
-      {{"input_tokens", body.service().render(api::read_messages_conversation(body.field)).tokens.size()}});
+      {{"input_tokens", body.service()
+                            .render(api::read_messages_conversation(body.field, body.context.takes_images))
+                            .tokens.size()}});
 }
 
 json::array generate_requests(const Body& body, const Generation& generation) {
   json::array requests;
   for (const Input& input : generation.inputs) {
-    const chat::Prompt prompt = body.service().render_to_fit(input, generation);
+    const service::Prompt prompt = body.service().render_to_fit(input, generation);
+    if (!prompt.pictures.empty())
+      throw RequestError("messages", "a generate request holds tokens alone, so images cannot be rendered");
     const Sampling sampling = body.service().resolve(generation.sampling, prompt.tokens.size());
     requests.push_back(
         api::generate_request(generation, sampling, prompt.tokens, body.context, body.streams()));
@@ -105,7 +109,7 @@ HttpResponse render_response(const Exchange& exchange) {
 HttpResponse tokenize(const Exchange& exchange) {
   const Body body(exchange);
   const Field& field = body.field;
-  const Input input = field["messages"] ? Input(api::read_chat_conversation(field))
+  const Input input = field["messages"] ? Input(api::read_chat_conversation(field, body.context.takes_images))
                                         : TextInput{std::string(field["prompt"].required().text()),
                                                     field["add_special_tokens"].boolean().value_or(true)};
   const std::vector<Token> tokens = body.service().render(input).tokens;

@@ -20,7 +20,7 @@ struct SequenceReport {
   double decode = 0;
 };
 
-// Called on the engine thread, so it must be quick.
+// Called mostly on the engine thread, so it must be quick.
 class Observer {
  public:
   virtual ~Observer() = default;

@@ -7,6 +7,7 @@
 #include "conversation/error.h"
 #include "service/adapters.h"
 #include "service/choices_job.h"
+#include "service/images/images.h"
 #include "service/log.h"
 #include "service/tools/loop.h"
 
@@ -47,7 +48,8 @@ Service::Service(std::unique_ptr<chat::Processor> processor, std::unique_ptr<Run
       recorder_(options_.record.empty() ? nullptr : std::make_unique<Recorder>(options_.record)),
       tracer_(options_.traces.url.empty() ? nullptr : std::make_unique<Tracer>(options_.traces)),
       runner_(std::move(runner)),
-      tool_threads_(options_.tools ? kToolThreads : 0) {
+      tool_threads_(options_.tools ? kToolThreads : 0),
+      image_thread_(options_.images ? 1 : 0) {
   const text::Tokenizer& tokenizer = processor_->tokenizer();
   for (Token token = 0; token < tokenizer.size(); ++token) {
     longest_token_ = std::max(longest_token_, tokenizer.bytes(token).size());
@@ -62,14 +64,21 @@ Prompt Service::render(const Input& input) const {
   if (const auto* text = std::get_if<TextInput>(&input)) {
     return {{text->text, processor_->tokenizer().encode(text->text, text->add_special_tokens)}};
   }
+  const auto render_chat = [&](const Conversation& conversation) {
+    // Truncation may yet bring it within the context.
+    const size_t most_image_tokens = size_t{2} * options_.max_model_len;
+    return conversation.images.empty()
+               ? Prompt{processor_->render(conversation)}
+               : options_.images->render(*processor_, conversation, most_image_tokens);
+  };
   const auto& conversation = std::get<Conversation>(input);
   if (options_.exclude_tools_when_tool_choice_none &&
       conversation.tool_choice.mode == ToolChoice::Mode::kNone) {
     Conversation bare = conversation;
     bare.tools.clear();
-    return {processor_->render(bare)};
+    return render_chat(bare);
   }
-  return {processor_->render(conversation)};
+  return render_chat(conversation);
 }
 
 // Tokenizing megabytes takes seconds, so a text that could not fit even as the longest tokens is not tried.
@@ -91,8 +100,8 @@ Prompt Service::render_to_fit(const Input& input, const Generation& generation) 
   const size_t wanted = generation.sampling.max_tokens.value_or(1);
   const size_t kept = truncation.tokens > 0 ? truncation.tokens : context - std::min(wanted, context / 2);
   if (truncation.tokens != 0 && tokens.size() > kept) {
-    if (!truncation.keep_start) tokens.erase(tokens.begin(), tokens.end() - static_cast<ptrdiff_t>(kept));
-    tokens.resize(kept);
+    keep_tokens(prompt, truncation.keep_start ? 0 : static_cast<int>(tokens.size() - kept),
+                static_cast<int>(kept));
     prompt.text = processor_->tokenizer().decode(tokens, false);
     prompt.checkpoint_hints.clear();
   }
@@ -181,7 +190,8 @@ engine::Request Service::make_request(const Generation& generation, const Prompt
                        .prompt_logprobs = sampling.prompt_logprobs},
           .checkpoint_hints = prompt.checkpoint_hints,
           .cache_salt = generation.cache_salt,
-          .priority = options_.priority_scheduling ? generation.priority : 0};
+          .priority = options_.priority_scheduling ? generation.priority : 0,
+          .media = prompt.media};
 }
 
 std::shared_ptr<chat::Reply> Service::make_reply(const Generation& generation, const Input& input,
@@ -228,7 +238,7 @@ std::unique_ptr<Job> Service::start_choices(const Generation& generation, bool s
   std::vector<RenderedPrompt> prompts;
 
   // Nothing is submitted until every choice is known to be sound.
-  std::vector<std::pair<engine::Request, chat::Reply*>> requests;
+  std::vector<Choice> choices;
   for (const Input& input : generation.inputs) {
     Prompt prompt = render_to_fit(input, generation);
     for (int index = 0; index < generation.n; ++index) {
@@ -239,8 +249,8 @@ std::unique_ptr<Job> Service::start_choices(const Generation& generation, bool s
       request.cache_salt.insert(0, adapter.cache_salt);
       request.guide = reply;
       request.listener =
-          std::make_shared<ChoiceListener>(state, reply, request, requests.size(), generation.n);
-      requests.emplace_back(std::move(request), reply.get());
+          std::make_shared<ChoiceListener>(state, reply, request, choices.size(), generation.n);
+      choices.push_back({std::move(request), reply.get(), prompt.pictures});
     }
     if (options_.log_requests)
       log::info("prompt: " + transcript(input, prompt).text.substr(0, options_.max_log_bytes));
@@ -249,7 +259,14 @@ std::unique_ptr<Job> Service::start_choices(const Generation& generation, bool s
   }
   const auto sequences = std::make_shared<Sequences>(*runner_);
   std::unique_ptr<Job> job = make_choices_job(state, sequences, std::move(prompts));
-  for (auto& [request, reply] : requests) {
+  if (!choices.front().pictures.empty()) {
+    open_sequences_ += static_cast<int>(choices.size());
+    image_thread_.post([this, sequences, choices = std::move(choices)]() mutable {
+      encode_and_submit(*sequences, choices);
+    });
+    return job;
+  }
+  for (auto& [request, reply, pictures] : choices) {
     ++open_sequences_;
     try {
       sequences->submit(std::move(request), *reply);
@@ -260,6 +277,24 @@ std::unique_ptr<Job> Service::start_choices(const Generation& generation, bool s
     }
   }
   return job;
+}
+
+// An image takes seconds, which neither the engine's thread nor those that render can spare.
+void Service::encode_and_submit(Sequences& sequences, std::vector<Choice>& choices) const {
+  for (auto& [request, reply, pictures] : choices) {
+    const std::shared_ptr<engine::Listener> listener = request.listener;
+    try {
+      for (size_t index = 0; index < pictures.size() && !sequences.is_cancelled(); ++index)
+        request.media.spans[index].values = options_.images->encode(*pictures[index]);
+      if (sequences.is_cancelled()) {
+        listener->on_finish({engine::Finish::kCancelled});
+      } else {
+        sequences.submit(std::move(request), *reply);
+      }
+    } catch (const std::exception& error) {
+      listener->on_finish({engine::Finish::kFailed, error.what()});
+    }
+  }
 }
 
 }  // namespace sluice::service

@@ -23,6 +23,7 @@ namespace sluice::service {
 
 class Adapters;
 class Images;
+class Sequences;
 class ToolServers;
 struct Picture;
 
@@ -79,7 +80,14 @@ class Service {
  private:
   friend class Submitter;
 
+  struct Choice {
+    engine::Request request;
+    chat::Reply* reply = nullptr;
+    std::vector<std::shared_ptr<const Picture>> pictures;
+  };
+
   std::unique_ptr<Job> start_choices(const Generation& generation, bool streamed, Origin origin);
+  void encode_and_submit(Sequences& sequences, std::vector<Choice>& choices) const;
   void check_room(int sequences) const;
   void check(const Generation& generation) const;
   void refuse_hopeless(const Input& input) const;
@@ -98,7 +106,8 @@ class Service {
   std::unique_ptr<Recorder> recorder_;
   std::unique_ptr<Tracer> tracer_;
   std::unique_ptr<Runner> runner_;  // late, because it finishes open sequences as it is destroyed
-  WorkerPool tool_threads_;         // later still, because it submits
+  WorkerPool tool_threads_;         // these two later still, because they submit
+  WorkerPool image_thread_;
 };
 
 }  // namespace sluice::service

@@ -10,6 +10,8 @@
 
 namespace sluice::models {
 
+struct TowerFiles;
+
 struct Family {
   std::vector<std::string_view> types;               // values of "model_type"
   std::vector<std::string_view> gguf_architectures;  // for the first types, in order
@@ -18,6 +20,7 @@ struct Family {
   void (*build)(Builder& builder) = nullptr;
   // Fills in what gguf_config leaves to the family. The file's keys are there without their architecture.
   void (*adapt_gguf)(Config& config, const Weights& weights) = nullptr;
+  std::shared_ptr<const Vision> (*load_tower)(const TowerFiles& files) = nullptr;
 };
 
 Family llama_family();

@@ -6,6 +6,7 @@
 #include <optional>
 
 #include "models/families/family.h"
+#include "models/families/towers.h"
 
 namespace sluice::models {
 namespace {
@@ -45,6 +46,7 @@ class Gemma4 {
   void build() {
     Value x = b_.embed();
     x = b_.scale(x, std::sqrt(x.width));
+    if (b_.takes_images) x = b_.graph.add(op::Splice{}, {x});
     const Value inputs = input_width_ > 0 ? per_layer_inputs(x) : Value{};
     for (int i = 0; i < layers_; ++i) {
       const std::string layer = layer_prefix(i);
@@ -109,7 +111,11 @@ class Gemma4 {
       config_.refuse("num_kv_shared_layers", "small enough to leave a layer of each type with its own cache");
     }
     queries = b_.rope(b_.rms_norm(queries, prefix + "q_norm", heads.dim), rotary);
-    return b_.linear(b_.graph.add(op::Attend{*type.last_cache}, {queries}), prefix + "o_proj", x.width);
+    const op::Attend attend{*type.last_cache};
+    const bool sees_whole_images =
+        b_.takes_images && !is_full && config_.word("use_bidirectional_attention") == "vision";
+    return b_.linear(b_.graph.add(sees_whole_images ? Op(op::AttendSpan{attend}) : attend, {queries}),
+                     prefix + "o_proj", x.width);
   }
 
   Value feed_forward(Value x, int index, const Config& overrides) {
@@ -197,7 +203,8 @@ Family gemma4_family() {
                           "tie_word_embeddings": true})",
       .stop_tokens = {"<turn|>", "<|tool_response>"},
       .build = build,
-      .adapt_gguf = adapt_gguf};
+      .adapt_gguf = adapt_gguf,
+      .load_tower = gemma4_tower};
 }
 
 }  // namespace sluice::models

@@ -2,6 +2,8 @@
 #include <cmath>
 
 #include "models/families/family.h"
+#include "models/families/towers.h"
+#include "models/rope.h"
 
 namespace sluice::models {
 namespace {
@@ -129,12 +131,27 @@ Value feed_forward(Builder& b, Value x, const std::string& prefix) {
   return b.add(b.graph.add(op::Experts{std::move(experts), {activation}}, {x, route}), shared);
 }
 
+// The pairs of a head follow an image's time, row and column in turn.
+Rotary grid_rotary(Builder& b) {
+  RopeSettings settings = read_rope(b.config, b.heads().dim, b.context);
+  b.max_context = settings.max_context;
+  const Config parameters = b.config.child("rope_parameters");
+  const std::vector<double> sections =
+      parameters.has("mrope_section") ? parameters.numbers("mrope_section") : std::vector<double>{11, 11, 10};
+  if (sections.size() != 3) parameters.refuse("mrope_section", "three numbers");
+  op::GridAngles angles{std::move(settings.angles)};
+  for (int pair = 0; pair < std::ssize(angles.angles.frequencies); ++pair)
+    angles.axes.push_back(static_cast<op::GridAngles::Axis>(pair < 3 * sections[pair % 3] ? pair % 3 : 0));
+  return {b.graph.add(std::move(angles)), settings.rope};
+}
+
 void build(Builder& b) {
   b.norm_offset = b.weights.is_gguf() ? 0 : 1;
   const std::vector<bool> is_full =
       b.full_layers("linear_attention", b.config.size("full_attention_interval", 4));
-  const Rotary rotary = b.rotary(b.heads().dim);
+  const Rotary rotary = b.takes_images ? grid_rotary(b) : b.rotary(b.heads().dim);
   Value x = b.embed();
+  if (b.takes_images) x = b.graph.add(op::Splice{}, {x});
   for (int i = 0; i < b.layer_count(); ++i) {
     const std::string layer = layer_prefix(i);
     const Value normed = b.rms_norm(x, layer + "input_layernorm");
@@ -167,7 +184,8 @@ Family qwen3_5_family() {
                           "linear_value_head_dim": 128, "max_position_embeddings": 32768, "vocab_size": 248320})",
           .stop_tokens = {"<|im_end|>"},
           .build = build,
-          .adapt_gguf = adapt_gguf};
+          .adapt_gguf = adapt_gguf,
+          .load_tower = qwen3_5_tower};
 }
 
 }  // namespace sluice::models

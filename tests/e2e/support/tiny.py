@@ -176,7 +176,7 @@ def randomize(model):
             continue
         if name.endswith(("sinks", "A_log", "dt_bias")):
             tensor.normal_(-1, 1)
-        elif tensor.dim() == 1:
+        elif tensor.dim() <= 1:
             tensor.add_(torch.randn_like(tensor), alpha=0.15)
         else:
             tensor.normal_(0, tensor.shape[-1] ** -0.5)

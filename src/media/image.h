@@ -1,0 +1,27 @@
+// Image files, as pixels.
+#pragma once
+
+#include <cstdint>
+#include <string_view>
+#include <vector>
+
+#include "media/error.h"
+
+namespace sluice::media {
+
+struct Pixels {
+  static constexpr int kChannels = 3;
+
+  int height = 0;
+  int width = 0;
+  std::vector<uint8_t> rgb;  // row by row
+};
+
+// Reads a PNG, JPEG or WebP file, whatever it was called. The result is on white where the file is clear, and
+// a photograph is turned upright. Throws BadMedia, for too many pixels before any is decoded.
+Pixels decode_image(std::string_view file);
+
+// With the bicubic filter of Pillow and torchvision, which models were trained on.
+Pixels resized(const Pixels& source, int height, int width);
+
+}  // namespace sluice::media

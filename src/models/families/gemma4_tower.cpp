@@ -1,0 +1,148 @@
+// Gemma 4's image encoder. It scales every image to about the same number of tokens.
+#include <algorithm>
+
+#include "models/families/towers.h"
+#include "models/safetensors_weights.h"
+
+namespace sluice::models {
+namespace {
+
+constexpr int kMostTokens = 1120;
+constexpr const char* kPositions = "vision_tower.patch_embedder.position_embedding_table";
+
+Grid fit(double height, double width, int side, int max_tokens) {
+  const double factor = std::sqrt(static_cast<double>(max_tokens) * side * side / (height * width));
+  const auto rows = static_cast<int>(factor * height / side);
+  const auto columns = static_cast<int>(factor * width / side);
+  if (rows == 0) return {1, std::min(static_cast<int>(width / height), max_tokens)};
+  if (columns == 0) return {std::min(static_cast<int>(height / width), max_tokens), 1};
+  return {rows, columns};
+}
+
+// The small models hold each projection's inputs and outputs to the range that they had in training.
+Value clipped_linear(Builder& b, Value x, const std::string& module, int outputs) {
+  const auto clip = [&](Value value, const std::string& end) {
+    if (!b.config.flag("use_clipped_linears")) return value;
+    const op::Clamp clamp{b.weights.floats(module + end + "_min", {}).front(),
+                          b.weights.floats(module + end + "_max", {}).front()};
+    return b.graph.add(clamp, {value});
+  };
+  return clip(b.linear(clip(x, ".input"), module + ".linear", outputs), ".output");
+}
+
+Value attention(Builder& b, Value x, const std::string& prefix, const Heads& heads, const Rotary& rotary) {
+  // Each half of a head is turned on its own. With its middle quarters swapped, one rope does both.
+  const auto turned = [&](const std::string& name, int count) {
+    const Value projected = clipped_linear(b, x, prefix + name + "_proj", count * heads.dim);
+    const int quarter = heads.dim / 4;
+    std::vector<int> columns = index_range(0, projected.width);
+    for (int& column : columns) column += std::array{0, quarter, -quarter, 0}[column / quarter % 4];
+    const Value normed = b.rms_norm(projected, prefix + name + "_norm", heads.dim);
+    return b.rope(b.graph.add(op::Columns{std::move(columns)}, {normed}), rotary);
+  };
+  const Value queries = turned("q", heads.query);
+  const Value keys = turned("k", heads.kv);
+  const Value values = b.graph.add(b.rms(heads.dim), {clipped_linear(b, x, prefix + "v_proj", keys.width)});
+  return clipped_linear(b, b.attend_whole(queries, keys, values, heads, 1), prefix + "o_proj", x.width);
+}
+
+Value mlp(Builder& b, Value x, const std::string& prefix) {
+  const int inner = b.config.size("intermediate_size");
+  const Value gate = clipped_linear(b, x, prefix + "gate_proj", inner);
+  const Value up = clipped_linear(b, x, prefix + "up_proj", inner);
+  return clipped_linear(b, b.glu(b.activation("hidden_activation"), gate, up), prefix + "down_proj", x.width);
+}
+
+void build_encoder(Builder& b, int width, int patch, const Heads& heads) {
+  const int pixels = 3 * patch * patch;
+  Value x = b.linear(b.graph.add(op::Given{0, pixels}), "vision_tower.patch_embedder.input_proj", width);
+  x = b.add(x, b.graph.add(op::Given{pixels, width}));
+  const Rotary rotary{b.graph.add(op::Given{pixels + width, heads.dim}), {heads.dim, heads.dim / 2}};
+  for (int i = 0; i < b.layer_count(); ++i) {
+    const std::string layer = "vision_tower.encoder." + layer_prefix(i);
+    const Value mixed =
+        attention(b, b.rms_norm(x, layer + "input_layernorm"), layer + "self_attn.", heads, rotary);
+    x = b.add(x, b.rms_norm(mixed, layer + "post_attention_layernorm"));
+    const Value fed = mlp(b, b.rms_norm(x, layer + "pre_feedforward_layernorm"), layer + "mlp.");
+    x = b.add(x, b.rms_norm(fed, layer + "post_feedforward_layernorm"));
+  }
+}
+
+// (x - bias) * scale, as a projection, since no op scales each column by its own factor.
+Dense standardizer(const Weights& weights, int width) {
+  std::vector<float> bias = weights.floats("vision_tower.std_bias", {width});
+  const std::vector<float> scale = weights.floats("vision_tower.std_scale", {width});
+  std::vector<float> diagonal(scale.size() * width);
+  for (size_t i = 0; i < scale.size(); ++i) {
+    diagonal[i * width + i] = scale[i];
+    bias[i] *= -scale[i];
+  }
+  return {{float_matrix(width, width, std::move(diagonal)), std::move(bias)}};
+}
+
+void build_merger(Builder& b, int width, int patches, int outputs) {
+  Value x = b.graph.add(op::Given{0, width});
+  for (int i = 1; i < patches; ++i) x = b.add(x, b.graph.add(op::Given{i * width, width}));
+  x = b.scale(x, std::sqrt(width) / patches);
+  if (b.config.flag("standardize")) x = b.apply(standardizer(b.weights, width), x);
+  b.linear(b.graph.add(b.rms(width), {x}), "embed_vision.embedding_projection", outputs);
+}
+
+}  // namespace
+
+std::shared_ptr<const Vision> gemma4_tower(const TowerFiles& files) {
+  if (!files.tensors.contains(std::string("model.") + kPositions)) return nullptr;
+  Config config = files.whole.child("vision_config");
+  config.default_to(
+      Config(R"({"hidden_activation": "gelu_pytorch_tanh", "rms_norm_eps": 1e-6, "patch_size": 16,
+                               "head_dim": 64, "pooling_kernel_size": 3, "position_embedding_size": 10240})",
+             "the family's defaults"));
+  const auto weights = safetensors_weights(files.tensors, files.quantization, "model.");
+  const int width = config.size("hidden_size");
+  const int last_token = files.text.size("vocab_size", 262144) - 1;
+  const Config& processor = files.processor;
+  Vision vision{
+      .patch = config.integer("patch_size", 1, 64),
+      .merge = config.integer("pooling_kernel_size", 1, 8),
+      .max_tokens =
+          processor.has("max_soft_tokens") ? processor.integer("max_soft_tokens", 1, kMostTokens) : 280,
+      .open = files.whole.integer("boi_token_id", 0, last_token),
+      .placeholder = files.whole.integer("image_token_id", 0, last_token),
+      .close = files.whole.integer("eoi_token_id", 0, last_token),
+      .filler = files.text.has("pad_token_id") ? files.text.integer("pad_token_id", 0, last_token) : 0,
+      .whole = files.text.word("use_bidirectional_attention") == "vision"};
+
+  Builder encoder(config, *weights, 0);
+  const Heads heads = encoder.heads();
+  if (heads.dim % 4 != 0) config.refuse("head_dim", "a multiple of 4");
+  build_encoder(encoder, width, vision.patch, heads);
+  vision.encoder = std::move(encoder.graph);
+  Builder merger(config, *weights, 0);
+  build_merger(merger, width, vision.merge * vision.merge, files.text.size("hidden_size"));
+  vision.merger = std::move(merger.graph);
+
+  vision.grid_for = [side = vision.patch * vision.merge, max_tokens = vision.max_tokens](
+                        int height, int breadth) { return fit(height, breadth, side, max_tokens); };
+  const int places =
+      config.integer("position_embedding_size", vision.max_tokens * vision.merge, Config::kMaxSize);
+  vision.add_patch = [table = plain_matrix(weights->tensor(kPositions, {2, places, width})), places,
+                      head_dim = heads.dim,
+                      theta = config.child("rope_parameters").positive("rope_theta", 100)](
+                         std::span<const uint8_t> rgb, int row, int column, Grid, std::vector<float>& out) {
+    for (const uint8_t value : rgb) out.push_back(static_cast<float>(value / 127.5 - 1));
+    const size_t start = out.size();
+    std::vector<float> entry(table->columns());
+    out.resize(start + entry.size());
+    EncodedRow stored;
+    stored.resize(table->encoding(), table->columns());
+    for (const int place : {column, places + row}) {
+      table->read_row(place, stored);
+      decode_row(table->encoding(), stored, entry);
+      for (size_t i = 0; i < entry.size(); ++i) out[start + i] += entry[i];
+    }
+    add_axial_angles(column, row, head_dim, theta, out);
+  };
+  return std::make_shared<Vision>(std::move(vision));
+}
+
+}  // namespace sluice::models

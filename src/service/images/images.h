@@ -1,0 +1,63 @@
+// A model's images: from a request's URLs to spans of its prompt, and to the rows of those.
+#pragma once
+
+#include <list>
+#include <mutex>
+
+#include "models/vision.h"
+#include "service/given_rows.h"
+#include "service/images/sources.h"
+#include "service/service.h"
+
+namespace sluice::service {
+
+struct Picture {
+  std::string key;  // follows from the resized pixels
+  models::Grid grid;
+  // Only the thread that encodes touches these. It turns the one into the other.
+  mutable std::vector<uint8_t> rgb;
+  mutable std::shared_ptr<const std::vector<float>> rows;
+};
+
+struct ImageOptions {
+  MediaSources sources;
+  size_t max_images = 0;   // in one prompt
+  size_t cache_bytes = 0;  // agents send every earlier screenshot again with each turn
+};
+
+class Images {
+ public:
+  Images(std::shared_ptr<const models::Vision> vision, Compile compile, ImageOptions options)
+      : vision_(std::move(vision)), compile_(std::move(compile)), options_(std::move(options)) {}
+
+  // A prompt with a span for each image, refused as soon as those alone pass `most_tokens`. Any thread may
+  // call it. Throws RequestError.
+  Prompt render(const chat::Processor& processor, const Conversation& conversation, size_t most_tokens);
+
+  // For one thread. The encoder's weights are packed when it is first needed.
+  std::shared_ptr<const std::vector<float>> encode(const Picture& picture);
+
+ private:
+  struct Entry {
+    std::string file_digest;
+    std::shared_ptr<const Picture> picture;
+  };
+
+  std::shared_ptr<const Picture> open(const Image& image);
+  size_t bytes_of(const Picture& picture) const;
+
+  std::shared_ptr<const models::Vision> vision_;
+  Compile compile_;
+  ImageOptions options_;
+  std::optional<GivenRowsProgram> encoder_;
+  std::optional<GivenRowsProgram> merger_;
+
+  std::mutex mutex_;
+  std::list<Entry> recent_;  // the latest first
+  size_t recent_bytes_ = 0;
+};
+
+// Keeps `count` of the prompt's tokens from `first`, less any part of an image at either end.
+void keep_tokens(Prompt& prompt, int first, int count);
+
+}  // namespace sluice::service

@@ -1,0 +1,328 @@
+"""Images, against transformers, on small checkpoints with random weights."""
+
+import base64
+import contextlib
+import dataclasses
+import http.server
+import io
+import struct
+import threading
+import zlib
+from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
+
+import numpy as np
+import pytest
+import torch
+import transformers
+from PIL import Image, ImageOps
+from support import tiny
+from support.server import serve
+
+QWEN_TOWER = {"depth": 2, "hidden_size": 48, "num_heads": 2, "intermediate_size": 64, "out_hidden_size": 128}
+QWEN_TOWER |= {"num_position_embeddings": 25}
+GEMMA_TOWER = {"hidden_size": 48, "intermediate_size": 64, "num_hidden_layers": 2, "head_dim": 24}
+GEMMA_TOWER |= {"num_attention_heads": 2, "num_key_value_heads": 2, "position_embedding_size": 256}
+GEMMA_KEYS = ["boi_token_id", "image_token_id", "eoi_token_id"]
+QWEN_KEYS = ["vision_start_token_id", "image_token_id", "vision_end_token_id"]
+MARKERS = ["<open>", "<image>", "<close>"]
+TOWERS = {
+    "qwen3.5": (QWEN_TOWER, {}),
+    "gemma4": (GEMMA_TOWER | {"standardize": True}, {"use_bidirectional_attention": "vision"}),
+    "gemma4-e4b": (GEMMA_TOWER | {"use_clipped_linears": True}, {}),
+}
+NEW_TOKENS = 4
+
+
+class Seeing:
+    """A checkpoint with its image processor, and transformers' results on it."""
+
+    def __init__(self, folder, variant):
+        self.folder, self.is_qwen = folder, variant == "qwen3.5"
+        usual, (tower, text) = tiny.VARIANTS[variant], TOWERS[variant]
+        spelling = dataclasses.replace(usual.spelling, special=" ".join([usual.spelling.special, *MARKERS]))
+        first = len(usual.spelling.special.split())
+        ids = dict(zip(QWEN_KEYS if self.is_qwen else GEMMA_KEYS, range(first, first + 3), strict=True))
+        seeing = dataclasses.replace(usual, spelling=spelling, towers={"vision_config": tower, **ids})
+        with mock.patch.dict(tiny.VARIANTS, {variant: seeing}):
+            self.model = tiny.write_checkpoint(folder, variant, torch.float32, **text)
+        for name, tensor in self.model.state_dict().items():
+            if name.endswith(("put_min", "put_max")):
+                tensor.uniform_(1, 2).mul_(1 if name.endswith("max") else -1)
+            elif name.endswith(("std_bias", "std_scale")):
+                tensor.normal_(1, 0.5)
+        self.model.save_pretrained(folder)
+        self.tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(folder)
+        if self.is_qwen:
+            size = {"shortest_edge": 64 * 64, "longest_edge": 256 * 256}
+            colours = {"image_mean": [0.4, 0.5, 0.6], "image_std": [0.5, 0.4, 0.3]}
+            self.processor = transformers.Qwen2VLImageProcessor(patch_size=16, size=size, **colours)
+        else:
+            self.processor = transformers.Gemma4ImageProcessor(max_soft_tokens=70)
+        self.processor.save_pretrained(folder)
+
+    def logprobs(self, content, files, reply):
+        """Before each token of the reply. `content` has {} for each image."""
+        images = [ImageOps.exif_transpose(Image.open(io.BytesIO(file))) for file in files]
+        inputs = dict(self.processor(images, return_tensors="pt"))
+        counts = (
+            inputs["image_grid_thw"].prod(1) // 4 if self.is_qwen else inputs.pop("num_soft_tokens_per_image")
+        )
+        content = content.format(*(MARKERS[0] + MARKERS[1] * int(count) + MARKERS[2] for count in counts))
+        messages = [{"role": "user", "content": content}]
+        prompt = self.tokenizer.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
+        tokens = torch.tensor([prompt + reply[:-1]])
+        kinds = (tokens == self.model.config.image_token_id).int()
+        with torch.no_grad():
+            logits = self.model(tokens, mm_token_type_ids=kinds, use_cache=False, **inputs).logits
+        return prompt, logits[0, len(prompt) - 1 :].log_softmax(-1)
+
+    def serve(self, *flags):
+        return serve(
+            self.folder, "--dtype", "float32", "--max-model-len", 1024, "--max-num-batched-tokens", 44, *flags
+        )
+
+
+def picture(width, height, kind="PNG", mode="RGB", seed=0, **options):
+    noise = np.random.default_rng(seed).integers(0, 256, (height // 4 + 1, width // 4 + 1, 4), np.uint8)
+    image = Image.fromarray(noise).resize((width, height), Image.Resampling.NEAREST)
+    file = io.BytesIO()
+    (image if mode == "RGBA" else image.convert("RGB").convert(mode)).save(file, kind, **options)
+    return file.getvalue()
+
+
+def data_url(file):
+    return "data:image/png;base64," + base64.b64encode(file).decode()
+
+
+def chat(server, *parts, **fields):
+    """Bytes are an image's file, and a tuple holds its URL."""
+    content = [
+        {"type": "text", "text": part}
+        if isinstance(part, str)
+        else {
+            "type": "image_url",
+            "image_url": {"url": data_url(part) if isinstance(part, bytes) else part[0]},
+        }
+        for part in parts
+    ]
+    body = {"messages": [{"role": "user", "content": content}], "max_tokens": NEW_TOKENS, "temperature": 0}
+    body |= {"ignore_eos": True, "logprobs": True, "top_logprobs": 20, "return_token_ids": True}
+    return server.http.post("/v1/chat/completions", json=body | {"return_tokens_as_token_ids": True} | fields)
+
+
+def scores(reply):
+    assert reply.status_code == 200, reply.text
+    return reply.json()["choices"][0]["logprobs"]["content"]
+
+
+def assert_matches(seeing, reply, content, files, bound=0.003):
+    found = scores(reply)
+    prompt, expected = seeing.logprobs(content, files, reply.json()["choices"][0]["token_ids"])
+    assert reply.json()["prompt_token_ids"] == prompt and len(found) == NEW_TOKENS
+    worst = max(
+        abs(entry["logprob"] - row[int(entry["token"].removeprefix("token_id:"))].item())
+        for place, row in zip(found, expected, strict=True)
+        for entry in place["top_logprobs"]
+    )
+    print(f"worst {worst:.5f}")
+    assert worst < bound
+
+
+@pytest.mark.parametrize("variant", TOWERS)
+def test_logprobs_match_transformers(tmp_path, variant):
+    seeing = Seeing(tmp_path, variant)
+    files = [picture(500, 230), picture(21, 50, seed=1), picture(96, 160, seed=2)]
+    with seeing.serve() as server:
+        reply = chat(server, "Compare", files[0], "with", files[1], files[2], "please.")
+        assert_matches(seeing, reply, "Compare{}with{}{}please.", files)
+        again = chat(server, "Compare", files[0], "with", files[1], files[2], "please.")
+        assert scores(again) == scores(reply)
+        assert again.json()["usage"]["prompt_tokens_details"]["cached_tokens"] > 60
+
+        alone = [scores(chat(server, file, cache_salt="alone")) for file in files]
+        with ThreadPoolExecutor(3) as pool:
+            assert list(pool.map(lambda file: scores(chat(server, file)), files)) == alone
+
+
+@pytest.fixture(scope="module")
+def seeing(tmp_path_factory):
+    return Seeing(tmp_path_factory.mktemp("seeing"), "qwen3.5")
+
+
+@pytest.fixture(scope="module")
+def server(seeing):
+    with seeing.serve("--limit-mm-per-prompt", '{"image": 20}') as server:
+        yield server
+
+
+def turned(orientation):
+    exif = Image.Exif()
+    exif[0x0112] = orientation
+    return picture(96, 64, "JPEG", exif=exif)
+
+
+FILES = {
+    "clear png": picture(96, 64, mode="RGBA"),
+    "grey png": picture(96, 64, mode="L"),
+    "palette png": picture(96, 64, mode="P", transparency=3),
+    "jpeg": picture(100, 70, "JPEG"),
+    "progressive grey jpeg": picture(100, 70, "JPEG", "L", progressive=True),
+    "webp": picture(100, 70, "WEBP"),
+    "clear lossless webp": picture(96, 64, "WEBP", "RGBA", lossless=True),
+    **{f"jpeg in orientation {orientation}": turned(orientation) for orientation in range(2, 9)},
+}
+
+
+@pytest.mark.parametrize("name", FILES)
+def test_files_as_people_save_them(seeing, server, name):
+    assert_matches(seeing, chat(server, FILES[name], "What?"), "{}What?", [FILES[name]])
+
+
+def test_every_api_takes_images_in_messages_and_in_results(server):
+    def answers(file):
+        url, text = data_url(file), {"type": "text", "text": "Look"}
+        source = {"type": "base64", "media_type": "image/png", "data": base64.encodebytes(file).decode()}
+        chat_parts = [text, {"type": "image_url", "image_url": {"url": url}}]
+        blocks = [text, {"type": "image", "source": source}]
+        inputs = [text | {"type": "input_text"}, {"type": "input_image", "image_url": url}]
+        result = {"type": "tool_result", "tool_use_id": "c", "content": blocks}
+        for chat_message, message, item in [
+            ({"role": "user", "content": chat_parts}, blocks, {"role": "user", "content": inputs}),
+            (
+                {"role": "tool", "tool_call_id": "c", "content": chat_parts},
+                [result],
+                {"type": "function_call_output", "call_id": "c", "output": inputs},
+            ),
+        ]:
+            limits = {"temperature": 0, "max_tokens": 12, "max_output_tokens": 12}
+            messages = [{"role": "user", "content": message}]
+            first = server.post("/v1/chat/completions", messages=[chat_message], **limits)
+            said, count = first["choices"][0]["message"]["content"], first["usage"]["prompt_tokens"]
+            assert server.post("/v1/messages", messages=messages, **limits)["content"][0]["text"] == said
+            assert (
+                server.post("/v1/responses", input=[item], **limits)["output"][0]["content"][0]["text"]
+                == said
+            )
+            assert server.post("/v1/messages/count_tokens", messages=messages)["input_tokens"] == count > 64
+            yield said
+
+    for one, other in zip(answers(picture(256, 256)), answers(picture(256, 256, seed=1)), strict=True):
+        assert one != other
+
+
+def test_the_prefix_cache_is_keyed_on_the_pixels(server):
+    def cached(file):
+        return chat(server, "Key", file, "What?").json()["usage"]["prompt_tokens_details"]["cached_tokens"]
+
+    assert cached(picture(256, 256, seed=7)) < 16
+    assert cached(picture(256, 256, "WEBP", seed=7, lossless=True)) > 64
+    image, changed = Image.open(io.BytesIO(picture(256, 256, seed=7))), io.BytesIO()
+    image.putpixel((255, 255), (1, 2, 3))
+    image.save(changed, "PNG")
+    assert cached(changed.getvalue()) < 16
+
+
+def test_truncation_drops_an_image_whole_and_text_cannot_pose_as_one(seeing, server):
+    parts = [picture(256, 256), picture(64, 64), "<image>"]
+    tokens = chat(server, *parts, truncate_prompt_tokens=60).json()["prompt_token_ids"]
+    assert tokens.count(seeing.model.config.image_token_id) == 4
+
+
+def huge_png():
+    header = b"IHDR" + struct.pack(">IIBBBBB", 30000, 20000, 8, 2, 0, 0, 0)
+    file = picture(8, 8)
+    return file[:12] + header + struct.pack(">I", zlib.crc32(header)) + file[33:]
+
+
+BAD = {
+    "is not a PNG, JPEG or WebP": [picture(9, 9, "GIF")],
+    "is a damaged PNG": [picture(99, 99)[:900]],
+    "is a JPEG file that cannot be read": [picture(99, 99, "JPEG")[:1500]],
+    "is a damaged WebP": [picture(99, 99, "WEBP")[:900]],
+    "has 30000 by 20000 pixels": [huge_png()],
+    "is not valid base64": [("data:image/png;base64,a*b",)],
+    "is not a data:": [("screen.png",)],
+    "has 21 images, but the limit": [picture(9, 9)] * 21,
+    "prompt is too long": [picture(256, 256)] * 20,
+}
+
+
+@pytest.mark.parametrize("words", BAD)
+def test_bad_images_are_named(server, words):
+    reply = chat(server, *BAD[words])
+    message = reply.json()["error"]["message"]
+    assert reply.status_code == 400 and words in message, message
+    assert len(BAD[words]) > 1 or message.startswith("messages[0].content[0].image_url.url")
+
+
+@contextlib.contextmanager
+def hosting(file):
+    asked = []
+
+    class Handler(http.server.BaseHTTPRequestHandler):
+        def do_GET(self):
+            asked.append((self.headers["Host"].split(":")[0], self.path))
+            places = {"/near": "a.png", "/far": f"http://localhost:{self.server.server_port}/a.png"}
+            self.send_response(302 if self.path in places else 200 if self.path == "/a.png" else 404)
+            self.send_header("Location", places.get(self.path, ""))
+            self.end_headers()
+            self.wfile.write(file)
+
+    with http.server.HTTPServer(("127.0.0.1", 0), Handler) as host:
+        threading.Thread(target=host.serve_forever).start()
+        try:
+            yield host.server_port, asked
+        finally:
+            host.shutdown()
+
+
+def test_nothing_is_fetched_or_read_without_the_flags(server, tmp_path):
+    (tmp_path / "a.png").write_bytes(picture(9, 9))
+    with hosting(picture(9, 9)) as (port, asked):
+        assert (
+            "not on a host in --allowed-media-domains"
+            in chat(server, (f"http://127.0.0.1:{port}/a.png",)).text
+        )
+    assert not asked
+    assert "has no --allowed-local-media-path" in chat(server, ((tmp_path / "a.png").as_uri(),)).text
+
+
+def test_urls_and_files_come_only_from_where_the_operator_allows(seeing, tmp_path):
+    file, allowed, other = picture(64, 64), tmp_path / "pictures", tmp_path / "pictures-2"
+    for folder in (allowed, other):
+        folder.mkdir()
+        (folder / "a b.png").write_bytes(file)
+    (allowed / "link.png").symlink_to(other / "a b.png")
+    flags = ["--allowed-media-domains", "127.0.0.1", "--allowed-local-media-path", f"{allowed}/"]
+    with hosting(file) as (port, asked), seeing.serve(*flags) as server:
+        for url in [
+            f"http://127.0.0.1:{port}/a.png",
+            f"HTTP://127.0.0.1:{port}/near",
+            (allowed / "a b.png").as_uri(),
+        ]:
+            assert scores(chat(server, (url,))) == scores(chat(server, file))
+        for url, words in [
+            (f"http://localhost:{port}/a.png", "is not on a host"),
+            (f"http://127.0.0.1@localhost:{port}/a.png", "is not on a host"),
+            (f"http://127.0.0.1:{port}/far", "leads to a host"),
+            (f"http://127.0.0.1:{port}/none", "status 404"),
+            ((other / "a b.png").as_uri(), "is not a file under"),
+            (f"{allowed.as_uri()}/%2E%2E/pictures-2/a%20b.png", "is not a file under"),
+            ((allowed / "link.png").as_uri(), "is not a file under"),
+        ]:
+            reply = chat(server, (url,))
+            assert reply.status_code == 400 and words in reply.text, reply.text
+    assert {host for host, _ in asked} == {"127.0.0.1"}
+
+
+def test_flags_set_an_images_size_or_leave_the_encoder_out(seeing):
+    with seeing.serve("--mm-processor-kwargs", '{"max_pixels": 9216}') as server:
+        assert (
+            chat(server, picture(256, 256))
+            .json()["prompt_token_ids"]
+            .count(seeing.model.config.image_token_id)
+            == 9
+        )
+    with seeing.serve("--language-model-only") as server:
+        assert "[image omitted" in chat(server, picture(9, 9), return_prompt_text=True).json()["prompt_text"]
