@@ -3,7 +3,9 @@
 #include <fmt/core.h>
 
 #include "api/field.h"
+#include "cli/devices.h"
 #include "cli/options.h"
+#include "cli/ranks.h"
 #include "service/images/images.h"
 #include "service/log.h"
 
@@ -28,7 +30,9 @@ std::filesystem::path media_folder(const Settings& settings) {
 }  // namespace
 
 bool wants_images(const Settings& settings) {
-  return !settings.on("--language-model-only") && max_images(settings) > 0;
+  if (settings.on("--language-model-only") || max_images(settings) == 0) return false;
+  // Only one process's CPU can take them, and a model should not lose its GPU for their sake.
+  return rank_count() == 1 && choose_devices(settings).empty();
 }
 
 std::shared_ptr<service::Images> make_images(const Settings& settings, const models::Model& model) {

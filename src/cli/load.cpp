@@ -11,6 +11,7 @@
 #include "cli/model_files.h"
 #include "cli/options.h"
 #include "cli/purposes.h"
+#include "cli/ranks.h"
 #include "cli/trace_options.h"
 #include "service/log.h"
 #include "service/tools/servers.h"
@@ -84,6 +85,8 @@ server::Serving& load(const Settings& settings, server::App& app) {
   const models::Purpose purpose = replays ? models::Purpose::kGenerating : choose_purpose(settings, location);
   if (settings.on("--enable-lora") && (replays || purpose != models::Purpose::kGenerating))
     throw UsageError("--enable-lora needs the weights of a model that generates text; leave it out");
+  if (rank_count() > 1 && (settings.on("--enable-lora") || purpose != models::Purpose::kGenerating))
+    throw UsageError("adapters, pooling and speech run in one process; start the server without mpirun");
   ExtrasMaker make_extras;
   service::Options parts;  // `options` is the other thread's until it has ended
   EngineSetup setup;
