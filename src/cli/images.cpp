@@ -27,12 +27,26 @@ std::filesystem::path media_folder(const Settings& settings) {
   return std::filesystem::canonical(folder);
 }
 
-}  // namespace
-
 bool wants_images(const Settings& settings) {
   if (settings.on("--language-model-only") || max_images(settings) == 0) return false;
   // Only one process's CPU can take them, and a model should not lose its GPU for their sake.
   return rank_count() == 1 && choose_devices(settings).empty();
+}
+
+}  // namespace
+
+models::Model load_with_images(const Settings& settings, const std::filesystem::path& location,
+                               models::LoadOptions options) {
+  options.images = wants_images(settings);
+  options.image_settings = settings.text("--mm-processor-kwargs");
+  try {
+    return models::load(location, options);
+  } catch (const models::BadTower& error) {
+    if (settings.given("--mm-processor-kwargs")) throw;
+    log::warning(fmt::format("the model takes no images, because {}", error.what()));
+    options.images = false;
+    return models::load(location, options);
+  }
 }
 
 std::shared_ptr<service::Images> make_images(const Settings& settings, const models::Model& model) {

@@ -7,7 +7,9 @@
 
 namespace sluice::cli {
 
-bool wants_images(const Settings& settings);
+// With its image encoder, where the flags allow that and it can be read.
+models::Model load_with_images(const Settings& settings, const std::filesystem::path& location,
+                               models::LoadOptions options);
 
 // Null for a model that reads text only.
 std::shared_ptr<service::Images> make_images(const Settings& settings, const models::Model& model);

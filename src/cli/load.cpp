@@ -40,12 +40,10 @@ std::shared_ptr<const service::ToolServers> tool_servers(const Settings& setting
 // Gives `parts` what the service needs beside the engine.
 EngineSetup start_generating(const Settings& settings, const std::filesystem::path& location,
                              service::Options& parts) {
-  const models::Model model =
-      models::load(location, {.config_overrides = settings.text("--hf-overrides"),
-                              .context = std::max(settings.integer("--max-model-len"), 0),
-                              .adapters = settings.on("--enable-lora"),
-                              .images = wants_images(settings),
-                              .image_settings = settings.text("--mm-processor-kwargs")});
+  const models::Model model = load_with_images(settings, location,
+                                               {.config_overrides = settings.text("--hf-overrides"),
+                                                .context = std::max(settings.integer("--max-model-len"), 0),
+                                                .adapters = settings.on("--enable-lora")});
   parts.adapters = load_adapters(settings, model);
   parts.images = make_images(settings, model);
   return start_engine(with_room_for_images(settings, model), location, model);

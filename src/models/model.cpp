@@ -71,7 +71,7 @@ std::shared_ptr<const Vision> load_tower(const Family& family, const fs::path& f
   try {
     return family.load_tower(files);
   } catch (const std::exception& error) {
-    throw std::runtime_error(std::string(error.what()) + ", or serve text alone with --language-model-only");
+    throw BadTower(error.what());
   }
 }
 

@@ -3,11 +3,18 @@
 
 #include <functional>
 #include <span>
+#include <stdexcept>
 
 #include "graph/batch.h"
 #include "graph/graph.h"
 
 namespace sluice::models {
+
+// The checkpoint's image encoder cannot be read, though its text model may be sound.
+class BadTower : public std::runtime_error {
+ public:
+  using std::runtime_error::runtime_error;
+};
 
 // An image's size in tokens.
 struct Grid {

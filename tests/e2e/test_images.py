@@ -5,6 +5,8 @@ import contextlib
 import dataclasses
 import http.server
 import io
+import json
+import shutil
 import struct
 import threading
 import zlib
@@ -326,3 +328,13 @@ def test_flags_set_an_images_size_or_leave_the_encoder_out(seeing):
         )
     with seeing.serve("--language-model-only") as server:
         assert "[image omitted" in chat(server, picture(9, 9), return_prompt_text=True).json()["prompt_text"]
+
+
+def test_an_encoder_that_cannot_be_read_leaves_the_text_model_served(seeing, tmp_path):
+    folder = shutil.copytree(seeing.folder, tmp_path / "model")
+    config = json.loads((folder / "config.json").read_text())
+    config["vision_config"]["depth"] += 1
+    (folder / "config.json").write_text(json.dumps(config))
+    with serve(folder) as server:
+        assert "[image omitted" in chat(server, picture(9, 9), return_prompt_text=True).json()["prompt_text"]
+        assert "takes no images, because the checkpoint has no tensor model.visual.blocks.2" in server.log()
