@@ -25,8 +25,8 @@ class Filter {
     double highest = 0;
     for (int index = 0; index < to; ++index) {
       const double centre = (index + 0.5) * scale;
-      const int first = firsts_.emplace_back(std::max(0, static_cast<int>(centre - 2 * spread + 0.5)));
-      for (int at = first; at < std::min(from, static_cast<int>(centre + 2 * spread + 0.5)); ++at)
+      const int first = firsts_.emplace_back(std::max(0, static_cast<int>(std::lround(centre - 2 * spread))));
+      for (int at = first; at < std::min(from, static_cast<int>(std::lround(centre + 2 * spread))); ++at)
         exact[index].push_back(cubic((at + 0.5 - centre) / spread));
       const double sum = std::accumulate(exact[index].begin(), exact[index].end(), 0.0);
       for (double& weight : exact[index]) highest = std::max(highest, weight /= sum);
