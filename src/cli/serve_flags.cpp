@@ -82,7 +82,7 @@ void check(const Settings& settings) {
   check_parser(settings, "--tool-call-parser", chat::tool_call_parser_names());
   check_parser(settings, "--reasoning-parser", chat::reasoning_parser_names());
   if (!settings.list("--lora-modules").empty() && !settings.on("--enable-lora"))
-    throw UsageError("--lora-modules needs --enable-lora");
+    throw UsageError("--lora-modules cannot be used with --no-enable-lora");
   const bool wants_tls = !settings.text("--ssl-keyfile").empty() || settings.integer("--ssl-cert-reqs") > 0;
   if (wants_tls && settings.text("--ssl-certfile").empty()) {
     throw UsageError("--ssl-keyfile and --ssl-cert-reqs need --ssl-certfile");
@@ -100,6 +100,8 @@ Resolved resolve_serve_settings(const Command& command, const Settings& command_
   if (resolved.settings.text("--tool-server") == "demo")
     resolved.notes.emplace_back(
         "--tool-server demo: no effect. sluice runs no code itself; name MCP servers.");
+  if (!resolved.settings.list("--lora-modules").empty() && !resolved.settings.given("--enable-lora"))
+    resolved.settings.set("--enable-lora", std::span<const std::string>());
   check(resolved.settings);
   return resolved;
 }
