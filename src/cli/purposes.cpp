@@ -62,6 +62,11 @@ std::optional<models::Reduction> read_reduction(const api::Field& field) {
   return std::nullopt;
 }
 
+// "reward" is vLLM's older word for it.
+bool converts_to_embedder(const Settings& settings) {
+  return settings.text("--convert") == "embed" || settings.text("--convert") == "reward";
+}
+
 void refuse_other_keys(const api::Field& config) {
   if (!config) return;
   for (const auto& entry : config.value().as_object()) {
@@ -76,9 +81,9 @@ void refuse_other_keys(const api::Field& config) {
 }  // namespace
 
 models::Purpose choose_purpose(const Settings& settings, const std::filesystem::path& location) {
-  const std::string runner = settings.text("--runner");
+  const std::string runner = settings.text("--runner") == "draft" ? "generate" : settings.text("--runner");
   const std::string conversion = settings.text("--convert");
-  const bool converts = conversion == "embed" || conversion == "classify";
+  const bool converts = converts_to_embedder(settings) || conversion == "classify";
   if (runner == "generate" && converts)
     throw UsageError(fmt::format("--convert {} cannot be used with --runner generate", conversion));
   if (runner == "pooling" || converts) return models::Purpose::kPooling;
@@ -93,7 +98,7 @@ EngineSetup start_pooling(const Settings& settings, const std::filesystem::path&
   const int asked_length = std::max(settings.integer("--max-model-len"), 0);
   const models::PoolingModel model = models::load_pooling(
       location, {.load = {settings.text("--hf-overrides"), asked_length},
-                 .drops_classifier = settings.text("--convert") == "embed",
+                 .drops_classifier = converts_to_embedder(settings),
                  .reduction = read_reduction(config["seq_pooling_type"].or_else(config["pooling_type"]))});
   refuse_other_keys(config);
   const models::PoolingRules& rules = model.rules;

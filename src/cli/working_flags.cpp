@@ -102,11 +102,13 @@ FlagSection pooling_flags() {
   return {
       "Embedding, classifying and scoring",
       {
-          {"--runner", kText, "auto", "pooling serves a model that generates text as an embedder.",
-           "auto generate pooling"},
+          {"--runner", kText, "auto",
+           "pooling serves a model that generates text as an embedder. draft is the same as generate.",
+           "auto draft generate pooling"},
           {"--convert", kText, "auto",
-           "embed leaves out a model's own head and serves its embeddings. classify needs such a head.",
-           "auto classify embed none"},
+           "embed or reward leaves out a model's own head, and serves embeddings. classify needs such a "
+           "head.",
+           "auto classify embed none reward"},
           {"--pooler-config", kJson, "",
            "`pooling_type` (CLS, LAST or MEAN), `use_activation` and `dimensions`, in place of the model's."},
       }};

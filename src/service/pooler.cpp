@@ -160,6 +160,7 @@ bool Pooler::can(PoolingTask task) const {
 std::vector<PoolingPrompt> Pooler::prompts_of(const Pooling& pooling) const {
   const bool crosses = pooling.task == PoolingTask::kScore && usual_task() == PoolingTask::kClassify;
   std::vector<PoolingPrompt> prompts;
+  prompts.reserve(pooling.inputs.size() + pooling.queries.size());
   for (const PoolingInput& input : pooling.inputs) {
     prompts.push_back(crosses ? prompts_.pair(pooling.queries[prompts.size() % pooling.queries.size()], input,
                                               pooling.truncation)
