@@ -5,6 +5,7 @@ import os
 import re
 import shutil
 import subprocess
+from pathlib import Path
 
 import pytest
 import torch
@@ -14,10 +15,11 @@ from support.mixed_batches import FLAGS, distances, within_f16_rounding, within_
 from support.server import ROOT, SLUICE, run, serve
 from support.tiny import VARIANTS, write_checkpoint
 
-GGML = ROOT / "build" / "ggml"
+GGML = Path(os.environ.get("SLUICE_TEST_GGML", ROOT / "build" / "ggml"))
 NO_GPU = {"SLUICE_GGML": str(GGML), "GGML_VK_VISIBLE_DEVICES": ""}
 TWO_GPUS = NO_GPU | {"GGML_VK_VISIBLE_DEVICES": "0,0"}
 FLOAT32 = ["--dtype", "float32"]
+QUICK_ON_VULKAN = ("llama", "qwen3.5", "gemma4-moe", "gpt-oss")
 
 pytestmark = pytest.mark.skipif(not GGML.exists(), reason="the build found no ggml")
 
@@ -29,7 +31,10 @@ def checkpoint(tmp_path_factory):
     @functools.cache
     def write(variant):
         folder = tmp_path_factory.mktemp(variant)
-        write_checkpoint(folder, variant, torch.float16)
+        # Of two layers, both caches could fall to the first device.
+        depths = ("num_hidden_layers", "n_layer")
+        deeper = {key: 3 for key in depths if VARIANTS[variant].settings.get(key) == 2}
+        write_checkpoint(folder, variant, torch.float16, **deeper)
         return folder
 
     return write
@@ -53,16 +58,23 @@ def test_family_on_ggmls_cpu(checkpoint, variant):
     assert within_f16_rounding(compare(checkpoint(variant), "--device", "ggml-cpu")[0])
 
 
-@pytest.mark.parametrize("variant", VARIANTS)
+@pytest.mark.parametrize(
+    "variant",
+    [
+        pytest.param(variant, marks=[] if variant in QUICK_ON_VULKAN else pytest.mark.slow)
+        for variant in VARIANTS
+    ],
+)
 def test_family_split_over_vulkan_and_ggmls_cpu(checkpoint, variant):
     # Mesa takes some 15 s to compile each shader for larger steps, or for fused ops.
     flags = ["--device", "Vulkan0,ggml-cpu", "--max-num-batched-tokens", 8]
     found, log = compare(checkpoint(variant), *flags, env=TWO_GPUS | {"GGML_VK_DISABLE_FUSION": "1"})
     assert within_f16_rounding(found)
     assert "split by layers over 2 devices" in log
-    assert re.search(r"Vulkan0 \(.*\): [1-9] layers", log) and re.search(
-        r"ggml-cpu \(.*\): [1-9] layers", log
-    )
+    first, second = re.findall(r"\): (\d+) layers, ([\d.]+) MiB of weights", log)
+    assert float(first[1]) > 0 and float(second[1]) > 0 and int(first[0]) > 0
+    # Where the later layers share the earlier ones' caches, they read them on the first device.
+    assert (int(second[0]) == 0) == ("num_kv_shared_layers" in VARIANTS[variant].settings)
 
 
 @pytest.mark.slow

@@ -41,12 +41,25 @@ std::vector<fs::path> library_folders() {
   return folders;
 }
 
+// A ggml that CMake installed does not look beside itself for its parts, but takes those that are open
+// already. Any that fails here is named when the library itself is opened.
+void open_parts(const fs::path& folder, const std::string& suffix) {
+  dlopen((folder / ("libggml-base" + suffix)).c_str(), RTLD_NOW);
+  std::error_code ignored;
+  for (const fs::directory_entry& file : fs::directory_iterator(folder, ignored)) {
+    const std::string name = file.path().filename();
+    if (name.starts_with("libggml-") && name.ends_with(suffix)) dlopen(file.path().c_str(), RTLD_NOW);
+  }
+}
+
 void* open_handle() {
   if (variable("SLUICE_GGML") == "off") throw Missing("SLUICE_GGML is off");
   for (const fs::path& folder : library_folders()) {
-    for (const char* name : {"libggml.so.1", "libggml.so.0"}) {
+    for (const char* suffix : {".so.1", ".so.0"}) {
+      const std::string name = std::string("libggml") + suffix;
       std::error_code ignored;
       if (!folder.empty() && !fs::exists(folder / name, ignored)) continue;
+      if (!folder.empty()) open_parts(folder, suffix);
       if (void* handle = dlopen((folder / name).c_str(), RTLD_NOW)) return handle;
       const std::string reason = dlerror();
       if (!reason.starts_with(name)) throw Missing("ggml cannot be loaded: " + reason);
