@@ -1,5 +1,6 @@
 // Encodes prompts piece by piece and remembers the pieces, so that a conversation which is sent again costs
-// only what is new in it. The result is always that of encoding the whole text. Any thread may use it.
+// only what is new in it. The result is that of encoding the whole text, unless 2 MiB of it have no safe cut.
+// Any thread may use it.
 #pragma once
 
 #include <atomic>

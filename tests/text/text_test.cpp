@@ -87,6 +87,16 @@ TEST(PromptEncoder, EncodesOnlyWhatIsNew) {
   }
 }
 
+TEST(PromptEncoder, CutsAnEndlessLineBetweenCharacters) {
+  const Tokenizer tokenizer(byte_tokenizer_json({"<s>"}));
+  const PromptEncoder encoder(tokenizer);
+  std::string text;
+  while (text.size() < (2U << 20) + 999) text += "€";
+  EXPECT_EQ(encoder.encode(text).tokens.size(), text.size());
+  encoder.encode(text + "€");
+  EXPECT_LT(encoder.bytes_encoded() - text.size(), 2000U);
+}
+
 TEST(PromptEncoder, CountsTheTokensBeforeAnOffset) {
   const Tokenizer tokenizer(byte_tokenizer_json({"<s>"}));
   const size_t offsets[] = {5, 8};
