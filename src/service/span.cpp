@@ -38,7 +38,9 @@ std::optional<std::string> from_hex(std::string_view digits) {
   std::string bytes;
   for (; !digits.empty(); digits.remove_prefix(2)) {
     unsigned char byte = 0;
-    if (std::from_chars(digits.data(), digits.data() + 2, byte, 16).ptr != digits.data() + 2) return {};
+    const std::string pair(digits.substr(0, 2));
+    const char* end = pair.data() + pair.size();
+    if (pair.size() < 2 || std::from_chars(pair.data(), end, byte, 16).ptr != end) return {};
     bytes += static_cast<char>(byte);
   }
   return bytes;

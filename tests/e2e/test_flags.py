@@ -200,6 +200,7 @@ def test_a_config_as_editors_save_it_reads_like_a_clean_one(tmp_path, newline):
         ("```yaml\nmodel: a\n```", "Markdown fence"),
         ("model: a\nport:\u00a01\nseed: 1", "no-break space"),
         ("model: [a, b]", "one value"),
+        ("model: a\n---\napi-key: b", "line 3: a second YAML document"),
     ],
 )
 def test_a_fault_in_a_config_names_its_line(tmp_path, text, words):
