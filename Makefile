@@ -16,7 +16,7 @@ GGML := $(if $(filter cuda,$(GPU)),ggml-cuda,ggml)
 export SLUICE_GGML_PREFIX ?= $(HOME)/.cache/sluice-dev/$(GGML)
 PYTEST := "$(SLUICE_VENV)/bin/pytest"
 
-.PHONY: all ggml mpi serve deb wheel test test-slow test-gpu gpu-kit test-agents test-build lint clean
+.PHONY: all ggml mpi serve deb wheel test test-slow soak test-gpu gpu-kit test-agents test-build lint clean
 
 all: $(if $(GPU),ggml) $(if $(MPI),mpi)
 	@scripts/setup build
@@ -67,6 +67,9 @@ test: test-build
 
 test-slow: test-build
 	SLUICE_GGML=off $(PYTEST) -m slow
+
+soak: test-build
+	SLUICE_GGML=off SLUICE_SOAK_REQUESTS=20000 $(PYTEST) --capture=no tests/e2e/test_soak.py
 
 # A folder that holds the program, ggml, small checkpoints and the checks, and needs only Python and make to run.
 gpu-kit: test-build

@@ -1,0 +1,93 @@
+"""Mixed requests against a small cache, some dropped and some malformed. `make soak` sends 20,000."""
+
+import collections
+import json
+import os
+import random
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+from support import tiny
+from support.apis import APIS, ROUTES, TIDES, ask, request_body
+from support.server import serve, wait_for
+
+FAMILIES = ["qwen3", "qwen3.5", "gemma4", "gpt-oss"]
+REQUESTS = int(os.environ.get("SLUICE_SOAK_REQUESTS", 1600)) // len(FAMILIES)
+CLIENTS = 16
+WORDS = tiny.PASSAGE.split()
+JUNK = [None, True, -1, 2**63, 1e300, "", "\u0000\ud83d", [], [[]], {}, {"type": 7}, [{"role": 1}]]
+# The allocator still finds new peaks now and then. A leak of 2 kB a request passes this in `make soak`.
+GROWTH_BYTES = 8 << 20
+
+
+def question(seed):
+    draw = random.Random(seed)
+    shared = random.Random(draw.randrange(4)).choices(WORDS, k=draw.choice([0, 30, 90]))
+    prompt = " ".join(shared + draw.choices(WORDS, k=draw.randint(1, 40)))
+    api = draw.choice(APIS)
+    body = request_body(api, prompt, [TIDES] if draw.random() < 0.3 else None, draw.randint(4, 160))
+    body |= {"seed": seed, "temperature": draw.choice([0, 1]), "top_k": draw.choice([5, 200])}
+    if draw.random() < 0.2:
+        body["structured_outputs"] = {"json": TIDES["parameters"]}
+    return api, body
+
+
+def spoil(value, draw):
+    """Replaces one part, at any depth."""
+    if not isinstance(value, dict | list) or not value or draw.random() < 0.15:
+        return draw.choice(JUNK)
+    copy = value.copy()
+    key = draw.choice(list(copy) if isinstance(copy, dict) else range(len(copy)))
+    copy[key] = spoil(copy[key], draw)
+    return copy
+
+
+def send(server, seed, solo_turns):
+    draw = random.Random(f"fate {seed}")
+    number = draw.randrange(len(solo_turns))
+    api, body = question(number)
+    fate = draw.random()
+    if fate < 0.1:
+        with server.http.stream("POST", ROUTES[api], json=body | {"stream": True}) as reply:
+            assert reply.status_code == 200
+            for _ in zip(range(draw.randrange(6)), reply.iter_lines(), strict=False):
+                pass
+        return "dropped"
+    if fate < 0.2:
+        text = json.dumps(spoil(body, draw))
+        reply = server.http.post(ROUTES[api], content=text[: draw.randrange(3 * len(text))])
+        assert reply.status_code in (200, 400), (text, reply.text)
+        return "refused" if reply.status_code == 400 else "tolerated"
+    assert ask(server, api, body, streamed=draw.random() < 0.5) == solo_turns[number], body
+    return "finished"
+
+
+def resident_bytes(server):
+    return int(Path(f"/proc/{server.process.pid}/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_replies_equal_their_solo_runs_and_nothing_leaks(tmp_path, family):
+    tiny.write_checkpoint(tmp_path, family)
+    flags = ["--max-model-len", 512, "--tool-call-parser", "hermes"]
+    with serve(tmp_path, *flags, "--no-enable-prefix-caching") as server:
+        solo_turns = [ask(server, *question(number), streamed=False) for number in range(REQUESTS // 10)]
+    assert len({turn.text for turn in solo_turns}) > len(solo_turns) / 2
+
+    fates = collections.Counter()
+    with (
+        serve(tmp_path, *flags, "--num-gpu-blocks-override", 21) as server,
+        ThreadPoolExecutor(CLIENTS) as clients,
+    ):
+        sizes = []
+        for seeds in range(REQUESTS // 4), range(REQUESTS // 4, REQUESTS):
+            fates.update(clients.map(lambda seed: send(server, seed, solo_turns), seeds))
+            wait_for(lambda: server.http.get("/load").json()["server_load"] == 0)
+            wait_for(lambda: server.metric("vllm:kv_cache_usage_perc") == 0)
+            sizes.append(resident_bytes(server))
+        preemptions = server.metric("vllm:num_preemptions_total")
+        assert server.metric("vllm:prefix_cache_hits_total") > 0
+    print(f"{family}: {dict(fates)}, {preemptions:.0f} preemptions, {sizes[0] >> 10} to {sizes[1] >> 10} KiB")
+    assert preemptions > 0 and fates["dropped"] > 0 and fates["refused"] > 0
+    assert sizes[1] - sizes[0] < GROWTH_BYTES
