@@ -13,12 +13,14 @@ from support.apis import APIS, ROUTES, TIDES, ask, request_body
 from support.server import serve, wait_for
 
 FAMILIES = ["qwen3", "qwen3.5", "gemma4", "gpt-oss"]
-REQUESTS = int(os.environ.get("SLUICE_SOAK_REQUESTS", 1600)) // len(FAMILIES)
+# Pages, and what must then happen. The least cache has no room to keep a recurrent state for a later hit.
+CACHES = {21: "vllm:num_preemptions_total", 100: "vllm:prefix_cache_hits_total"}
+REQUESTS = int(os.environ.get("SLUICE_SOAK_REQUESTS", 2400)) // (len(FAMILIES) * len(CACHES))
 CLIENTS = 16
 WORDS = tiny.PASSAGE.split()
 JUNK = [None, True, -1, 2**63, 1e300, "", "\u0000\ud83d", [], [[]], {}, {"type": 7}, [{"role": 1}]]
-# The allocator still finds new peaks now and then. A leak of 2 kB a request passes this in `make soak`.
-GROWTH_BYTES = 8 << 20
+# The allocator still finds new peaks now and then. A leak of 3 kB a request exceeds this in `make soak`.
+GROWTH_BYTES = 5 << 20
 
 
 def question(seed):
@@ -67,8 +69,9 @@ def resident_bytes(server):
     return int(Path(f"/proc/{server.process.pid}/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
 
 
+@pytest.mark.parametrize("pages", CACHES)
 @pytest.mark.parametrize("family", FAMILIES)
-def test_replies_equal_their_solo_runs_and_nothing_leaks(tmp_path, family):
+def test_replies_equal_their_solo_runs_and_nothing_leaks(tmp_path, family, pages):
     tiny.write_checkpoint(tmp_path, family)
     flags = ["--max-model-len", 512, "--tool-call-parser", "hermes"]
     with serve(tmp_path, *flags, "--no-enable-prefix-caching") as server:
@@ -77,7 +80,7 @@ def test_replies_equal_their_solo_runs_and_nothing_leaks(tmp_path, family):
 
     fates = collections.Counter()
     with (
-        serve(tmp_path, *flags, "--num-gpu-blocks-override", 21) as server,
+        serve(tmp_path, *flags, "--num-gpu-blocks-override", pages) as server,
         ThreadPoolExecutor(CLIENTS) as clients,
     ):
         sizes = []
@@ -86,8 +89,7 @@ def test_replies_equal_their_solo_runs_and_nothing_leaks(tmp_path, family):
             wait_for(lambda: server.http.get("/load").json()["server_load"] == 0)
             wait_for(lambda: server.metric("vllm:kv_cache_usage_perc") == 0)
             sizes.append(resident_bytes(server))
-        preemptions = server.metric("vllm:num_preemptions_total")
-        assert server.metric("vllm:prefix_cache_hits_total") > 0
-    print(f"{family}: {dict(fates)}, {preemptions:.0f} preemptions, {sizes[0] >> 10} to {sizes[1] >> 10} KiB")
-    assert preemptions > 0 and fates["dropped"] > 0 and fates["refused"] > 0
+        provoked = server.metric(CACHES[pages])
+    print(family, dict(fates), CACHES[pages], provoked, f"{sizes[0] >> 10} to {sizes[1] >> 10} KiB")
+    assert provoked > 0 and fates["dropped"] > 0 and fates["refused"] > 0
     assert sizes[1] - sizes[0] < GROWTH_BYTES
