@@ -16,7 +16,7 @@ GGML := $(if $(filter cuda,$(GPU)),ggml-cuda,ggml)
 export SLUICE_GGML_PREFIX ?= $(HOME)/.cache/sluice-dev/$(GGML)
 PYTEST := "$(SLUICE_VENV)/bin/pytest"
 
-.PHONY: all ggml mpi serve deb wheel test test-slow soak test-gpu gpu-kit test-agents test-build lint clean
+.PHONY: all ggml mpi serve deb wheel test test-slow soak fuzz test-gpu gpu-kit test-agents test-build lint clean
 
 all: $(if $(GPU),ggml) $(if $(MPI),mpi)
 	@scripts/setup build
@@ -70,6 +70,12 @@ test-slow: test-build
 
 soak: test-build
 	SLUICE_GGML=off SLUICE_SOAK_REQUESTS=20000 $(PYTEST) --capture=no tests/e2e/test_soak.py
+
+fuzz: test-build
+	@scripts/setup fuzz
+	cmake --preset address
+	cmake --build build-address --target fuzzers
+	"$(SLUICE_VENV)/bin/python" tests/fuzz/run.py $(ARGS)
 
 # A folder that holds the program, ggml, small checkpoints and the checks, and needs only Python and make to run.
 gpu-kit: test-build

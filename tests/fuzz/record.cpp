@@ -1,0 +1,38 @@
+// A file of the disk cache: only the bytes that were written read as a hit. It is tried as a file's name too.
+#include <algorithm>
+#include <array>
+#include <iterator>
+
+#include "engine/cache/record_file.h"
+#include "fuzz/fuzz.h"
+
+using namespace sluice;
+
+namespace {
+
+constexpr engine::Digest kKey{};
+constexpr std::array<std::byte, 16> kPayload{};
+
+std::string true_record() {
+  const std::filesystem::path file = fuzz::write_file("true", "");
+  fuzz::require(!engine::write_record(file, kKey, kPayload), "a record can be written");
+  std::ifstream in(file, std::ios::binary);
+  return {std::istreambuf_iterator<char>(in), {}};
+}
+
+}  // namespace
+
+extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
+  static const std::string written = true_record();
+  // The input says how the file differs from a true record, since no search would find a checksum.
+  std::string contents(fuzz::as_text(data, size));
+  for (size_t i = 0; i < std::min(size, written.size()); ++i) contents[i] ^= written[i];
+  std::array<std::byte, kPayload.size()> payload{};
+  fuzz::require(
+      engine::read_record(fuzz::write_file("read", contents), kKey, payload) == (contents == written),
+      "damage is a miss");
+  const std::string_view name = fuzz::as_text(data, size);
+  if (const auto key = engine::record_key(name))
+    fuzz::require(name.starts_with(engine::record_name(*key)), "a name gives its own key");
+  return 0;
+}
