@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "text/utf8.h"
+
 namespace sluice::text {
 namespace {
 
@@ -45,11 +47,9 @@ bool can_cut_at_lines(const Tokenizer& tokenizer) {
 // The length of a first piece: up to a word or a marker near the end of `text`, or else its last character.
 size_t least_harmful_cut(std::string_view text) {
   const size_t near_end = text.size() - kLongPiece;
-  if (const size_t word = text.substr(near_end).find_last_of(" <["); word != std::string_view::npos)
-    return near_end + word;
-  size_t cut = text.size() - 1;
-  while (cut > near_end && (text[cut] & 0xC0) == 0x80) --cut;
-  return cut;
+  const std::string_view tail = text.substr(near_end);
+  const size_t word = tail.find_last_of(" <[");
+  return near_end + (word != std::string_view::npos ? word : character_start(tail, tail.size() - 1));
 }
 
 // Special tokens that the tokenizer is sure to match wherever they are spelled.

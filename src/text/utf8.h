@@ -20,6 +20,9 @@ class Utf8Stream {
 
 std::string to_valid_utf8(std::string_view bytes);
 
+// Where the character that holds byte `at` starts.
+size_t character_start(std::string_view text, size_t at);
+
 // Letter by letter. `text` is valid UTF-8.
 std::string lower_case(std::string_view text);
 

@@ -5,6 +5,7 @@
 #include "chat/dialects/harmony.h"
 #include "chat/white_space.h"
 #include "conversation/error.h"
+#include "text/utf8.h"
 
 namespace sluice::chat {
 namespace {
@@ -12,10 +13,7 @@ namespace {
 constexpr size_t kNone = std::string_view::npos;
 constexpr size_t kLongestGenerationPrompt = 96;
 
-size_t character_start(std::string_view text, size_t at) {
-  while (at > 0 && at < text.size() && (static_cast<unsigned char>(text[at]) & 0xC0) == 0x80) --at;
-  return at;
-}
+using text::character_start;
 
 }  // namespace
 
