@@ -17,9 +17,6 @@
 namespace sluice::cli {
 namespace {
 
-// A CPU gains nothing from larger steps, and their activations would take gigabytes.
-constexpr int kLargestStep = 4096;
-
 struct Speculation {
   engine::SpeculationOptions options;
   std::string draft_model;

@@ -13,6 +13,9 @@
 
 namespace sluice::cli {
 
+// A CPU gains nothing from larger steps, and their activations would take gigabytes.
+inline constexpr int kLargestStep = 4096;
+
 struct EngineSetup {
   std::unique_ptr<engine::Engine> engine;
   int max_model_len = 0;

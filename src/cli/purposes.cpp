@@ -14,7 +14,6 @@
 namespace sluice::cli {
 namespace {
 
-constexpr int kLargestStep = 4096;
 // Nothing stays in the cache of a model that takes its inputs whole, so it needs room for few steps.
 constexpr int kStepsInCache = 8;
 
