@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 import torch
 from support import mixed_batches
-from support.disk_cache import wait_until_quiet
+from support.disk_cache import drafted_before_and_after_restart
 from support.mixed_batches import FLAGS, distances, within_f16_rounding, within_f32_rounding
 from support.server import ROOT, SLUICE, run, serve
 from support.tiny import VARIANTS, write_checkpoint
@@ -110,14 +110,7 @@ def test_a_draft_model_and_the_disk_cache(checkpoint, tmp_path):
         "--speculative-config.model",
         model,
     ]
-    request = {"prompt": list(range(20, 120)), "max_tokens": 8, "temperature": 0, "logprobs": 0}
-    replies = []
-    for _ in range(2):
-        with serve(model, *FLAGS, *flags, env=NO_GPU) as server:
-            replies.append(server.post("/v1/completions", **request))
-            assert server.metric("vllm:spec_decode_num_accepted_tokens_total") > 0
-            wait_until_quiet(tmp_path)
-    assert [reply["usage"]["prompt_tokens_details"]["cached_tokens"] for reply in replies] == [0, 99]
+    replies = drafted_before_and_after_restart(lambda: serve(model, *FLAGS, *flags, env=NO_GPU), tmp_path)
     cold, warm = (reply["choices"][0]["logprobs"]["token_logprobs"] for reply in replies)
     assert warm == pytest.approx(cold, abs=0.003)
 

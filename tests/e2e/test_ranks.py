@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 from support import mixed_batches
-from support.disk_cache import wait_until_quiet
+from support.disk_cache import drafted_before_and_after_restart
 from support.mixed_batches import FLAGS, distances, within_f32_rounding
 from support.server import SLUICE, Server, free_port, serve
 from support.tiny import VARIANTS, write_checkpoint
@@ -142,14 +142,7 @@ def test_a_draft_model_and_the_disk_cache(hybrid, tmp_path):
         "--speculative-config.model",
         hybrid,
     ]
-    request = {"prompt": list(range(20, 120)), "max_tokens": 8, "temperature": 0, "logprobs": 0}
-    replies = []
-    for _ in range(2):
-        with ranks(2, hybrid, *flags) as team:
-            replies.append(team.post("/v1/completions", **request))
-            assert team.metric("vllm:spec_decode_num_accepted_tokens_total") > 0
-            wait_until_quiet(tmp_path)
-    assert [reply["usage"]["prompt_tokens_details"]["cached_tokens"] for reply in replies] == [0, 99]
+    replies = drafted_before_and_after_restart(lambda: ranks(2, hybrid, *flags), tmp_path)
     assert replies[0]["choices"] == replies[1]["choices"]
 
 
