@@ -30,8 +30,9 @@ Message read_message(const Field& field, std::vector<Image>* images) {
   message.role = read_role(field["role"]);
   message.name = field["name"].text();
   message.tool_call_id = field["tool_call_id"].text();
-  message.reasoning = field["reasoning"].or_else(field["reasoning_content"]).text();
-  const Field content = field["content"].or_else(field["refusal"]);
+  message.reasoning = either_text(field["reasoning"], field["reasoning_content"]);
+  const std::string_view refusal = field["refusal"].text();
+  const Field content = field["content"];
   if (content.is_array()) {
     for (const Field& part : content.items(limits::kMessages)) {
       if (part.is_object() && part["type"].text() == "thinking") {
@@ -41,12 +42,17 @@ Message read_message(const Field& field, std::vector<Image>* images) {
       }
     }
   } else {
-    message.content = read_content(content);
+    message.content = content ? read_content(content) : refusal;
   }
   for (const Field& call : field["tool_calls"].items(limits::kTools))
-    message.tool_calls.push_back(read_call(call));
+    message.tool_calls.push_back(read_call(call.required()));
   if (const Field call = field["function_call"]) message.tool_calls.push_back(read_call(call));
   return message;
+}
+
+std::vector<std::string> chosen_names(const Field& choice) {
+  const Field name = choice["function"].or_else(choice["custom"]).or_else(choice)["name"];
+  return {std::string(name.or_else(choice["type"]).text())};
 }
 
 class ChatWriter final : public ChoicesWriter {
@@ -86,7 +92,7 @@ class ChatWriter final : public ChoicesWriter {
   }
 
   json::value scored(std::span<const ScoredPosition> scores) const {
-    return json::object{{"content", chat_logprobs(scores, tokens_as_ids_)}};
+    return json::object{{"content", chat_logprobs(scores, tokens_as_ids_)}, {"refusal", nullptr}};
   }
 
   static json::object call_object(const Block& block) {
@@ -162,12 +168,15 @@ Conversation read_chat_conversation(const Field& body, bool takes_images) {
       conversation.tools.push_back(read_tool(tool["function"].required(), "parameters"));
     }
   }
-  read_openai_tool_choice(body, conversation);
+  refuse_unsupported(body, {"functions"});
+  read_openai_tool_choice(body, conversation, chosen_names);
   read_template_fields(body, conversation);
   return conversation;
 }
 
 Call read_chat_completion(const Field& body, const Context& context) {
+  refuse_unsupported(body, {"audio"});
+  for (const Field& modality : body["modalities"].items()) modality.required().one_of({"text"});
   Conversation conversation = read_chat_conversation(body, context.takes_images);
   const Message& last = conversation.messages.back();
   const bool echo = body["echo"].boolean().value_or(false) && last.role == Role::kAssistant;
@@ -176,7 +185,8 @@ Call read_chat_completion(const Field& body, const Context& context) {
   generation.inputs.emplace_back(std::move(conversation));
   generation.n = body["n"].integer(1, limits::kChoices).value_or(1);
   generation.wants_transcript = body["return_prompt_text"].boolean().value_or(false);
-  generation.sampling.max_tokens = body["max_completion_tokens"].or_else(body["max_tokens"]).integer(1);
+  generation.sampling.max_tokens = body["max_tokens"].integer(1);
+  if (const auto limit = body["max_completion_tokens"].integer(1)) generation.sampling.max_tokens = limit;
   const int alternatives = body["top_logprobs"].integer(0).value_or(0);
   if (body["logprobs"].boolean().value_or(false)) {
     generation.sampling.logprobs = alternatives;

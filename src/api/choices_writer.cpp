@@ -62,12 +62,13 @@ ChoicesWriter::ChoicesWriter(const Field& body, const Context& context, const Na
       tokens_as_ids_(body["return_tokens_as_token_ids"].boolean().value_or(context.tokens_as_ids)),
       names_(names),
       model_(context.model) {
-  const std::string_view given = context.request_id.empty() ? body["request_id"].text() : context.request_id;
+  std::string_view given = body["request_id"].text();
+  if (!context.request_id.empty()) given = context.request_id;
   id_ = fmt::format("{}{}", names.id_prefix, given.empty() ? random_id() : std::string(given.substr(0, 256)));
   const Field options = body["stream_options"];
-  final_usage_ = context.force_usage || options["include_usage"].boolean().value_or(false);
+  final_usage_ = options["include_usage"].boolean().value_or(false) || context.force_usage;
   continuous_usage_ =
-      final_usage_ && options["continuous_usage_stats"].boolean().value_or(context.force_usage);
+      options["continuous_usage_stats"].boolean().value_or(context.force_usage) && final_usage_;
   if (streams() && body["prompt_logprobs"].integer() > 0)
     body["prompt_logprobs"].refuse("left out of a stream");
 

@@ -140,6 +140,8 @@ Call read_completion(const Field& body, const Context& context) {
   if (generation.n * generation.inputs.size() > limits::kChoices) {
     body["n"].refuse(fmt::format("such that prompts times n is within the limit of {}", limits::kChoices));
   }
+  if (body["best_of"].integer(1) > generation.n)
+    body["best_of"].refuse("at most n, as choices are not ranked");
   const bool echo = body["echo"].boolean().value_or(false);
   generation.wants_transcript = echo;
   Sampling& sampling = generation.sampling;

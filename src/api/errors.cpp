@@ -64,10 +64,11 @@ json::object error_body(Protocol protocol, const Failure& failure) {
   if (protocol == Protocol::kAnthropic) {
     return {{"type", "error"}, {"error", {{"type", types.anthropic}, {"message", failure.message}}}};
   }
+  // OpenAI's clients type the code as a string.
+  const std::string code = failure.code.empty() ? std::to_string(failure.status) : failure.code;
   json::object error{
-      {"message", failure.message}, {"type", types.openai}, {"param", nullptr}, {"code", failure.status}};
+      {"message", failure.message}, {"type", types.openai}, {"param", nullptr}, {"code", code}};
   if (!failure.field.empty()) error["param"] = failure.field;
-  if (!failure.code.empty()) error["code"] = failure.code;
   return {{"error", std::move(error)}};
 }
 

@@ -95,10 +95,10 @@ Call read_generate(const Field& body, const Context& context) {
   Generation& generation = call.generation;
   generation.inputs.emplace_back(body["token_ids"].required().token_ids());
   generation.n = parameters["n"].integer(1, limits::kChoices).value_or(1);
-  generation.sampling.max_tokens = parameters["max_tokens"].integer(1);
+  generation.sampling.max_tokens = parameters["max_tokens"].integer(0);
   generation.sampling.logprobs = parameters["logprobs"].integer(0);
-  generation.cache_salt = body["cache_salt"].text();
-  generation.priority = body["priority"].integer().value_or(0);
+  if (body["cache_salt"]) generation.cache_salt = read_cache_salt(body);
+  generation.priority = body["priority"].integer().value_or(generation.priority);
   return call;
 }
 
@@ -124,6 +124,11 @@ json::object generate_request(const Generation& generation, const Sampling& samp
   if (sampling.seed) parameters["seed"] = static_cast<int64_t>(*sampling.seed);
   if (sampling.logprobs) parameters["logprobs"] = *sampling.logprobs;
   if (sampling.prompt_logprobs) parameters["prompt_logprobs"] = *sampling.prompt_logprobs;
+  if (const RepetitionDetection& detection = sampling.repetition; detection.max_pattern_size > 0) {
+    parameters["repetition_detection"] = {{"max_pattern_size", detection.max_pattern_size},
+                                          {"min_pattern_size", detection.min_pattern_size},
+                                          {"min_count", detection.min_count}};
+  }
   json::object& biases = parameters["logit_bias"].emplace_object();
   for (const auto& [token, bias] : sampling.logit_bias) biases[std::to_string(token)] = shortest_double(bias);
   json::object request{{"request_id", context.request_id.empty() ? random_id() : context.request_id},

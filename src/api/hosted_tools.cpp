@@ -63,18 +63,20 @@ std::vector<Tool> read_hosted_tools(const Field& definition, std::span<const Too
   return tools;
 }
 
-std::string chosen_hosted_tool(const Field& choice, std::span<const Tool> tools) {
-  if (!choice.is_object()) return {};
+std::vector<std::string> chosen_hosted_tools(const Field& choice, std::span<const Tool> tools) {
   const bool is_mcp = choice["type"].text() == "mcp";
   const std::string_view space =
       is_mcp ? choice["server_label"].text() : builtin_space(choice["type"].text());
-  const std::string_view function = is_mcp ? choice["name"].text() : space == kBrowser ? "search" : "";
+  const std::string_view function = is_mcp ? choice["name"].text() : "";
+  std::vector<std::string> names;
   for (const Tool& tool : tools) {
     if (tool.hosted && space_of(tool.name) == space &&
         (function.empty() || function == function_of(tool.name)))
-      return tool.name;
+      names.push_back(tool.name);
   }
-  return {};
+  if (!is_mcp)
+    std::ranges::partition(names, [](const std::string& name) { return function_of(name) == "search"; });
+  return names;
 }
 
 std::string_view hosted_item_type(std::string_view tool) {
@@ -90,8 +92,12 @@ void add_hosted_call(const Block& block, const json::value& arguments, json::obj
                {"arguments", block.text},
                {"output", nullptr},
                {"error", nullptr}});
-  if (block.result) item[block.result->failed ? "error" : "output"] = block.result->text;
-  if (block.result && block.result->failed) item["status"] = "failed";
+  if (block.result && block.result->failed) {
+    item["error"] = {{"type", "mcp_tool_execution_error"}, {"content", block.result->text}};
+    item["status"] = "failed";
+  } else if (block.result) {
+    item["output"] = block.result->text;
+  }
   if (space_of(block.name) == kBrowser) item["action"] = browser_action(function_of(block.name), arguments);
   if (block.name != kPythonTool) return;
   json::array outputs;
@@ -104,7 +110,8 @@ std::optional<HostedCall> read_hosted_call(const Field& item) {
   if (!item["type"].text().ends_with("_call") || !item["server_label"]) return std::nullopt;
   std::string name(item["server_label"].text());
   if (name != kPythonTool || item["name"].text() != kPythonTool) name.append(".").append(item["name"].text());
-  const Field result = item["output"].or_else(item["error"]);
+  const Field error = item["error"];
+  const Field result = item["output"].or_else(error.is_object() ? error["content"].or_else(error) : error);
   return HostedCall{{std::string(item["id"].text()), std::move(name), std::string(item["arguments"].text())},
                     !result || result.is_string() ? std::string(result.text()) : to_json(result.value())};
 }

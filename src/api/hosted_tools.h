@@ -11,8 +11,8 @@ namespace sluice::api {
 // Those of `hosted` that one entry of a request's `tools` asks for; none if it is of another kind.
 std::vector<Tool> read_hosted_tools(const Field& definition, std::span<const Tool> hosted);
 
-// The hosted tool that a `tool_choice` names by its type; empty if it names none.
-std::string chosen_hosted_tool(const Field& choice, std::span<const Tool> tools);
+// The hosted tools that an object in `tool_choice` names by its type; of a browser's, the search is first.
+std::vector<std::string> chosen_hosted_tools(const Field& choice, std::span<const Tool> tools);
 
 // "code_interpreter_call", "web_search_call" or "mcp_call".
 std::string_view hosted_item_type(std::string_view tool);

@@ -16,5 +16,8 @@ inline constexpr size_t kStopBytes = 1024;
 inline constexpr size_t kTokenList = 4096;  // stop_token_ids, logit_bias and choices of structured output
 inline constexpr size_t kFormatBytes = size_t{1} << 20;
 inline constexpr int kRepetitionPattern = 1024;
+// These two are copied for each sequence and each tool, so their cost is a product.
+inline constexpr size_t kSaltBytes = 1024;
+inline constexpr size_t kNamespaceBytes = 256;
 
 }  // namespace sluice::api::limits

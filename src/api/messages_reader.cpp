@@ -104,7 +104,8 @@ class ConversationReader {
         append_part(text, part, images_);
       }
     }
-    return block["is_error"].boolean().value_or(false) ? "Error: " + text : text;
+    const bool failed = block["is_error"].boolean().value_or(block["status"].text() == "failed");
+    return failed ? "Error: " + text : text;
   }
 
   // The definition goes here, not into the tool list, so that the prompt before this point stays as it was.
@@ -154,7 +155,7 @@ void read_thinking(const Field& body, Thinking& thinking) {
   const std::string_view type = field["type"].text();
   // gpt-oss cannot stop thinking, and takes the effort as its lowest.
   if (type == "disabled") thinking = {false, "none"};
-  if (type == "enabled" || type == "adaptive") thinking.enabled = true;
+  if (type == "enabled" || type == "adaptive" || type == "between_tools") thinking.enabled = true;
   if (const auto budget = field["budget_tokens"].integer(0)) thinking.token_budget = budget;
 }
 
@@ -162,10 +163,9 @@ void read_thinking(const Field& body, Thinking& thinking) {
 
 Conversation read_messages_conversation(const Field& body, bool takes_images) {
   Conversation conversation = ConversationReader(takes_images).read(body);
+  read_tool_choice(body["tool_choice"], conversation.tool_choice);
   // A choice that points at a tool which was left out cannot be met, and a plain answer is accepted.
-  if (!conversation.tools.empty() || body["tools"].items().empty()) {
-    read_tool_choice(body["tool_choice"], conversation.tool_choice);
-  }
+  if (conversation.tools.empty() && !body["tools"].items().empty()) conversation.tool_choice = {};
   read_template_fields(body, conversation);
   read_thinking(body, conversation.thinking);
   const Message& last = conversation.messages.back();
@@ -180,9 +180,10 @@ Call read_messages(const Field& body, const Context& context) {
   Call call{read_parameters(body), make_messages_writer(body, context)};
   Generation& generation = call.generation;
   generation.inputs.emplace_back(read_messages_conversation(body, context.takes_images));
-  generation.sampling.max_tokens = body["max_tokens"].integer(1);
+  generation.sampling.max_tokens = body["max_tokens"].integer(0);  // 0 only fills the cache
   if (const Field stops = body["stop_sequences"]) generation.sampling.stop = read_stops(stops);
-  read_response_format(body["output_config"]["format"].or_else(body["output_format"]), generation.format);
+  read_response_format(body["output_config"]["format"], generation.format);
+  read_response_format(body["output_format"], generation.format);
   return call;
 }
 

@@ -60,7 +60,8 @@ class MessagesWriter final : public Writer {
     return {{"input_tokens", usage().prompt - usage().cached},
             {"cache_creation_input_tokens", 0},
             {"cache_read_input_tokens", usage().cached},
-            {"output_tokens", usage().output}};
+            {"output_tokens", usage().output},
+            {"output_tokens_details", json::object{{"thinking_tokens", usage().reasoning}}}};
   }
 
   json::object message() const {

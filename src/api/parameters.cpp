@@ -15,17 +15,6 @@ namespace {
 
 using Kind = OutputFormat::Kind;
 
-// Ignoring these would give other output than the client asked for.
-void refuse_unsupported(const Field& body) {
-  for (const char* key : {"use_beam_search", "allowed_token_ids", "bad_words", "logits_processors", "suffix",
-                          "prompt_embeds", "logprob_token_ids", "chat_template", "documents"}) {
-    const Field field = body[key];
-    const json::value& value = field.value();
-    if (!field || value == false || value == "" || value == json::array()) continue;
-    throw RequestError(key, fmt::format("{} is not supported in a request; leave it out", key));
-  }
-}
-
 std::optional<uint64_t> read_seed(const Field& seed) {
   if (!seed) return std::nullopt;
   if (seed.value().is_uint64()) return seed.value().get_uint64();
@@ -55,9 +44,11 @@ std::vector<std::pair<int32_t, float>> read_logit_bias(const Field& field) {
 RepetitionDetection read_repetition(const Field& field) {
   RepetitionDetection detection;
   detection.max_pattern_size = field["max_pattern_size"].integer(0, limits::kRepetitionPattern).value_or(0);
-  if (detection.max_pattern_size == 0) return detection;
-  detection.min_pattern_size = field["min_pattern_size"].integer(0, detection.max_pattern_size).value_or(0);
-  detection.min_count = *field["min_count"].required().integer(2, limits::kRepetitionPattern);
+  const bool on = detection.max_pattern_size > 0;
+  const int longest = on ? detection.max_pattern_size : limits::kRepetitionPattern;
+  detection.min_pattern_size = field["min_pattern_size"].integer(0, longest).value_or(0);
+  if (on) field["min_count"].required();
+  detection.min_count = field["min_count"].integer(on ? 2 : 0, limits::kRepetitionPattern).value_or(0);
   return detection;
 }
 
@@ -92,7 +83,8 @@ void set_format(OutputFormat& format, Kind kind, const Field& field) {
   format.kind = kind;
   format.field = field.path();
   if (kind == Kind::kChoice) {
-    for (const Field& choice : field.items(limits::kTokenList)) format.choices.emplace_back(choice.text());
+    for (const Field& choice : field.items(limits::kTokenList))
+      format.choices.emplace_back(choice.required().text());
     if (format.choices.empty()) field.refuse("an array of at least one string");
   } else if (kind != Kind::kJsonObject) {
     format.definition = kind == Kind::kJsonSchema && !field.is_string() ? field.object_text() : field.text();
@@ -119,8 +111,17 @@ OutputFormat read_structured_outputs(const Field& body) {
   return format;
 }
 
-std::string chosen_name(const Field& choice) {
-  return std::string(choice["function"]["name"].or_else(choice["name"]).or_else(choice["type"]).text());
+// Anthropic's documents and search results; nothing if the part is neither, or is not made of text.
+std::optional<std::string> read_document(const Field& part, std::string_view type) {
+  const bool is_result = type == "search_result";
+  if (!is_result && type != "document") return std::nullopt;
+  const Field source = part["source"];
+  if (!is_result && source["type"].text() != "text" && source["type"].text() != "content")
+    return std::nullopt;
+  std::string text(part["title"].text());
+  append_line(text, (is_result ? source : part["context"]).text());
+  append_line(text, read_content(is_result ? part["content"] : source["data"].or_else(source["content"])));
+  return text;
 }
 
 // In the form of any of the three APIs.
@@ -137,14 +138,25 @@ std::optional<Image> read_image(const Field& part) {
 
 }  // namespace
 
+void refuse_unsupported(const Field& body, std::initializer_list<const char*> keys) {
+  for (const char* key : keys) {
+    const Field field = body[key];
+    const json::value& value = field.value();
+    if (!field || value == false || value == "" || value == json::array()) continue;
+    throw RequestError(field.path(), field.path() + " is not supported in a request; leave it out");
+  }
+}
+
 Generation read_parameters(const Field& body) {
-  refuse_unsupported(body);
+  refuse_unsupported(body,
+                     {"use_beam_search", "allowed_token_ids", "bad_words", "logits_processors", "suffix",
+                      "prompt_embeds", "logprob_token_ids", "chat_template", "documents", "moderation"});
   Generation generation;
   generation.sampling = read_sampling(body);
   generation.format = read_structured_outputs(body);
   generation.truncation.tokens = body["truncate_prompt_tokens"].integer(-1).value_or(0);
   generation.truncation.keep_start = body["truncation_side"].one_of({"left", "right"}) == "right";
-  generation.cache_salt = body["cache_salt"].text();
+  generation.cache_salt = read_cache_salt(body);
   generation.priority = body["priority"].integer().value_or(0);
   generation.stream_interval = body["stream_interval"].integer(1);
   return generation;
@@ -161,12 +173,28 @@ std::vector<std::string> read_stops(const Field& stops) {
   return texts;
 }
 
+std::string read_cache_salt(const Field& body) {
+  const Field salt = body["cache_salt"];
+  if (salt.text().size() > limits::kSaltBytes)
+    salt.refuse(fmt::format("within the limit of {} bytes", limits::kSaltBytes));
+  return std::string(salt.text());
+}
+
+std::string_view either_text(const Field& first, const Field& second) {
+  const std::string_view fallback = second.text();
+  return first ? first.text() : fallback;
+}
+
 void read_response_format(const Field& field, OutputFormat& format) {
   if (!field) return;
   const std::string_view type = field["type"].required().one_of({"text", "json_object", "json_schema"});
-  if (type == "json_object") set_format(format, Kind::kJsonObject, field);
-  if (type == "json_schema") {
-    set_format(format, Kind::kJsonSchema, field["json_schema"].or_else(field)["schema"].required());
+  if (type == "text") return;
+  const Field named = field["json_schema"];
+  // Chat Completions lets a named format go without its schema.
+  if (type == "json_object" || (named["name"] && !named["schema"])) {
+    set_format(format, Kind::kJsonObject, field);
+  } else {
+    set_format(format, Kind::kJsonSchema, named.or_else(field)["schema"].required());
   }
 }
 
@@ -178,7 +206,7 @@ void read_template_fields(const Field& body, Conversation& conversation) {
   if (conversation.add_generation_prompt && conversation.continue_final_message) {
     add_prompt.refuse("false with continue_final_message");
   }
-  conversation.thinking.effort = body["reasoning_effort"].or_else(body["reasoning"]["effort"]).text();
+  conversation.thinking.effort = either_text(body["reasoning_effort"], body["reasoning"]["effort"]);
   if (const auto budget = body["thinking_token_budget"].integer(-1); budget >= 0) {
     conversation.thinking.token_budget = budget;
   }
@@ -194,14 +222,14 @@ Tool read_tool(const Field& definition, std::string_view schema_key) {
   return tool;
 }
 
-void read_openai_tool_choice(const Field& body, Conversation& conversation) {
+void read_openai_tool_choice(const Field& body, Conversation& conversation, const ChosenNames& chosen_names) {
   using Mode = ToolChoice::Mode;
   ToolChoice& choice = conversation.tool_choice;
   choice.parallel = body["parallel_tool_calls"].boolean().value_or(true);
   const Field field = body["tool_choice"];
   if (field.is_object() && field["type"].text() != "allowed_tools") {
     choice.mode = Mode::kNamed;
-    choice.name = chosen_name(field);
+    choice.name = chosen_names(field).front();
     return;
   }
   const Field allowed = field.is_object() ? field["allowed_tools"].or_else(field) : field;
@@ -210,7 +238,9 @@ void read_openai_tool_choice(const Field& body, Conversation& conversation) {
   choice.mode = mode == "none" ? Mode::kNone : mode == "required" ? Mode::kRequired : Mode::kAuto;
   if (!field.is_object()) return;
   std::set<std::string> names;
-  for (const Field& tool : allowed["tools"].items(limits::kTools)) names.insert(chosen_name(tool));
+  for (const Field& tool : allowed["tools"].items(limits::kTools)) {
+    for (std::string& name : chosen_names(tool.required())) names.insert(std::move(name));
+  }
   std::erase_if(conversation.tools, [&](const Tool& tool) { return !names.contains(tool.name); });
 }
 
@@ -219,9 +249,7 @@ std::string read_part(const Field& part) {
   const std::string_view type = part["type"].text();
   if (const Field text = part["text"].or_else(part["refusal"])) return std::string(text.text());
   if (type.ends_with("text")) return {};
-  if (type == "document" && part["source"]["type"].text() == "text") {
-    return std::string(part["source"]["data"].text());
-  }
+  if (std::optional<std::string> document = read_document(part, type)) return std::move(*document);
   const std::string_view kind = type.find("image") != std::string_view::npos   ? "image"
                                 : type.find("audio") != std::string_view::npos ? "audio"
                                 : type.find("video") != std::string_view::npos ? "video"

@@ -1,6 +1,7 @@
 // Request fields that several APIs share.
 #pragma once
 
+#include <functional>
 #include <string>
 #include <string_view>
 
@@ -13,7 +14,15 @@ namespace sluice::api {
 // output are left to each API, which spell them differently.
 Generation read_parameters(const Field& body);
 
+// For fields that cannot be ignored, as the output would then be other than the client asked for. An empty
+// value passes.
+void refuse_unsupported(const Field& body, std::initializer_list<const char*> keys);
+
 std::vector<std::string> read_stops(const Field& stops);
+std::string read_cache_salt(const Field& body);
+
+// Of two fields with one meaning, the first that is present. Both are checked.
+std::string_view either_text(const Field& first, const Field& second);
 
 // `response_format`, Responses' `text.format` or Anthropic's `output_config.format`. Keeps `format` as it is
 // when the field asks for plain text.
@@ -25,8 +34,11 @@ void read_template_fields(const Field& body, Conversation& conversation);
 // From an object that has `name`, `description`, `strict`, and a schema under `schema_key`.
 Tool read_tool(const Field& definition, std::string_view schema_key);
 
+// The names that the model knows for the tools that an object in `tool_choice` points at: one or more.
+using ChosenNames = std::function<std::vector<std::string>(const Field& choice)>;
+
 // The string and object forms of both OpenAI APIs. May take tools out of the conversation.
-void read_openai_tool_choice(const Field& body, Conversation& conversation);
+void read_openai_tool_choice(const Field& body, Conversation& conversation, const ChosenNames& chosen_names);
 
 // A string, or parts joined by newlines. A part that is not text becomes a placeholder, so that a history
 // which holds one can go on.

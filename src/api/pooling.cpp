@@ -9,6 +9,7 @@
 
 #include "api/chat_completions.h"
 #include "api/limits.h"
+#include "api/parameters.h"
 
 namespace sluice::api {
 namespace {
@@ -52,17 +53,15 @@ std::vector<PoolingInput> read_texts(const Field& field, const Field& limit) {
 }
 
 Pooling read_settings(const Field& body, PoolingTask task) {
-  for (const char* key : {"chat_template", "instruction"}) {
-    if (const Field field = body[key]; !field.text().empty())
-      field.refuse("left out, as it is not supported");
-  }
+  refuse_unsupported(body, {"chat_template", "instruction"});
+  const std::optional<bool> normalize = body["normalize"].boolean();
   body["padding"].one_of({"do_not_pad"});
   return {.task = task,
           .truncation = {body["truncate_prompt_tokens"].integer(-1).value_or(0),
                          body["truncation_side"].one_of({"left", "right"}) != "left"},
-          .use_activation = body["use_activation"].or_else(body["normalize"]).boolean(),
+          .use_activation = body["use_activation"] ? body["use_activation"].boolean() : normalize,
           .dimensions = body["dimensions"].integer(1),
-          .cache_salt = std::string(body["cache_salt"].text()),
+          .cache_salt = read_cache_salt(body),
           .priority = body["priority"].integer().value_or(0)};
 }
 
@@ -193,8 +192,8 @@ PoolingCall read_rerank(const Field& body, const PoolingContext& context) {
   if (body["query"].is_array()) body["query"].refuse("a string");
   Pooling pooling = read_pairs(body, body["query"], body["documents"]);
   std::vector<std::string> documents(pooling.inputs.size());  // as members of their results
-  for (size_t index = 0; body["return_documents"].boolean().value_or(true) && index < documents.size();
-       ++index) {
+  const bool returns_documents = body["return_documents"].boolean().value_or(true);
+  for (size_t index = 0; returns_documents && index < documents.size(); ++index) {
     const std::string& text = std::get<TextInput>(pooling.inputs[index].input).text;
     documents[index] = fmt::format(R"("document":{{"text":{}}},)", to_json(json::string(text)));
   }

@@ -1,5 +1,7 @@
 #include <fmt/core.h>
 
+#include <set>
+
 #include "api/hosted_tools.h"
 #include "api/limits.h"
 #include "api/parameters.h"
@@ -40,10 +42,12 @@ class ConversationReader {
   std::string read_tools(const Field& list, bool deferred, std::string_view space = {}) {
     std::string definitions;
     for (const Field& definition : list.items(limits::kTools)) {
-      const std::string_view type = definition["type"].text();
+      const std::string_view type = definition["type"].required().text();
       if (type == "namespace") {
-        append_line(definitions,
-                    read_tools(definition["tools"], deferred, definition["name"].required().text()));
+        const Field name = definition["name"].required();
+        if (name.text().size() > limits::kNamespaceBytes)
+          name.refuse(fmt::format("within the limit of {} bytes", limits::kNamespaceBytes));
+        append_line(definitions, read_tools(definition["tools"], deferred, name.text()));
       } else if (type == "function" || type == "custom" ||
                  (type == "tool_search" && definition["parameters"])) {
         append_line(definitions, add_tool(definition, deferred, space));
@@ -65,9 +69,8 @@ class ConversationReader {
       read_message(item);
     } else if (type == "reasoning") {
       const std::string text = read_content(item["content"]);
-      if (const std::string shown = text.empty() ? read_content(item["summary"]) : text; !shown.empty()) {
-        assistant().reasoning += shown;
-      }
+      const std::string summary = read_content(item["summary"]);
+      if (!text.empty() || !summary.empty()) assistant().reasoning += text.empty() ? summary : text;
     } else if (type == "additional_tools") {
       const bool deferred =
           !conversation.messages.empty() && conversation.messages.back().role != Role::kSystem;
@@ -173,16 +176,53 @@ json::array earlier_items(const Field& previous, const ResponseFinder& find) {
   return items;
 }
 
-// An output item's id is KIND_RESPONSE_INDEX, so it says where the item is stored.
-json::value referenced_item(const Field& id, const ResponseFinder& find) {
-  const std::string_view text = id.required().text();
-  const size_t start = text.find('_') + 1;
-  const std::string response = "resp_" + std::string(text.substr(start, text.rfind('_') - start));
-  json::object stored = parse_object(find_or_refuse(find, response, id).response, "a stored response");
-  for (json::value& item : stored["output"].as_array()) {
-    if (item.at("id").as_string() == text) return std::move(item);
+bool is_reference(const Field& item) {
+  return item["type"] ? item["type"].text() == "item_reference" : item["id"] && !item["role"];
+}
+
+// Each response is read once and each item given once, so that a short request cannot cost much.
+class ReferencedItems {
+ public:
+  explicit ReferencedItems(const ResponseFinder& find) : find_(find) {}
+
+  // An output item's id is KIND_RESPONSE_INDEX, so it says where the item is stored.
+  json::value take(const Field& id) {
+    const std::string_view text = id.required().text();
+    const size_t start = text.find('_') + 1;
+    const std::string response = "resp_" + std::string(text.substr(start, text.rfind('_') - start));
+    if (responses_.insert(response).second) {
+      json::object stored = parse_object(find_or_refuse(find_, response, id).response, "a stored response");
+      for (json::value& item : stored["output"].as_array()) {
+        std::string key(item.at("id").as_string());
+        items_.emplace(std::move(key), std::move(item));
+      }
+    }
+    auto found = items_.extract(std::string(text));
+    if (!found) id.refuse("the id of a stored output item that no earlier reference names");
+    return std::move(found.mapped());
   }
-  id.refuse("the id of a stored item");
+
+ private:
+  const ResponseFinder& find_;
+  std::set<std::string> responses_;
+  std::map<std::string, json::value> items_;
+};
+
+std::vector<std::string> chosen_names(const Field& choice, std::span<const Tool> tools) {
+  if (std::vector<std::string> names = chosen_hosted_tools(choice, tools); !names.empty()) return names;
+  const Field name = choice["function"].or_else(choice)["name"].or_else(choice["type"]);
+  return {flat_name(choice["namespace"].text(), name.text())};
+}
+
+void refuse_unsupported_features(const Field& body) {
+  if (const Field id = body["conversation"]) id.refuse("left out; use previous_response_id");
+  refuse_unsupported(body, {"prompt"});
+  constexpr std::string_view kNoLogprobs = ", as only the two completions routes give logprobs";
+  if (body["top_logprobs"].integer(0) > 0) body["top_logprobs"].refuse(fmt::format("0{}", kNoLogprobs));
+  for (const Field& wanted : body["include"].items()) {
+    if (wanted.required().text() == "message.output_text.logprobs")
+      wanted.refuse(fmt::format("left out{}", kNoLogprobs));
+  }
 }
 
 }  // namespace
@@ -193,7 +233,7 @@ ResponseCall read_response(const Field& body, const Context& context, const Resp
   result.store = body["store"].boolean().value_or(true);
   result.background = body["background"].boolean().value_or(false);
   if (result.background && !result.store) body["store"].refuse("true with background");
-  if (const Field id = body["conversation"]) id.refuse("left out; use previous_response_id");
+  refuse_unsupported_features(body);
 
   ConversationReader reader(context);
   reader.read_tools(body["tools"], false);
@@ -201,14 +241,15 @@ ResponseCall read_response(const Field& body, const Context& context, const Resp
     reader.add(Role::kSystem, std::string(text.text()));
   json::array items = earlier_items(body["previous_response_id"], find);
   for (const json::value& item : items) reader.read_item(Field(item, "previous_response_id"));
-  const Field input = body["input"].required();
+  const Field input = body["input"];
+  ReferencedItems referenced(find);
   if (input.is_string()) {
     reader.add(Role::kUser, std::string(input.text()));
     items.push_back({{"type", "message"}, {"role", "user"}, {"content", input.value()}});
   }
   for (const Field& item : input.is_string() ? std::vector<Field>() : input.items(limits::kMessages)) {
-    if (item["type"].text() == "item_reference") {
-      reader.read_item(Field(items.emplace_back(referenced_item(item["id"], find)), item.path()));
+    if (is_reference(item)) {
+      reader.read_item(Field(items.emplace_back(referenced.take(item["id"])), item.path()));
       continue;
     }
     reader.read_item(item);
@@ -216,17 +257,15 @@ ResponseCall read_response(const Field& body, const Context& context, const Resp
   }
   if (reader.conversation.messages.empty()) input.refuse("text or at least one item");
   if (result.store) result.input = to_json(std::move(items));
-  read_openai_tool_choice(body, reader.conversation);
-  if (const Field choice = body["tool_choice"]; choice.is_object() && choice["name"]) {
-    reader.conversation.tool_choice.name = flat_name(choice["namespace"].text(), choice["name"].text());
-  }
-  if (std::string name = chosen_hosted_tool(body["tool_choice"], reader.conversation.tools); !name.empty())
-    reader.conversation.tool_choice.name = std::move(name);
+  read_openai_tool_choice(body, reader.conversation, [&](const Field& choice) {
+    return chosen_names(choice, reader.conversation.tools);
+  });
   read_template_fields(body, reader.conversation);
 
   Generation generation = read_parameters(body);
   generation.inputs.emplace_back(std::move(reader.conversation));
   generation.sampling.max_tokens = body["max_output_tokens"].integer(1);
+  if (body["prompt_cache_options"]["prewarm"].boolean().value_or(false)) generation.sampling.max_tokens = 0;
   generation.max_tool_calls = body["max_tool_calls"].integer(0);
   generation.wants_transcript = body["enable_response_messages"].boolean().value_or(false);
   if (body["truncation"].one_of({"auto", "disabled"}) == "auto") generation.truncation.tokens = -1;

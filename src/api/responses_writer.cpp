@@ -12,14 +12,19 @@ using Kind = Block::Kind;
 
 // The request's fields that a response repeats, with their defaults.
 json::object repeated_fields(const Field& body) {
+  // No reader has looked at these, and a wrong type would make the response itself invalid.
+  for (const char* key : {"prompt_cache_key", "safety_identifier", "user"}) body[key].text();
+  body["metadata"].object_text();
   json::object fields{{"background", false},
                       {"instructions", nullptr},
                       {"max_output_tokens", nullptr},
+                      {"max_tool_calls", nullptr},
                       {"metadata", json::object()},
                       {"parallel_tool_calls", true},
                       {"previous_response_id", nullptr},
                       {"prompt_cache_key", nullptr},
                       {"reasoning", nullptr},
+                      {"safety_identifier", nullptr},
                       {"store", true},
                       {"temperature", nullptr},
                       {"text", json::object{{"format", json::object{{"type", "text"}}}}},
@@ -110,6 +115,7 @@ class ResponseWriter final : public Writer {
     json::object reply{{"id", id_},
                        {"object", "response"},
                        {"created_at", created_},
+                       {"completed_at", nullptr},
                        {"model", model_},
                        {"status", status()},
                        {"output", std::move(output)},
@@ -118,6 +124,8 @@ class ResponseWriter final : public Writer {
                        {"usage", nullptr}};
     reply.insert(repeated_.begin(), repeated_.end());
     if (!choice().finished) return reply;
+    if (!ended_) ended_ = unix_seconds();
+    if (status() == "completed") reply["completed_at"] = *ended_;
     if (failure()) reply["error"] = {{"code", "server_error"}, {"message", failure()->message}};
     if (status() == "incomplete") reply["incomplete_details"] = json::object{{"reason", "max_output_tokens"}};
     reply["usage"] = {
@@ -287,6 +295,7 @@ class ResponseWriter final : public Writer {
   std::string id_;
   std::string model_;
   int64_t created_ = unix_seconds();
+  mutable std::optional<int64_t> ended_;  // kept, so that the stored response equals the one that was sent
   json::object repeated_;
   ClientTools tools_;
   bool wants_messages_;

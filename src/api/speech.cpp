@@ -37,7 +37,13 @@ void refuse_unsupported(const Field& fields) {
   fields["n"].integer(1, 1);
   fields["to_language"].one_of({"en"});
   for (const char* key : {"presence_penalty", "frequency_penalty"}) fields[key].number(0, 0);
-  if (fields["hotwords"]) fields["hotwords"].refuse("left out; put the words in prompt");
+  for (const char* key : {"hotwords", "keywords"}) {
+    if (fields[key]) fields[key].refuse("left out; put the words in prompt");
+  }
+  if (fields["languages"]) fields["languages"].refuse("left out; give one as language");
+  for (const char* key : {"include", "known_speaker_names"}) {
+    if (fields[key]) fields[key].refuse("left out, as it is not supported");
+  }
   for (const Field& kind : fields["timestamp_granularities"].items()) kind.one_of({"segment"});
 }
 
@@ -98,8 +104,9 @@ constexpr std::string_view kDone = "data: [DONE]\n\n";
 json::object speech_fields(std::span<const FormPart> form) {
   json::object fields;
   json::array granularities;
-  for (const auto& [name, content] : form) {
-    if (name.starts_with("timestamp_granularities")) {
+  for (const auto& [key, content] : form) {
+    const std::string name = key.substr(0, key.rfind("[]"));  // OpenAI's clients mark a list's items so
+    if (name == "timestamp_granularities") {
       granularities.emplace_back(content);
     } else if (name != "file") {
       fields[name] = typed(name, content);

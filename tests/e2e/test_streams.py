@@ -137,16 +137,32 @@ def test_the_anthropic_sdk_accepts_message_streams(server):
         assert counted.input_tokens == message.usage.input_tokens + message.usage.cache_read_input_tokens
 
 
+SDK_TYPES = {
+    "chat": (ChatCompletion, TypeAdapter(ChatCompletionChunk)),
+    "messages": (anthropic.types.Message, TypeAdapter(anthropic.types.RawMessageStreamEvent)),
+    "responses": (Response, TypeAdapter(ResponseStreamEvent)),
+}
+
+
 @pytest.mark.parametrize("prompt", ["[call]", "[answer]"])
 def test_replies_are_valid_under_the_sdks_own_types(server, prompt):
-    types = {
-        "chat": (ChatCompletion, ChatCompletionChunk),
-        "messages": (anthropic.types.Message, anthropic.types.RawMessageStreamEvent),
-        "responses": (Response, ResponseStreamEvent),
-    }
-    for api, (whole, event) in types.items():
-        body = request_body(api, prompt, [{**TIDES, "strict": False}])
-        whole.model_validate(server.post(ROUTES[api], **body))
-        adapter = TypeAdapter(event)
-        for data in stream(server, ROUTES[api], **body):
-            assert data == "[DONE]" or adapter.validate_python(data)
+    for api, (whole, event) in SDK_TYPES.items():
+        for limit in (3, 70, 4000):
+            body = request_body(api, prompt, [{**TIDES, "strict": False}], limit)
+            body |= (
+                {"logprobs": True, "top_logprobs": 1, "stream_options": {"include_usage": True}}
+                if api == "chat"
+                else {}
+            )
+            whole.model_validate(server.post(ROUTES[api], **body), strict=True)
+            for data in stream(server, ROUTES[api], **body):
+                assert data == "[DONE]" or event.validate_python(data, strict=True)
+
+
+def test_each_api_counts_the_same_reasoning_tokens(server):
+    chat, messages, responses = (
+        server.post(ROUTES[api], **request_body(api, "[answer]"))["usage"] for api in APIS
+    )
+    counted = chat["completion_tokens_details"]["reasoning_tokens"]
+    assert counted > 0 and messages["output_tokens_details"] == {"thinking_tokens": counted}
+    assert responses["output_tokens_details"] == {"reasoning_tokens": counted}
