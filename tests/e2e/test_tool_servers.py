@@ -9,6 +9,7 @@ import pytest
 import uvicorn
 from mcp.server.mcpserver import Context, MCPServer
 from mcp.server.mcpserver.exceptions import ToolError
+from openai.types.responses import Response
 from support.replay import MODEL, answer_text, call_text, replay, replay_arguments, thought_text
 from support.server import free_port, run, wait_for
 from support.vocabularies import o200k_file
@@ -210,8 +211,9 @@ def test_failures_are_results_that_the_model_reads(scripted):
     script = [script[0], {"match": "no such port", "raw": script[1]}, {"match": "in time", "raw": script[2]}]
     with scripted(script, "--tool-timeout", 2, "--max-model-len", 9000) as server:
         response = server.post("/v1/responses", input="Hi", tools=[TIDES])
+    Response.model_validate(response, strict=True)
     refused, late, long = response["output"]
-    assert refused["status"] == late["status"] == "failed" and "127.0.0.1" not in late["error"]
+    assert refused["status"] == late["status"] == "failed" and "127.0.0.1" not in late["error"]["content"]
     assert long["output"] == "m" * 65536 + "\n[cut off]" and response["status"] == "incomplete"
 
 
