@@ -1,11 +1,11 @@
 // The routes that read a prompt.
-#include <charconv>
-
 #include "api/chat_completions.h"
 #include "api/choices_writer.h"
 #include "api/completions.h"
 #include "api/generate.h"
+#include "api/input_items.h"
 #include "api/messages.h"
+#include "api/query.h"
 #include "conversation/error.h"
 #include "server/body.h"
 #include "server/reply_producer.h"
@@ -47,14 +47,15 @@ HttpResponse create_response(const Exchange& exchange) {
 
 HttpResponse get_response(const Exchange& exchange) {
   StoredResponses& responses = exchange.serving.responses;
-  if (exchange.request.parameter("stream") != "true") return {200, responses.get(exchange.id).response};
-  const std::string_view after = exchange.request.parameter("starting_after");
-  uint32_t seen = 0;
-  if (std::from_chars(after.data(), after.data() + after.size(), seen).ptr != after.data() + after.size()) {
-    throw RequestError("starting_after",
-                       "starting_after must be a sequence number, but is " + api::excerpt(after));
-  }
-  return responses.follow(exchange.id, after.empty() ? 0 : size_t{seen} + 1);
+  const api::Query query(exchange.request.query);
+  const std::optional<int> seen = query.integer("starting_after", 0);
+  if (!query.boolean("stream").value_or(false)) return {200, responses.get(exchange.id).response};
+  return responses.follow(exchange.id, seen ? static_cast<size_t>(*seen) + 1 : 0);
+}
+
+HttpResponse list_input_items(const Exchange& exchange) {
+  return json_response(api::input_item_page(exchange.id, exchange.serving.responses.get(exchange.id).input,
+                                            api::Query(exchange.request.query)));
 }
 
 HttpResponse cancel_response(const Exchange& exchange) {
@@ -146,6 +147,9 @@ std::vector<Route> inference_routes() {
       post("/v1/responses", create_response, "OpenAI Responses"),
       post("/v1/responses/input_tokens", count_response_tokens, "The length of a Responses request's prompt"),
       post("/v1/responses/{id}/cancel", cancel_response, "Cancel a background response"),
+      // An id may hold slashes, so the longer path comes first.
+      {"GET", "/v1/responses/{id}/input_items", Audience::kUser, false, list_input_items,
+       "The items that a stored response was made from", Ability::kGenerate},
       {"GET", "/v1/responses/{id}", Audience::kUser, false, get_response,
        "A stored response, or with ?stream=true its events", Ability::kGenerate},
       {"DELETE", "/v1/responses/{id}", Audience::kUser, false, delete_response, "Delete a stored response",

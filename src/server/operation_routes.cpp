@@ -1,9 +1,9 @@
 // The routes that report on the server or control it.
-#include <fmt/core.h>
+#include <fmt/chrono.h>
 
 #include <algorithm>
-#include <charconv>
 
+#include "api/query.h"
 #include "conversation/error.h"
 #include "server/routes.h"
 #include "service/adapters.h"
@@ -36,6 +36,7 @@ HttpResponse load(const Exchange& exchange) {
   return json_response({{"server_load", exchange.serving.service->open_sequences()}});
 }
 
+// With OpenAI's members, vLLM's and Anthropic's.
 json::object model_card(const Serving& serving, const std::string& name) {
   static const int64_t created = api::unix_seconds();
   const auto& adapters = serving.service->options().adapters;
@@ -49,32 +50,28 @@ json::object model_card(const Serving& serving, const std::string& name) {
           {"root", is_adapter ? adapter->source : serving.options.model_root},
           {"parent", is_adapter ? json::value(serving.options.model_names.front()) : json::value()},
           {"max_model_len", serving.service->options().max_model_len},
-          {"permission", json::array()}};
+          {"permission", json::array()},
+          {"type", "model"},
+          {"display_name", name},
+          {"created_at", fmt::format("{:%Y-%m-%dT%H:%M:%SZ}", fmt::gmtime(created))},
+          {"lifecycle", "active"},
+          {"max_input_tokens", serving.service->options().max_model_len}};
 }
 
 HttpResponse list_models(const Exchange& exchange) {
   json::array cards;
-  for (const std::string& name : served_names(exchange.serving))
-    cards.push_back(model_card(exchange.serving, name));
-  return json_response({{"object", "list"}, {"data", std::move(cards)}, {"has_more", false}});
-}
-
-std::string percent_decoded(std::string_view text) {
-  std::string decoded;
-  for (size_t at = 0; at < text.size(); ++at) {
-    unsigned byte = static_cast<unsigned char>(text[at]);
-    if (byte == '%' && at + 2 < text.size()) {
-      std::from_chars(&text[at + 1], &text[at + 1] + 2, byte, 16);
-      at += 2;
-    }
-    decoded += static_cast<char>(byte);
-  }
-  return decoded;
+  const std::vector<std::string> names = served_names(exchange.serving);
+  for (const std::string& name : names) cards.push_back(model_card(exchange.serving, name));
+  return json_response({{"object", "list"},
+                        {"data", std::move(cards)},
+                        {"first_id", names.front()},
+                        {"last_id", names.back()},
+                        {"has_more", false}});
 }
 
 HttpResponse get_model(const Exchange& exchange) {
   const Options& options = exchange.serving.options;
-  const std::string name = percent_decoded(exchange.id);
+  const std::string name = api::percent_decoded(exchange.id);
   if (!options.any_model_name && std::ranges::count(served_names(exchange.serving), name) == 0) {
     throw RequestError("model", fmt::format("The model {} does not exist.", api::excerpt(name)),
                        ErrorKind::kNotFound);
@@ -93,14 +90,14 @@ HttpResponse tokenizer_info(const Exchange& exchange) {
 }
 
 HttpResponse pause(const Exchange& exchange) {
-  const json::value given(exchange.request.parameter("mode"));
-  const std::string_view mode =
-      given == "" ? "abort" : api::Field(given, "mode").one_of({"abort", "wait", "keep"});
+  const api::Query query(exchange.request.query);
+  const std::string_view mode = query["mode"].one_of({"abort", "wait", "keep"});
+  const bool clears_cache = query.boolean("clear_cache").value_or(true);
   exchange.serving.refusing = mode != "keep";
   runner(exchange).pause(mode == "keep"   ? engine::PauseMode::kKeep
                          : mode == "wait" ? engine::PauseMode::kWait
                                           : engine::PauseMode::kAbort);
-  if (exchange.request.parameter("clear_cache") != "false") runner(exchange).reset_prefix_cache();
+  if (clears_cache) runner(exchange).reset_prefix_cache();
   return json_response({{"status", "paused"}});
 }
 

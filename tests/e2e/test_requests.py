@@ -2,12 +2,15 @@
 
 import json
 
+import anthropic
+import openai
 import pytest
 from support.apis import APIS, ROUTES, ask, events, prompt_text, request_body, stream
 from support.replay import MODEL, replay
 
 CHAT = "/v1/chat/completions"
 PLAIN = "/v1/completions"
+RESPONSES = "/v1/responses"
 USER = [{"role": "user", "content": "Hi"}]
 TEXT = "Añejo 🌊 and STOP more"
 CONTEXT = 2000
@@ -138,7 +141,25 @@ def test_a_prompt_is_truncated_on_request(server):
         (PLAIN, {"prompt": [10**6]}, "prompt", "1000000"),
         (PLAIN, {"prompt": ["a"] * 100, "n": 100}, "n", "limit of 1024"),
         ("/detokenize", {"tokens": [10**6]}, "tokens", "1000000"),
-        ("/v1/responses", {"input": "a", "background": True, "store": False}, "store", "background"),
+        (RESPONSES, {"input": "a", "background": True, "store": False}, "store", "background"),
+        (CHAT, {"messages": USER, "functions": [{"name": "a"}]}, "functions", "not supported"),
+        (CHAT, {"messages": USER, "modalities": ["text", "audio"]}, "modalities[1]", '"audio"'),
+        (CHAT, {"messages": USER, "audio": {"voice": "ash"}}, "audio", "not supported"),
+        (CHAT, {"messages": USER, "moderation": {"model": "a"}}, "moderation", "not supported"),
+        (CHAT, {"messages": USER, "cache_salt": "a" * 1025}, "cache_salt", "limit of 1024"),
+        (PLAIN, {"prompt": "a", "best_of": 2}, "best_of", "at most n"),
+        (RESPONSES, {}, "input", "at least one item"),
+        (RESPONSES, {"input": "a", "prompt": {"id": "p"}}, "prompt", "not supported"),
+        (RESPONSES, {"input": "a", "top_logprobs": 2}, "top_logprobs", "is 2"),
+        (RESPONSES, {"input": "a", "include": ["message.output_text.logprobs"]}, "include[0]", "logprobs"),
+        (RESPONSES, {"input": "a", "metadata": 5}, "metadata", "an object"),
+        (RESPONSES, {"input": "a", "tools": [{"name": "a"}]}, "tools[0].type", "required"),
+        (
+            RESPONSES,
+            {"input": "a", "tools": [{"type": "namespace", "name": "a" * 257}]},
+            "tools[0].name",
+            "256",
+        ),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -146,6 +167,7 @@ def test_bad_input_is_refused_with_its_field_and_value(server, route, body, fiel
     reply = server.http.post(route, json=body)
     error = reply.json()["error"]
     assert (reply.status_code, error["param"]) == (400, field) and words in error["message"], error
+    openai.types.ErrorObject.model_validate(error, strict=True)
 
 
 @pytest.mark.parametrize(
@@ -189,6 +211,38 @@ def test_a_model_is_asked_for_by_any_of_its_names(server):
     assert reply.status_code == 404 and MODEL in reply.json()["error"]["message"]
 
 
+def test_both_sdks_read_the_list_of_models(server):
+    listed = server.http.get("/v1/models").json()
+    for card in listed["data"]:
+        openai.types.Model.model_validate(card, strict=True)
+        info = anthropic.types.ModelInfo.model_validate_json(json.dumps(card), strict=True)
+        assert (info.max_input_tokens, info.created_at.timestamp()) == (CONTEXT, card["created"])
+    assert (listed["first_id"], listed["last_id"]) == (MODEL, "a/b:c d")
+    assert '"100%zz"' in server.http.get("/v1/models/100%zz").json()["error"]["message"]
+
+
+def test_a_request_for_no_tokens_only_reads_the_prompt(server):
+    reply = server.post("/v1/messages", messages=USER, max_tokens=0)
+    assert (reply["content"], reply["stop_reason"], reply["usage"]["output_tokens"]) == ([], "max_tokens", 0)
+    reply = server.post(RESPONSES, input="Hi", prompt_cache_options={"prewarm": True})
+    assert (reply["output"], reply["usage"]["output_tokens"]) == ([], 0)
+
+
+def test_a_named_format_with_no_schema_asks_for_any_object(server):
+    named = {"type": "json_schema", "json_schema": {"name": "answer"}}
+    request = server.post(CHAT + "/render", messages=USER, response_format=named)
+    assert request["sampling_params"]["structured_outputs"] == {"json_object": True}
+
+
+def test_documents_search_results_and_failures_reach_the_prompt(server):
+    passages = [{"type": "text", "text": "High at six."}]
+    found = {"type": "search_result", "title": "Tides", "source": "almanac", "content": passages}
+    document = {"type": "document", "context": "Old.", "source": {"type": "content", "content": passages}}
+    result = {"type": "tool_result", "tool_use_id": "a", "status": "failed", "content": [found, document]}
+    prompt = prompt_text(server, "/v1/messages", messages=[*USER, {"role": "user", "content": [result]}])
+    assert "Error: Tides\nalmanac\nHigh at six.\nOld.\nHigh at six." in prompt
+
+
 def test_tokenize_and_detokenize(server):
     reply = server.post("/tokenize", prompt="a b", return_token_strs=True)
     assert reply == {
@@ -214,6 +268,12 @@ def test_a_rendered_request_generates_what_the_original_would(server):
         [97],
         [98],
     ]
+
+
+def test_a_rendered_request_keeps_its_repetition_detection(server):
+    detection = {"max_pattern_size": 4, "min_pattern_size": 2, "min_count": 3}
+    request = server.post(CHAT + "/render", messages=USER, repetition_detection=detection)
+    assert request["sampling_params"]["repetition_detection"] == detection
 
 
 def test_invocations_takes_either_kind_of_completion(server):

@@ -5,6 +5,7 @@ import sqlite3
 import stat
 
 import pytest
+from openai.types.responses import Response, ResponseItemList
 from support.apis import TIDES, events, fold_responses, prompt_text, stream
 from support.replay import call_text, replay
 from support.server import wait_for
@@ -88,6 +89,74 @@ def test_a_response_carries_on_from_earlier_ones(server):
     assert places == sorted(places) and "Only for the first." not in prompt
     reference = {"type": "item_reference", "id": first["output"][0]["id"]}
     assert "Hello there." in prompt_text(server, ROUTE, input=[{"role": "user", "content": "Hi"}, reference])
+
+
+def test_a_reference_needs_no_type_and_cannot_be_repeated(server):
+    question = {"role": "user", "content": "[hello]"}
+    reference = {"id": server.post(ROUTE, input=[question])["output"][0]["id"]}
+    assert "Hello there." in prompt_text(server, ROUTE, input=[question, reference])
+    reply = server.http.post(ROUTE, json={"input": [question, reference, reference]})
+    assert (reply.status_code, reply.json()["error"]["param"]) == (400, "input[2].id")
+
+
+def test_input_may_be_left_out_after_an_earlier_response(server):
+    first = server.post(ROUTE, input="[hello]")
+    assert "Hello there." in prompt_text(server, ROUTE, previous_response_id=first["id"])
+
+
+def test_a_choice_of_allowed_tools_finds_them_in_their_namespace(server):
+    tools = [
+        {"type": "namespace", "name": space, "tools": [{"type": "function", **TIDES}]}
+        for space in ("sea", "bay")
+    ]
+    allowed = [{"type": "function", "namespace": "sea", "name": "tides"}]
+    choice = {"type": "allowed_tools", "mode": "auto", "tools": allowed}
+    prompt = prompt_text(server, ROUTE, input="Hi", tools=tools, tool_choice=choice)
+    assert "sea__tides" in prompt and "bay__tides" not in prompt
+
+
+def test_a_response_repeats_its_settings_and_says_when_it_was_completed(server):
+    settings = {"max_tool_calls": 3, "safety_identifier": "a", "metadata": {"b": "c"}}
+    reply = server.post(ROUTE, input="[hello]", **settings)
+    Response.model_validate(reply, strict=True)
+    assert settings.items() <= reply.items() and reply["completed_at"] >= reply["created_at"]
+    assert server.post(ROUTE, input="[hello]", max_output_tokens=1)["completed_at"] is None
+
+
+def test_input_items_are_listed_in_full_and_in_pages(server):
+    first = server.post(ROUTE, input="[hello]")
+    items = [
+        {"role": "assistant", "content": "One.", "id": "twice"},
+        {"type": "function_call", "call_id": "a", "name": "tides", "arguments": "{}", "id": "twice"},
+        {"type": "function_call_output", "call_id": "a", "output": "Six."},
+        {"role": "user", "content": [{"type": "input_image", "image_url": "data:,"}, "Two."]},
+    ]
+    made = server.post(ROUTE, input=items, previous_response_id=first["id"])["id"]
+    url = f"{ROUTE}/{made}/input_items"
+    listed = ResponseItemList.model_validate(server.http.get(url + "?order=asc").json(), strict=True)
+    texts = [item.content[-1].text for item in listed.data if item.type == "message"]
+    assert texts == ["[hello]", "Hello there.", "One.", "Two."] and not listed.has_more
+    ids = [item.id for item in listed.data]
+    assert len(set(ids)) == 6 and ids[1] == first["output"][0]["id"]
+    assert [item.id for item in server.openai.responses.input_items.list(made, limit=4)] == ids[::-1]
+
+
+@pytest.mark.parametrize(
+    "query",
+    [
+        "?stream=maybe",
+        "?starting_after=-1",
+        "?starting_after=99999999999",
+        "/input_items?limit=101",
+        "/input_items?order=up",
+        "/input_items?after=none",
+    ],
+)
+def test_a_bad_parameter_is_refused_by_name(server, query):
+    reply = server.http.get(f"{ROUTE}/{server.post(ROUTE, input='[hello]')['id']}{query}")
+    name, value = query.split("?")[1].split("=")
+    error = reply.json()["error"]
+    assert (reply.status_code, error["param"]) == (400, name) and value in error["message"]
 
 
 def test_get_and_delete(server):
