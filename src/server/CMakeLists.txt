@@ -1,10 +1,14 @@
 find_package(OpenSSL REQUIRED)
 find_package(prometheus-cpp CONFIG REQUIRED)
-sluice_layer(server USES sluice_api sluice_service PRIVATE OpenSSL::SSL prometheus-cpp::core)
+find_package(yaml-cpp REQUIRED)
+sluice_layer(server USES sluice_api sluice_service PRIVATE OpenSSL::SSL prometheus-cpp::core yaml-cpp)
 target_compile_definitions(sluice_server PUBLIC SLUICE_VERSION="${PROJECT_VERSION}")
 
-# The web page, as a string literal.
-set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS page.html)
-file(READ page.html page)
-file(CONFIGURE OUTPUT page.inc CONTENT "R\"html(@page@)html\"\n" @ONLY)
+# The web page and the routes' schemas, as string literals.
+foreach(file page.html openapi.yaml)
+  set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${file})
+  file(READ ${file} text)
+  cmake_path(GET file STEM stem)
+  file(CONFIGURE OUTPUT ${stem}.inc CONTENT "R\"embedded(@text@)embedded\"\n" @ONLY)
+endforeach()
 target_include_directories(sluice_server PRIVATE ${CMAKE_CURRENT_BINARY_DIR})

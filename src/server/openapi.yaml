@@ -1,0 +1,933 @@
+# What /openapi.json says of each route. The table in routes.h decides which routes it lists.
+#
+# Schemas are JSON Schema, with two shorthands. `$ref: Name` points into components.schemas. `members` gives an
+# object's properties, of which those that end in ! are required.
+
+description: >-
+  Unknown fields are accepted, and null reads as absent. A request that breaks its schema is refused. So is one that
+  breaks a rule which spans fields or depends on the model. A limit on a string's length counts its bytes in UTF-8.
+
+shapes:
+  - &string {type: string}
+  - &integer {type: integer}
+  - &number {type: number}
+  - &boolean {type: boolean}
+  - &count {type: integer, minimum: 0}
+  - &object {type: object}
+  - &integers {type: array, items: *integer}
+  - &numbers {type: array, items: *number}
+  - &name {type: string, minLength: 1}
+  # These may be null.
+  - &text {type: [string, "null"]}
+  - &flag {type: [boolean, "null"]}
+  - &map {type: [object, "null"]}
+  - &any_int {type: [integer, "null"], minimum: -2147483648, maximum: 2147483647}
+  - &from_minus_1 {type: [integer, "null"], minimum: -1, maximum: 2147483647}
+  - &from_0 {type: [integer, "null"], minimum: 0, maximum: 2147483647}
+  - &from_1 {type: [integer, "null"], minimum: 1, maximum: 2147483647}
+  - &choices {type: [integer, "null"], minimum: 1, maximum: 1024}
+  - &alternatives {type: [integer, "null"], minimum: 0, maximum: 2147483647, description: At most --max-logprobs.}
+  - &penalty {type: [number, "null"], minimum: -2, maximum: 2}
+  - &salt {type: [string, "null"], maxLength: 1024}
+  - &side {enum: [left, right, null]}
+  - &model {type: [string, "null"], description: "A name from /v1/models, or any with --any-model-name."}
+  - &definition {type: [string, "null"], description: At most 1 MiB.}
+  - &schema {type: [object, string, "null"], description: A JSON schema of at most 1 MiB.}
+  - &options {type: [array, "null"], items: *string, minItems: 1, maxItems: 4096}
+  - &unsupported {enum: [null, false, "", []], description: Not supported.}
+  - &cut {enum: [budget, loop, room], description: Why the server closed the model's reasoning.}
+  - &status {enum: [in_progress, completed, incomplete, failed]}
+  - &hello [{role: user, content: Hello}]
+
+errors:
+  always:
+    400: The request is invalid, or its prompt does not fit.
+    408: The request took too long to arrive.
+    413: The body is too large.
+    415: The body has a Content-Encoding.
+    429: The server is full; see Retry-After.
+    431: The headers are too large.
+    500: The server failed.
+    503: The server is loading, paused, stalled or shutting down.
+  keyed:
+    401: The key is missing or wrong.
+    403: A web page from this origin may not use the server.
+  naming:
+    404: The model, adapter or stored response does not exist.
+
+security: [{bearer: []}, {header: []}]
+
+# A route takes `query`, and a JSON `body` or a `form`. It gives a JSON `reply`, `text` of the listed types, or a
+# stream of `events`, or of `chunks` and then [DONE].
+routes:
+  POST /v1/chat/completions:
+    body: {$ref: ChatRequest}
+    example: &chat {messages: *hello, max_tokens: 16}
+    reply: {$ref: ChatCompletion}
+    chunks: {anyOf: [{$ref: ChatChunk}, {$ref: Error}]}
+  POST /v1/completions:
+    body: {$ref: CompletionRequest}
+    example: &prompt {prompt: Hello}
+    reply: {$ref: Completion}
+    chunks: {anyOf: [{$ref: Completion}, {$ref: Error}]}
+  POST /invocations:
+    body: {anyOf: [{$ref: ChatRequest}, {$ref: CompletionRequest}]}
+    example: *chat
+    reply: {anyOf: [{$ref: ChatCompletion}, {$ref: Completion}]}
+    chunks: {anyOf: [{$ref: ChatChunk}, {$ref: Completion}, {$ref: Error}]}
+  POST /v1/messages:
+    {body: {$ref: MessagesRequest}, example: *chat, reply: {$ref: Message}, events: {$ref: MessageEvent}}
+  POST /v1/messages/count_tokens:
+    {body: {$ref: MessagesPrompt}, example: {messages: *hello}, reply: {members: {input_tokens!: *count}}}
+  POST /v1/responses:
+    body: {$ref: ResponseRequest}
+    example: &input {input: Hello, max_output_tokens: 16}
+    reply: {$ref: Response}
+    events: {$ref: ResponseEvent}
+  POST /v1/responses/input_tokens:
+    body: {$ref: ResponseRequest}
+    example: *input
+    reply: {members: {object!: {const: response.input_tokens}, input_tokens!: *count}}
+  POST /v1/responses/{id}/cancel: {reply: {$ref: Response}}
+  GET /v1/responses/{id}:
+    query: {stream: *boolean, starting_after: {type: integer, minimum: 0, maximum: 2147483647}}
+    reply: {$ref: Response}
+    events: {$ref: ResponseEvent}
+  GET /v1/responses/{id}/input_items:
+    query:
+      after: *string
+      limit: {type: integer, minimum: 1, maximum: 100, default: 20}
+      order: {type: string, enum: [asc, desc], default: desc}
+    reply:
+      members:
+        object!: {const: list}
+        data!: {type: array, items: {members: {id!: *string, type!: *string}}}
+        first_id!: *string
+        last_id!: *string
+        has_more!: *boolean
+  DELETE /v1/responses/{id}: {reply: {members: {id!: *string, object!: {const: response}, deleted!: {const: true}}}}
+  POST /inference/v1/generate:
+    body: {$ref: GenerateRequest}
+    example: {token_ids: [1, 2], sampling_params: {max_tokens: 16}}
+    reply: {$ref: Generated}
+    chunks: {anyOf: [{$ref: Generated}, {$ref: Error}]}
+  POST /v1/chat/completions/render: {body: {$ref: ChatRequest}, example: *chat, reply: {$ref: GenerateRequest}}
+  POST /v1/completions/render:
+    {body: {$ref: CompletionRequest}, example: *prompt, reply: {type: array, items: {$ref: GenerateRequest}}}
+  POST /v1/messages/render: {body: {$ref: MessagesRequest}, example: *chat, reply: {$ref: GenerateRequest}}
+  POST /v1/responses/render: {body: {$ref: ResponseRequest}, example: *input, reply: {$ref: GenerateRequest}}
+  POST /tokenize:
+    body:
+      members: {model: *model, return_token_strs: *flag}
+      anyOf: [{members: {prompt!: *string, add_special_tokens: *flag}}, {$ref: ChatPrompt}]
+    example: *prompt
+    reply:
+      members:
+        count!: *count
+        max_model_len!: *count
+        tokens!: *integers
+        token_strs!: {type: [array, "null"], items: *string}
+  POST /detokenize:
+    body: {members: {model: *model, tokens!: {$ref: TokenIds}}}
+    example: {tokens: [1, 2]}
+    reply: {members: {prompt!: *string}}
+
+  POST /v1/embeddings:
+    body: {$ref: VectorRequest}
+    example: &texts {input: [Hello]}
+    reply:
+      allOf: [{$ref: Pooled}]
+      members:
+        data!:
+          type: array
+          items: {members: {index!: *count, object!: {const: embedding}, embedding!: {anyOf: [*numbers, *string]}}}
+  POST /pooling:
+    body: {allOf: [{$ref: VectorRequest}], members: {task: {enum: [embed, token_embed, classify, token_classify, null]}}}
+    example: *texts
+    reply:
+      allOf: [{$ref: Pooled}]
+      members:
+        data!:
+          type: array
+          items:
+            members:
+              index!: *count
+              object!: {const: pooling}
+              data!: {anyOf: [*numbers, {type: array, items: *numbers}, *string]}
+  POST /classify:
+    body: {$ref: PoolingRequest}
+    example: *texts
+    reply:
+      allOf: [{$ref: Pooled}]
+      members:
+        data!: {type: array, items: {members: {index!: *count, label!: *string, probs!: *numbers, num_classes!: *count}}}
+  POST /score: &score
+    body: {$ref: ScoreRequest}
+    example: {text_1: "When is high water?", text_2: [At six.]}
+    reply:
+      allOf: [{$ref: Pooled}]
+      members: {data!: {type: array, items: {members: {index!: *count, object!: {const: score}, score!: *number}}}}
+  POST /v1/score: *score
+  POST /rerank: &rerank
+    body: {$ref: RerankRequest}
+    example: {query: "When is high water?", documents: [At six.]}
+    reply:
+      allOf: [{$ref: Pooled}]
+      members:
+        results!:
+          type: array
+          items: {members: {index!: *count, relevance_score!: *number, document: {members: {text!: *string}}}}
+  POST /v1/rerank: *rerank
+  POST /v2/rerank: *rerank
+
+  POST /v1/audio/transcriptions: &speech
+    form: {$ref: SpeechRequest}
+    reply: {$ref: Transcription}
+    text: [text/plain, text/vtt]
+    chunks: {anyOf: [{$ref: SpeechChunk}, {$ref: Error}]}
+  POST /v1/audio/translations: *speech
+
+  POST /v1/load_lora_adapter:
+    body: {members: {lora_name!: *name, lora_path!: *name, load_inplace: *flag}}
+    text: [text/plain]
+  POST /v1/unload_lora_adapter: {body: {members: {lora_name!: *name}}, text: [text/plain]}
+
+  GET /health: {}
+  GET /ping: {}
+  POST /ping: {}
+  GET /version: {reply: {members: {version!: *string}}}
+  GET /metrics: {text: [text/plain]}
+  GET /load: {reply: {members: {server_load!: *count}}}
+  GET /v1/models:
+    reply:
+      members:
+        object!: {const: list}
+        data!: {type: array, items: {$ref: Model}}
+        first_id!: *string
+        last_id!: *string
+        has_more!: {const: false}
+  GET /v1/models/{id}: {reply: {$ref: Model}}
+  GET /tokenizer_info:
+    reply:
+      members: {tokenizer_class!: *string, model_max_length!: *count, chat_template!: *string, dialect!: *string}
+      additionalProperties: {type: string, description: "A special token, such as eos_token."}
+  POST /pause: &pause
+    query: {mode: {type: string, enum: [abort, wait, keep], default: abort}, clear_cache: {type: boolean, default: true}}
+    reply: {members: {status!: {const: paused}}}
+  POST /sleep: *pause
+  POST /resume: &resume {reply: {members: {status!: {const: resumed}}}}
+  POST /wake_up: *resume
+  GET /is_paused: {reply: {members: {is_paused!: *boolean}}}
+  GET /is_sleeping: {reply: {members: {is_sleeping!: *boolean}}}
+  POST /reset_prefix_cache: {reply: {members: {success!: {const: true}}}}
+  POST /is_scaling_elastic_ep: {reply: {members: {is_scaling_elastic_ep!: {const: false}, phase!: {const: idle}}}}
+  POST /scale_elastic_ep: {refused: true}
+  GET /: &page {text: [text/html]}
+  GET /docs: *page
+  GET /redoc: *page
+  GET /openapi.json: {reply: *object}
+
+components:
+  securitySchemes:
+    bearer: {type: http, scheme: bearer}
+    header: {type: apiKey, in: header, name: x-api-key}
+  responses:
+    Error: {description: An error, content: {application/json: {schema: {$ref: Error}}}}
+    AnthropicError: {description: An error, content: {application/json: {schema: {$ref: AnthropicError}}}}
+  schemas:
+    Error:
+      members:
+        error!:
+          members:
+            message!: *string
+            type!: *string
+            param!: *text
+            code!: {type: string, description: "context_length_exceeded, rate_limit_exceeded, or else the status."}
+    AnthropicError: {members: {type!: {const: error}, error!: {members: {type!: *string, message!: *string}}}}
+
+    # What the APIs' requests share.
+    TokenIds: {type: array, items: &token {type: integer, minimum: 0, maximum: 2147483647}}
+    Stops:
+      anyOf: [&stop {type: string, minLength: 1, maxLength: 1024}, {type: [array, "null"], items: *stop, maxItems: 256}]
+    Format:
+      anyOf:
+        - {type: [object, "null"], members: {type!: {enum: [text, json_object]}}}
+        - members: {type!: {const: json_schema}, schema!: {type: [object, string]}}
+        - members: {type!: {const: json_schema}, json_schema!: {members: {schema: *schema}}}
+    Parameters:
+      description: What is left out takes the checkpoint's default. At most one field may ask for a format.
+      members:
+        temperature: {type: [number, "null"], minimum: 0, maximum: 1000}
+        top_k: *from_minus_1
+        top_p: {type: [number, "null"], exclusiveMinimum: 0, maximum: 1}
+        min_p: {type: [number, "null"], minimum: 0, maximum: 1}
+        presence_penalty: *penalty
+        frequency_penalty: *penalty
+        repetition_penalty: {type: [number, "null"], minimum: 0.001, maximum: 1000}
+        seed: {type: [integer, "null"], minimum: -9223372036854775808, maximum: 18446744073709551615}
+        logit_bias:
+          type: [object, "null"]
+          description: By token id. A bias is clamped to 100 either way.
+          maxProperties: 4096
+          propertyNames: {pattern: "^[0-9]+$"}
+          additionalProperties: *number
+        stop: {$ref: Stops}
+        stop_token_ids: {type: [array, "null"], items: *token, maxItems: 4096}
+        ignore_eos: *flag
+        include_stop_str_in_output: *flag
+        skip_special_tokens: *flag
+        min_tokens: *from_0
+        prompt_logprobs: *alternatives
+        repetition_detection:
+          type: [object, "null"]
+          description: On when max_pattern_size is above 0; min_count must then be at least 2.
+          members:
+            max_pattern_size: &pattern {type: [integer, "null"], minimum: 0, maximum: 1024}
+            min_pattern_size: *pattern
+            min_count: *pattern
+        response_format: {$ref: Format}
+        structured_outputs:
+          type: [object, "null"]
+          members:
+            json: *schema
+            json_object: *flag
+            regex: *definition
+            choice: *options
+            grammar: *definition
+            structural_tag: {type: "null", description: Not supported.}
+        guided_json: *schema
+        guided_regex: *definition
+        guided_choice: *options
+        guided_grammar: *definition
+        truncate_prompt_tokens: *from_minus_1
+        truncation_side: *side
+        cache_salt: *salt
+        priority: *any_int
+        stream_interval: *from_1
+        use_beam_search: *unsupported
+        allowed_token_ids: *unsupported
+        bad_words: *unsupported
+        logits_processors: *unsupported
+        logprob_token_ids: *unsupported
+        suffix: *unsupported
+        prompt_embeds: *unsupported
+        chat_template: *unsupported
+        documents: *unsupported
+        moderation: *unsupported
+    TemplateFields:
+      members:
+        model: *model
+        chat_template_kwargs: *map
+        add_generation_prompt: *flag
+        continue_final_message: *flag
+        reasoning_effort: *text
+        reasoning: {type: [object, "null"], members: {effort: *text}}
+        thinking_token_budget: *from_minus_1
+    Part:
+      description: A part that the model cannot take becomes a placeholder.
+      anyOf:
+        - *text
+        - members: {type: {enum: &text_types [text, input_text, output_text, refusal, null]}, text: *text}
+        - members: {type!: {const: refusal}, refusal!: *string}
+        - members:
+            type!: {enum: [image_url, input_image]}
+            image_url!: {anyOf: [*string, {members: {url!: *string}}]}
+        - members: {type!: {const: image}, source!: {members: {data: *text, url: *text}}}
+        - members: {type!: {const: thinking}, thinking!: *string}
+        - members: {type!: {const: tool_use}, id: *text, name: *text, input: {}}
+        - members:
+            type!: {const: tool_result}
+            tool_use_id: *text
+            is_error: *flag
+            status: *text
+            content: {type: [string, array, "null"], description: "Parts, or a tool_reference with its tool_name."}
+        - members:
+            type!: {const: document}
+            title: *text
+            context: *text
+            source!: {members: {type!: *string, data: *text, content: {type: [string, array]}}}
+        - members: {type!: {const: search_result}, title: *text, source: *text, content!: {type: array}}
+        - members: {type!: {type: string, not: {enum: *text_types}}}
+    Content: {anyOf: [*text, {type: array, items: {$ref: Part}, maxItems: 20000}]}
+    Function: {members: {name!: *name, description: *text, parameters: *map, strict: *flag}}
+    ToolChoice:
+      anyOf:
+        - &mode {enum: [auto, none, required, null]}
+        - members: {type!: {const: allowed_tools}, mode: *mode, tools: &allowed {type: [array, "null"], items: *object}}
+        - members: {type!: {const: allowed_tools}, allowed_tools!: {members: {mode: *mode, tools: *allowed}}}
+        - description: One tool, by `name`, `function.name`, `namespace` and `name`, or a hosted tool's `type`.
+          members: {type: {type: [string, "null"], not: {const: allowed_tools}}}
+
+    # Chat Completions, Completions and /inference/v1/generate.
+    ChoicesFields:
+      members:
+        model: *model
+        stream: *flag
+        stream_options: {type: [object, "null"], members: {include_usage: *flag, continuous_usage_stats: *flag}}
+        request_id: *text
+        return_token_ids: *flag
+        return_tokens_as_token_ids: *flag
+    ChatMessage:
+      members:
+        role!: {enum: [system, developer, user, assistant, tool, function]}
+        content: {$ref: Content}
+        name: *text
+        refusal: *text
+        reasoning: *text
+        reasoning_content: *text
+        tool_call_id: *text
+        tool_calls:
+          type: [array, "null"]
+          maxItems: 2048
+          items: {members: {id: *text, function: &call {type: [object, "null"], members: {name: *text, arguments: {}}}}}
+        function_call: *call
+    ChatPrompt:
+      allOf: [{$ref: TemplateFields}]
+      members:
+        messages!: {type: array, items: {$ref: ChatMessage}, minItems: 1, maxItems: 20000}
+        tools:
+          type: [array, "null"]
+          maxItems: 2048
+          items:
+            anyOf:
+              - members: {type: {enum: &function [function, "", null]}, function!: {$ref: Function}}
+              - {description: Left out., members: {type!: {type: string, not: {enum: *function}}}}
+        tool_choice: {$ref: ToolChoice}
+        parallel_tool_calls: *flag
+        functions: *unsupported
+    ChatRequest:
+      allOf: [{$ref: ChatPrompt}, {$ref: Parameters}, {$ref: ChoicesFields}]
+      members:
+        n: *choices
+        max_tokens: *from_1
+        max_completion_tokens: *from_1
+        logprobs: *flag
+        top_logprobs: *alternatives
+        echo: *flag
+        include_reasoning: *flag
+        return_prompt_text: *flag
+        modalities: {type: [array, "null"], items: {const: text}}
+        audio: *unsupported
+    CompletionRequest:
+      allOf: [{$ref: Parameters}, {$ref: ChoicesFields}]
+      members:
+        prompt!:
+          anyOf:
+            - *string
+            - {type: array, items: *token, minItems: 1}
+            - {type: array, items: {anyOf: [*string, {$ref: TokenIds}]}, minItems: 1, maxItems: 1024}
+        n: *choices
+        best_of: {type: [integer, "null"], minimum: 1, maximum: 1024, description: At most n.}
+        max_tokens:
+          type: [integer, "null"]
+          minimum: 0
+          maximum: 2147483647
+          default: 16
+          description: Null lifts the limit. 0 needs echo or prompt_logprobs.
+        logprobs: *alternatives
+        echo: *flag
+        add_special_tokens: *flag
+    GenerateRequest:
+      allOf: [{$ref: ChoicesFields}]
+      members:
+        token_ids!: {type: array, items: *token, minItems: 1}
+        sampling_params:
+          anyOf:
+            - {type: "null"}
+            - {allOf: [{$ref: Parameters}], members: {n: *choices, max_tokens: *from_0, logprobs: *alternatives}}
+        output_mode: {enum: [tokens, text, null]}
+        cache_salt: *salt
+        priority: *any_int
+    Usage:
+      members:
+        prompt_tokens!: *count
+        completion_tokens!: *count
+        total_tokens!: *count
+        prompt_tokens_details: {members: {cached_tokens!: *count}}
+        completion_tokens_details: {members: {reasoning_tokens!: *count}}
+    Choice:
+      members:
+        index!: *count
+        finish_reason!: {enum: [stop, length, tool_calls, repetition, abort, null]}
+        stop_reason: {type: [string, integer, "null"]}
+        reasoning_cut: *cut
+        token_ids: *integers
+    Choices:
+      members:
+        created!: *integer
+        model!: *string
+        usage: {$ref: Usage}
+        prompt_token_ids: *integers
+        prompt_logprobs: {$ref: PromptLogprobs}
+    PromptLogprobs:
+      type: array
+      items:
+        type: [object, "null"]
+        additionalProperties: {members: {logprob!: *number, rank!: *integer, decoded_token!: *string}}
+    TokenLogprob: {members: {token!: *string, logprob!: *number, bytes!: *integers}}
+    ChatLogprobs:
+      type: [object, "null"]
+      members:
+        content!:
+          type: array
+          items: {allOf: [{$ref: TokenLogprob}], members: {top_logprobs!: {type: array, items: {$ref: TokenLogprob}}}}
+    ChatCompletion:
+      allOf: [{$ref: Choices}]
+      members:
+        id!: *string
+        object!: {const: chat.completion}
+        usage!: {$ref: Usage}
+        prompt_text: *string
+        choices!:
+          type: array
+          items:
+            allOf: [{$ref: Choice}]
+            members:
+              logprobs!: {$ref: ChatLogprobs}
+              message!:
+                members:
+                  role!: {const: assistant}
+                  content!: *text
+                  refusal!: {type: "null"}
+                  reasoning!: *text
+                  tool_calls:
+                    type: array
+                    items:
+                      members:
+                        id!: *string
+                        type!: {const: function}
+                        function!: {members: {name!: *string, arguments!: *string}}
+    ChatChunk:
+      allOf: [{$ref: Choices}]
+      members:
+        id!: *string
+        object!: {const: chat.completion.chunk}
+        choices!:
+          type: array
+          items:
+            allOf: [{$ref: Choice}]
+            members:
+              logprobs!: {$ref: ChatLogprobs}
+              delta!:
+                members:
+                  role: {const: assistant}
+                  content: *string
+                  reasoning: *string
+                  tool_calls:
+                    type: array
+                    items:
+                      members:
+                        index!: *count
+                        id: *string
+                        type: {const: function}
+                        function!: {members: {name: *string, arguments!: *string}}
+    Completion:
+      description: A whole reply, or a chunk of a stream.
+      allOf: [{$ref: Choices}]
+      members:
+        id!: *string
+        object!: {const: text_completion}
+        choices!:
+          type: array
+          items:
+            allOf: [{$ref: Choice}]
+            members:
+              text!: *string
+              prompt_token_ids: *integers
+              prompt_logprobs: {$ref: PromptLogprobs}
+              logprobs!:
+                type: [object, "null"]
+                members:
+                  tokens!: {type: array, items: *string}
+                  text_offset!: *integers
+                  token_logprobs!: {type: array, items: {type: [number, "null"]}}
+                  top_logprobs!: {type: array, items: {type: [object, "null"], additionalProperties: *number}}
+    IdLogprob: {members: {token_id!: *count, logprob!: *number, rank!: *integer}}
+    Generated:
+      description: A whole reply, or a chunk of a stream.
+      allOf: [{$ref: Choices}]
+      members:
+        request_id!: *string
+        object!: {enum: [generate, generate.chunk]}
+        choices!:
+          type: array
+          items:
+            allOf: [{$ref: Choice}]
+            members:
+              token_ids!: *integers
+              text: *string
+              logprobs!:
+                anyOf:
+                  - $ref: ChatLogprobs
+                  - members:
+                      content!:
+                        type: array
+                        items: {allOf: [{$ref: IdLogprob}], members: {top_logprobs!: {type: array, items: {$ref: IdLogprob}}}}
+
+    # Messages.
+    MessagesPrompt:
+      allOf: [{$ref: TemplateFields}]
+      members:
+        system: {$ref: Content}
+        messages!:
+          type: array
+          minItems: 1
+          maxItems: 20000
+          items: {members: {role!: {enum: [user, assistant, system]}, content: {$ref: Content}}}
+        tools:
+          type: [array, "null"]
+          maxItems: 2048
+          items:
+            anyOf:
+              - members: {type: *text, name!: *name, description: *text, input_schema: *map, strict: *flag, defer_loading: *flag}
+              - description: A provider's tool, which is left out.
+                members: {type!: {type: string, not: {enum: [custom, ""]}}, input_schema: {type: "null"}}
+        tool_choice:
+          anyOf:
+            - {type: [object, "null"], members: {type: {enum: [auto, any, none, null]}, disable_parallel_tool_use: *flag}}
+            - members: {type!: {const: tool}, name!: *string, disable_parallel_tool_use: *flag}
+        thinking: {type: [object, "null"], members: {type: *text, budget_tokens: *from_0}}
+        output_config: {type: [object, "null"], members: {effort: *text}}
+    MessagesRequest:
+      allOf: [{$ref: MessagesPrompt}, {$ref: Parameters}]
+      members:
+        stream: *flag
+        max_tokens: *from_0
+        stop_sequences: {$ref: Stops}
+        output_config: {type: [object, "null"], members: {format: {$ref: Format}}}
+        output_format: {$ref: Format}
+    Block:
+      anyOf:
+        - members: {type!: {const: text}, text!: *string}
+        - members: {type!: {const: thinking}, thinking!: *string, signature!: *string}
+        - members: {type!: {const: tool_use}, id!: *string, name!: *string, input!: *object}
+    MessageStop:
+      members:
+        stop_reason!: {enum: [end_turn, max_tokens, stop_sequence, tool_use, null]}
+        stop_sequence!: *text
+        reasoning_cut: *cut
+    MessageUsage:
+      members:
+        input_tokens!: *count
+        cache_creation_input_tokens!: *count
+        cache_read_input_tokens!: *count
+        output_tokens!: *count
+        output_tokens_details!: {members: {thinking_tokens!: *count}}
+    Message:
+      allOf: [{$ref: MessageStop}]
+      members:
+        id!: *string
+        type!: {const: message}
+        role!: {const: assistant}
+        model!: *string
+        content!: {type: array, items: {$ref: Block}}
+        usage!: {$ref: MessageUsage}
+    MessageEvent:
+      anyOf:
+        - members: {type!: {const: message_start}, message!: {$ref: Message}}
+        - members: {type!: {const: content_block_start}, index!: *count, content_block!: {$ref: Block}}
+        - members:
+            type!: {const: content_block_delta}
+            index!: *count
+            delta!:
+              anyOf:
+                - members: {type!: {const: text_delta}, text!: *string}
+                - members: {type!: {const: thinking_delta}, thinking!: *string}
+                - members: {type!: {const: signature_delta}, signature!: *string}
+                - members: {type!: {const: input_json_delta}, partial_json!: *string}
+        - members: {type!: {const: content_block_stop}, index!: *count}
+        - members: {type!: {const: message_delta}, delta!: {$ref: MessageStop}, usage!: {$ref: MessageUsage}}
+        - members: {type!: {enum: [message_stop, ping]}}
+        - $ref: AnthropicError
+
+    # Responses.
+    ResponseTool:
+      anyOf:
+        - {allOf: [{$ref: Function}], members: {type!: {const: function}}}
+        - members: {type!: {const: function}, function!: {$ref: Function}}
+        - members:
+            type!: {const: custom}
+            name!: *name
+            description: *text
+            format: {type: [object, "null"], members: {definition: *text, syntax: {description: "lark or regex."}}}
+        - members:
+            type!: {const: namespace}
+            name!: {type: string, maxLength: 256}
+            tools: {type: [array, "null"], items: {members: {type!: *string}}, maxItems: 2048}
+        - members: {type!: {const: tool_search}, description: *text, parameters!: *object}
+        - members:
+            type!: {const: mcp}
+            server_label!: *string
+            require_approval: {const: never}
+            allowed_tools: {anyOf: [&names {type: array, items: *string}, {members: {tool_names!: *names}}]}
+        - description: Left out, unless a tool server has it.
+          members: {type!: {type: string, not: {enum: [function, custom, namespace]}}}
+    InputItem:
+      anyOf:
+        - members:
+            type: {enum: [message, "", null]}
+            role!: {enum: [user, assistant, system, developer]}
+            content: {$ref: Content}
+        - members: {type: {enum: [item_reference, null]}, id!: *string}
+        - members: {type!: {const: reasoning}, content: {$ref: Content}, summary: {$ref: Content}}
+        - members:
+            type!: {enum: [function_call, custom_tool_call, tool_search_call]}
+            call_id!: *string
+            name: *text
+            namespace: *text
+            arguments: {}
+            input: *text
+        - members:
+            type!: {enum: [function_call_output, custom_tool_call_output]}
+            call_id: *text
+            output: {anyOf: [{$ref: Content}, *object]}
+        - members:
+            type!: {enum: [additional_tools, tool_search_output]}
+            tools: &response_tools {type: [array, "null"], items: {$ref: ResponseTool}, maxItems: 2048}
+        - description: Any other call or output is read like those above, and the rest become a placeholder.
+          members:
+            type!:
+              type: string
+              not:
+                enum: [message, "", item_reference, reasoning, function_call_output, custom_tool_call_output,
+                       additional_tools, tool_search_output]
+    ResponseRequest:
+      allOf: [{$ref: TemplateFields}, {$ref: Parameters}]
+      members:
+        input: {anyOf: [*text, {type: array, items: {$ref: InputItem}, maxItems: 20000}]}
+        instructions: *text
+        previous_response_id: *text
+        tools: *response_tools
+        tool_choice: {$ref: ToolChoice}
+        parallel_tool_calls: *flag
+        max_output_tokens: *from_1
+        max_tool_calls: *from_0
+        text: {type: [object, "null"], members: {format: {$ref: Format}}}
+        truncation: {enum: [auto, disabled, null]}
+        stream: *flag
+        store: *flag
+        background: *flag
+        enable_response_messages: *flag
+        prompt_cache_options: {type: [object, "null"], members: {prewarm: *flag}}
+        metadata: *map
+        prompt_cache_key: *text
+        safety_identifier: *text
+        user: *text
+        include: {type: [array, "null"], items: {type: string, not: {const: message.output_text.logprobs}}}
+        top_logprobs: {enum: [0, null], description: Not supported.}
+        conversation: {type: "null", description: Not supported.}
+        prompt: *unsupported
+    OutputPart:
+      anyOf:
+        - members: {type!: {const: output_text}, text!: *string, annotations!: &none {const: []}, logprobs!: *none}
+        - members: {type!: {const: reasoning_text}, text!: *string}
+    OutputItem:
+      members: {id!: *string, status!: *status}
+      anyOf:
+        - members: {type!: {const: message}, role!: {const: assistant}, content!: &parts {type: array, items: {$ref: OutputPart}}}
+        - members: {type!: {const: reasoning}, content!: *parts, summary!: *none}
+        - members: {type!: {const: function_call}, call_id!: *string, name!: *string, namespace: *string, arguments!: *string}
+        - members: {type!: {const: custom_tool_call}, call_id!: *string, name!: *string, namespace: *string, input!: *string}
+        - members: {type!: {const: tool_search_call}, call_id!: *string, execution!: {const: client}, arguments!: *map}
+        - members:
+            type!: {enum: [mcp_call, web_search_call, code_interpreter_call]}
+            server_label!: *string
+            name!: *string
+            arguments!: *string
+            output!: *text
+            error!: {type: [object, "null"], members: {type!: {const: mcp_tool_execution_error}, content!: *string}}
+            action: *object
+            code: *string
+            container_id: *string
+            outputs: {type: array, items: {members: {type!: {const: logs}, logs!: *string}}}
+    Response:
+      description: It also repeats the request's settings.
+      members:
+        id!: *string
+        object!: {const: response}
+        created_at!: *integer
+        completed_at: {type: [integer, "null"]}
+        model!: *string
+        status!: {enum: [in_progress, completed, incomplete, failed, cancelled]}
+        output!: {type: array, items: {$ref: OutputItem}}
+        error!: {type: [object, "null"], members: {code!: {const: server_error}, message!: *string}}
+        incomplete_details!: {type: [object, "null"], members: {reason!: {const: max_output_tokens}}}
+        reasoning_cut: *cut
+        input_messages: {type: array, items: *object}
+        output_messages: {type: array, items: *object}
+        background!: *boolean
+        instructions!: *text
+        metadata!: *object
+        parallel_tool_calls!: *boolean
+        previous_response_id!: *text
+        store!: *boolean
+        tool_choice!: {type: [string, object]}
+        tools!: {type: array, items: *object}
+        user!: *text
+        usage!:
+          type: [object, "null"]
+          members:
+            input_tokens!: *count
+            input_tokens_details!: {members: {cached_tokens!: *count, cache_write_tokens!: *count}}
+            output_tokens!: *count
+            output_tokens_details!: {members: {reasoning_tokens!: *count}}
+            total_tokens!: *count
+    ResponseEvent:
+      members: {sequence_number!: *count}
+      anyOf:
+        - members: {type!: {const: keepalive}}
+        - members:
+            type!: {enum: [response.created, response.in_progress, response.completed, response.incomplete, response.failed]}
+            response!: {$ref: Response}
+        - members:
+            type!: {enum: [response.output_item.added, response.output_item.done]}
+            output_index!: *count
+            item!: {$ref: OutputItem}
+        - members: {item_id!: *string, output_index!: *count, content_index: *count}
+          anyOf:
+            - members: {type!: {enum: [response.content_part.added, response.content_part.done]}, part!: {$ref: OutputPart}}
+            - members:
+                type!:
+                  enum: [response.output_text.delta, response.reasoning_text.delta,
+                         response.function_call_arguments.delta, response.custom_tool_call_input.delta,
+                         response.mcp_call_arguments.delta, response.code_interpreter_call_code.delta]
+                delta!: *string
+            - members: {type!: {enum: [response.output_text.done, response.reasoning_text.done]}, text!: *string}
+            - members:
+                type!: {enum: [response.function_call_arguments.done, response.mcp_call_arguments.done]}
+                arguments!: *string
+            - members: {type!: {const: response.custom_tool_call_input.done}, input!: *string}
+            - members: {type!: {const: response.code_interpreter_call_code.done}, code!: *string}
+            - members:
+                type!:
+                  enum: [response.mcp_call.in_progress, response.mcp_call.completed, response.mcp_call.failed,
+                         response.web_search_call.in_progress, response.web_search_call.completed,
+                         response.code_interpreter_call.in_progress, response.code_interpreter_call.completed]
+
+    # Pooling.
+    PoolingFields:
+      members:
+        model: *model
+        truncate_prompt_tokens: *from_minus_1
+        truncation_side: *side
+        use_activation: *flag
+        normalize: *flag
+        dimensions: *from_1
+        cache_salt: *salt
+        priority: *any_int
+        padding: {enum: [do_not_pad, null]}
+        chat_template: *unsupported
+        instruction: *unsupported
+    PoolingRequest:
+      allOf: [{$ref: PoolingFields}]
+      anyOf:
+        - members:
+            input!:
+              anyOf:
+                - *string
+                - {type: array, items: *token, minItems: 1}
+                - {type: array, items: {anyOf: [*string, {$ref: TokenIds}]}, minItems: 1, maxItems: 4096}
+            add_special_tokens: *flag
+        - $ref: ChatPrompt
+    VectorRequest:
+      allOf: [{$ref: PoolingRequest}]
+      members:
+        encoding_format: {enum: [float, base64, null]}
+        endianness: {enum: [native, little, big, null]}
+        embed_dtype: {enum: [float32, null]}
+    Text: {anyOf: [*string, {members: {text!: *string}}]}
+    Texts: {anyOf: [{$ref: Text}, {type: array, items: {$ref: Text}, minItems: 1, maxItems: 4096}]}
+    PairFields: {allOf: [{$ref: PoolingFields}], members: {max_tokens_per_query: *from_0, max_tokens_per_doc: *from_0}}
+    ScoreRequest:
+      description: One query for all the documents, or one for each. Each side has several names.
+      allOf:
+        - $ref: PairFields
+        - anyOf:
+            - members: {text_1!: &side_of_pair {$ref: Texts}}
+            - members: {data_1!: *side_of_pair}
+            - members: {queries!: *side_of_pair}
+        - anyOf:
+            - members: {text_2!: *side_of_pair}
+            - members: {data_2!: *side_of_pair}
+            - members: {items!: *side_of_pair}
+            - members: {documents!: *side_of_pair}
+    RerankRequest:
+      allOf: [{$ref: PairFields}]
+      members: {query!: {$ref: Text}, documents!: {$ref: Texts}, top_n: *from_0, return_documents: *flag}
+    Pooled: {members: {id!: *string, object!: {const: list}, created!: *integer, model!: *string, usage!: {$ref: Usage}}}
+
+    # Speech.
+    SpeechRequest:
+      description: >-
+        An empty field reads as absent. Not supported: hotwords, keywords, languages, include and known_speaker_names.
+      members:
+        file!: {type: string, format: binary, description: "wav, flac, mp3 or ogg."}
+        model: *string
+        language: *string
+        to_language: {type: string, enum: [en]}
+        prompt: *string
+        response_format: {type: string, enum: [json, text, verbose_json, srt, vtt], default: json}
+        timestamp_granularities[]: {type: array, items: {type: string, enum: [segment]}}
+        stream: &switch {enum: [true, false, 1, 0]}
+        stream_include_usage: *switch
+        temperature: {type: number, minimum: 0, maximum: 2}
+        top_p: {type: number, minimum: 0.000001, maximum: 1}
+        top_k: {type: integer, minimum: -1, maximum: 2147483647}
+        min_p: {type: number, minimum: 0, maximum: 1}
+        repetition_penalty: {type: number, minimum: 0.001, maximum: 1000}
+        seed: {type: integer, minimum: -2147483648, maximum: 2147483647}
+        max_completion_tokens: {type: integer, minimum: 1, maximum: 2147483647}
+        n: {type: integer, minimum: 1, maximum: 1}
+        presence_penalty: &zero {type: number, minimum: 0, maximum: 0}
+        frequency_penalty: *zero
+        use_beam_search: {enum: [false, 0]}
+    Transcription:
+      members:
+        text!: *string
+        usage!: {members: {type!: {const: duration}, seconds!: *count}}
+        task: {enum: [transcribe, translate]}
+        language: *string
+        duration: *number
+        segments:
+          type: array
+          items:
+            members:
+              id!: *count
+              seek!: *count
+              start!: *number
+              end!: *number
+              text!: *string
+              tokens!: *integers
+              temperature!: *number
+              avg_logprob!: *number
+              compression_ratio!: *number
+              no_speech_prob!: *number
+    SpeechChunk:
+      members:
+        id!: *string
+        object!: {enum: [transcription.chunk, translation.chunk]}
+        created!: *integer
+        model!: *string
+        choices!:
+          type: array
+          items: {members: {delta!: {members: {content!: *string}}, finish_reason!: {enum: [stop, length, null]}}}
+        type: {enum: [transcript.text.delta, transcript.text.done]}
+        delta: *string
+        text: *string
+        usage: {$ref: Usage}
+
+    Model:
+      members:
+        id!: *string
+        object!: {const: model}
+        created!: *integer
+        owned_by!: *string
+        root!: *string
+        parent!: *text
+        max_model_len!: *count
+        permission!: *none
+        type!: {const: model}
+        display_name!: *string
+        created_at!: {type: string, format: date-time}
+        lifecycle!: {const: active}
+        max_input_tokens!: *count
