@@ -21,9 +21,8 @@ struct HttpRequest {
   std::string body;
   std::string peer;
 
-  // Both are empty when absent.
+  // Empty when absent.
   std::string_view header(std::string_view name) const;
-  std::string_view parameter(std::string_view name) const;
 };
 
 // A body that is not ready yet. Used on the I/O thread, and destroyed as soon as the client has gone.
