@@ -6,6 +6,7 @@
 
 #include "checkpoint/mapped_file.h"
 #include "checkpoint/safetensors.h"
+#include "checkpoint/shard_index.h"
 
 namespace sluice::checkpoint {
 namespace {
@@ -36,24 +37,28 @@ std::vector<fs::path> files_with_extension(const fs::path& folder, std::string_v
                            " has no *.safetensors file; give the folder that holds the model's weights");
 }
 
-std::vector<fs::path> weight_files(const fs::path& folder) {
+struct WeightFiles {
+  std::vector<fs::path> paths;
+  std::optional<ShardIndex> index;
+};
+
+WeightFiles weight_files(const fs::path& folder) {
   if (!fs::is_directory(folder)) {
     throw std::runtime_error(folder.string() + " is not a folder; give the folder that holds config.json");
   }
   // In the order that transformers looks.
-  if (fs::exists(folder / kSingleWeightsFile)) return {folder / kSingleWeightsFile};
-  std::vector<fs::path> files;
+  if (fs::exists(folder / kSingleWeightsFile)) return {{folder / kSingleWeightsFile}};
+  WeightFiles files;
   if (fs::exists(folder / kShardIndexFile)) {
-    for (const std::string& name : read_shard_names(folder / kShardIndexFile)) {
-      files.push_back(folder / name);
-      if (fs::exists(files.back())) continue;
-      throw std::runtime_error(files.back().string() + " is missing, though " + std::string(kShardIndexFile) +
-                               " lists it; download the rest of the model");
+    for (const std::string& name : files.index.emplace(folder / kShardIndexFile).files()) {
+      if (fs::exists(files.paths.emplace_back(folder / name))) continue;
+      throw std::runtime_error(files.paths.back().string() + " is missing, though " +
+                               std::string(kShardIndexFile) + " lists it; download the rest of the model");
     }
     return files;
   }
-  files = files_with_extension(folder, ".safetensors");
-  if (files.empty()) throw_no_weights(folder);
+  files.paths = files_with_extension(folder, ".safetensors");
+  if (files.paths.empty()) throw_no_weights(folder);
   return files;
 }
 
@@ -75,20 +80,31 @@ std::optional<std::string> read_text(const fs::path& file) {
 }
 
 Tensors open_weights(const fs::path& folder) {
+  const auto [paths, index] = weight_files(folder);
   Tensors tensors;
-  for (const fs::path& file : weight_files(folder)) {
+  for (const fs::path& file : paths) {
     Tensors shard = open_safetensors(file);
     tensors.merge(shard);  // leaves behind the names that were already there
-    if (shard.empty()) continue;
-    throw std::runtime_error(file.string() + " repeats the tensor " + shard.begin()->first +
-                             " of another file; keep one copy of the weights in the folder");
+    for (const auto& [name, tensor] : shard) {
+      const std::string listed = index ? index->file_of(name) : "";
+      if (listed.empty()) {
+        throw std::runtime_error(file.string() + " repeats the tensor " + name +
+                                 " of another file; keep one copy of the weights in the folder");
+      }
+      if (folder / listed == file) tensors[name] = tensor;
+    }
   }
   return tensors;
 }
 
+fs::path file_of(const Tensor& tensor) {
+  const auto* mapping = dynamic_cast<const MappedFile*>(tensor.storage.get());
+  return mapping != nullptr ? mapping->path() : fs::path();
+}
+
 std::string fingerprint(const fs::path& folder) {
   std::string text = read_text(folder / "config.json").value_or("");
-  for (const fs::path& file : weight_files(folder)) {
+  for (const fs::path& file : weight_files(folder).paths) {
     text += "\n" + fs::canonical(file).string() + " " + std::to_string(fs::file_size(file)) + " " +
             std::to_string(fs::last_write_time(file).time_since_epoch().count());
   }

@@ -20,6 +20,9 @@ std::optional<std::string> read_text(const std::filesystem::path& file);
 // Maps the folder's safetensors, sharded or not, and checks every tensor's extent against its file.
 Tensors open_weights(const std::filesystem::path& folder);
 
+// Empty for a tensor that was not read from a file.
+std::filesystem::path file_of(const Tensor& tensor);
+
 // Text that changes whenever the folder's config.json or weights do, made without reading the weights.
 std::string fingerprint(const std::filesystem::path& folder);
 

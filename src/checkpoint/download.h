@@ -2,23 +2,26 @@
 #pragma once
 
 #include <filesystem>
+#include <system_error>
 
-#include "checkpoint/hub.h"
+#include "checkpoint/hub_options.h"
 #include "net/http.h"
 
 namespace sluice::checkpoint {
 
-struct Download {
+struct RemoteFile {
   net::Request request;
   std::string name;  // for messages
-  uint64_t size = 0;
-  std::string sha256;  // in hex; empty if unknown
-  std::filesystem::path target;
-  std::filesystem::path lock;  // keeps other processes that share the cache from writing at once
+  std::string etag;
+  std::optional<uint64_t> size;  // without it, every attempt starts from the first byte
 };
 
-// Resumes from TARGET.incomplete, and renames that once it is whole and checked. Returns the answer if the
-// server refused. Throws net::ConnectionError when several attempts in a row got no further.
-std::optional<net::Response> download(const Download& file, const ProgressHandler& on_progress);
+// Resumes from TARGET.incomplete, and renames that once it is whole and checked. The caller keeps other
+// writers away. Returns the answer if the server refused. Throws net::ConnectionError when several attempts
+// in a row got no further.
+std::optional<net::Response> download(const RemoteFile& file, const std::filesystem::path& target,
+                                      const HubOptions& options);
+
+[[noreturn]] void throw_unwritable(const std::filesystem::path& file, const std::error_code& cause);
 
 }  // namespace sluice::checkpoint

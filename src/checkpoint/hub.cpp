@@ -1,13 +1,11 @@
 #include "checkpoint/hub.h"
 
-#include <unistd.h>
-
 #include <algorithm>
 #include <array>
-#include <cstdlib>
 
+#include "checkpoint/paths.h"
 #include "checkpoint/repository.h"
-#include "checkpoint/safetensors.h"
+#include "checkpoint/shard_index.h"
 
 namespace sluice::checkpoint {
 namespace {
@@ -17,9 +15,10 @@ namespace fs = std::filesystem;
 // Repositories also hold training logs and the same weights in other formats, which can be far larger.
 constexpr auto kSettingsFiles = std::to_array<std::string_view>(
     {"config.json", "generation_config.json", "hf_quant_config.json", "quantize_config.json",
-     "tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json",
-     "chat_template.json", "modules.json", "sentence_bert_config.json", "config_sentence_transformers.json",
-     "preprocessor_config.json", "processor_config.json", "adapter_config.json"});
+     "quant_config.json", "tokenizer.json", "tokenizer_config.json", "special_tokens_map.json",
+     "added_tokens.json", "chat_template.json", "modules.json", "sentence_bert_config.json",
+     "config_sentence_transformers.json", "preprocessor_config.json", "processor_config.json",
+     "adapter_config.json"});
 
 // sentence-transformers keeps each later module in a folder such as 1_Pooling or 2_Dense.
 bool is_module_file(const std::string& name) {
@@ -27,31 +26,12 @@ bool is_module_file(const std::string& name) {
          (name.ends_with("/config.json") || name.ends_with("_Dense/model.safetensors"));
 }
 
-// The first of the variables that is set.
-std::string variable(std::initializer_list<const char*> names, const std::string& fallback = "") {
-  for (const char* name : names) {
-    const char* value = std::getenv(name);
-    if (value != nullptr && *value != '\0') return value;
-  }
-  return fallback;
-}
-
-bool is_switched_on(std::initializer_list<const char*> names) {
-  std::string value = variable(names);
-  std::ranges::transform(value, value.begin(), [](unsigned char c) { return std::tolower(c); });
-  return value == "1" || value == "on" || value == "yes" || value == "true";
-}
-
-fs::path expand_home(const std::string& path) {
-  return path == "~" || path.starts_with("~/") ? variable({"HOME"}, ".") + path.substr(1) : path;
-}
-
 std::vector<std::string> weight_files(const Repository& repository) {
   const std::vector<std::string>& files = repository.files();
   if (std::ranges::count(files, kSingleWeightsFile) > 0) return {std::string(kSingleWeightsFile)};
   if (std::ranges::count(files, kShardIndexFile) > 0) {
     repository.fetch(std::string(kShardIndexFile));
-    const std::set<std::string> shards = read_shard_names(repository.folder() / kShardIndexFile);
+    const std::set<std::string> shards = ShardIndex(repository.folder() / kShardIndexFile).files();
     return {shards.begin(), shards.end()};
   }
   std::vector<std::string> weights;
@@ -62,24 +42,6 @@ std::vector<std::string> weight_files(const Repository& repository) {
 }
 
 }  // namespace
-
-HubOptions HubOptions::from_environment() {
-  HubOptions options;
-  const fs::path home =
-      expand_home(variable({"HF_HOME"}, variable({"XDG_CACHE_HOME"}, "~/.cache") + "/huggingface"));
-  options.endpoint = variable({"HF_ENDPOINT"}, options.endpoint);
-  options.cache = expand_home(variable({"HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE"}, home / "hub"));
-  options.offline = is_switched_on({"HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE"});
-  options.token = variable({"HF_TOKEN", "HUGGING_FACE_HUB_TOKEN"});
-  const fs::path token_file = expand_home(variable({"HF_TOKEN_PATH"}, home / "token"));
-  if (options.token.empty() && ::access(token_file.c_str(), R_OK) == 0)
-    options.token = read_text(token_file).value_or("");
-  std::erase_if(options.token, [](unsigned char c) { return std::isspace(c) != 0; });
-  const long timeout = std::strtol(variable({"HF_HUB_DOWNLOAD_TIMEOUT"}).c_str(), nullptr, 10);
-  if (timeout > 0) options.timeout_seconds = static_cast<int>(std::min(timeout, 86'400L));
-  if (!is_switched_on({"HF_HUB_DISABLE_PROGRESS_BARS"})) options.on_progress = print_progress();
-  return options;
-}
 
 fs::path locate_model(const std::string& model, const HubOptions& options) {
   std::error_code error;

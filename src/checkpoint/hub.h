@@ -1,12 +1,13 @@
 // Turns what the user typed as MODEL into a folder, downloading from the Hugging Face hub when needed.
 #pragma once
 
-#include <cstdint>
 #include <filesystem>
 #include <functional>
 #include <stdexcept>
 #include <string>
 #include <vector>
+
+#include "checkpoint/hub_options.h"
 
 namespace sluice::checkpoint {
 
@@ -14,30 +15,6 @@ namespace sluice::checkpoint {
 class ModelUnavailable : public std::runtime_error {
  public:
   using std::runtime_error::runtime_error;
-};
-
-struct DownloadProgress {
-  std::string file;
-  uint64_t done = 0;
-  uint64_t total = 0;  // a file's last report has done == total
-};
-using ProgressHandler = std::function<void(const DownloadProgress&)>;
-
-// Writes to standard error: one line redrawn on a terminal, or a line now and then in a log.
-ProgressHandler print_progress();
-
-struct HubOptions {
-  std::string endpoint = "https://huggingface.co";
-  std::filesystem::path cache;  // vLLM's --download-dir
-  std::string token;            // vLLM's --hf-token
-  bool offline = false;
-  int timeout_seconds = 30;       // the longest silence from the hub
-  std::string revision = "main";  // a branch, tag or commit
-  bool weights = true;            // false fetches the settings and tokenizer alone
-  ProgressHandler on_progress;    // may be empty
-
-  // Reads the variables and the token file that huggingface_hub reads, and prints progress.
-  static HubOptions from_environment();
 };
 
 // `model` is a folder or file, which is returned as it is, or a hub id. Throws ModelUnavailable, or

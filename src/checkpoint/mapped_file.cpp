@@ -12,10 +12,12 @@
 
 namespace sluice::checkpoint {
 
-MappedFile::MappedFile(const std::filesystem::path& file) {
-  const int descriptor = ::open(file.c_str(), O_RDONLY | O_CLOEXEC);
+MappedFile::MappedFile(const std::filesystem::path& file) : path_(file) {
+  // Opening a pipe would otherwise wait for a writer.
+  const int descriptor = ::open(file.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK);
   struct stat status{};
   int error = descriptor < 0 || ::fstat(descriptor, &status) != 0 ? errno : 0;
+  if (error == 0 && S_ISDIR(status.st_mode)) error = EISDIR;
   if (error == 0 && status.st_size > 0) {
     size_ = static_cast<size_t>(status.st_size);
     void* mapping = ::mmap(nullptr, size_, PROT_READ, MAP_PRIVATE, descriptor, 0);
@@ -23,6 +25,8 @@ MappedFile::MappedFile(const std::filesystem::path& file) {
     data_ = static_cast<std::byte*>(mapping);
   }
   if (descriptor >= 0) ::close(descriptor);
+  // It has no size, and would pass for an empty file.
+  if (S_ISFIFO(status.st_mode)) throw std::runtime_error(file.string() + " is a pipe; save it as a file");
   if (error != 0) {
     throw std::runtime_error("cannot read " + file.string() + ": " + std::generic_category().message(error) +
                              "; check that it is a file you may read");

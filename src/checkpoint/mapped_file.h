@@ -15,10 +15,12 @@ class MappedFile final : public Storage {
   MappedFile& operator=(const MappedFile&) = delete;
   ~MappedFile() override;
 
+  const std::filesystem::path& path() const { return path_; }
   std::span<const std::byte> bytes() const { return {data_, size_}; }
   void release(const std::byte* data, size_t bytes) const override;
 
  private:
+  std::filesystem::path path_;
   std::byte* data_ = nullptr;
   size_t size_ = 0;
 };

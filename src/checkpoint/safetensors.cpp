@@ -80,6 +80,9 @@ Tensor read_entry(const std::filesystem::path& file, const json::key_value_pair&
   if (type == nullptr || !type->is_string() || !shape || !offsets || offsets->size() != 2) {
     throw_damaged(file, "has a malformed entry for " + quote(entry.key()));
   }
+  // Names go into messages, which stay one printable line.
+  if (std::ranges::any_of(entry.key(), [](unsigned char c) { return c < ' '; }))
+    throw_damaged(file, "has a control character in the name " + quote(entry.key()));
   const std::optional<DType> dtype = dtype_named(type->get_string());
   if (!dtype) {
     throw std::runtime_error(file.string() + " stores " + quote(entry.key()) + " as " +
@@ -100,6 +103,27 @@ Tensor read_entry(const std::filesystem::path& file, const json::key_value_pair&
   return tensor;
 }
 
+// Tensors that shared their bytes would let a small file ask for any amount of memory.
+void require_filled(const std::filesystem::path& file, const Tensors& tensors,
+                    std::span<const std::byte> data) {
+  std::vector<const Tensor*> in_order;
+  for (const auto& [name, tensor] : tensors) in_order.push_back(&tensor);
+  std::ranges::sort(in_order, {},
+                    [](const Tensor* tensor) { return std::pair(tensor->data, tensor->bytes()); });
+  size_t end = 0;
+  for (const Tensor* tensor : in_order) {
+    const auto begin = static_cast<size_t>(tensor->data - data.data());
+    if (begin != end) {
+      throw_damaged(file, "starts the data_offsets of " + quote(tensor->name) + " at " +
+                              std::to_string(begin) + ", but what comes before ends at " +
+                              std::to_string(end));
+    }
+    end += tensor->bytes();
+  }
+  if (end != data.size())
+    throw_damaged(file, "has " + std::to_string(data.size() - end) + " bytes after its last tensor");
+}
+
 }  // namespace
 
 Tensors open_safetensors(const std::filesystem::path& file) {
@@ -109,37 +133,14 @@ Tensors open_safetensors(const std::filesystem::path& file) {
   const json::value header = json::parse(text, error);
   if (error || !header.is_object()) throw_damaged(file, "has no valid safetensors header");
 
+  const size_t data_start = sizeof(uint64_t) + text.size();
   Tensors tensors;
   for (const json::key_value_pair& entry : header.get_object()) {
     if (entry.key() == "__metadata__") continue;
-    tensors.emplace(entry.key(), read_entry(file, entry, mapping, sizeof(uint64_t) + text.size()));
+    tensors.emplace(entry.key(), read_entry(file, entry, mapping, data_start));
   }
+  require_filled(file, tensors, mapping->bytes().subspan(data_start));
   return tensors;
-}
-
-std::set<std::string> read_shard_names(const std::filesystem::path& index) {
-  json::error_code error;
-  const json::value root = json::parse(read_text(index).value_or(""), error);
-  const json::value* map = root.is_object() ? root.get_object().if_contains("weight_map") : nullptr;
-  if (map == nullptr || !map->is_object() || map->get_object().empty()) {
-    throw_damaged(index, "is not JSON with a \"weight_map\"");
-  }
-  std::set<std::string> names;
-  for (const json::key_value_pair& entry : map->get_object()) {
-    const json::string* name = entry.value().if_string();
-    if (name == nullptr || !is_contained_path(*name)) {
-      throw_damaged(index, "places " + quote(entry.key()) + " in no file of its folder");
-    }
-    names.emplace(*name);
-  }
-  return names;
-}
-
-bool is_contained_path(std::string_view name) {
-  const std::filesystem::path path(name);
-  return !name.empty() && path.is_relative() &&
-         std::ranges::none_of(name, [](unsigned char c) { return c < ' '; }) &&
-         std::none_of(path.begin(), path.end(), [](const auto& part) { return part == ".."; });
 }
 
 }  // namespace sluice::checkpoint

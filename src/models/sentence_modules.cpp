@@ -4,7 +4,8 @@
 #include <array>
 #include <map>
 
-#include "checkpoint/safetensors.h"
+#include "checkpoint/checkpoint.h"
+#include "checkpoint/paths.h"
 #include "models/builder.h"
 #include "models/folder.h"
 #include "models/safetensors_weights.h"
@@ -54,7 +55,8 @@ std::vector<Reduction> read_reductions(const Config& config) {
       config.refuse("pooling_mode", "cls, max, mean, mean_sqrt_len_tokens, weightedmean or lasttoken");
     reductions.push_back(mode->reduction);
   }
-  if (reductions.empty()) config.refuse("pooling_mode", "at least one mode");
+  if (reductions.empty() || reductions.size() > kModes.size())
+    config.refuse("pooling_mode", "from 1 to " + std::to_string(kModes.size()) + " modes");
   return reductions;
 }
 
@@ -105,7 +107,7 @@ void read_sentence_modules(const fs::path& folder, PoolingModel& model) {
   const std::optional<std::string> text = checkpoint::read_text(file);
   if (!text) return;
   model.rules.finish = PoolingRules::Finish::kNone;
-  for (const Config& module : Config("{\"modules\": " + *text + "}", file.string()).children("modules")) {
+  for (const Config& module : Config("{\"modules\": " + *text + "\n}", file.string()).children("modules")) {
     const std::string type = last_part(module.word("type"));
     const std::string path = module.text("path");
     if (type == "transformer" || type == "dropout") continue;

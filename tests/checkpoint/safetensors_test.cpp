@@ -1,4 +1,5 @@
 #include <gmock/gmock.h>
+#include <sys/stat.h>
 
 #include <fstream>
 #include <random>
@@ -47,12 +48,15 @@ class Safetensors : public testing::Test {
 
 TEST_F(Safetensors, ReadsShardsThroughAnIndexWithAByteOrderMark) {
   write("a.safetensors", one_tensor("x"));
-  write("b.safetensors", one_tensor("y", R"("dtype":"F32","shape":[],"data_offsets":[4,8])"));
+  write("b.safetensors", safetensors(R"({"y":{"dtype":"F32","shape":[],"data_offsets":[4,8]},
+                        "none":{"dtype":"F32","shape":[0,9],"data_offsets":[4,4]},
+                        "z":{"dtype":"U8","shape":[4],"data_offsets":[0,4]}})",
+                                     "abcdefgh"));
   write("consolidated.safetensors", one_tensor("x"));
   write("model.safetensors.index.json",
         "\xEF\xBB\xBF{\"weight_map\":\r\n{\"x\":\"a.safetensors\",\"y\":\"b.safetensors\"}}\r\n");
   const Tensors tensors = open_weights(folder.path());
-  ASSERT_EQ(tensors.size(), 2);
+  ASSERT_EQ(tensors.size(), 4);
   EXPECT_EQ(tensors.at("x").dtype, DType::kBF16);
   EXPECT_THAT(tensors.at("x").shape, testing::ElementsAre(2, 2));
   const Tensor& y = tensors.at("y");
@@ -75,6 +79,39 @@ TEST_F(Safetensors, NamesWhatIsWrongWithAFile) {
   EXPECT_THAT(
       refusal_of(one_tensor("x", R"("dtype":"U8","shape":[4294967296,4294967296],"data_offsets":[0,0])")),
       HasSubstr("does not fit"));
+}
+
+TEST_F(Safetensors, TensorsMustFillTheFile) {
+  const auto pair = [](const std::string& second, const std::string& offsets, size_t bytes) {
+    return safetensors(R"({"x":{"dtype":"U8","shape":[4],"data_offsets":[0,4]},")" + second +
+                           R"(":{"dtype":"U8","shape":[4],"data_offsets":)" + offsets + "}}",
+                       std::string(bytes, 'a'));
+  };
+  EXPECT_EQ(refusal_of(pair("y", "[4,8]", 8)), "accepted");
+  EXPECT_THAT(refusal_of(pair("y", "[2,6]", 6)), HasSubstr(R"("y" at 2, but what comes before ends at 4)"));
+  EXPECT_THAT(refusal_of(pair("y", "[5,9]", 9)), HasSubstr(R"("y" at 5, but what comes before ends at 4)"));
+  EXPECT_THAT(refusal_of(pair("x", "[4,8]", 8)), HasSubstr(R"("x" at 4, but what comes before ends at 0)"));
+  EXPECT_THAT(refusal_of(pair("y", "[4,8]", 11)), HasSubstr("3 bytes after its last tensor"));
+  EXPECT_THAT(refusal_of(pair("y\\n", "[4,8]", 8)), HasSubstr("control character"));
+}
+
+TEST_F(Safetensors, TheIndexChoosesBetweenTwoCopiesOfATensor) {
+  write("a.safetensors", one_tensor("x"));
+  write("b.safetensors", one_tensor("x"));
+  for (const std::string index :
+       {R"("x":"a.safetensors","y":"b.safetensors")", R"("x":"b.safetensors","y":"a.safetensors",)"}) {
+    write("model.safetensors.index.json", R"({"weight_map":{)" + index + "}}");
+    EXPECT_EQ(file_of(open_weights(folder.path()).at("x")).filename(), index.substr(5, 13));
+  }
+}
+
+TEST_F(Safetensors, APipeOrFolderInPlaceOfAFileIsNamed) {
+  const std::filesystem::path file = folder.path() / "model.safetensors";
+  ASSERT_EQ(::mkfifo(file.c_str(), 0600), 0);
+  EXPECT_THAT(refusal(), HasSubstr("model.safetensors is a pipe"));
+  std::filesystem::remove(file);
+  std::filesystem::create_directory(file);
+  EXPECT_THAT(refusal(), HasSubstr("model.safetensors: Is a directory"));
 }
 
 TEST_F(Safetensors, NamesWhatIsWrongWithAFolder) {
