@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <bit>
+#include <cmath>
 #include <cstring>
 #include <stdexcept>
 #include <utility>
@@ -18,7 +19,8 @@ constexpr uint32_t kMaxDimensions = 4;
 // Far above any model's, and low enough that a damaged count cannot exhaust memory.
 constexpr uint64_t kMaxEntries = 1 << 20;
 constexpr uint64_t kMaxArrayLength = 1 << 24;
-constexpr size_t kMaxNameLength = 1 << 10;
+constexpr size_t kMaxNameLength = 65535;  // the format's own limit
+constexpr int kMaxNesting = 8;
 
 // Types that cannot be run are here too, so that they can be refused by name.
 const std::map<uint32_t, GgufType>& tensor_types() {
@@ -138,20 +140,33 @@ void read_signature(Cursor& cursor, const std::string& file) {
                            "; use a little-endian file of version 2 or 3");
 }
 
-GgufValue read_value(Cursor& cursor, std::string label) {
+// Passes over `count` values of one type, which belong to `key`.
+void skip_values(Cursor& cursor, std::string_view key, Type type, uint64_t count, int depth) {
+  if (type > Type::kF64) {
+    cursor.refuse(std::string(key) + " has the unknown type " + std::to_string(static_cast<uint32_t>(type)));
+  }
+  if (depth > kMaxNesting) cursor.refuse(std::string(key) + " nests arrays too deeply");
+  for (uint64_t i = 0; i < count; ++i) {
+    if (type == Type::kText) {
+      cursor.text();
+    } else if (type == Type::kArray) {
+      const auto inner = cursor.read<Type>();
+      skip_values(cursor, key, inner, cursor.count("elements in an array", kMaxArrayLength), depth + 1);
+    } else if (cursor.number(type) > 1 && type == Type::kBool) {
+      cursor.refuse(std::string(key) + " is a flag that is neither 0 nor 1");
+    }
+  }
+}
+
+GgufValue read_value(Cursor& cursor, const std::string& file, std::string_view key) {
   auto type = cursor.read<Type>();
   const bool is_array = type == Type::kArray;
   if (is_array) type = cursor.read<Type>();
   const size_t count = is_array ? cursor.count("elements in an array", kMaxArrayLength) : 1;
   const auto start = cursor.rest();
-  for (size_t i = 0; i < count; ++i) {
-    if (type == Type::kText) {
-      cursor.text();
-    } else {
-      cursor.number(type);
-    }
-  }
-  return {std::move(label), type, is_array, count, start.first(start.size() - cursor.rest().size())};
+  skip_values(cursor, key, type, count, 0);
+  return {file + ": " + std::string(key), type, is_array, count,
+          start.first(start.size() - cursor.rest().size())};
 }
 
 struct TensorEntry {
@@ -163,7 +178,7 @@ struct TensorEntry {
 TensorEntry read_tensor(Cursor& cursor, const std::string& file) {
   GgufTensor tensor{.name = std::string(cursor.name())};
   const auto dimensions = cursor.read<uint32_t>();
-  if (dimensions == 0 || dimensions > kMaxDimensions) {
+  if (dimensions > kMaxDimensions) {
     cursor.refuse("tensor " + tensor.name + " has " + std::to_string(dimensions) + " dimensions");
   }
   int64_t elements = 1;
@@ -175,6 +190,7 @@ TensorEntry read_tensor(Cursor& cursor, const std::string& file) {
     elements *= extent;
     tensor.shape.insert(tensor.shape.begin(), extent);
   }
+  if (dimensions == 0) tensor.shape = {1};  // a scalar
   const auto number = cursor.read<uint32_t>();
   const auto type = tensor_types().find(number);
   if (type == tensor_types().end()) {
@@ -193,10 +209,26 @@ TensorEntry read_tensor(Cursor& cursor, const std::string& file) {
 size_t read_alignment(const std::map<std::string_view, GgufValue>& metadata, const Cursor& cursor) {
   const auto found = metadata.find("general.alignment");
   const double alignment = found == metadata.end() ? 32 : found->second.number();
-  if (!(alignment >= 1 && alignment <= 1 << 30) || !std::has_single_bit(static_cast<size_t>(alignment))) {
+  if (!(alignment >= 1 && alignment <= 1 << 30) || alignment != std::floor(alignment) ||
+      !std::has_single_bit(static_cast<size_t>(alignment))) {
     cursor.refuse("general.alignment is not a power of two");
   }
   return static_cast<size_t>(alignment);
+}
+
+// Tensors that shared their bytes would let a small file ask for any amount of memory.
+void require_apart(std::vector<TensorEntry>& entries, size_t alignment, const Cursor& cursor) {
+  std::ranges::stable_sort(entries, {}, &TensorEntry::offset);
+  const TensorEntry* last = nullptr;
+  for (const TensorEntry& entry : entries) {
+    if (entry.offset % alignment != 0) {
+      cursor.refuse("tensor " + entry.tensor.name + " has the offset " + std::to_string(entry.offset) +
+                    ", which is no multiple of " + std::to_string(alignment));
+    }
+    if (last != nullptr && entry.offset - last->offset < last->bytes)
+      cursor.refuse("tensors " + last->tensor.name + " and " + entry.tensor.name + " overlap");
+    last = &entry;
+  }
 }
 
 bool is_number(std::string_view text) {
@@ -210,7 +242,7 @@ GgufValue::GgufValue(std::string label, Type type, bool is_array, size_t count,
     : label_(std::move(label)), type_(type), is_array_(is_array), count_(count), bytes_(bytes) {}
 
 void GgufValue::require(bool array, bool text) const {
-  if (array == is_array_ && text == is_text()) return;
+  if (array == is_array_ && text == is_text() && !is_nested()) return;
   const char* scalar = text ? "text" : "a number";
   const char* list = text ? "a list of texts" : "a list of numbers";
   throw std::runtime_error(label_ + " must be " + (array ? list : scalar) + "; convert the model again");
@@ -245,20 +277,26 @@ std::vector<std::string_view> GgufValue::texts() const {
 GgufFile::GgufFile(const fs::path& file) {
   const std::vector<fs::path> parts = gguf_parts(file);
   name_ = parts.front().string();
-  for (const fs::path& part : parts) {
+  for (size_t index = 0; index < parts.size(); ++index) {
+    const fs::path& part = parts[index];
     if (parts.size() > 1 && !fs::exists(part)) {
       throw std::runtime_error(part.string() + " is missing; download every part of the model");
     }
-    read_part(part);
+    read_part(part, index);
   }
   if (number("split.count", 1) > static_cast<double>(parts.size())) {
     throw std::runtime_error(name_ +
                              " is one part of a split model; keep all parts in one folder, under names "
                              "that end like -00001-of-00002.gguf");
   }
+  if (const auto found = static_cast<double>(tensors_.size());
+      number("split.tensors.count", found) != found) {
+    throw std::runtime_error(name_ + ": split.tensors.count is not the " + std::to_string(tensors_.size()) +
+                             " tensors of its parts; download every part from one release");
+  }
 }
 
-void GgufFile::read_part(const fs::path& file) {
+void GgufFile::read_part(const fs::path& file, size_t index) {
   const std::string name = file.string();
   const auto mapping = std::make_shared<MappedFile>(file);
   const auto bytes = mapping->bytes();
@@ -270,7 +308,7 @@ void GgufFile::read_part(const fs::path& file) {
   std::map<std::string_view, GgufValue> metadata;
   for (uint64_t i = 0; i < value_count; ++i) {
     const std::string_view key = cursor.name();
-    if (!metadata.emplace(key, read_value(cursor, name + ": " + std::string(key))).second) {
+    if (!metadata.emplace(key, read_value(cursor, name, key)).second) {
       cursor.refuse("it repeats " + std::string(key));
     }
   }
@@ -278,6 +316,7 @@ void GgufFile::read_part(const fs::path& file) {
   while (entries.size() < tensor_count) entries.push_back(read_tensor(cursor, name));
 
   const size_t alignment = read_alignment(metadata, cursor);
+  require_apart(entries, alignment, cursor);
   const size_t start = (bytes.size() - cursor.rest().size() + alignment - 1) / alignment * alignment;
   const auto data = bytes.subspan(std::min(start, bytes.size()));
   for (auto& [tensor, offset, length] : entries) {
@@ -288,6 +327,12 @@ void GgufFile::read_part(const fs::path& file) {
     tensor.data = data.data() + offset;
     tensor.storage = mapping;
     if (!tensors_.emplace(tensor.name, tensor).second) cursor.refuse("it repeats tensor " + tensor.name);
+  }
+  // A lone part is reported once its split.count is known.
+  const auto place = metadata.find("split.no");
+  if (index > 0 && place != metadata.end() && place->second.number() != static_cast<double>(index)) {
+    throw std::runtime_error(name + ": split.no is not the " + std::to_string(index) +
+                             " that its name calls for; restore the names of the parts");
   }
   if (first_part_) return;
   first_part_ = mapping;

@@ -51,7 +51,7 @@ class GgufValue {
 
   bool is_array() const { return is_array_; }
   bool is_text() const { return type_ == Type::kText; }
-  bool is_flag() const { return type_ == Type::kBool; }
+  bool is_nested() const { return type_ == Type::kArray; }  // such an array can only be skipped
   size_t size() const { return count_; }
 
   double number() const;  // a flag reads as 0 or 1
@@ -86,7 +86,7 @@ class GgufFile {
   std::string_view text(std::string_view key, std::string_view fallback) const;
 
  private:
-  void read_part(const std::filesystem::path& file);
+  void read_part(const std::filesystem::path& file, size_t index);
 
   std::string name_;
   std::shared_ptr<const Storage> first_part_;

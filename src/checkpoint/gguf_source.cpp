@@ -5,6 +5,7 @@
 #include <string_view>
 
 #include "checkpoint/gguf.h"
+#include "checkpoint/paths.h"
 
 namespace sluice::checkpoint {
 namespace {
@@ -84,7 +85,8 @@ fs::path download_named(const std::string& model, const HubOptions& options) {
 
 }  // namespace
 
-bool is_gguf(const std::string& model) {
+bool is_gguf(const std::string& typed) {
+  const std::string model = expand_home(typed);
   if (is_folder(model)) {
     return !is_file(fs::path(model) / "config.json") && std::ranges::any_of(list_folder(model), is_model);
   }
@@ -94,7 +96,8 @@ bool is_gguf(const std::string& model) {
          lower_case(model).ends_with("-gguf");
 }
 
-fs::path locate_gguf(const std::string& model, const HubOptions& options) {
+fs::path locate_gguf(const std::string& typed, const HubOptions& options) {
+  const std::string model = expand_home(typed);
   if (is_file(model)) return gguf_parts(model).front();
   const size_t colon = is_folder(model) ? std::string::npos : model.rfind(':');
   const std::string source = model.substr(0, colon);

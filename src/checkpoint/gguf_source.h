@@ -11,10 +11,10 @@ namespace sluice::checkpoint {
 
 // Whether MODEL is one of: a file; a folder of GGUF files without config.json; FOLDER:QUANT; REPO:QUANT;
 // REPO/FILE.gguf; or a repository whose name ends in -GGUF.
-bool is_gguf(const std::string& model);
+bool is_gguf(const std::string& typed);
 
 // The file, or its first part, downloaded if need be. Throws as locate_model does.
-std::filesystem::path locate_gguf(const std::string& model, const HubOptions& options);
+std::filesystem::path locate_gguf(const std::string& typed, const HubOptions& options);
 
 // Every part of the one model among `listed` that `quantization` names, in any letter case. When that is
 // empty, the only model, or else the Q4_K_M. Throws ModelUnavailable naming `source` and what it does have.

@@ -4,6 +4,7 @@
 
 #include "checkpoint/gguf_source.h"
 #include "checkpoint/gguf_tokenizer.h"
+#include "scoped_variables.h"
 #include "support/gguf_writer.h"
 #include "support/mock_server.h"
 #include "support/temporary_folder.h"
@@ -17,6 +18,8 @@ using testing::ElementsAre;
 using testing::HasSubstr;
 using testing::Not;
 using testing::ThrowsMessage;
+
+std::string array_start(uint32_t type, uint64_t length) { return raw_bytes(type) + raw_bytes(length); }
 
 class Gguf : public testing::Test {
  protected:
@@ -82,6 +85,42 @@ TEST_F(Gguf, NamesWhatIsWrong) {
                  "a dimension of");
   expect_refusal(sample().tensor("t", {32}, 200, "").bytes(), "unknown type 200");
   expect_refusal(sample().number("split.count", 2).bytes(), "one part of a split model");
+  expect_refusal(sample().number("split.tensors.count", 2).bytes(),
+                 "split.tensors.count is not the 1 tensors");
+  expect_refusal(sample().add("on", 7, "\2").bytes(), "on is a flag that is neither 0 nor 1");
+  expect_refusal(sample().add("odd", 9, array_start(13, 0)).bytes(), "odd has the unknown type 13");
+  expect_refusal(sample().add("general.alignment", 6, raw_bytes(32.5F)).bytes(), "power of two");
+  expect_refusal(sample().tensor("t", {1}, GgufWriter::kF32, "1234", 68).bytes(),
+                 "t has the offset 68, which is no multiple of 32");
+  expect_refusal(sample().tensor("t", {1}, GgufWriter::kF32, "1234", 64).bytes(), "weights and t overlap");
+  expect_refusal(sample().tensor("t", {16}, GgufWriter::kF32, "", -32).bytes(), "ends before tensor t");
+  std::string deep;
+  for (int level = 0; level < 100'000; ++level) deep += array_start(9, 1);
+  expect_refusal(sample().add("deep", 9, deep).bytes(), "deep nests arrays too deeply");
+}
+
+TEST_F(Gguf, ReadsWhatTheFormatAllowsAndModelsRarelyHave) {
+  const std::string nested = array_start(9, 2) + array_start(0, 3) + "abc" + array_start(8, 0);
+  const std::string longest_key(65535, 'k');
+  GgufWriter writer = sample().add("nested", 9, nested).number(longest_key, 5);
+  const GgufFile file(write(writer.tensor("scalar", {}, GgufWriter::kF32, "1234").bytes()));
+  EXPECT_TRUE(file.at("nested").is_nested());
+  EXPECT_EQ(file.number(longest_key, 0), 5);
+  EXPECT_THAT(file.tensors().at("scalar").shape, ElementsAre(1));
+}
+
+TEST_F(Gguf, RefusesPartsThatChangedPlaces) {
+  write(GgufWriter().number("split.no", 1).bytes(), "m-00001-of-00002.gguf");
+  const fs::path second = write(sample().number("split.no", 0).bytes(), "m-00002-of-00002.gguf");
+  EXPECT_THAT([&] { GgufFile(second).name(); },
+              ThrowsMessage<std::runtime_error>(HasSubstr("m-00002-of-00002.gguf: split.no is not the 1")));
+}
+
+TEST_F(Gguf, FindsAFileUnderTheHomeFolder) {
+  const ScopedVariables variables({{"HOME", folder.path()}});
+  const fs::path file = write("");
+  EXPECT_TRUE(is_gguf("~"));
+  EXPECT_EQ(locate_gguf("~/model.gguf", {.offline = true}), file);
 }
 
 TEST_F(Gguf, JoinsTheParts) {

@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <filesystem>
 #include <fstream>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -34,13 +35,20 @@ class GgufWriter {
     return add(key, 9, bytes);
   }
 
+  // `bytes` is a value of the numbered `type`, as the file has it.
+  GgufWriter& add(const std::string& key, uint32_t type, const std::string& bytes) {
+    values_ += counted(key) + raw_bytes(type) + bytes;
+    ++value_count_;
+    return *this;
+  }
+
   // `shape` has the slowest dimension first.
   GgufWriter& tensor(const std::string& name, const std::vector<uint64_t>& shape, uint32_t type,
-                     const std::string& bytes) {
+                     const std::string& bytes, std::optional<uint64_t> stated_offset = std::nullopt) {
     entries_ += counted(name) + raw_bytes<uint32_t>(shape.size());
     for (auto extent = shape.rbegin(); extent != shape.rend(); ++extent) entries_ += raw_bytes(*extent);
     data_ = padded(data_);
-    entries_ += raw_bytes(type) + raw_bytes<uint64_t>(data_.size());
+    entries_ += raw_bytes(type) + raw_bytes<uint64_t>(stated_offset.value_or(data_.size()));
     data_ += bytes;
     ++tensor_count_;
     return *this;
@@ -57,12 +65,6 @@ class GgufWriter {
   static std::string counted(const std::string& text) { return raw_bytes<uint64_t>(text.size()) + text; }
   static std::string padded(const std::string& bytes) {
     return bytes + std::string(-bytes.size() % 32, '\0');
-  }
-
-  GgufWriter& add(const std::string& key, uint32_t type, const std::string& bytes) {
-    values_ += counted(key) + raw_bytes(type) + bytes;
-    ++value_count_;
-    return *this;
   }
 
   uint64_t tensor_count_ = 0;
