@@ -84,9 +84,10 @@ std::vector<std::string> Config::keys() const {
 
 void Config::refuse(std::string_view key, std::string_view needed, std::string_view remedy) const {
   const json::value* value = find(key);
-  throw std::runtime_error(source_ + ": " + path_ + std::string(key) + " is " +
-                           (value ? shown(*value) : "missing") + ", but must be " + std::string(needed) +
-                           "; " + std::string(remedy));
+  std::string name = path_ + std::string(key);  // which the file may have chosen
+  std::ranges::replace_if(name, [](unsigned char c) { return c < ' '; }, ' ');
+  throw std::runtime_error(source_ + ": " + name + " is " + (value ? shown(*value) : "missing") +
+                           ", but must be " + std::string(needed) + "; " + std::string(remedy));
 }
 
 int Config::integer(std::string_view key, int low, int high) const {

@@ -8,6 +8,9 @@ namespace {
 
 using Renaming = std::pair<const char*, const char*>;  // transformers' key, then GGUF's
 
+// A list has an entry for each layer at most.
+constexpr size_t kLongestList = 1 << 12;
+
 constexpr Renaming kSettings[] = {
     {"max_position_embeddings", "context_length"},
     {"hidden_size", "embedding_length"},
@@ -41,7 +44,13 @@ void copy_own_keys(const checkpoint::GgufFile& file, Config& config) {
     if (!name.starts_with(prefix)) continue;
     const std::string_view key = name.substr(prefix.size());
     if (value.is_array()) {
-      if (!value.is_text()) config.set_numbers(key, value.numbers());
+      if (value.is_text() || value.is_nested()) continue;
+      if (value.size() > kLongestList) {
+        throw std::runtime_error(file.name() + ": " + std::string(name) + " has " +
+                                 std::to_string(value.size()) +
+                                 " entries, more than any model has layers; convert the model again");
+      }
+      config.set_numbers(key, value.numbers());
     } else if (value.is_text()) {
       config.set_word(key, value.text());
     } else {
@@ -62,6 +71,17 @@ void read_layer_types(Config& config) {
   config.copy("sliding_window_pattern", config, "attention.sliding_window_pattern");
 }
 
+void read_rope_scaling(Config& config) {
+  if (!config.has("rope.scaling.factor")) config.copy("rope.scaling.factor", config, "rope.scale_linear");
+  // Older files name no type, since there was only one.
+  const bool is_scaled = config.positive_or_zero("rope.scaling.factor") > 0;
+  config.set_word("rope.scaling.type", config.word("rope.scaling.type", is_scaled ? "linear" : "none"));
+  if (config.word("rope.scaling.type") == "none") return;
+  Config scaling("{}", config.source());
+  for (const auto& [key, own] : kRopeScaling) scaling.copy(key, config, own);
+  config.set_child("rope_scaling", scaling);
+}
+
 }  // namespace
 
 Config gguf_config(const checkpoint::GgufFile& file) {
@@ -73,15 +93,15 @@ Config gguf_config(const checkpoint::GgufFile& file) {
   copy_own_keys(file, config);
   for (const auto& [key, own] : kSettings) config.copy(key, config, own);
   // The last blocks of some files predict further tokens, and are no part of the model proper.
-  config.set_number("num_hidden_layers", config.size("block_count") - config.count("nextn_predict_layers"));
+  const int blocks = config.size("block_count");
+  const int further =
+      config.has("nextn_predict_layers") ? config.integer("nextn_predict_layers", 0, blocks - 1) : 0;
+  config.set_number("num_hidden_layers", blocks - further);
   read_layer_types(config);
-  if (config.word("rope.scaling.type", "none") != "none") {
-    Config scaling("{}", file.name());
-    for (const auto& [key, own] : kRopeScaling) scaling.copy(key, config, own);
-    config.set_child("rope_scaling", scaling);
-  }
+  read_rope_scaling(config);
   const auto embeddings = file.tensors().find("token_embd.weight");
-  if (embeddings == file.tensors().end()) refuse_missing("token_embd.weight");
+  if (embeddings == file.tensors().end())
+    naming_file(file.name(), [] { refuse_missing("token_embd.weight"); });
   config.set_number("vocab_size", static_cast<double>(embeddings->second.shape.front()));
   config.set_flag("tie_word_embeddings", !file.tensors().contains("output.weight"));
   return config;

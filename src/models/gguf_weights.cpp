@@ -133,11 +133,11 @@ class GgufWeights final : public Weights {
   bool has(const std::string& name) const override { return find(name) || find(name + ".weight"); }
 
   Tensor tensor(const std::string& name, const Shape& shape) const override {
-    return plain_tensor(part(name, shape));
+    return naming_file(file_.name(), [&] { return plain_tensor(part(name, shape)); });
   }
 
   StoredMatrix matrix(const std::string& module, const Shape& shape) const override {
-    return {gguf_matrix(part(module + ".weight", shape))};
+    return {naming_file(file_.name(), [&] { return gguf_matrix(part(module + ".weight", shape)); })};
   }
 
  private:

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <cmath>
-#include <map>
 #include <set>
 
 #include "checkpoint/safetensors.h"
@@ -93,6 +92,8 @@ LowRank read_site(const Config& config, const checkpoint::Tensors& tensors, cons
        {std::pair{&down, Shape{rank, site.inputs}}, std::pair{&up, Shape{site.outputs, rank}}}) {
     if (found->shape != needed) refuse_shape(found->name, found->shape, shape_text(needed));
   }
+  if (config.has("r") && config.child("rank_pattern").keys().empty() && config.size("r") != rank)
+    config.refuse("r", std::to_string(rank) + ", the rank of " + down.name);
   const double alpha = alpha_of(config, stem.substr(stem.starts_with(kPeftRoot) ? kPeftRoot.size() : 0));
   const double scale = alpha / (config.flag("use_rslora") ? std::sqrt(rank) : static_cast<double>(rank));
   return {part_of(down, {}, site.column_order, 1), part_of(up, site.rows, {}, scale)};
@@ -100,42 +101,15 @@ LowRank read_site(const Config& config, const checkpoint::Tensors& tensors, cons
 
 }  // namespace
 
-void add_adapter_sites(Model& model, const std::vector<std::pair<int, AdapterSite>>& sites) {
-  const std::vector<Node>& nodes = model.graph.nodes();
-  std::map<int, AdapterSite> by_node(sites.begin(), sites.end());
-  // A backend knows a router by its being the input of a Route.
-  for (const Node& node : nodes) {
-    if (std::holds_alternative<op::Route>(node.op)) by_node.erase(node.inputs[0].node);
-  }
-
-  Graph graph;
-  for (const KvCache& cache : model.graph.caches()) graph.add_cache(cache);
-  std::vector<Value> moved;
-  std::vector<int> waiting;  // so that projections of one input stay next to each other
-  const auto adapt_waiting = [&] {
-    for (const int index : std::exchange(waiting, {})) {
-      const op::Adapt adapt{static_cast<int>(model.adapter_sites.size())};
-      model.adapter_sites.push_back(by_node.at(index));
-      moved[index] = graph.add(adapt, {moved[index], moved[nodes[index].inputs[0].node]});
-    }
-  };
-  for (int index = 0; index < std::ssize(nodes); ++index) {
-    const Node& node = nodes[index];
-    const bool joins =
-        std::holds_alternative<op::Linear>(node.op) && std::ranges::count(waiting, node.inputs[0].node) == 0;
-    if (!joins) adapt_waiting();
-    std::vector<Value> inputs = node.inputs;
-    for (Value& input : inputs) input = moved[input.node];
-    moved.push_back(graph.add(node.op, std::move(inputs)));
-    if (by_node.contains(index)) waiting.push_back(index);
-  }
-  adapt_waiting();
-  model.graph = std::move(graph);
-}
-
 Lora read_lora(const std::filesystem::path& folder, std::span<const AdapterSite> sites) {
   const Config config = read_settings(folder);
-  const checkpoint::Tensors tensors = checkpoint::open_safetensors(folder / "adapter_model.safetensors");
+  const std::filesystem::path file = folder / "adapter_model.safetensors";
+  if (!std::filesystem::exists(file) && std::filesystem::exists(folder / "adapter_model.bin")) {
+    throw std::runtime_error(folder.string() +
+                             " has only pickled weights (adapter_model.bin), which can run code when loaded; "
+                             "convert them to safetensors, for example with save_pretrained in PEFT");
+  }
+  const checkpoint::Tensors tensors = checkpoint::open_safetensors(file);
   Lora lora{std::vector<LowRank>(sites.size())};
   std::set<std::string> stems;
   for (const auto& [name, tensor] : tensors) {
@@ -144,8 +118,8 @@ Lora read_lora(const std::filesystem::path& folder, std::span<const AdapterSite>
     } else if (name.ends_with(kDown) || name.ends_with(kUp)) {
       stems.insert(name.substr(0, name.size() - kDown.size()));
     } else if (!name.ends_with("lm_head.base_layer.weight")) {  // PEFT saves a copy of the model's own
-      throw std::runtime_error("tensor " + name + " is not one of a projection's two LoRA matrices; " +
-                               std::string(kMerge));
+      throw std::runtime_error(file.string() + ": tensor " + name +
+                               " is not one of a projection's two LoRA matrices; " + std::string(kMerge));
     }
   }
   if (stems.empty()) throw std::runtime_error(folder.string() + " has no LoRA weights for the text model");
@@ -156,11 +130,11 @@ Lora read_lora(const std::filesystem::path& folder, std::span<const AdapterSite>
     bool found = false;
     for (size_t index = 0; index < sites.size(); ++index) {
       if (sites[index].module != module) continue;
-      lora.sites[index] = read_site(config, tensors, stem, sites[index]);
+      lora.sites[index] = naming_file(file, [&] { return read_site(config, tensors, stem, sites[index]); });
       found = true;
     }
     if (!found) {
-      throw std::runtime_error("the adapter changes " + std::string(module) +
+      throw std::runtime_error(file.string() + " changes " + std::string(module) +
                                ", which is no plain projection of this model; check that it was made for "
                                "this model, or " +
                                std::string(kMerge));

@@ -3,14 +3,10 @@
 
 #include <filesystem>
 #include <span>
-#include <utility>
 
 #include "models/model.h"
 
 namespace sluice::models {
-
-// Puts an op::Adapt after each projection in `sites`, which names them by their nodes.
-void add_adapter_sites(Model& model, const std::vector<std::pair<int, AdapterSite>>& sites);
 
 struct Lora {
   std::vector<LowRank> sites;  // with the scale taken into `up`

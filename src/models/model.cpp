@@ -6,12 +6,12 @@
 
 #include "checkpoint/checkpoint.h"
 #include "checkpoint/gguf.h"
+#include "models/adapter_sites.h"
 #include "models/families/bert.h"
 #include "models/families/family.h"
 #include "models/families/towers.h"
 #include "models/folder.h"
 #include "models/gguf_model.h"
-#include "models/lora.h"
 #include "models/safetensors_weights.h"
 
 namespace sluice::models {

@@ -12,10 +12,14 @@ namespace fs = std::filesystem;
 using Finish = PoolingRules::Finish;
 using Output = PoolingRules::Output;
 
+int label_count(const Config& config) {
+  const auto named = static_cast<int>(config.child("id2label").keys().size());
+  return named > 0 ? named : config.size("num_labels", 2);
+}
+
 std::vector<std::string> read_labels(const Config& config) {
   const Config names = config.child("id2label");
-  const auto named = static_cast<int>(names.keys().size());
-  std::vector<std::string> labels(named > 0 ? named : config.size("num_labels", 2));
+  std::vector<std::string> labels(label_count(config));
   for (size_t id = 0; id < labels.size(); ++id) {
     const std::string key = std::to_string(id);
     labels[id] = names.has(key) ? names.text(key) : "LABEL_" + key;
@@ -40,9 +44,7 @@ void add_classifier(const fs::path& folder, const Config& config, const Weights&
   PoolingRules& rules = model.rules;
   const bool by_token = has_architecture(config, "fortokenclassification");
   rules.output = by_token ? Output::kTokenClasses : Output::kClasses;
-  rules.labels = read_labels(config);
-  rules.finish = classifier_finish(folder, config, rules.labels.size());
-  const auto labels = static_cast<int>(rules.labels.size());
+  const int labels = label_count(config);
   Builder b(config, weights, 0);
   const Value x = b.graph.add(op::Given{0, model.body.graph.nodes().back().width});
   if (is_bert(config)) {
@@ -51,6 +53,9 @@ void add_classifier(const fs::path& folder, const Config& config, const Weights&
     b.linear(x, weights.has("score") ? "score" : "classifier", labels);
   }
   model.head = std::move(b.graph);
+  // Only now have the weights confirmed the count.
+  rules.labels = read_labels(config);
+  rules.finish = classifier_finish(folder, config, rules.labels.size());
 }
 
 PoolingModel load_decoder(const fs::path& path, LoadOptions options) {

@@ -49,6 +49,11 @@ class Parameters {
                        "choose one with --hf-overrides or use another model");
   }
 
+  [[noreturn]] void refuse_extreme() const {
+    config_.refuse(config_.has("rope_scaling") ? "rope_scaling" : "rope_parameters",
+                   "a scaling whose frequencies and gain stay below 1e6");
+  }
+
   double theta() const {
     const bool is_nested = has("rope_theta");
     const Config& place = is_nested ? holder("rope_theta") : config_;
@@ -185,6 +190,10 @@ RopeSettings read_rope(const Config& config, int head_dim, int context, std::str
   } else if (type != "default" && type != "mrope") {  // text moves all of mrope's axes together
     parameters.refuse_type();
   }
+  // Anything that overflows would make every logit NaN.
+  const auto is_usable = [](double value) { return value >= 0 && value < 1e6; };
+  if (!is_usable(spectrum.scale) || !std::ranges::all_of(spectrum.frequencies, is_usable))
+    parameters.refuse_extreme();
   return {{{spectrum.frequencies.begin(), spectrum.frequencies.end()}, static_cast<float>(spectrum.scale)},
           {head_dim, width / 2},
           static_cast<int>(std::min<double>(spectrum.context, Config::kMaxSize))};

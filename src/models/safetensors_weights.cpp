@@ -31,14 +31,24 @@ class SafetensorsWeights final : public Weights {
   bool has(const std::string& name) const override { return holds(stored_name(name)); }
 
   Tensor tensor(const std::string& name, const Shape& shape) const override {
-    return Module(tensors_, stored_name(name)).part("", shape);
+    const Module module(tensors_, stored_name(name));
+    return naming_file(place_of(module), [&] { return module.plain_part("", shape); });
   }
 
-  StoredMatrix matrix(const std::string& module, const Shape& shape) const override {
-    return read_matrix(Module(tensors_, stored_name(module)), shape, quantization_);
+  StoredMatrix matrix(const std::string& name, const Shape& shape) const override {
+    const Module module(tensors_, stored_name(name));
+    return naming_file(place_of(module), [&] { return read_matrix(module, shape, quantization_); });
   }
 
  private:
+  // The file that has the module, or else the checkpoint's folder.
+  std::filesystem::path place_of(const Module& module) const {
+    for (const char* suffix : kMatrixSuffixes) {
+      if (const Tensor* tensor = module.find(suffix)) return checkpoint::file_of(*tensor);
+    }
+    return tensors_.empty() ? "an empty file" : checkpoint::file_of(tensors_.begin()->second).parent_path();
+  }
+
   bool holds(const std::string& name) const {
     return std::ranges::any_of(kMatrixSuffixes,
                                [&](const char* suffix) { return tensors_.contains(name + suffix); });

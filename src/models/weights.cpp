@@ -1,5 +1,6 @@
 #include "models/weights.h"
 
+#include <algorithm>
 #include <stdexcept>
 #include <utility>
 
@@ -38,6 +39,12 @@ void refuse_missing(const std::string& tensor) {
   throw std::runtime_error(
       "the checkpoint has no tensor " + tensor +
       "; check that the settings and the weights are of one model, or download it again");
+}
+
+void refuse_in(const std::filesystem::path& file, const std::runtime_error& error) {
+  std::string message = error.what();
+  throw std::runtime_error(
+      message.insert(std::min(message.rfind("; "), message.size()), " (in " + file.string() + ")"));
 }
 
 }  // namespace sluice::models

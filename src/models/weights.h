@@ -2,7 +2,9 @@
 // "layers.0.mlp.up_proj", whatever the file and the number format.
 #pragma once
 
+#include <filesystem>
 #include <memory>
+#include <stdexcept>
 #include <string>
 #include <vector>
 
@@ -26,7 +28,7 @@ class Weights {
   virtual bool is_gguf() const = 0;
   // `name` is a tensor, or a module that has a matrix.
   virtual bool has(const std::string& name) const = 0;
-  // An F32, F16 or BF16 tensor.
+  // An F32, F16 or BF16 tensor, of exactly that shape.
   virtual Tensor tensor(const std::string& name, const Shape& shape) const = 0;
   // A module's matrix in any format. All dimensions but the last together are its rows.
   virtual StoredMatrix matrix(const std::string& module, const Shape& shape) const = 0;
@@ -41,5 +43,18 @@ bool same_shape(Shape a, Shape b);
 void require_shape(const std::string& tensor, const Shape& found, const Shape& needed);
 [[noreturn]] void refuse_shape(const std::string& tensor, const Shape& found, const std::string& needed);
 [[noreturn]] void refuse_missing(const std::string& tensor);
+
+// Throws `error` again, with `file` named after its cause.
+[[noreturn]] void refuse_in(const std::filesystem::path& file, const std::runtime_error& error);
+
+// Calls `read`, whose messages name a tensor but not where it is.
+template <typename Read>
+auto naming_file(const std::filesystem::path& file, const Read& read) {
+  try {
+    return read();
+  } catch (const std::runtime_error& error) {
+    refuse_in(file, error);
+  }
+}
 
 }  // namespace sluice::models

@@ -1,6 +1,8 @@
 """Every family against transformers, on tiny random checkpoints that it wrote."""
 
+import copy
 import json
+import random
 
 import pytest
 import torch
@@ -15,6 +17,7 @@ from support.parity import (
     random_tokens,
     served_logprobs,
 )
+from support.server import run
 from support.tiny import FULL, SLIDING, VARIANTS, WINDOW, make_model, randomize, write_checkpoint
 
 
@@ -139,3 +142,50 @@ def test_overrides_turn_on_yarn(tmp_path):
     write_checkpoint(tmp_path, "qwen3", max_position_embeddings=64)
     model = make_model("qwen3", max_position_embeddings=256, rope_parameters=ROPE_SCALINGS["yarn"])
     assert_matches(tmp_path, model, "--hf-overrides", json.dumps({"rope_scaling": ROPE_SCALINGS["yarn"]}))
+
+
+WRONG_NUMBERS = [0, -1, 1, 3, 4096, 2**27, 2**32 + 2, 0.5, 1e-30, 1e30]
+
+
+def number_paths(settings, path=()):
+    for key, value in settings.items():
+        if isinstance(value, dict):
+            yield from number_paths(value, (*path, key))
+        elif type(value) in (int, float):
+            yield (*path, key)
+
+
+def with_number(settings, path, value):
+    changed = holder = copy.deepcopy(settings)
+    for key in path[:-1]:
+        holder = holder[key]
+    holder[path[-1]] = value
+    return changed
+
+
+def complete_once(folder):
+    body = {"prompt": [5, 6, 7], "max_tokens": 1}
+    line = {"custom_id": "a", "method": "POST", "url": "/v1/completions", "body": body}
+    (folder / "in.jsonl").write_text(json.dumps(line))
+    return run("run-batch", "--model", folder, "-i", folder / "in.jsonl", "-o", folder / "out.jsonl")
+
+
+@pytest.mark.parametrize("variant", ["gpt2", "gpt-oss", "qwen3.5-moe", "gemma4-moe", "gemma4-e2b"])
+def test_a_wrong_number_in_the_config_runs_or_is_refused_by_name(tmp_path, variant):
+    write_checkpoint(tmp_path, variant)
+    file = tmp_path / "config.json"
+    sound = json.loads(file.read_text())
+    changes = [(path, value) for path in number_paths(sound) for value in WRONG_NUMBERS]
+    statuses = set()
+    for path, value in random.Random(1).sample(changes, 25):
+        file.write_text(json.dumps(with_number(sound, path, value)))
+        result = complete_once(tmp_path)
+        statuses.add(result.returncode)
+        if result.returncode != 0:
+            message = result.stderr.splitlines()[-1]
+            assert result.returncode == 1 and str(tmp_path) in message and "; " in message, (
+                path,
+                value,
+                message,
+            )
+    assert statuses == {0, 1}

@@ -6,7 +6,9 @@
 #include <random>
 
 #include "checkpoint/gguf_tokenizer.h"
+#include "models/lora.h"
 #include "models/model.h"
+#include "models/pooling.h"
 #include "support/gguf_writer.h"
 #include "support/temporary_folder.h"
 
@@ -67,7 +69,7 @@ class Loading : public testing::Test {
            (more.empty() ? "" : ", " + more) + "}";
   }
 
-  Model load_with(const std::string& config_text, const LoadOptions& options = {}) {
+  void write_tensors(const std::string& file) {
     std::string header;
     std::string data;
     for (const auto& [name, tensor] : tensors) {
@@ -79,15 +81,23 @@ class Loading : public testing::Test {
       header += shape_text({static_cast<int64_t>(start), static_cast<int64_t>(data.size())}) + "}";
     }
     header += "}";
-    write_file(folder.path() / "model.safetensors", raw_bytes<uint64_t>(header.size()) + header + data);
+    write_file(folder.path() / file, raw_bytes<uint64_t>(header.size()) + header + data);
+  }
+
+  Model load_with(const std::string& config_text, const LoadOptions& options = {}) {
+    write_tensors("model.safetensors");
     write_file(folder.path() / "config.json", config_text);
     return load(folder.path(), options);
   }
 
+  // With one line that has the cause, the file or its folder, and a remedy.
+  auto refuses(const std::string& cause) const {
+    return ThrowsMessage<std::runtime_error>(
+        AllOf(HasSubstr(cause), HasSubstr(folder.path()), HasSubstr("; "), Not(HasSubstr("\n"))));
+  }
+
   void expect_refusal(const std::string& config_text, const std::string& cause) {
-    EXPECT_THAT(
-        [&] { load_with(config_text); },
-        ThrowsMessage<std::runtime_error>(AllOf(HasSubstr(cause), HasSubstr("; "), Not(HasSubstr("\n")))));
+    EXPECT_THAT([&] { load_with(config_text); }, refuses(cause));
   }
 
   const std::string query = "model.layers.0.self_attn.q_proj";
@@ -133,6 +143,12 @@ TEST_F(Loading, NamesTheSettingThatIsWrong) {
       {R"("quantization_config": {"quant_method": "awq", "version": "gemv"})", R"(version is "gemv")"},
       {R"("quantization_config": {"quant_method": "compressed-tensors", "transform_config": {"a": 1}})",
        "transform_config"},
+      {R"("quantization_config": {"quant_method": "gptq", "group_size": 0})", "group_size is 0"},
+      {R"("quantization_config": {"quant_method": "awq", "group_size": -2})", "group_size is -2"},
+      {R"("quantization_config": {"quant_method": "fp8", "config_groups": {"a\nb": 1}})",
+       "config_groups.a b is 1"},
+      {R"("rope_scaling": {"type": "linear", "factor": 1e-30})", "rope_scaling is {"},
+      {R"("rope_parameters": {"type": "dynamic", "factor": 1e30})", "rope_parameters is {"},
       {"\n\n oops", "on line 4"},
   };
   for (const auto& [setting, cause] : causes) expect_refusal(config(setting), cause);
@@ -150,8 +166,71 @@ TEST_F(Loading, NamesTheTensorThatIsWrong) {
   expect_refusal(config(), "no tensor " + query + ".weight_scale");
   tensors[query + ".weight_scale"] = {{5, 1}};
   expect_refusal(config(), "one scale for each block of [32, 32]");
+  tensors[query + ".weight_scale"] = {{32, 4}};
+  expect_refusal(config(), query + ".weight_scale has a scale for every 8 columns");
   tensors[query + ".weight"] = {{32, 32}, "F8_E5M2", std::string(1024, '\0')};
   expect_refusal(config(), "is F8_E5M2");
+  tensors["model.layers.0.input_layernorm.weight"] = {{32}, "I32"};
+  expect_refusal(config(), "is needed (in " + (folder.path() / "model.safetensors").string() + "); ");
+}
+
+TEST_F(Loading, DimensionsOfOneDoNotChangeHowAMatrixIsRead) {
+  tensors = {
+      {"wte.weight", {{8, 4}}}, {"wpe.weight", {{1024, 4}}}, {"ln_f.weight", {{4}}}, {"ln_f.bias", {{4}}}};
+  for (const std::string name : {"h.0.ln_1", "h.0.ln_2"})
+    tensors[name + ".weight"] = tensors[name + ".bias"] = {{4}};
+  for (const auto& [name, outputs] : std::map<std::string, int>{
+           {"attn.c_attn", 12}, {"attn.c_proj", 4}, {"mlp.c_fc", 4}, {"mlp.c_proj", 4}}) {
+    tensors["h.0." + name + ".weight"] = {{4, outputs, 1}};
+    tensors["h.0." + name + ".bias"] = {{outputs}};
+  }
+  const Model model = load_with(
+      R"({"model_type": "gpt2", "n_embd": 4, "n_inner": 4, "n_head": 1, "n_layer": 1, "vocab_size": 8})");
+  EXPECT_EQ(first_op<op::Linear>(model).projection.weight->columns(), 4);
+}
+
+TEST_F(Loading, AClassifiersWeightsMustConfirmItsLabels) {
+  tensors["score.weight"] = {{3, 32}};
+  const auto labels = [&](const std::string& count) {
+    load_with(config(R"("architectures": ["LlamaForSequenceClassification"], "num_labels": )" + count),
+              {.pools = true});
+    return load_pooling(folder.path(), {}).rules.labels;
+  };
+  EXPECT_THAT(labels("3"), testing::ElementsAre("LABEL_0", "LABEL_1", "LABEL_2"));
+  EXPECT_THAT([&] { labels("134217728"); }, refuses("score.weight has the shape [3, 32]"));
+}
+
+TEST_F(Loading, ReadsSentenceModulesAsPeopleSaveThem) {
+  load_with(config());
+  write_file(folder.path() / "modules.json",
+             "\xEF\xBB\xBF[{\"type\": \"models.Pooling\", \"path\": \"1_Pooling\"}]\r\n// mine");
+  std::filesystem::create_directory(folder.path() / "1_Pooling");
+  const auto reductions = [&](const std::string& modes) {
+    write_file(folder.path() / "1_Pooling/config.json", R"({"pooling_mode": [)" + modes + "]}\r\n");
+    return load_pooling(folder.path(), {}).rules.reductions;
+  };
+  EXPECT_THAT(reductions(R"("max", "CLS")"), testing::ElementsAre(Reduction::kMax, Reduction::kFirst));
+  EXPECT_THAT([&] { reductions(R"("max", "max", "max", "max", "max", "max", "max")"); },
+              refuses("pooling_mode is a list of 7"));
+}
+
+TEST_F(Loading, NamesWhatIsWrongWithAnAdapter) {
+  const Model model = load_with(config(), {.adapters = true});
+  const auto read = [&](const std::string& settings) {
+    write_file(folder.path() / "adapter_config.json", "\xEF\xBB\xBF{" + settings + "}\r\n");
+    return read_lora(folder.path(), model.adapter_sites);
+  };
+  write_file(folder.path() / "adapter_model.bin", "pickle");
+  EXPECT_THAT([&] { read(""); }, refuses("has only pickled weights"));
+  const std::string stem = "base_model.model." + query;
+  tensors = {{stem + ".lora_A.weight", {{2, 32}}}, {stem + ".lora_B.weight", {{32, 2}}}};
+  write_tensors("adapter_model.safetensors");
+  EXPECT_EQ(read(R"("r": 2)").sites.front().down->rows(), 2);
+  EXPECT_EQ(read(R"("r": 4, "rank_pattern": {"q_proj": 2})").sites.front().down->rows(), 2);
+  EXPECT_THAT([&] { read(R"("r": 4)"); }, refuses("r is 4, but must be 2"));
+  tensors[stem + ".lora_B.weight"] = {{31, 2}};
+  write_tensors("adapter_model.safetensors");
+  EXPECT_THAT([&] { read(""); }, refuses("lora_B.weight has the shape [31, 2]"));
 }
 
 TEST_F(Loading, TiedEmbeddingsAreOneMatrixWithOrWithoutAHead) {
@@ -237,6 +316,30 @@ TEST_F(Loading, RefusesOtherGgufArchitecturesByName) {
               ThrowsMessage<std::runtime_error>(HasSubstr(R"(architecture is "mamba")")));
   EXPECT_THAT([&] { load_gguf(tiny_gguf("llama").number("llama.expert_count", 8)); },
               ThrowsMessage<std::runtime_error>(HasSubstr("Mixtral")));
+}
+
+TEST_F(Loading, NamesTheGgufSettingThatIsWrong) {
+  const auto expect = [&](const GgufWriter& writer, const std::string& cause) {
+    EXPECT_THAT([&] { load(write_file(folder.path() / "m.gguf", writer.bytes())); }, refuses(cause));
+  };
+  expect(tiny_gguf("llama").number("llama.rope.dimension_count", 8),
+         "rope.dimension_count is 8, but must be 16");
+  expect(tiny_gguf("llama").number("llama.nextn_predict_layers", 1), "nextn_predict_layers is 1");
+  expect(tiny_gguf("llama").number("llama.attention.head_count_kv", 1),
+         "attn_k.weight has the shape [32, 32]");
+  expect(tiny_gguf("llama").numbers("llama.attention.sliding_window_pattern", std::vector(5000, 1)),
+         "sliding_window_pattern has 5000 entries");
+}
+
+TEST_F(Loading, AGgufScalingWithoutATypeIsLinear) {
+  const auto first_frequency = [&](const GgufWriter& writer) {
+    return first_op<op::Angles>(load(write_file(folder.path() / "m.gguf", writer.bytes()))).frequencies[0];
+  };
+  for (const char* key : {"llama.rope.scale_linear", "llama.rope.scaling.factor"}) {
+    EXPECT_EQ(first_frequency(tiny_gguf("llama").number(key, 4)), 0.25);
+    EXPECT_EQ(first_frequency(tiny_gguf("llama").number(key, 0)), 1);
+    EXPECT_EQ(first_frequency(tiny_gguf("llama").number(key, 4).text("llama.rope.scaling.type", "none")), 1);
+  }
 }
 
 TEST_F(Loading, ADamagedGgufHeaderLoadsWhollyOrIsRefusedInOneLine) {

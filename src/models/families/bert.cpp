@@ -17,7 +17,7 @@ Value layer_norm(Builder& b, Value x, const std::string& prefix) {
 Value embeddings(Builder& b, int segments) {
   const Config& config = b.config;
   const int width = config.size("hidden_size");
-  const int rows = config.size("max_position_embeddings");
+  const int rows = config.integer("max_position_embeddings", 3, Config::kMaxSize);
   // RoBERTa counts its positions from after the padding token's number.
   const int first = !is_roberta(config)          ? 0
                     : config.has("pad_token_id") ? config.integer("pad_token_id", 0, rows - 2) + 1

@@ -98,7 +98,7 @@ std::shared_ptr<const Vision> gemma4_tower(const TowerFiles& files) {
                                "head_dim": 64, "pooling_kernel_size": 3, "position_embedding_size": 10240})",
              "the family's defaults"));
   const auto weights = safetensors_weights(files.tensors, files.quantization, "model.");
-  const int width = config.size("hidden_size");
+  const int width = config.integer("hidden_size", 1, kMaxTowerWidth);
   const int last_token = files.text.size("vocab_size", 262144) - 1;
   const Config& processor = files.processor;
   Vision vision{

@@ -35,6 +35,11 @@ void build_mistral(Builder& b) {
 // Mistral's and Mixtral's files say "llama" too.
 void adapt_gguf(Config& config, const Weights&) {
   if (config.count("expert_count") > 0) config.refuse("expert_count", "0", "Mixtral is not supported");
+  const int head_dim =
+      config.size("head_dim", config.size("hidden_size") / config.size("num_attention_heads"));
+  if (config.size("rope.dimension_count", head_dim) != head_dim)
+    config.refuse("rope.dimension_count", std::to_string(head_dim) + ", the size of a head",
+                  "use another model");
 }
 
 }  // namespace

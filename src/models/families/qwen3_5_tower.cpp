@@ -118,6 +118,12 @@ std::vector<double> colour_setting(const Config& processor, std::string_view key
   return values;
 }
 
+std::vector<double> colour_spread(const Config& processor) {
+  std::vector<double> values = colour_setting(processor, "image_std");
+  if (std::ranges::min(values) < kEpsilon) processor.refuse("image_std", "three positive numbers");
+  return values;
+}
+
 }  // namespace
 
 std::shared_ptr<const Vision> qwen3_5_tower(const TowerFiles& files) {
@@ -127,7 +133,7 @@ std::shared_ptr<const Vision> qwen3_5_tower(const TowerFiles& files) {
                                "temporal_patch_size": 2, "num_position_embeddings": 2304})",
                            "the family's defaults"));
   const auto weights = safetensors_weights(files.tensors, files.quantization, "model.visual.");
-  const int width = config.size("hidden_size");
+  const int width = config.integer("hidden_size", 1, kMaxTowerWidth);
   const int last_token = files.text.size("vocab_size", 248320) - 1;
   Vision vision{.patch = config.integer("patch_size", 1, 64),
                 .merge = config.integer("spatial_merge_size", 1, 8),
@@ -154,17 +160,16 @@ std::shared_ptr<const Vision> qwen3_5_tower(const TowerFiles& files) {
   vision.grid_for = [side, limits, max_tokens = vision.max_tokens](int height, int breadth) {
     return fit(height, breadth, side, limits, max_tokens);
   };
-  vision.add_patch = [positions = Positions(config, *weights, width), head_dim = heads.dim,
-                      theta = config.child("rope_parameters").positive("rope_theta", 1e4),
-                      mean = colour_setting(files.processor, "image_mean"),
-                      spread = colour_setting(files.processor, "image_std")](
-                         std::span<const uint8_t> rgb, int row, int column, Grid patches,
-                         std::vector<float>& out) {
-    for (size_t i = 0; i < rgb.size(); ++i)
-      out.push_back(static_cast<float>((rgb[i] / 255.0 - mean[i % kColours]) / spread[i % kColours]));
-    positions.add(row, column, patches, out);
-    add_axial_angles(row, column, head_dim, theta, out);
-  };
+  vision.add_patch =
+      [positions = Positions(config, *weights, width), head_dim = heads.dim,
+       theta = config.child("rope_parameters").positive("rope_theta", 1e4),
+       mean = colour_setting(files.processor, "image_mean"), spread = colour_spread(files.processor)](
+          std::span<const uint8_t> rgb, int row, int column, Grid patches, std::vector<float>& out) {
+        for (size_t i = 0; i < rgb.size(); ++i)
+          out.push_back(static_cast<float>((rgb[i] / 255.0 - mean[i % kColours]) / spread[i % kColours]));
+        positions.add(row, column, patches, out);
+        add_axial_angles(row, column, head_dim, theta, out);
+      };
   return std::make_shared<Vision>(std::move(vision));
 }
 

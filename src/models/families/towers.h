@@ -10,6 +10,9 @@
 
 namespace sluice::models {
 
+// Several times any published encoder's. Some of what is computed at load grows with its square.
+inline constexpr int kMaxTowerWidth = 1 << 13;
+
 struct TowerFiles {
   Config whole;      // config.json
   Config text;       // its part for the text model

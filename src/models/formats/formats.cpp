@@ -9,7 +9,10 @@ namespace {
 constexpr std::string_view kOtherCheckpoint = "use a checkpoint in another format";
 
 void add_block_sizes(const Config& settings, std::vector<int>& sizes) {
-  if (settings.has("group_size")) sizes.push_back(settings.integer("group_size", -1, Config::kMaxSize));
+  if (settings.has("group_size")) {
+    sizes.push_back(settings.integer("group_size", -1, Config::kMaxSize));
+    if (sizes.back() == 0) settings.refuse("group_size", "positive, or -1 for whole rows");
+  }
   for (const char* key : {"weight_block_size", "block_structure"}) {
     if (!settings.has_list(key)) continue;
     for (const double size : settings.numbers(key)) {
@@ -135,6 +138,16 @@ const Tensor& Module::part(const std::string& suffix, const Shape& shape, DType 
                            std::string(kOtherCheckpoint));
 }
 
+Tensor Module::plain_part(const std::string& suffix, const Shape& shape) const {
+  Tensor tensor = part(suffix, shape);
+  if (tensor.dtype != DType::kF32 && tensor.dtype != DType::kF16 && tensor.dtype != DType::kBF16) {
+    throw std::runtime_error("tensor " + tensor.name + " is " + std::string(dtype_name(tensor.dtype)) +
+                             " where F32, F16 or BF16 is needed; " + std::string(kOtherCheckpoint));
+  }
+  tensor.shape = shape;
+  return tensor;
+}
+
 StoredMatrix read_matrix(const Module& module, const Shape& shape, const Quantization& quantization) {
   if (module.find("_blocks")) return {mxfp4_blocks(module, shape)};
   if (module.find(".pre_quant_scale")) {
@@ -159,9 +172,7 @@ StoredMatrix read_matrix(const Module& module, const Shape& shape, const Quantiz
       return scaled_matrix(module, rows, columns, quantization);
     }
   }
-  Tensor tensor = module.part(module.find("") ? "" : ".weight", shape);
-  tensor.shape = shape;
-  return {plain_matrix(tensor)};
+  return {plain_matrix(module.plain_part(module.find("") ? "" : ".weight", shape))};
 }
 
 }  // namespace sluice::models

@@ -35,6 +35,8 @@ class Module {
   const Tensor& part(const std::string& suffix) const;
   const Tensor& part(const std::string& suffix, const Shape& shape) const;
   const Tensor& part(const std::string& suffix, const Shape& shape, DType dtype) const;
+  // F32, F16 or BF16, given `shape` even where the file has more or fewer dimensions of size 1.
+  Tensor plain_part(const std::string& suffix, const Shape& shape) const;
 
  private:
   const checkpoint::Tensors& tensors_;

@@ -66,6 +66,10 @@ Scales::Scales(const Tensor& tensor, Order order, int rows, int columns, const Q
   if (block_rows_ == 0 || span_ == 0) {
     refuse_shape(tensor.name, tensor.shape, "one scale for each block of " + shape_text({rows, columns}));
   }
+  if (span_ < columns && span_ % 16 != 0) {
+    throw std::runtime_error("tensor " + tensor.name + " has a scale for every " + std::to_string(span_) +
+                             " columns; use a checkpoint whose group size is a multiple of 16");
+  }
   row_blocks_ = static_cast<int>(row_blocks);
   per_row_ = static_cast<int>(per_row);
 }
