@@ -8,6 +8,7 @@
 #include <algorithm>
 #include <fstream>
 #include <random>
+#include <tuple>
 
 #include "checkpoint/checksum.h"
 #include "checkpoint/paths.h"
@@ -68,7 +69,8 @@ std::error_code replace_file(const fs::path& file, std::string_view text, const 
 // By the Cache Directory Tagging Specification. A cache without the tag works as well.
 void exclude_from_backups(const fs::path& cache) {
   const fs::path tag = cache / "CACHEDIR.TAG";
-  if (!fs::exists(tag)) replace_file(tag, "Signature: 8a477f597d28d172789f06886806bc55\n", cache);
+  if (fs::exists(tag)) return;
+  std::ignore = replace_file(tag, "Signature: 8a477f597d28d172789f06886806bc55\n", cache);
 }
 
 // A user who is told to delete a truncated file deletes the link, and its blob is still there.
