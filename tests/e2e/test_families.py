@@ -189,3 +189,21 @@ def test_a_wrong_number_in_the_config_runs_or_is_refused_by_name(tmp_path, varia
                 message,
             )
     assert statuses == {0, 1}
+
+
+@pytest.mark.parametrize(
+    ("variant", "tower", "processor", "words"),
+    [
+        ("gemma4", {"hidden_size": 60000}, {}, "vision_config.hidden_size is 60000"),
+        ("qwen3.5", {}, {"image_std": [1, 0, 1]}, "image_std is a list of 3, but must be three positive"),
+    ],
+)
+def test_a_wrong_setting_of_the_image_encoder_is_named(tmp_path, variant, tower, processor, words):
+    write_checkpoint(tmp_path, variant, hidden_size=16)  # what the tiny encoders put out
+    config = json.loads((tmp_path / "config.json").read_text())
+    config["vision_config"] |= tower
+    config |= {"vision_start_token_id": 1, "image_token_id": 2, "vision_end_token_id": 3}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    (tmp_path / "preprocessor_config.json").write_text(json.dumps(processor))
+    result = complete_once(tmp_path)
+    assert result.returncode == 0 and words in result.stderr, result.stderr
