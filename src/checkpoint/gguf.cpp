@@ -218,7 +218,8 @@ size_t read_alignment(const std::map<std::string_view, GgufValue>& metadata, con
 
 // Tensors that shared their bytes would let a small file ask for any amount of memory.
 void require_apart(std::vector<TensorEntry>& entries, size_t alignment, const Cursor& cursor) {
-  std::ranges::stable_sort(entries, {}, &TensorEntry::offset);
+  std::ranges::sort(entries, {},
+                    [](const TensorEntry& entry) { return std::tie(entry.offset, entry.tensor.name); });
   const TensorEntry* last = nullptr;
   for (const TensorEntry& entry : entries) {
     if (entry.offset % alignment != 0) {
