@@ -6,6 +6,8 @@ use std::sync::Arc;
 use minijinja::value::{Kwargs, Object, ObjectRepr, Value, ValueKind};
 use minijinja::{Error, ErrorKind};
 
+use crate::template::check_length;
+
 /// Python's `repr` of a float; `None` for any other value.
 fn float(value: &Value) -> Option<String> {
     if !value.is_number() || value.is_integer() {
@@ -126,6 +128,8 @@ impl Dumper {
             if index > 0 {
                 self.out.push_str(&self.item_separator);
             }
+            // Indenting can make a deep value hundreds of times as long.
+            check_length(self.out.len())?;
             self.new_line(depth + 1);
             if is_map {
                 self.string(&item.to_string());

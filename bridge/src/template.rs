@@ -1,4 +1,5 @@
 use std::ffi::{c_char, CString};
+use std::io;
 
 use minijinja::syntax::SyntaxConfig;
 use minijinja::value::{Value, ValueKind};
@@ -9,6 +10,35 @@ use crate::{python, Bytes, Output, Result};
 type FormatTime = extern "C" fn(*const c_char, *mut u8, usize) -> usize;
 
 const NAME: &str = "template";
+
+/// Far more than any context holds. src/text/template.cpp knows the words of the complaint.
+const MOST_BYTES: usize = 128 << 20;
+
+pub fn check_length(bytes: usize) -> std::result::Result<(), Error> {
+    if bytes <= MOST_BYTES {
+        return Ok(());
+    }
+    let cause = format!("it writes more than the limit of {MOST_BYTES} bytes");
+    Err(Error::new(ErrorKind::InvalidOperation, cause))
+}
+
+#[derive(Default)]
+struct Bounded {
+    bytes: Vec<u8>,
+    offered: usize,
+}
+
+impl io::Write for Bounded {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        self.offered += bytes.len();
+        check_length(self.offered).map_err(io::Error::other)?;
+        self.bytes.write(bytes)
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
 
 /// Jinja as `transformers` sets it up.
 fn environment(source: String, max_steps: u64, format_time: FormatTime) -> Result<Environment<'static>> {
@@ -69,6 +99,9 @@ unsafe extern "C" fn sluice_template_render(
 ) -> bool {
     out.reply(|| {
         let context = python::from_json(serde_json::from_str(&context.text())?);
-        Ok(jinja.get_template(NAME)?.render(context)?)
+        let mut text = Bounded::default();
+        let rendered = jinja.get_template(NAME)?.render_captured_to(context, &mut text).map(drop);
+        check_length(text.offered).and(rendered)?;
+        Ok(text.bytes)
     })
 }

@@ -52,7 +52,12 @@ std::string Template::render(std::string_view context) const {
     BridgeCall call;
     return call.text(sluice_template_render(handle_.get(), bridge_bytes(context), call.output()));
   } catch (const std::runtime_error& error) {
-    if (!std::string_view(error.what()).starts_with("engine ran out of fuel")) throw;
+    std::string_view cause = error.what();
+    if (cause.starts_with("invalid operation: it writes more than the limit")) {
+      cause.remove_prefix(cause.find("it writes"));
+      throw TemplateTooCostly(std::string(cause.substr(0, cause.find(" ("))));
+    }
+    if (!cause.starts_with("engine ran out of fuel")) throw;
     throw TemplateTooCostly("it takes more than the limit of " + std::to_string(max_steps_) + " steps");
   }
 }

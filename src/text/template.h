@@ -25,7 +25,7 @@ class Template {
   explicit Template(std::string_view source, uint64_t max_steps = kMaxSteps);
 
   // `context` is a JSON object of the variables. Throws std::runtime_error with the template's complaint,
-  // which is TemplateTooCostly after `max_steps`.
+  // which is TemplateTooCostly after `max_steps`, or 128 MiB of text.
   std::string render(std::string_view context) const;
 
  private:
