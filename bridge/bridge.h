@@ -63,7 +63,8 @@ SluiceMatcher* sluice_matcher_clone(const SluiceMatcher* matcher, SluiceOutput o
 void sluice_matcher_free(SluiceMatcher* matcher);
 // Sets the bits of the tokens that may come next, and leaves the others as they are.
 bool sluice_matcher_allow(SluiceMatcher* matcher, uint32_t* mask, size_t words, SluiceOutput out);
-// Both return false for input that the grammar does not allow.
+// Both return false for input that the grammar does not allow. A matcher that has passed a limit takes
+// anything, and reports that at the next mask, so that its failure cannot pass for the end of the grammar.
 bool sluice_matcher_accept_token(SluiceMatcher* matcher, int32_t id);
 bool sluice_matcher_accept_bytes(SluiceMatcher* matcher, SluiceBytes bytes);
 bool sluice_matcher_may_end(SluiceMatcher* matcher);

@@ -1,4 +1,6 @@
+use std::panic::resume_unwind;
 use std::sync::Arc;
+use std::thread;
 
 use llguidance::api::TopLevelGrammar;
 use llguidance::toktrie::{TokEnv, TokRxInfo, TokTrie, TokenId, TokenizerEnv};
@@ -46,8 +48,20 @@ fn factory(tokenizer: &tokenizer::Shared, mut tokens: Vec<Vec<u8>>) -> Result<Pa
     Ok(factory)
 }
 
+/// llguidance follows references by recursion and sets no bound on a chain of them, so the stack that it needs
+/// grows with the definition. Pages that it does not reach cost nothing.
+fn with_stack_for<T: Send>(definition_bytes: usize, work: impl FnOnce() -> Result<T> + Send) -> Result<T> {
+    const LEAST_BYTES: usize = 8 << 20;
+    const BYTES_FOR_EACH: usize = 1024;
+    let builder = thread::Builder::new().stack_size(LEAST_BYTES + BYTES_FOR_EACH * definition_bytes);
+    thread::scope(|scope| {
+        let compiler = builder.spawn_scoped(scope, work).map_err(|_| "it is too large to compile")?;
+        compiler.join().unwrap_or_else(|panic| resume_unwind(panic))
+    })
+}
+
 fn accept(matcher: &mut Matcher, ids: &[TokenId]) -> bool {
-    matcher.try_consume_tokens(ids).is_ok_and(|count| count == ids.len())
+    matcher.try_consume_tokens(ids).map_or(true, |count| count == ids.len())
 }
 
 #[no_mangle]
@@ -72,10 +86,13 @@ unsafe extern "C" fn sluice_matcher_new(
     definition: Bytes,
     out: Output,
 ) -> Option<Box<Matcher>> {
+    let (kind, definition) = (kind.text(), definition.text());
     out.create(|| {
-        let grammar = TopLevelGrammar::from_tagged_str(&kind.text(), &definition.text())?;
-        let matcher = Matcher::new(Ok(factory.create_parser(grammar)?));
-        matcher.get_error().map_or(Ok(matcher), |error| Err(error.into()))
+        with_stack_for(definition.len(), || {
+            let grammar = TopLevelGrammar::from_tagged_str(&kind, &definition)?;
+            let matcher = Matcher::new(Ok(factory.create_parser(grammar)?));
+            matcher.get_error().map_or(Ok(matcher), |error| Err(error.into()))
+        })
     })
 }
 
@@ -109,7 +126,7 @@ extern "C" fn sluice_matcher_accept_token(matcher: &mut Matcher, id: u32) -> boo
     or_on_panic(false, || {
         let is_text =
             |vocabulary: TokEnv| id < vocabulary.eos_token() && !vocabulary.tok_trie().token(id).is_empty();
-        matcher.tok_env().is_ok_and(is_text) && accept(matcher, &[id])
+        matcher.is_error() || matcher.tok_env().is_ok_and(is_text) && accept(matcher, &[id])
     })
 }
 
@@ -127,5 +144,5 @@ extern "C" fn sluice_matcher_may_end(matcher: &mut Matcher) -> bool {
 
 #[no_mangle]
 extern "C" fn sluice_matcher_must_end(matcher: &Matcher) -> bool {
-    matcher.is_stopped()
+    matcher.is_stopped() && !matcher.is_error()
 }

@@ -45,15 +45,9 @@ Failure to_failure(const std::exception& error) {
     case ErrorKind::kNotFound:
       failure.status = 404;
       break;
-    case ErrorKind::kTooLarge:
-      failure.status = 413;
-      break;
     case ErrorKind::kOverloaded:
       failure.status = 429;
       failure.code = "rate_limit_exceeded";
-      break;
-    case ErrorKind::kInternal:
-      failure.status = 500;
       break;
   }
   return failure;

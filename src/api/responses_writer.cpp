@@ -126,7 +126,9 @@ class ResponseWriter final : public Writer {
     if (!choice().finished) return reply;
     if (!ended_) ended_ = unix_seconds();
     if (status() == "completed") reply["completed_at"] = *ended_;
-    if (failure()) reply["error"] = {{"code", "server_error"}, {"message", failure()->message}};
+    if (failure())
+      reply["error"] = {{"code", failure()->status < 500 ? "invalid_prompt" : "server_error"},
+                        {"message", failure()->message}};
     if (status() == "incomplete") reply["incomplete_details"] = json::object{{"reason", "max_output_tokens"}};
     reply["usage"] = {
         {"input_tokens", usage().prompt},

@@ -59,7 +59,8 @@ void Writer::apply(Choice& choice, Event& event) {
     choice.finished = std::move(std::get<Finished>(event));
     close(choice);
     usage_.reasoning += choice.finished->reasoning_tokens;
-    if (choice.finished->reason == FinishReason::kFailed) failure_ = Failure{500, choice.finished->error};
+    if (choice.finished->reason == FinishReason::kFailed)
+      failure_ = Failure{choice.finished->grammar_failed ? 400 : 500, choice.finished->error};
     --open_choices_;
   }
 }

@@ -29,6 +29,24 @@ json::value take(json::object& schema, std::string_view key) {
   return value;
 }
 
+// Roughly, the work of copying it.
+int64_t weight(const json::value& value);
+
+int64_t weight(const json::object& members) {
+  int64_t sum = 1;
+  for (const auto& [key, item] : members) sum += std::ssize(key) / 64 + weight(item);
+  return sum;
+}
+
+int64_t weight(const json::value& value) {
+  if (value.is_object()) return weight(value.get_object());
+  int64_t sum = 1 + (value.is_string() ? std::ssize(value.get_string()) / 64 : 0);
+  if (const json::array* items = value.if_array()) {
+    for (const json::value& item : *items) sum += weight(item);
+  }
+  return sum;
+}
+
 class Expander {
  public:
   explicit Expander(const json::value& root) : root_(root) {}
@@ -36,11 +54,10 @@ class Expander {
   void expand(json::object schema, const json::value& part, int depth) {
     if (part.is_bool() && !part.get_bool()) return;
     // References may form a cycle, and choices multiply.
-    if (depth > 32 || --steps_left_ < 0) {
-      gave_up = true;
-      return;
-    }
+    gave_up |= depth > 32 || --steps_left_ < 0;
+    if (gave_up) return;
     merge(schema, part);
+    if (!can_afford(schema)) return;
     if (const json::value reference = take(schema, "$ref"); reference.is_string()) {
       const std::string_view pointer = reference.get_string();
       json::error_code error;
@@ -69,6 +86,12 @@ class Expander {
   bool gave_up = false;
 
  private:
+  bool can_afford(const json::object& copy) {
+    weight_left_ -= weight(copy);
+    gave_up |= weight_left_ < 0;
+    return !gave_up;
+  }
+
   void split_by_type(json::object schema) {
     json::value constants = schema.contains("const") ? json::array{schema["const"]} : take(schema, "enum");
     if (constants.is_array()) {
@@ -82,6 +105,7 @@ class Expander {
     if (types.is_null() && schema.contains("items")) types = "array";
     if (!types.is_array()) types = json::array{types};
     for (const json::value& type : types.get_array()) {
+      if (!can_afford(schema)) return;
       found.emplace_back(schema);
       for (const std::string_view known :
            {"string", "integer", "number", "boolean", "null", "array", "object"}) {
@@ -92,6 +116,7 @@ class Expander {
 
   const json::value& root_;
   int steps_left_ = 1000;
+  int64_t weight_left_ = 250'000;
 };
 
 }  // namespace
@@ -130,11 +155,53 @@ std::optional<int64_t> count_member(const json::value& value, std::string_view k
   return found->get_int64();
 }
 
-std::vector<json::value> alternatives(const json::value& schema, const json::value& root) {
+std::optional<std::vector<json::value>> exact_alternatives(const json::value& schema,
+                                                           const json::value& root) {
   Expander expander(root);
   expander.expand({}, schema, 0);
-  if (expander.gave_up) expander.found.assign(1, json::object());
+  if (expander.gave_up) return std::nullopt;
   return std::move(expander.found);
+}
+
+std::vector<json::value> alternatives(const json::value& schema, const json::value& root) {
+  return exact_alternatives(schema, root).value_or(std::vector<json::value>{json::object()});
+}
+
+void drop_idle_bounds(json::value& schema) {
+  // The lexer would need a new state for every character of a long string.
+  constexpr int64_t kLargestBound = 16384;
+  if (json::array* items = schema.if_array()) {
+    for (json::value& item : *items) drop_idle_bounds(item);
+  } else if (json::object* members = schema.if_object()) {
+    for (const std::string_view bound : {"maxLength", "maxItems"}) {
+      if (count_member(schema, bound) > kLargestBound) members->erase(bound);
+    }
+    for (auto& entry : *members) drop_idle_bounds(entry.value());
+  }
+}
+
+bool limit_patterns(json::value& schema, size_t& bytes_left) {
+  bool kept_all = true;
+  if (json::array* items = schema.if_array()) {
+    for (json::value& item : *items) kept_all &= limit_patterns(item, bytes_left);
+  } else if (json::object* members = schema.if_object()) {
+    const auto keep_or_drop = [&](std::string_view keyword, size_t bytes) {
+      if (bytes > bytes_left) {
+        members->erase(keyword);
+        kept_all = false;
+      } else {
+        bytes_left -= bytes;
+      }
+    };
+    keep_or_drop("pattern", string_member(schema, "pattern").size());
+    if (const json::object* keyed = object_member(schema, "patternProperties")) {
+      size_t bytes = 1;
+      for (const auto& entry : *keyed) bytes += entry.key().size();
+      keep_or_drop("patternProperties", bytes);
+    }
+    for (auto& entry : *members) kept_all &= limit_patterns(entry.value(), bytes_left);
+  }
+  return kept_all;
 }
 
 std::string_view type_name(const json::value& value) {

@@ -23,7 +23,16 @@ std::optional<int64_t> count_member(const json::value& value, std::string_view k
 
 // Objects with no $ref, allOf, anyOf, oneOf or enum at their top. Each has one "type", or none if it allows
 // any value; a member of an enum is a "const". `root` is the schema that references start from.
+// Nothing if there are too many, or references go too deep.
+std::optional<std::vector<json::value>> exact_alternatives(const json::value& schema,
+                                                           const json::value& root);
+// In that case, one that allows any value.
 std::vector<json::value> alternatives(const json::value& schema, const json::value& root);
+
+// Removes bounds so large that they only slow a grammar down.
+void drop_idle_bounds(json::value& schema);
+// Keeps patterns while `bytes_left` lasts, and removes the others. Says whether it kept them all.
+bool limit_patterns(json::value& schema, size_t& bytes_left);
 
 // "string", "integer" and so on.
 std::string_view type_name(const json::value& value);

@@ -7,7 +7,7 @@
 
 namespace sluice {
 
-enum class ErrorKind { kInvalid, kContextOverflow, kNotFound, kTooLarge, kOverloaded, kInternal };
+enum class ErrorKind { kInvalid, kContextOverflow, kNotFound, kOverloaded };
 
 class RequestError : public std::runtime_error {
  public:

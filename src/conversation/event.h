@@ -49,8 +49,9 @@ struct Finished {
   std::variant<std::monostate, std::string, int32_t> stop_reason;  // the client's stop string or token
   ReasoningCut reasoning_cut = ReasoningCut::kNone;
   int reasoning_tokens = 0;
-  std::string error;        // with kFailed
-  int recovered_calls = 0;  // calls read from a near miss of the dialect's form
+  std::string error;            // with kFailed
+  bool grammar_failed = false;  // the failure is the request's fault, and would come again
+  int recovered_calls = 0;      // calls read from a near miss of the dialect's form
 };
 
 using Event = std::variant<ReasoningDelta, TextDelta, CallStart, CallArguments, CallEnd, Finished>;

@@ -9,7 +9,7 @@ namespace sluice::chat {
 namespace {
 
 constexpr int kDeepestSchema = 32;
-constexpr size_t kLargestGrammar = size_t{16} << 20;
+constexpr size_t kLargestGrammar = size_t{2} << 20;
 constexpr std::string_view kAnyText = "(?s:.*)";
 
 std::string replace_all(std::string_view text, std::string_view from, std::string_view to) {
@@ -36,16 +36,6 @@ std::string stand_alone(const json::value& part, const json::value& root) {
                                       {"item_separator", ", ?"},
                                       {"key_separator", ": ?"}};
   return "%json " + replace_all(json::serialize(schema), "\"$ref\":\"#", "\"$ref\":\"#/$defs/root");
-}
-
-void drop_patterns(json::value& schema) {
-  if (json::array* items = schema.if_array()) {
-    for (json::value& item : *items) drop_patterns(item);
-  } else if (json::object* members = schema.if_object()) {
-    if (!string_member(schema, "pattern").empty()) members->erase("pattern");
-    members->erase("patternProperties");
-    for (auto& entry : *members) drop_patterns(entry.value());
-  }
 }
 
 // In a schema's pattern, as in JavaScript, digits and word characters are ASCII.
@@ -102,13 +92,14 @@ std::string constant_text(const json::value& constant) {
 std::string ArgumentGrammar::value(const json::value& schema) {
   if (form_.codec == Codec::kJsonObject || form_.codec == Codec::kNamedJson) return json_value(schema);
   const bool too_much = depth_ >= kDeepestSchema || lark_.size() > kLargestGrammar;
+  if (too_much) relax();
   const json::value anything = json::object();
   const auto [entry, is_new] =
       rules_.try_emplace(json::serialize(too_much ? anything : schema), lark_.new_name());
   std::string name = entry->second;
   if (!is_new) return name;
 
-  std::vector<json::value> kinds = alternatives(too_much ? anything : schema, root_);
+  std::vector<json::value> kinds = kinds_of(too_much ? anything : schema);
   if (kinds.empty()) kinds.push_back(anything);
   std::vector<std::string> choices;
   choices.reserve(kinds.size());
@@ -121,13 +112,17 @@ std::string ArgumentGrammar::value(const json::value& schema) {
 }
 
 std::string ArgumentGrammar::json_value(const json::value& schema) {
-  if (lark_.size() > kLargestGrammar) return lark_.rule(stand_alone(json::object(), root_));
+  if (lark_.size() > kLargestGrammar) {
+    relax();
+    return lark_.rule(stand_alone(json::object(), root_));
+  }
   const auto compiles = [&](const json::value& tried) {
     return !check_ || check_("start: " + stand_alone(tried, root_));
   };
   if (compiles(schema)) return lark_.rule(stand_alone(schema, root_));
   json::value relaxed = schema;
-  drop_patterns(relaxed);
+  size_t no_bytes = 0;
+  limit_patterns(relaxed, no_bytes);
   if (!compiles(relaxed)) {
     json::array types;
     for (const json::value& choice : alternatives(schema, root_))

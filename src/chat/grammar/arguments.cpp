@@ -4,6 +4,8 @@
 #include <algorithm>
 #include <set>
 
+#include "conversation/error.h"
+
 namespace sluice::chat {
 namespace {
 
@@ -22,12 +24,24 @@ std::string hex(uint64_t bits) {
 
 std::string ArgumentGrammar::arguments() {
   std::vector<std::string> choices;
-  for (const json::value& choice : alternatives(root_, root_)) {
+  for (const json::value& choice : kinds_of(root_)) {
     const std::string_view type = string_member(choice, "type");
     if (type == "object" || type.empty()) choices.push_back(object(choice, true));
   }
   if (choices.empty()) choices.push_back(object(json::object(), true));
   return lark_.rule(any_of(choices));
+}
+
+void ArgumentGrammar::relax() const {
+  if (!tool_.strict) return;
+  throw RequestError("tools", "tools: the schema of the strict tool " + literal(tool_.name) +
+                                  " cannot be enforced: it passes the limit on a grammar's size or depth");
+}
+
+std::vector<json::value> ArgumentGrammar::kinds_of(const json::value& schema) const {
+  if (auto kinds = exact_alternatives(schema, root_)) return std::move(*kinds);
+  relax();
+  return {json::object()};
 }
 
 std::string ArgumentGrammar::object(const json::value& schema, bool is_top) {
@@ -133,19 +147,6 @@ std::string ArgumentGrammar::other_key(const json::value& schema, bool is_top) {
   if (is_tagged) return lark_.terminal(literal(form_.tags.key_open) + " " + name) + " ";
   if (is_bare) return lark_.terminal(name + (form_.codec == Codec::kGemma ? " \":\"" : " \"=\"")) + " ";
   return lark_.terminal("\"\\\"\" " + name + " \"\\\":\"") + " \" \"? ";
-}
-
-void drop_idle_bounds(json::value& schema) {
-  // The lexer would need a new state for every character of a long string.
-  constexpr int64_t kLargestBound = 16384;
-  if (json::array* items = schema.if_array()) {
-    for (json::value& item : *items) drop_idle_bounds(item);
-  } else if (json::object* members = schema.if_object()) {
-    for (const std::string_view bound : {"maxLength", "maxItems"}) {
-      if (count_member(schema, bound) > kLargestBound) members->erase(bound);
-    }
-    for (auto& entry : *members) drop_idle_bounds(entry.value());
-  }
 }
 
 }  // namespace sluice::chat

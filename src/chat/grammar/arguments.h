@@ -14,11 +14,17 @@ namespace sluice::chat {
 // Says whether a whole grammar compiles.
 using CompileCheck = std::function<bool(const std::string& grammar)>;
 
+struct CallableTool {
+  std::string name;
+  json::value schema;
+  bool strict = false;  // what is too large to enforce is refused, where it would else be left free
+};
+
 class ArgumentGrammar {
  public:
   // With a `check`, each value's keywords are tried alone first, and those that fail are relaxed.
-  ArgumentGrammar(Lark& lark, const CallForm& form, const json::value& schema, CompileCheck check)
-      : lark_(lark), form_(form), root_(schema), check_(std::move(check)) {}
+  ArgumentGrammar(Lark& lark, const CallForm& form, const CallableTool& tool, CompileCheck check)
+      : lark_(lark), form_(form), tool_(tool), root_(tool.schema), check_(std::move(check)) {}
 
   // An expression for all that follows the call's name, up to its `close`.
   std::string arguments();
@@ -29,6 +35,8 @@ class ArgumentGrammar {
     bool required = false;
   };
 
+  void relax() const;
+  std::vector<json::value> kinds_of(const json::value& schema) const;
   std::string object(const json::value& schema, bool is_top);
   std::string in_any_order(std::vector<Pair> pairs, const std::string& separator);
   std::string key(std::string_view name, bool is_top) const;
@@ -44,13 +52,11 @@ class ArgumentGrammar {
 
   Lark& lark_;
   const CallForm& form_;
+  const CallableTool& tool_;
   const json::value& root_;
   CompileCheck check_;
   std::unordered_map<std::string, std::string> rules_;  // by schema, which also ends recursion
   int depth_ = 0;
 };
-
-// Removes bounds so large that they only slow the grammar down.
-void drop_idle_bounds(json::value& schema);
 
 }  // namespace sluice::chat

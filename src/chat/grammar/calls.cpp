@@ -22,7 +22,7 @@ std::string harmony_call(Lark& lark, std::span<const CallableTool> tools, const 
   std::vector<std::string> recipient_last;
   std::vector<std::string> recipient_first;
   for (const CallableTool& tool : tools) {
-    const std::string rest = body + " " + ArgumentGrammar(lark, form, tool.schema, check).arguments();
+    const std::string rest = body + " " + ArgumentGrammar(lark, form, tool, check).arguments();
     recipient_last.push_back(literal(tool.name).append(" ").append(rest));
     recipient_first.push_back(literal(tool.name).append(" ").append(channel).append(rest));
   }
@@ -45,7 +45,7 @@ std::string call_grammar(const Dialect& dialect, std::span<const CallableTool> t
     std::vector<std::string> calls;
     for (const CallableTool& tool : tools) {
       if (of_tool.size() == calls.size())
-        of_tool.push_back(ArgumentGrammar(lark, form, tool.schema, check).arguments());
+        of_tool.push_back(ArgumentGrammar(lark, form, tool, check).arguments());
       const std::string_view brace = form.codec == Codec::kJsonObject ? " \"}\"" : "";
       calls.push_back(head(dialect, form, tool.name).append(of_tool[calls.size()]).append(brace));
     }

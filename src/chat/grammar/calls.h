@@ -9,11 +9,6 @@
 
 namespace sluice::chat {
 
-struct CallableTool {
-  std::string name;
-  json::value schema;
-};
-
 // Matches from the marker that opens calls to the one that closes them; with `repeats`, as often as the
 // model likes. For Harmony it matches one message, from its start. See ArgumentGrammar for `check`.
 std::string call_grammar(const Dialect& dialect, std::span<const CallableTool> tools, bool repeats,

@@ -18,6 +18,11 @@ using text::GrammarKind;
 constexpr size_t kEntryBytes = size_t{256} << 10;
 constexpr size_t kCacheBytes = size_t{16} << 20;
 
+// Two bytes of a pattern, such as \w, can take thousands to compile.
+constexpr size_t kMostPatternBytes = size_t{64} << 10;
+// Of all the grammars that are tried for one list of tools.
+constexpr size_t kMostTriedBytes = size_t{8} << 20;
+
 // Special tokens are in grammars only where the dialect's markers need them.
 std::vector<text::Token> excluded_tokens(const text::Tokenizer& tokenizer, const Dialect& dialect,
                                          std::span<const text::Token> stop_tokens) {
@@ -38,6 +43,9 @@ text::Matcher compile_schema(const text::Grammars& grammars, json::value schema)
   if (schema == true) schema = json::object();
   if (!schema.is_object()) throw std::runtime_error("a schema must be a JSON object");
   drop_idle_bounds(schema);
+  if (size_t bytes_left = kMostPatternBytes; !limit_patterns(schema, bytes_left))
+    throw std::runtime_error("its patterns pass the limit of " + std::to_string(kMostPatternBytes) +
+                             " bytes");
   // Without a bound on white space, a model that has nothing to say fills the reply with it.
   json::object options{{"coerce_one_of", true}, {"whitespace_pattern", "[ \\n\\t]{1,40}"}};
   schema.get_object()["x-guidance"] = options;
@@ -73,17 +81,21 @@ Grammar GrammarLibrary::calls(std::span<const Tool* const> tools, bool repeats) 
 
 text::Matcher GrammarLibrary::compile_calls(std::span<const Tool* const> tools, bool repeats) const {
   std::vector<CallableTool> callable;
+  size_t pattern_bytes_left = kMostPatternBytes;
   for (const Tool* tool : tools) {
     std::optional<json::value> schema = parse_json(tool->parameters);
     if (!schema || !schema->is_object()) schema = json::object{{"properties", json::object()}};
     drop_idle_bounds(*schema);
     try {
+      if (!limit_patterns(*schema, pattern_bytes_left) && tool->strict)
+        throw std::runtime_error("the tools' patterns pass the limit of " +
+                                 std::to_string(kMostPatternBytes) + " bytes");
       if (tool->strict) compile_schema(grammars_, *schema);
     } catch (const std::runtime_error& error) {
       throw RequestError("tools", "tools: the schema of the strict tool " + literal(tool->name) +
                                       " cannot be enforced: " + cause_of(error));
     }
-    callable.push_back({tool->name, std::move(*schema)});
+    callable.push_back({tool->name, std::move(*schema), tool->strict});
   }
 
   std::string cause;
@@ -95,18 +107,30 @@ text::Matcher GrammarLibrary::compile_calls(std::span<const Tool* const> tools, 
       return std::nullopt;
     }
   };
-  const CompileCheck check = [&](const std::string& grammar) { return attempt(grammar).has_value(); };
+  size_t tried_bytes = 0;
+  const auto may_try = [&] { return tried_bytes <= kMostTriedBytes; };
+  const auto attempt_within_budget = [&](const std::string& grammar) {
+    tried_bytes += grammar.size();
+    return may_try() ? attempt(grammar) : std::nullopt;
+  };
+  // What is not tried stays as it is, and fails with the whole.
+  const CompileCheck check = [&](const std::string& grammar) {
+    return attempt_within_budget(grammar) || !may_try();
+  };
   if (auto whole = attempt(call_grammar(dialect_, callable, repeats, {}))) return std::move(*whole);
-  if (auto relaxed = attempt(call_grammar(dialect_, callable, repeats, check))) return std::move(*relaxed);
-  for (size_t i = 0; i < tools.size(); ++i) {
-    if (!tools[i]->strict && !check(call_grammar(dialect_, {&callable[i], 1}, false, check)))
-      callable[i].schema = json::object();
+  if (auto relaxed = attempt_within_budget(call_grammar(dialect_, callable, repeats, check)))
+    return std::move(*relaxed);
+  for (CallableTool& tool : callable) {
+    if (may_try() && !tool.strict && !check(call_grammar(dialect_, {&tool, 1}, false, check)))
+      tool.schema = json::object();
   }
-  if (auto the_rest = attempt(call_grammar(dialect_, callable, repeats, check))) return std::move(*the_rest);
+  if (auto the_rest = attempt_within_budget(call_grammar(dialect_, callable, repeats, check)))
+    return std::move(*the_rest);
   // Each fits alone, but together they are too large.
-  for (size_t i = 0; i < tools.size(); ++i) {
-    if (!tools[i]->strict) callable[i].schema = json::object();
+  for (CallableTool& tool : callable) {
+    if (!tool.strict) tool.schema = json::object();
   }
+  tried_bytes = 0;
   if (auto names_only = attempt(call_grammar(dialect_, callable, repeats, check)))
     return std::move(*names_only);
   throw RequestError("tools", "tools: together they pass the limit on a grammar's cost: " + cause);
@@ -114,12 +138,16 @@ text::Matcher GrammarLibrary::compile_calls(std::span<const Tool* const> tools, 
 
 Grammar GrammarLibrary::format(const OutputFormat& format) const {
   const std::string field = format.field.empty() ? "response_format" : format.field;
+  size_t bytes = format.definition.size();
+  for (const std::string& choice : format.choices) bytes += choice.size();
+  const bool is_pattern =
+      format.kind == OutputFormat::Kind::kRegex || format.kind == OutputFormat::Kind::kGrammar;
+  if (const size_t limit = is_pattern ? kMostPatternBytes : kLargestFormat; bytes > limit) {
+    throw RequestError(field, field + ": " + std::to_string(bytes) + " bytes is more than the limit of " +
+                                  std::to_string(limit));
+  }
   std::string key = "format" + std::to_string(static_cast<int>(format.kind)) + format.definition;
   for (const std::string& choice : format.choices) key += literal(choice);
-  if (key.size() > kLargestFormat) {
-    throw RequestError(field, field + ": " + std::to_string(key.size()) +
-                                  " bytes is more than the limit of " + std::to_string(kLargestFormat));
-  }
   try {
     return recent_.get(key, [&] { return compile_format(format); });
   } catch (const std::runtime_error& error) {

@@ -1,13 +1,18 @@
 #include "chat/parser/offered_tools.h"
 
+#include <boost/json/serialize.hpp>
 #include <utility>
 
-#include "chat/schema.h"
-
 namespace sluice::chat {
+namespace {
+
+// Of the different ones that a tool's alternatives give one key.
+constexpr size_t kMostSchemas = 64;
+
+}  // namespace
 
 OfferedTools::OfferedTools(std::span<const Tool> tools) {
-  for (const Tool& tool : tools) tools_.try_emplace(tool.name, Parameters{tool.parameters, {}});
+  for (const Tool& tool : tools) tools_.try_emplace(tool.name, Parameters{tool.parameters});
 }
 
 bool OfferedTools::any_begins_with(std::string_view start) const {
@@ -20,22 +25,30 @@ const TypeNames& OfferedTools::types(std::string_view tool, std::string_view key
   const auto found = tools_.find(tool);
   if (found == tools_.end()) return undeclared;
   Parameters& parameters = found->second;
-  if (const auto root = parse_json(std::exchange(parameters.unread_schema, {}))) {
-    for (const json::value& object : alternatives(*root, *root)) {
-      const auto note = [&](std::string_view name, const json::value& schema) {
-        for (const json::value& choice : alternatives(schema, *root)) {
-          parameters.types[std::string(name)].emplace(string_member(choice, "type"));
-        }
-      };
-      if (const json::object* properties = object_member(object, "properties")) {
-        for (const auto& [name, schema] : *properties) note(name, schema);
-      }
-      if (const json::object* others = object_member(object, "additionalProperties")) note("", *others);
-    }
+  if (auto root = parse_json(std::exchange(parameters.unread_schema, {}))) {
+    parameters.root = std::move(*root);
+    parameters.objects = alternatives(parameters.root, parameters.root);
   }
-  auto types = parameters.types.find(key);
-  if (types == parameters.types.end()) types = parameters.types.find("");
-  return types == parameters.types.end() ? undeclared : types->second;
+  const auto [entry, is_new] = parameters.types.try_emplace(std::string(key));
+  TypeNames& types = entry->second;
+  if (!is_new) return types;
+  std::set<std::string> seen;
+  const auto note = [&](const json::value* schema) {
+    if (schema == nullptr || seen.size() >= kMostSchemas || !seen.insert(json::serialize(*schema)).second)
+      return;
+    for (const json::value& choice : alternatives(*schema, parameters.root))
+      types.emplace(string_member(choice, "type"));
+  };
+  for (const json::value& object : parameters.objects) {
+    if (const json::object* properties = object_member(object, "properties"))
+      note(properties->if_contains(key));
+  }
+  if (!types.empty()) return types;
+  for (const json::value& object : parameters.objects) {
+    if (object_member(object, "additionalProperties") != nullptr)
+      note(member(object, "additionalProperties"));
+  }
+  return types;
 }
 
 }  // namespace sluice::chat

@@ -7,7 +7,9 @@
 #include <span>
 #include <string>
 #include <string_view>
+#include <vector>
 
+#include "chat/schema.h"
 #include "conversation/conversation.h"
 
 namespace sluice::chat {
@@ -26,8 +28,11 @@ class OfferedTools {
   const TypeNames& types(std::string_view tool, std::string_view key);
 
  private:
+  // All of it is worked out when it is first asked for, since this runs on the engine's thread.
   struct Parameters {
-    std::string unread_schema;  // most tools are never called
+    std::string unread_schema;
+    json::value root;
+    std::vector<json::value> objects;
     std::map<std::string, TypeNames, std::less<>> types;
   };
 

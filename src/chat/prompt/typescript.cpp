@@ -4,6 +4,7 @@
 #include <boost/json/serialize.hpp>
 #include <charconv>
 #include <cmath>
+#include <set>
 
 namespace sluice::chat {
 namespace {
@@ -115,9 +116,14 @@ std::string object_type(const json::value& schema, const std::string& indent) {
   const Text description = text_member(schema, "description");
   std::string type = description ? indent + "// " + *description + "\n{\n" : "{\n";
   if (const json::object* properties = object_member(schema, "properties")) {
-    const json::array* required = array_member(schema, "required");
+    std::set<std::string_view> required;
+    if (const json::array* names = array_member(schema, "required")) {
+      for (const json::value& name : *names) {
+        if (name.is_string()) required.insert(name.get_string());
+      }
+    }
     for (const auto& [name, property] : *properties) {
-      const bool is_required = required != nullptr && std::ranges::count(*required, json::value(name)) > 0;
+      const bool is_required = required.contains(name);
       type += property_lines(std::string(name) + (is_required ? ":" : "?:"), property, indent);
     }
   }

@@ -37,6 +37,7 @@ class GuidedReply final : public Reply {
     return transcript_.parser() != nullptr && transcript_.parser()->in_reasoning();
   }
   bool has_answer() const;
+  bool mask_by_grammar(std::span<uint32_t> allowed);
   std::string_view visible_bytes(Token token);
   void take_in(Token token, std::string_view bytes);
   void apply(const Constraint::Step& step);
@@ -82,6 +83,26 @@ bool GuidedReply::may_stop() const {
   return !in_reasoning() || has_answer() || !(plan_.close_runaway_reasoning || answer_is_owed);
 }
 
+// False if the grammar has been given up.
+bool GuidedReply::mask_by_grammar(std::span<uint32_t> allowed) {
+  std::ranges::fill(allowed, 0);
+  const bool between_messages =
+      language_.dialect.is_harmony() && has_answer() && raw_.ends_with(harmony::kEnd);
+  std::string cause = "it allows no token";
+  try {
+    if (constraint_.allow(allowed) || between_messages) set_bits(allowed, language_.markers.stops, true);
+    if (std::ranges::any_of(allowed, [](uint32_t word) { return word != 0; })) return true;
+  } catch (const std::runtime_error& error) {
+    const std::string_view words = error.what();
+    cause = "it leads nowhere, or passed the limit on the cost of one step (" +
+            text::to_valid_utf8(words.substr(0, std::min<size_t>(words.find('\n'), 200))) + ")";
+  }
+  if (!plan_.has_strict_tools && constraint_.release_call()) return false;
+  finished_.grammar_failed = true;
+  throw std::runtime_error("the grammar cannot go on after " + std::to_string(generated_) +
+                           " tokens: " + cause);
+}
+
 bool GuidedReply::mask(std::span<uint32_t> allowed) {
   const MarkerTokens& markers = language_.markers;
   if (!closing_.empty()) {
@@ -89,21 +110,7 @@ bool GuidedReply::mask(std::span<uint32_t> allowed) {
     set_bits(allowed, closing_.first(1), true);
     return true;
   }
-  if (constraint_.active()) {
-    std::ranges::fill(allowed, 0);
-    const bool between_messages =
-        language_.dialect.is_harmony() && has_answer() && raw_.ends_with(harmony::kEnd);
-    try {
-      if (constraint_.allow(allowed) || between_messages) set_bits(allowed, markers.stops, true);
-      return true;
-    } catch (const std::runtime_error& error) {
-      if (plan_.has_strict_tools || !constraint_.release_call()) {
-        const std::string_view cause = error.what();
-        throw std::runtime_error("the grammar passed the limit on the cost of one step: " +
-                                 std::string(cause.substr(0, cause.find('\n'))));
-      }
-    }
-  }
+  if (constraint_.active() && mask_by_grammar(allowed)) return true;
   const bool bans_opener = markers.reasoning_opener && reasoning_.cut() != ReasoningCut::kNone;
   if (may_stop() && !bans_opener && !(plan_.bans_calls && !markers.call_openers.empty())) return false;
   std::ranges::fill(allowed, ~0U);
