@@ -118,7 +118,8 @@ std::string Processor::describe() const {
   return line + ", reasoning between " + dialect.reasoning.open[0] + " and " + dialect.reasoning.close[0];
 }
 
-Prompt Processor::render(const Conversation& conversation, std::string_view image_text) const {
+Prompt Processor::render(const Conversation& conversation, std::string_view image_text,
+                         size_t most_tokens) const {
   const std::optional<Writer>& writer =
       !conversation.tools.empty() && parts_->tool_writer ? parts_->tool_writer : parts_->writer;
   if (!writer) {
@@ -131,6 +132,7 @@ Prompt Processor::render(const Conversation& conversation, std::string_view imag
   // Harmony's renderer escapes the text that it makes of them.
   const json::value escaped = parts_->dialect.is_harmony() ? switches : parts_->escaper.strings(switches);
   std::string marked = writer->renderer->render(conversation, escaped.as_object());
+  parts_->tokenizer.refuse_far_beyond(marked, most_tokens);
   std::vector<size_t> shared = writer->landmarks.shared_prefixes(marked, conversation);
   std::vector<int> images = spell_images(conversation.images, image_text, marked, shared);
 

@@ -55,8 +55,10 @@ class Processor {
   // One line for the log: the dialect, the reasoning markers and how they were chosen.
   std::string describe() const;
 
-  // `image_text` is how the model's template spells an image.
-  Prompt render(const Conversation& conversation, std::string_view image_text = {}) const;
+  // `image_text` is how the model's template spells an image. A prompt of many times `most_tokens` throws
+  // text::TooManyTokens.
+  Prompt render(const Conversation& conversation, std::string_view image_text = {},
+                size_t most_tokens = SIZE_MAX) const;
 
   // Both may compile a grammar, so keep them off the I/O and engine threads. Call once for each of `n`
   // choices. The Processor must outlive the Reply.

@@ -161,12 +161,17 @@ std::vector<PoolingPrompt> Pooler::prompts_of(const Pooling& pooling) const {
   const bool crosses = pooling.task == PoolingTask::kScore && usual_task() == PoolingTask::kClassify;
   std::vector<PoolingPrompt> prompts;
   prompts.reserve(pooling.inputs.size() + pooling.queries.size());
-  for (const PoolingInput& input : pooling.inputs) {
-    prompts.push_back(crosses ? prompts_.pair(pooling.queries[prompts.size() % pooling.queries.size()], input,
-                                              pooling.truncation)
-                              : prompts_.single(input, pooling.truncation));
+  if (crosses) {
+    std::vector<std::vector<Token>> queries;
+    queries.reserve(pooling.queries.size());
+    for (const PoolingInput& query : pooling.queries)
+      queries.push_back(prompts_.bare_tokens(query, pooling.truncation));
+    for (const PoolingInput& input : pooling.inputs)
+      prompts.push_back(prompts_.pair(queries[prompts.size() % queries.size()], input, pooling.truncation));
+    return prompts;
   }
-  if (crosses) return prompts;
+  for (const PoolingInput& input : pooling.inputs)
+    prompts.push_back(prompts_.single(input, pooling.truncation));
   for (const PoolingInput& query : pooling.queries)
     prompts.push_back(prompts_.single(query, pooling.truncation));
   return prompts;

@@ -26,13 +26,7 @@ void append(std::vector<Token>& tokens, const std::vector<Token>& more) {
 }  // namespace
 
 PoolingPrompts::PoolingPrompts(const Service& service, const models::PoolingRules& rules)
-    : service_(service), rules_(rules) {
-  const text::Tokenizer& tokenizer = service.processor().tokenizer();
-  const std::vector<Token> framed = tokenizer.encode("a", true);
-  const auto text = std::ranges::search(framed, tokenizer.encode("a", false));
-  opening_.assign(framed.begin(), text.begin());
-  closing_.assign(text.end(), framed.end());
-}
+    : service_(service), rules_(rules), frame_(service.processor().tokenizer().frame()) {}
 
 std::vector<Token> PoolingPrompts::bare_tokens(const PoolingInput& input, Truncation truncation) const {
   std::vector<Token> tokens;
@@ -84,31 +78,31 @@ PoolingPrompt PoolingPrompts::single(const PoolingInput& input, Truncation trunc
   const auto* text = std::get_if<TextInput>(&input.input);
   const bool framed = text != nullptr && text->add_special_tokens;
   std::vector<Token> tokens = bare_tokens(input, truncation);
-  const size_t frame = framed ? opening_.size() + closing_.size() : 0;
+  const size_t frame = framed ? frame_.opening.size() + frame_.closing.size() : 0;
   cut(tokens, text_room(tokens.size(), frame, truncation, input.field), truncation.keep_start);
   if (!framed) return {std::move(tokens)};
-  tokens.insert(tokens.begin(), opening_.begin(), opening_.end());
-  append(tokens, closing_);
+  tokens.insert(tokens.begin(), frame_.opening.begin(), frame_.opening.end());
+  append(tokens, frame_.closing);
   return {std::move(tokens)};
 }
 
-PoolingPrompt PoolingPrompts::pair(const PoolingInput& first, const PoolingInput& second,
+PoolingPrompt PoolingPrompts::pair(std::vector<Token> first, const PoolingInput& second,
                                    Truncation truncation) const {
-  std::vector<Token> a = bare_tokens(first, truncation);
+  std::vector<Token> a = std::move(first);
   std::vector<Token> b = bare_tokens(second, truncation);
-  const size_t frame = opening_.size() + closing_.size() * (1 + rules_.pair_separators);
+  const size_t frame = frame_.opening.size() + frame_.closing.size() * (1 + rules_.pair_separators);
   const size_t room = text_room(a.size() + b.size(), frame, truncation, second.field);
   // The longer text gives way, until both have half.
   const auto [shorter, longer] = a.size() > b.size() ? std::pair(&b, &a) : std::pair(&a, &b);
   cut(*shorter, room / 2, truncation.keep_start);
   cut(*longer, room - shorter->size(), truncation.keep_start);
 
-  PoolingPrompt prompt{opening_};
+  PoolingPrompt prompt{frame_.opening};
   append(prompt.tokens, a);
-  for (int count = 0; count < rules_.pair_separators; ++count) append(prompt.tokens, closing_);
+  for (int count = 0; count < rules_.pair_separators; ++count) append(prompt.tokens, frame_.closing);
   prompt.second_segment = prompt.tokens.size();
   append(prompt.tokens, b);
-  append(prompt.tokens, closing_);
+  append(prompt.tokens, frame_.closing);
   return prompt;
 }
 

@@ -21,16 +21,16 @@ class PoolingPrompts {
   PoolingPrompts(const Service& service, const models::PoolingRules& rules);
 
   PoolingPrompt single(const PoolingInput& input, Truncation truncation) const;
-  PoolingPrompt pair(const PoolingInput& first, const PoolingInput& second, Truncation truncation) const;
+  // `first` is from `bare_tokens`, as one query often goes with many documents.
+  PoolingPrompt pair(std::vector<Token> first, const PoolingInput& second, Truncation truncation) const;
+  std::vector<Token> bare_tokens(const PoolingInput& input, Truncation truncation) const;
 
  private:
-  std::vector<Token> bare_tokens(const PoolingInput& input, Truncation truncation) const;
   size_t text_room(size_t tokens, size_t frame, Truncation truncation, const std::string& field) const;
 
   const Service& service_;
   const models::PoolingRules& rules_;
-  std::vector<Token> opening_;  // what the tokenizer puts around a text
-  std::vector<Token> closing_;
+  text::Frame frame_;
 };
 
 }  // namespace sluice::service

@@ -17,19 +17,34 @@ namespace {
 constexpr size_t kTokensPerWholeUpdate = 64;
 // They only wait for tool servers. Further calls wait their turn.
 constexpr int kToolThreads = 32;
+constexpr size_t kMostCopiedBytes = size_t{16} << 20;
 
 [[noreturn]] void refuse_length(size_t tokens, size_t maximum) {
   throw RequestError("", fmt::format("prompt is too long: {} tokens > {} maximum", tokens, maximum),
                      ErrorKind::kContextOverflow);
 }
 
-size_t text_bytes(const Input& input) {
-  if (const auto* text = std::get_if<TextInput>(&input)) return text->text.size();
-  size_t bytes = 0;
+// Each choice has its own copy of these, which takes some ten times their size in memory.
+size_t bytes_for_each_choice(const Generation& generation, const Input& input) {
+  size_t bytes = generation.format.definition.size();
+  for (const std::string& choice : generation.format.choices) bytes += choice.size();
+  for (const std::string& stop : generation.sampling.stop) bytes += stop.size();
   if (const auto* conversation = std::get_if<Conversation>(&input)) {
-    for (const Message& message : conversation->messages) bytes += message.content.size();
+    for (const Tool& tool : conversation->tools) bytes += tool.name.size() + tool.parameters.size();
   }
   return bytes;
+}
+
+void check_copies(const Generation& generation, const Input& input, size_t prompt_tokens) {
+  const size_t choices = generation.inputs.size() * generation.n;
+  const size_t bytes =
+      (choices - 1) * bytes_for_each_choice(generation, input) + (generation.n - 1) * prompt_tokens;
+  if (bytes <= kMostCopiedBytes) return;
+  throw RequestError(
+      generation.n > 1 ? "n" : "prompt",
+      fmt::format("{} choices would each repeat the prompt, tools, stop strings and output format: "
+                  "{} bytes in all, but the limit is {}; ask for fewer at a time",
+                  choices, bytes, kMostCopiedBytes));
 }
 
 template <typename Value>
@@ -49,27 +64,23 @@ Service::Service(std::unique_ptr<chat::Processor> processor, std::unique_ptr<Run
       tracer_(options_.traces.url.empty() ? nullptr : std::make_unique<Tracer>(options_.traces)),
       runner_(std::move(runner)),
       tool_threads_(options_.tools ? kToolThreads : 0),
-      image_thread_(options_.images ? 1 : 0) {
-  const text::Tokenizer& tokenizer = processor_->tokenizer();
-  for (Token token = 0; token < tokenizer.size(); ++token) {
-    longest_token_ = std::max(longest_token_, tokenizer.bytes(token).size());
-  }
-}
+      image_thread_(options_.images ? 1 : 0) {}
 
-Prompt Service::render(const Input& input) const {
+Prompt Service::render(const Input& input, size_t most_tokens) const {
   if (const auto* tokens = std::get_if<std::vector<Token>>(&input)) {
     check_tokens(*tokens, "prompt");
     return {{.tokens = *tokens}};
   }
   if (const auto* text = std::get_if<TextInput>(&input)) {
+    processor_->tokenizer().refuse_far_beyond(text->text, most_tokens);
     return {{text->text, processor_->tokenizer().encode(text->text, text->add_special_tokens)}};
   }
   const auto render_chat = [&](const Conversation& conversation) {
     // Truncation may yet bring it within the context.
     const size_t most_image_tokens = size_t{2} * options_.max_model_len;
     return conversation.images.empty()
-               ? Prompt{processor_->render(conversation)}
-               : options_.images->render(*processor_, conversation, most_image_tokens);
+               ? Prompt{processor_->render(conversation, {}, most_tokens)}
+               : options_.images->render(*processor_, conversation, most_tokens, most_image_tokens);
   };
   const auto& conversation = std::get<Conversation>(input);
   if (options_.exclude_tools_when_tool_choice_none &&
@@ -81,22 +92,18 @@ Prompt Service::render(const Input& input) const {
   return render_chat(conversation);
 }
 
-// Tokenizing megabytes takes seconds, so a text that could not fit even as the longest tokens is not tried.
-void Service::refuse_hopeless(const Input& input) const {
-  constexpr size_t kQuickBytes = size_t{1} << 20;
-  const size_t bytes = text_bytes(input);
-  const size_t context = options_.max_model_len;
-  if (bytes > kQuickBytes && bytes / longest_token_ > context) refuse_length(bytes / longest_token_, context);
-}
-
 Prompt Service::render_to_fit(const Input& input, const Generation& generation) const {
   const Truncation& truncation = generation.truncation;
-  if (truncation.tokens == 0) refuse_hopeless(input);
-  Prompt prompt = render(input);
+  const size_t context = options_.max_model_len;
+  Prompt prompt;
+  try {
+    prompt = render(input, truncation.tokens == 0 ? context : SIZE_MAX);
+  } catch (const text::TooManyTokens& excess) {
+    refuse_length(excess.estimate, context);
+  }
   std::vector<Token>& tokens = prompt.tokens;
   if (tokens.empty()) throw RequestError("prompt", "the prompt is empty");
 
-  const size_t context = options_.max_model_len;
   const size_t wanted = generation.sampling.max_tokens.value_or(1);
   const size_t kept = truncation.tokens > 0 ? truncation.tokens : context - std::min(wanted, context / 2);
   if (truncation.tokens != 0 && tokens.size() > kept) {
@@ -241,6 +248,7 @@ std::unique_ptr<Job> Service::start_choices(const Generation& generation, bool s
   std::vector<Choice> choices;
   for (const Input& input : generation.inputs) {
     Prompt prompt = render_to_fit(input, generation);
+    check_copies(generation, input, prompt.tokens.size());
     for (int index = 0; index < generation.n; ++index) {
       engine::Request request = make_request(generation, prompt, index);
       const std::shared_ptr<chat::Reply> reply =

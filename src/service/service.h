@@ -68,7 +68,7 @@ class Service {
 
   void check_tokens(std::span<const Token> tokens, const std::string& field) const;
   // With no regard to the context's size.
-  Prompt render(const Input& input) const;
+  Prompt render(const Input& input) const { return render(input, SIZE_MAX); }
   // Truncated as asked, and refused if it leaves no room.
   Prompt render_to_fit(const Input& input, const Generation& generation) const;
   // The request's sampling with the defaults filled in and `max_tokens` lowered to what fits.
@@ -90,7 +90,7 @@ class Service {
   void encode_and_submit(Sequences& sequences, std::vector<Choice>& choices) const;
   void check_room(int sequences) const;
   void check(const Generation& generation) const;
-  void refuse_hopeless(const Input& input) const;
+  Prompt render(const Input& input, size_t most_tokens) const;
   engine::Request make_request(const Generation& generation, const Prompt& prompt, int index);
   std::shared_ptr<chat::Reply> make_reply(const Generation& generation, const Input& input,
                                           const chat::Prompt& prompt, int max_tokens) const;
@@ -101,7 +101,6 @@ class Service {
   std::atomic<int> open_sequences_ = 0;
   std::mutex seeds_mutex_;
   std::mt19937_64 seeds_;
-  size_t longest_token_ = 1;  // in bytes
   std::unique_ptr<chat::Processor> processor_;
   std::unique_ptr<Recorder> recorder_;
   std::unique_ptr<Tracer> tracer_;

@@ -2,8 +2,6 @@
 
 #include <algorithm>
 
-#include "text/utf8.h"
-
 namespace sluice::text {
 namespace {
 
@@ -11,8 +9,6 @@ namespace {
 constexpr size_t kShortestPiece = 256;
 // Longer than this, a piece ends at a line if it can.
 constexpr size_t kLongPiece = 2048;
-// The tokenizer takes a hundred bytes of memory for each byte of a piece, so one this long is cut regardless.
-constexpr size_t kLongestPiece = size_t{2} << 20;
 constexpr size_t kCacheBytes = size_t{24} << 20;
 constexpr size_t kEntryBytes = 128;
 
@@ -42,14 +38,6 @@ bool can_cut_at_lines(const Tokenizer& tokenizer) {
     }
   }
   return true;
-}
-
-// The length of a first piece: up to a word or a marker near the end of `text`, or else its last character.
-size_t least_harmful_cut(std::string_view text) {
-  const size_t near_end = text.size() - kLongPiece;
-  const std::string_view tail = text.substr(near_end);
-  const size_t word = tail.find_last_of(" <[");
-  return near_end + (word != std::string_view::npos ? word : character_start(tail, tail.size() - 1));
 }
 
 // Special tokens that the tokenizer is sure to match wherever they are spelled.
@@ -84,7 +72,7 @@ size_t PromptEncoder::end_of_piece(std::string_view text, size_t start) const {
       ++line_end;
     const size_t cut = std::min(cut_before_.find(near, start + kShortestPiece), line_end + 1);
     if (cut <= near.size() || near.size() == text.size()) return std::min(cut, text.size());
-    if (window >= kLongestPiece) return start + least_harmful_cut(near.substr(start));
+    if (window >= kLongestPiece) return start + first_piece(text.substr(start), kLongestPiece);
   }
 }
 

@@ -5,6 +5,7 @@
 #include <unordered_map>
 
 #include "text/bridge_call.h"
+#include "text/utf8.h"
 
 namespace sluice::text {
 namespace {
@@ -16,6 +17,15 @@ std::vector<Token> to_tokens(const std::string& bytes) {
 }
 
 }  // namespace
+
+size_t first_piece(std::string_view text, size_t most_bytes) {
+  constexpr size_t kNear = 2048;
+  if (text.size() <= most_bytes) return text.size();
+  const size_t near_end = most_bytes - std::min(kNear, most_bytes / 2);
+  const std::string_view tail = text.substr(near_end, most_bytes - near_end);
+  const size_t word = tail.find_last_of(" <[");
+  return near_end + (word != std::string_view::npos ? word : character_start(tail, tail.size() - 1));
+}
 
 Tokenizer::Tokenizer(std::string_view json) {
   BridgeCall call;
@@ -44,10 +54,43 @@ Tokenizer::Tokenizer(std::string_view json) {
   }
 }
 
-std::vector<Token> Tokenizer::encode(std::string_view text, bool add_special_tokens) const {
+std::vector<Token> Tokenizer::encode_piece(std::string_view text, bool add_special_tokens) const {
   BridgeCall call;
   return to_tokens(call.text(
       sluice_tokenizer_encode(handle_.get(), bridge_bytes(text), add_special_tokens, call.output())));
+}
+
+std::vector<Token> Tokenizer::encode(std::string_view text, bool add_special_tokens) const {
+  if (text.size() <= kLongestPiece) return encode_piece(text, add_special_tokens);
+  auto [tokens, closing] = add_special_tokens ? frame() : Frame();
+  while (!text.empty()) {
+    const size_t size = first_piece(text, kLongestPiece);
+    std::ranges::copy(encode_piece(text.substr(0, size), false), std::back_inserter(tokens));
+    text.remove_prefix(size);
+  }
+  tokens.insert(tokens.end(), closing.begin(), closing.end());
+  return std::move(tokens);
+}
+
+Frame Tokenizer::frame() const {
+  const std::vector<Token> framed = encode_piece("a", true);
+  const auto text = std::ranges::search(framed, encode_piece("a", false));
+  return {{framed.begin(), text.begin()}, {text.end(), framed.end()}};
+}
+
+void Tokenizer::refuse_far_beyond(std::string_view text, size_t most_tokens) const {
+  // Agents cut their history by the excess that they are told, so a near miss is left to be counted exactly.
+  constexpr size_t kExactBytesPerToken = 8;
+  constexpr size_t kSampleBytes = size_t{64} << 10;
+  constexpr size_t kMostGainedByACut = 64;
+  if (text.size() <= kSampleBytes || text.size() / kExactBytesPerToken <= most_tokens) return;
+  size_t tokens = 0;
+  for (size_t read = 0, cuts = 1; read < text.size(); ++cuts) {
+    const size_t size = first_piece(text.substr(read), kSampleBytes);
+    tokens += encode_marked(text.substr(read, size)).size();
+    read += size;
+    if (tokens > most_tokens + cuts * kMostGainedByACut) throw TooManyTokens(tokens * text.size() / read);
+  }
 }
 
 std::vector<Token> Tokenizer::encode_marked(std::string_view text) const {

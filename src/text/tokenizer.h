@@ -5,6 +5,7 @@
 #include <memory>
 #include <optional>
 #include <span>
+#include <stdexcept>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -27,13 +28,36 @@ struct AddedToken {
   bool ignores_context = false;  // a text may be cut before it and encoded in two parts
 };
 
+// The tokenizer takes a hundred bytes of memory for each byte of a text, so a longer one goes in pieces.
+inline constexpr size_t kLongestPiece = size_t{2} << 20;
+
+// The length of the first piece of `text`, which is at most `most_bytes`. It ends before a word or a marker
+// if one is near, and else between characters.
+size_t first_piece(std::string_view text, size_t most_bytes);
+
+class TooManyTokens : public std::length_error {
+ public:
+  explicit TooManyTokens(size_t estimate) : std::length_error("the text is too long"), estimate(estimate) {}
+
+  size_t estimate;
+};
+
+// What a tokenizer puts around a whole text, such as a first <bos>.
+struct Frame {
+  std::vector<Token> opening;
+  std::vector<Token> closing;
+};
+
 class Tokenizer {
  public:
   // Takes the text of a tokenizer.json. Throws std::runtime_error with the cause.
   explicit Tokenizer(std::string_view json);
 
-  // `add_special_tokens` adds what the tokenizer puts around a whole text, such as a first <bos>.
+  // `add_special_tokens` adds the frame.
   std::vector<Token> encode(std::string_view text, bool add_special_tokens) const;
+  Frame frame() const;
+  // Throws TooManyTokens if `text` has many times `most_tokens`, having encoded only enough of it to know.
+  void refuse_far_beyond(std::string_view text, size_t most_tokens) const;
   // For a text with marks in it. Adds nothing around it.
   std::vector<Token> encode_marked(std::string_view text) const;
   // Tokens whose bytes are exactly `text`, where `encode` might put a space first or normalise.
@@ -55,6 +79,8 @@ class Tokenizer {
 
  private:
   friend class Grammars;
+
+  std::vector<Token> encode_piece(std::string_view text, bool add_special_tokens) const;
 
   std::shared_ptr<SluiceTokenizer> handle_;
   std::string bytes_;

@@ -13,6 +13,8 @@ namespace {
 
 using testing::ElementsAre;
 using testing::HasSubstr;
+using testing::StrEq;
+using testing::Throws;
 using testing::ThrowsMessage;
 
 // SentencePiece's ways: a mark for spaces, one put before the text, and tokens for stray bytes.
@@ -51,6 +53,27 @@ TEST(Tokenizer, AMarkKeepsASpellingText) {
   EXPECT_EQ(bytes.decode(bytes.encode_marked(marked("a", kMark)), false), marked("a", ""));
   // Here the merges themselves would arrive at the token.
   EXPECT_THAT(Tokenizer(kSentencePiece).encode_marked(marked("<s><", "s>")), ElementsAre(0, 5, 6, 7));
+}
+
+TEST(Tokenizer, EncodesALongTextInPiecesAndLosesNothing) {
+  const Tokenizer tokenizer(byte_tokenizer_json({"<s>"}));
+  std::string text = "a";
+  while (text.size() < kLongestPiece + 999) text += "€<s>";
+  const std::vector<Token> tokens = tokenizer.encode(text, true);
+  EXPECT_EQ(tokens.size(), 1 + text.size() / 6 * 4);
+  EXPECT_TRUE(tokenizer.decode(tokens, false) == text);
+}
+
+TEST(Tokenizer, RefusesEarlyOnlyWhatCannotFit) {
+  const std::string wide = "<" + std::string(98, 'w') + ">";
+  const Tokenizer tokenizer(byte_tokenizer_json({wide}));
+  std::string few_tokens;
+  for (int index = 0; index < 2000; ++index) few_tokens += wide;
+  EXPECT_NO_THROW(tokenizer.refuse_far_beyond(few_tokens, 2000));
+  EXPECT_NO_THROW(tokenizer.refuse_far_beyond(std::string(100'000, 'a'), 50'000));
+  // The estimate shows that the wide tokens at the end were not read.
+  EXPECT_THAT([&] { tokenizer.refuse_far_beyond(std::string(100'000, 'a') + few_tokens, 2000); },
+              Throws<TooManyTokens>(testing::Field(&TooManyTokens::estimate, 300'000)));
 }
 
 TEST(Tokenizer, NamesTheFaultInABrokenFile) {
@@ -157,6 +180,21 @@ TEST(Template, ReportsComplaintsAndStopsAtItsLimit) {
   EXPECT_THAT([] { Template("\n{% if %}"); }, ThrowsMessage<std::runtime_error>(HasSubstr(":2")));
   EXPECT_THAT([] { Template("{% for i in range(9999) %}x{% endfor %}", 1000).render("{}"); },
               ThrowsMessage<TemplateTooCostly>(HasSubstr("limit of 1000 steps")));
+}
+
+TEST(Template, StopsWhatWouldWriteOrRecurseWithoutEnd) {
+  const auto too_long =
+      ThrowsMessage<TemplateTooCostly>(StrEq("it writes more than the limit of 134217728 bytes"));
+  EXPECT_THAT(
+      [] { Template("{% set a = 'a' * 999999 %}{% for i in range(999) %}{{ a }}{% endfor %}").render("{}"); },
+      too_long);
+  std::string deep = R"({"deep":)" + std::string(100, '[');
+  for (int index = 0; index < 9000; ++index) deep += "0,";
+  deep += "0" + std::string(100, ']') + "}";
+  EXPECT_THAT([&] { Template("{{ deep | tojson(indent=200) | length }}").render(deep); }, too_long);
+  EXPECT_THAT([] { Template("{% macro a() %}{{ a() }}{% endmacro %}{{ a() }}").render("{}"); },
+              ThrowsMessage<std::runtime_error>(HasSubstr("recursion limit")));
+  EXPECT_THAT([] { Template("{% include 'config.json' %}").render("{}"); }, Throws<std::runtime_error>());
 }
 
 TEST(Grammar, AllowsOnlyWhatFitsAndCopiesAreIndependent) {

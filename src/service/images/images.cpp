@@ -55,7 +55,7 @@ std::shared_ptr<const Picture> Images::open(const Image& image) {
 }
 
 Prompt Images::render(const chat::Processor& processor, const Conversation& conversation,
-                      size_t most_tokens) {
+                      size_t most_text_tokens, size_t most_image_tokens) {
   const models::Vision& vision = *vision_;
   if (conversation.images.size() > options_.max_images) {
     throw RequestError("",
@@ -65,7 +65,7 @@ Prompt Images::render(const chat::Processor& processor, const Conversation& conv
   std::string spelling;
   for (const Token token : {vision.open, vision.placeholder, vision.close})
     spelling += processor.tokenizer().piece(token);
-  Prompt prompt{processor.render(conversation, spelling), {.filler = vision.filler}};
+  Prompt prompt{processor.render(conversation, spelling, most_text_tokens), {.filler = vision.filler}};
   if (std::ranges::count(prompt.tokens, vision.placeholder) != std::ssize(prompt.images))
     throw RequestError("", "the prompt's text spells the token that stands for an image; take it out");
 
@@ -76,10 +76,10 @@ Prompt Images::render(const chat::Processor& processor, const Conversation& conv
     const Picture& picture = *prompt.pictures.emplace_back(open(conversation.images[index]));
     const int rows = picture.grid.cells();
     image_tokens += rows;
-    if (image_tokens > most_tokens) {
-      throw RequestError("",
-                         fmt::format("prompt is too long: {} tokens > {} maximum", image_tokens, most_tokens),
-                         ErrorKind::kContextOverflow);
+    if (image_tokens > most_image_tokens) {
+      throw RequestError(
+          "", fmt::format("prompt is too long: {} tokens > {} maximum", image_tokens, most_image_tokens),
+          ErrorKind::kContextOverflow);
     }
     next = tokens.insert(std::find(next, tokens.end(), vision.placeholder), rows - 1, vision.placeholder);
     const auto position = static_cast<int>(next - tokens.begin());

@@ -30,9 +30,10 @@ class Images {
   Images(std::shared_ptr<const models::Vision> vision, Compile compile, ImageOptions options)
       : vision_(std::move(vision)), compile_(std::move(compile)), options_(std::move(options)) {}
 
-  // A prompt with a span for each image, refused as soon as those alone pass `most_tokens`. Any thread may
-  // call it. Throws RequestError.
-  Prompt render(const chat::Processor& processor, const Conversation& conversation, size_t most_tokens);
+  // A prompt with a span for each image, refused as soon as those alone pass `most_image_tokens`. Any thread
+  // may call it. Throws RequestError.
+  Prompt render(const chat::Processor& processor, const Conversation& conversation, size_t most_text_tokens,
+                size_t most_image_tokens);
 
   // For one thread. The encoder's weights are packed when it is first needed.
   std::shared_ptr<const std::vector<float>> encode(const Picture& picture);
