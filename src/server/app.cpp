@@ -13,6 +13,9 @@ namespace {
 
 // More than a small machine has cores, so that a quick request need not wait behind a long prompt.
 constexpr int kWorkerThreads = 4;
+// A large body can take seconds and many times its size in memory, so those have a few threads of their own.
+constexpr size_t kLargeBodyBytes = size_t{1} << 20;
+constexpr int kLargeBodyThreads = 2;
 
 HttpResponse failure_response(std::string_view path, const api::Failure& failure) {
   const api::Protocol protocol =
@@ -23,6 +26,12 @@ HttpResponse failure_response(std::string_view path, const api::Failure& failure
   if (shown.status == 429 || shown.status == 503) response.headers.emplace_back("Retry-After", "1");
   if (shown.status == 401) response.headers.emplace_back("WWW-Authenticate", "Bearer");
   return response;
+}
+
+std::string allowed_methods(std::string_view path) {
+  std::vector<std::string_view> methods = {"GET", "HEAD", "POST", "DELETE"};
+  std::erase_if(methods, [&](std::string_view method) { return find_route(method, path).route == nullptr; });
+  return fmt::format("{}", fmt::join(methods, ", "));
 }
 
 api::Failure unserved(const Serving& serving, const Route& route) {
@@ -39,7 +48,11 @@ api::Failure unserved(const Serving& serving, const Route& route) {
 
 }  // namespace
 
-App::App(Options options) : options_(std::move(options)), access_(options_.access), pool_(kWorkerThreads) {}
+App::App(Options options)
+    : options_(std::move(options)),
+      access_(options_.access),
+      pool_(kWorkerThreads),
+      large_body_pool_(kLargeBodyThreads) {}
 
 Serving& App::open(std::unique_ptr<Metrics> metrics, std::unique_ptr<service::Service> service,
                    Extras extras) {
@@ -93,20 +106,20 @@ std::optional<HttpResponse> App::screen(const HttpRequest& request) {
     return refuse(request, 403, "this origin is not in --allowed-origins");
   }
   const std::optional<api::Failure> failure = refusal(request);
-  if (failure) return failure_response(route_path(request), *failure);
-  return std::nullopt;
+  if (!failure) return std::nullopt;
+  HttpResponse response = failure_response(route_path(request), *failure);
+  if (response.status == 405) response.headers.emplace_back("Allow", allowed_methods(route_path(request)));
+  return response;
 }
 
-void App::handle(std::shared_ptr<HttpRequest> request, std::function<void(HttpResponse)> respond) {
+void App::handle(const std::shared_ptr<HttpRequest>& request, std::function<void(HttpResponse)> respond) {
   const Match match = find_route(request->method, route_path(*request));
-  auto work = [this, match, request = std::move(request), respond = std::move(respond)] {
-    respond(run(*match.route, *request, match.id));
-  };
-  if (match.route->quick) {
-    work();
-  } else {
-    pool_.post(std::move(work));
-  }
+  if (match.route->quick) return respond(run(*match.route, *request, match.id));
+  service::WorkerPool& pool = request->body.size() > kLargeBodyBytes ? large_body_pool_ : pool_;
+  pool.post([this, match, waiting = std::weak_ptr(request), respond = std::move(respond)] {
+    if (const std::shared_ptr<HttpRequest> request = waiting.lock())
+      respond(run(*match.route, *request, match.id));
+  });
 }
 
 HttpResponse App::run(const Route& route, HttpRequest& request, std::string_view id) {

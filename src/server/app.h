@@ -77,10 +77,14 @@ class App final : public Handler {
                 Extras extras = {});
   void drain() { draining_ = true; }
   // Call between stopping the HttpServer and destroying it.
-  void stop_workers() { pool_.stop(); }
+  void stop_workers() {
+    large_body_pool_.stop();
+    pool_.stop();
+  }
 
   std::optional<HttpResponse> screen(const HttpRequest& request) override;
-  void handle(std::shared_ptr<HttpRequest> request, std::function<void(HttpResponse)> respond) override;
+  void handle(const std::shared_ptr<HttpRequest>& request,
+              std::function<void(HttpResponse)> respond) override;
   HttpResponse refuse(const HttpRequest& request, int status, std::string message) override;
   void finish(const HttpRequest& request, HttpResponse& response) override;
 
@@ -92,6 +96,7 @@ class App final : public Handler {
   const Options options_;
   const Access access_;
   service::WorkerPool pool_;
+  service::WorkerPool large_body_pool_;
   std::unique_ptr<Serving> serving_;
   std::atomic<bool> ready_ = false;
   std::atomic<bool> draining_ = false;

@@ -59,8 +59,10 @@ class Handler {
 
   // Sees a request before its body is read. A response refuses it.
   virtual std::optional<HttpResponse> screen(const HttpRequest& request) = 0;
-  // `respond` must be called once, from any thread.
-  virtual void handle(std::shared_ptr<HttpRequest> request, std::function<void(HttpResponse)> respond) = 0;
+  // `respond` is called once, from any thread. A caller that lets go of `request` before its turn withdraws
+  // it.
+  virtual void handle(const std::shared_ptr<HttpRequest>& request,
+                      std::function<void(HttpResponse)> respond) = 0;
   // The response to a request that broke the protocol or a limit. It may be only partly filled in.
   virtual HttpResponse refuse(const HttpRequest& request, int status, std::string message) = 0;
   // Has the last word on every response, just before its head is sent.

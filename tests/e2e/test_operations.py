@@ -108,6 +108,7 @@ def test_a_client_that_waits_for_100_continue_gets_it(server):
 
 def test_what_is_not_a_known_request_is_refused(server):
     assert (server.http.get("/nowhere").status_code, server.http.get(CHAT).status_code) == (404, 405)
+    assert server.http.put("/v1/responses/resp_1").headers["allow"] == "GET, HEAD, DELETE"
     assert server.http.get("/health", headers={"x": "y" * 62000}).status_code == 431
     with connect(server) as connection:
         connection.sendall(b"\x16\x03\x01 nonsense\r\n\r\n")
