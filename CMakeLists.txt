@@ -11,6 +11,7 @@ endif()
 
 option(SLUICE_TESTS "Build the unit tests and benchmarks" OFF)
 
+include(cmake/sanitizers.cmake)
 include(cmake/targets.cmake)
 find_package(Threads REQUIRED)
 
@@ -19,6 +20,7 @@ if(SLUICE_TESTS)
   enable_testing()
   find_package(GTest REQUIRED)
   include(GoogleTest)
+  add_custom_target(suites)
   file(GLOB suites CONFIGURE_DEPENDS tests/*/CMakeLists.txt bench/CMakeLists.txt)
 endif()
 foreach(list_file IN LISTS layers suites)

@@ -16,7 +16,7 @@ GGML := $(if $(filter cuda,$(GPU)),ggml-cuda,ggml)
 export SLUICE_GGML_PREFIX ?= $(HOME)/.cache/sluice-dev/$(GGML)
 PYTEST := "$(SLUICE_VENV)/bin/pytest"
 
-.PHONY: all ggml mpi serve deb wheel test test-slow soak fuzz test-gpu gpu-kit test-agents test-build lint clean
+.PHONY: all ggml mpi serve deb wheel test test-slow test-sanitizers soak fuzz test-gpu gpu-kit test-agents test-build lint clean
 
 all: $(if $(GPU),ggml) $(if $(MPI),mpi)
 	@scripts/setup build
@@ -68,14 +68,23 @@ test: test-build
 test-slow: test-build
 	SLUICE_GGML=off $(PYTEST) -m slow
 
+test-sanitizers: test-build
+	@scripts/setup sanitizers
+	cmake --preset address
+	cmake --build --preset address
+	ctest --preset address --parallel $$(nproc)
+	cmake --preset thread
+	cmake --build --preset thread
+	build-thread/tests/engine/engine_test --gtest_brief=1
+
 soak: test-build
 	SLUICE_GGML=off SLUICE_SOAK_REQUESTS=20000 $(PYTEST) --capture=no tests/e2e/test_soak.py
 
 fuzz: test-build
-	@scripts/setup fuzz
+	@scripts/setup sanitizers
 	cmake --preset address
-	cmake --build build-address --target fuzzers
-	"$(SLUICE_VENV)/bin/python" tests/fuzz/run.py $(ARGS)
+	cmake --build --preset address --target fuzzers
+	PYTHONPATH=tests/e2e "$(SLUICE_VENV)/bin/python" tests/fuzz/run.py $(ARGS)
 
 # A folder that holds the program, ggml, small checkpoints and the checks, and needs only Python and make to run.
 gpu-kit: test-build
@@ -94,4 +103,4 @@ lint: ggml
 	scripts/lint
 
 clean:
-	rm -rf build
+	rm -rf build build-address build-thread

@@ -27,5 +27,6 @@ function(sluice_suite name)
   # Test bodies are long and run once: optimising them costs more time than it saves.
   target_compile_options(${name}_test PRIVATE -O0)
   target_link_libraries(${name}_test PRIVATE ${ARGN} GTest::gmock GTest::gtest_main)
+  add_dependencies(suites ${name}_test)
   gtest_discover_tests(${name}_test DISCOVERY_MODE PRE_TEST)
 endfunction()

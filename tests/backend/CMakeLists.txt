@@ -2,7 +2,8 @@ sluice_suite(backend sluice_cpu)
 # The interpreter does real arithmetic, also under emulation.
 set_source_files_properties(interpreter.cpp harness.cpp PROPERTIES COMPILE_OPTIONS -O1)
 
-if(NOT CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+# A sanitizer maps more addresses than the emulator can.
+if(SLUICE_SANITIZER OR NOT CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   return()
 endif()
 

@@ -5,6 +5,7 @@ target_include_directories(ggml_test PRIVATE ${PROJECT_SOURCE_DIR}/tests)
 target_compile_options(ggml_test PRIVATE -O0)
 set_source_files_properties(${shared} PROPERTIES COMPILE_OPTIONS -O1)
 target_link_libraries(ggml_test PRIVATE sluice_ggml sluice_cpu GTest::gmock GTest::gtest_main)
+add_dependencies(suites ggml_test)
 # Beside the link to ggml.
 set_target_properties(ggml_test PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
 
