@@ -78,7 +78,7 @@ test-sanitizers: test-build
 	build-thread/tests/engine/engine_test --gtest_brief=1
 
 soak: test-build
-	SLUICE_GGML=off SLUICE_SOAK_REQUESTS=20000 $(PYTEST) --capture=no tests/e2e/test_soak.py
+	SLUICE_GGML=off SLUICE_SOAK_REQUESTS=20000 $(PYTEST) --capture=no -m '' tests/e2e/test_soak.py
 
 fuzz: test-build
 	@scripts/setup sanitizers

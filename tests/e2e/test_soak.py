@@ -1,4 +1,4 @@
-"""Mixed requests against a small cache, some dropped and some malformed. `make soak` sends 20,000."""
+"""Mixed requests against a small cache, some dropped and some malformed. `make soak` runs it at full size."""
 
 import collections
 import json
@@ -69,27 +69,40 @@ def resident_bytes(server):
     return int(Path(f"/proc/{server.process.pid}/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
 
 
-@pytest.mark.parametrize("pages", CACHES)
-@pytest.mark.parametrize("family", FAMILIES)
-def test_replies_equal_their_solo_runs_and_nothing_leaks(tmp_path, family, pages):
-    tiny.write_checkpoint(tmp_path, family)
+def soak(folder, family, pages, requests, rounds):
+    """Returns the server's size after each round."""
+    tiny.write_checkpoint(folder, family)
     flags = ["--max-model-len", 512, "--tool-call-parser", "hermes"]
-    with serve(tmp_path, *flags, "--no-enable-prefix-caching") as server:
+    with serve(folder, *flags, "--no-enable-prefix-caching") as server:
         solo_turns = [ask(server, *question(number), streamed=False) for number in range(REQUESTS // 10)]
     assert len({turn.text for turn in solo_turns}) > len(solo_turns) / 2
 
     fates = collections.Counter()
     with (
-        serve(tmp_path, *flags, "--num-gpu-blocks-override", pages) as server,
+        serve(folder, *flags, "--num-gpu-blocks-override", pages) as server,
         ThreadPoolExecutor(CLIENTS) as clients,
     ):
         sizes = []
-        for seeds in range(REQUESTS // 4), range(REQUESTS // 4, REQUESTS):
+        for number in range(rounds):
+            seeds = range(number, requests, rounds)
             fates.update(clients.map(lambda seed: send(server, seed, solo_turns), seeds))
             wait_for(lambda: server.http.get("/load").json()["server_load"] == 0)
             wait_for(lambda: server.metric("vllm:kv_cache_usage_perc") == 0)
             sizes.append(resident_bytes(server))
         provoked = server.metric(CACHES[pages])
-    print(family, dict(fates), CACHES[pages], provoked, f"{sizes[0] >> 10} to {sizes[1] >> 10} KiB")
+    print(family, dict(fates), CACHES[pages], provoked, "KiB:", *(size >> 10 for size in sizes))
     assert provoked > 0 and fates["dropped"] > 0 and fates["refused"] > 0
-    assert sizes[1] - sizes[0] < GROWTH_BYTES
+    return sizes
+
+
+@pytest.mark.parametrize("pages", CACHES)
+@pytest.mark.parametrize("family", FAMILIES)
+def test_replies_equal_their_solo_runs_and_nothing_leaks(tmp_path, family, pages):
+    sizes = soak(tmp_path, family, pages, REQUESTS, rounds=4)
+    assert sizes[-1] - sizes[0] < GROWTH_BYTES
+
+
+@pytest.mark.slow
+def test_memory_is_flat_over_a_long_run(tmp_path):
+    sizes = soak(tmp_path, "qwen3.5", 100, 20_000, rounds=10)
+    assert sizes[-1] - sizes[4] < 1 << 20

@@ -32,11 +32,13 @@ Reader chosen_reader() {
   return readers.at(name);
 }
 
-void write_reply(api::Writer& writer) {
+void write_reply(api::Writer& writer, const Sampling& sampling) {
+  const ScoredPosition score{{3, -0.5F, 1, "\xE2"}, {{4, -2.0F, 2, "\""}}};
   writer.start({{.tokens = {1, 2}}}, 1);
   writer.add(
-      {.prompt = PromptResult{},
+      {.prompt = PromptResult{.scores = std::vector(sampling.prompt_logprobs ? 2 : 0, score)},
        .tokens = {3},
+       .scores = std::vector(sampling.logprobs ? 1 : 0, score),
        .events = {ReasoningDelta{"So."}, TextDelta{"Yes."}, CallStart{"call_1", "shell"},
                   CallArguments{R"({"input": "ls"})"}, CallEnd{}, Finished{FinishReason::kToolCalls}}});
   if (!writer.streams()) api::parse_object(writer.whole(), "the reply");
@@ -56,6 +58,6 @@ extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
     api::parse_object(api::to_json(api::error_body(api::Protocol::kOpenAi, failure)), "the error");
     return 0;
   }
-  write_reply(*call.writer);
+  write_reply(*call.writer, call.generation.sampling);
   return 0;
 }

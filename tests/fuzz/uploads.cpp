@@ -25,6 +25,12 @@ void unless_refused(const Body& body) {
 
 }  // namespace
 
+// libsndfile 1.2.0 loses these when it refuses an Ogg file, and gives no way to free them.
+extern "C" const char*
+__lsan_default_suppressions() {  // NOLINT(bugprone-reserved-identifier,readability-identifier-naming)
+  return "leak:libvorbis";
+}
+
 extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
   const std::string_view file = fuzz::as_text(data, size);
   unless_refused<RequestError>([&] {
