@@ -32,7 +32,7 @@ int complete(const Command& /*command*/, const Settings& settings) {
   const auto send = [&](const std::string& prompt) {
     body["prompt"] = prompt;
     connection.stream("/completions", body, [](const json::value& chunk) {
-      std::cout << client::text_at(chunk, "/choices/0/text") << std::flush;
+      client::print(std::cout, client::text_at(chunk, "/choices/0/text"));
     });
     std::cout << '\n';
   };

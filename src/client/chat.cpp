@@ -11,20 +11,6 @@ namespace {
 
 namespace json = boost::json;
 
-// A model's output must not be able to drive the terminal.
-void print(std::ostream& out, std::string_view text) {
-  for (size_t i = 0; i < text.size(); ++i) {
-    const auto byte = static_cast<unsigned char>(text[i]);
-    const bool is_c1 = byte == 0xc2 && i + 1 < text.size() && static_cast<unsigned char>(text[i + 1]) < 0xa0;
-    if (is_c1) {
-      ++i;
-    } else if ((byte >= ' ' && byte != 0x7f) || byte == '\n' || byte == '\t') {
-      out << text[i];
-    }
-  }
-  out.flush();
-}
-
 class Chat {
  public:
   Chat(const ChatOptions& options, std::ostream& out, std::ostream& notes)
@@ -85,6 +71,19 @@ class Chat {
 };
 
 }  // namespace
+
+void print(std::ostream& out, std::string_view text) {
+  for (size_t i = 0; i < text.size(); ++i) {
+    const auto byte = static_cast<unsigned char>(text[i]);
+    const bool is_c1 = byte == 0xc2 && i + 1 < text.size() && static_cast<unsigned char>(text[i + 1]) < 0xa0;
+    if (is_c1) {
+      ++i;
+    } else if ((byte >= ' ' && byte != 0x7f) || byte == '\n' || byte == '\t') {
+      out << text[i];
+    }
+  }
+  out.flush();
+}
 
 int run_chat(const ChatOptions& options, std::istream& in, std::ostream& out, std::ostream& notes) {
   Chat chat(options, out, notes);

@@ -4,6 +4,7 @@
 #include <iosfwd>
 #include <optional>
 #include <string>
+#include <string_view>
 
 namespace sluice::client {
 
@@ -15,6 +16,9 @@ struct ChatOptions {
   std::string system_prompt;
   std::optional<std::string> quick;  // send this one message, print the reply and leave
 };
+
+// Writes and flushes `text` without its control characters: a model must not be able to drive the terminal.
+void print(std::ostream& out, std::string_view text);
 
 // Reads one message a line until `in` ends. Replies go to `out`; prompts, reasoning and errors to `notes`.
 // Returns the exit status. Throws std::runtime_error, with one line, when the server cannot be reached.

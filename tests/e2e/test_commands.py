@@ -107,6 +107,11 @@ def test_complete_continues_each_line():
         assert run("complete", "--url", server.url, "-q", "three", "--max-tokens", 2).stdout == " f\n"
 
 
+def test_complete_drops_control_characters():
+    with replay(["a\x1b[2J\x07\tb"]) as server:
+        assert run("complete", "--url", server.url, "-q", "one").stdout == "a[2J\tb\n"
+
+
 def test_launch_hands_the_client_the_model_its_context_and_the_arguments(tmp_path):
     (tmp_path / "claude").write_text(
         '#!/bin/sh\necho "$ANTHROPIC_BASE_URL $ANTHROPIC_MODEL $CLAUDE_CODE_MAX_CONTEXT_TOKENS $*"\n'
