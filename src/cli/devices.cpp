@@ -71,8 +71,11 @@ Devices named_devices(const std::string& given, const Devices& all) {
   if (!chosen.empty()) return chosen;
   std::vector<std::string_view> names = {"cpu"};
   for (const ggml::DeviceInfo& device : all) names.push_back(device.name);
-  throw UsageError(fmt::format("--device is {}, but this machine has only {}; cpu cannot be one of several",
-                               api::excerpt(given), fmt::join(names, ", ")));
+  const bool names_cpu =
+      std::ranges::any_of(words(given, ','), [](std::string_view name) { return plain_name(name) == "cpu"; });
+  throw UsageError(fmt::format("--device is {}, but this machine has only {}; {}", api::excerpt(given),
+                               fmt::join(names, ", "),
+                               names_cpu ? "cpu cannot be one of several" : "see docs/gpu.md"));
 }
 
 Devices numbered_devices(std::string ids, const Devices& gpus) {

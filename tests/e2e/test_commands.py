@@ -8,7 +8,9 @@ import threading
 import pytest
 from support.apis import TIDES, request_body
 from support.replay import MODEL, call_text, replay, replay_arguments
-from support.server import run
+from support.server import GPT2_CHAT, ROOT, run
+
+GGML = ROOT / "build" / "ggml"
 
 
 def test_help_version_and_a_mistyped_command():
@@ -123,6 +125,15 @@ def test_launch_hands_the_client_the_model_its_context_and_the_arguments(tmp_pat
         assert result.stdout == f"{server.url} {MODEL} 5000 -p --help\n"
         assert "cannot start codex" in run("launch", "codex", "--url", server.url, env=path).stderr
     assert "start `sluice serve` first" in run("launch", "claude", "--url", server.url, env=path).stderr
+
+
+@pytest.mark.skipif(not GGML.exists(), reason="the build found no ggml")
+@pytest.mark.parametrize(
+    ("device", "advice"), [("tpu", "see docs/gpu.md"), ("cpu,ggml-cpu", "cpu cannot be one of several")]
+)
+def test_the_advice_on_a_device_fits_the_mistake(device, advice):
+    result = run("serve", *GPT2_CHAT, "--port", 0, "--device", device, env={"SLUICE_GGML": str(GGML)})
+    assert result.returncode == 2 and result.stderr.endswith(f"; {advice}\n"), result.stderr
 
 
 def test_collect_env_hides_secrets():
