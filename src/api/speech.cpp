@@ -38,9 +38,9 @@ void refuse_unsupported(const Field& fields) {
   fields["to_language"].one_of({"en"});
   for (const char* key : {"presence_penalty", "frequency_penalty"}) fields[key].number(0, 0);
   for (const char* key : {"hotwords", "keywords"}) {
-    if (fields[key]) fields[key].refuse("left out; put the words in prompt");
+    if (fields[key]) fields[key].refuse("left out (its words can go in prompt)");
   }
-  if (fields["languages"]) fields["languages"].refuse("left out; give one as language");
+  if (fields["languages"]) fields["languages"].refuse("left out (language takes one)");
   for (const char* key : {"include", "known_speaker_names"}) {
     if (fields[key]) fields[key].refuse("left out, as it is not supported");
   }

@@ -125,7 +125,7 @@ Prompt Processor::render(const Conversation& conversation, std::string_view imag
   if (!writer) {
     throw RequestError(
         "messages",
-        "this model has no chat template: use /v1/completions, or start the server with --chat-template");
+        "this model has no chat template: send plain text in place of messages, or start the server with --chat-template");
   }
   if (conversation.messages.empty()) throw RequestError("messages", "messages must not be empty");
   const json::value switches = parts_->switches(conversation);

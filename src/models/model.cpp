@@ -107,7 +107,7 @@ Model load_gguf(const fs::path& path, const LoadOptions& options) {
   if (!config.flag("attention.causal", true))
     config.refuse("attention.causal", "true", "use a model that generates text");
   const auto weights = gguf_weights(file);
-  family.adapt_gguf(config, *weights);
+  if (family.adapt_gguf != nullptr) family.adapt_gguf(config, *weights);
   apply_overrides(options, config);
   Model model = build(family, config, *weights, options);
   model.quantization = "gguf";
