@@ -1,6 +1,8 @@
 #include "net/http.h"
 
 #include <curl/curl.h>
+#include <netdb.h>
+#include <sys/socket.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -62,6 +64,16 @@ size_t callback(char* data, size_t size, size_t count, void* state) {
 
 int ask_cancelled(void* state, curl_off_t, curl_off_t, curl_off_t, curl_off_t) {
   return static_cast<Transfer*>(state)->request.is_cancelled() ? 1 : 0;
+}
+
+curl_socket_t open_allowed_socket(void* state, curlsocktype /*purpose*/, curl_sockaddr* peer) {
+  std::array<char, NI_MAXHOST> address{};
+  if (::getnameinfo(&peer->addr, peer->addrlen, address.data(), address.size(), nullptr, 0, NI_NUMERICHOST) !=
+          0 ||
+      !static_cast<Transfer*>(state)->request.may_connect(address.data())) {
+    return CURL_SOCKET_BAD;
+  }
+  return ::socket(peer->family, peer->socktype | SOCK_CLOEXEC, peer->protocol);
 }
 
 using HeaderList = std::unique_ptr<curl_slist, decltype(&curl_slist_free_all)>;
@@ -136,6 +148,10 @@ Response send(const Request& request) {
     curl_easy_setopt(handle, CURLOPT_NOPROGRESS, 0L);
     curl_easy_setopt(handle, CURLOPT_XFERINFOFUNCTION, ask_cancelled);
     curl_easy_setopt(handle, CURLOPT_XFERINFODATA, &transfer);
+  }
+  if (request.may_connect) {
+    curl_easy_setopt(handle, CURLOPT_OPENSOCKETFUNCTION, open_allowed_socket);
+    curl_easy_setopt(handle, CURLOPT_OPENSOCKETDATA, &transfer);
   }
   if (request.deletes) curl_easy_setopt(handle, CURLOPT_CUSTOMREQUEST, "DELETE");
   if (request.body) {

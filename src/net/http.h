@@ -40,6 +40,8 @@ struct Request {
   int stall_seconds = 0;               // the longest silence; 0 waits for ever
   int total_seconds = 0;               // 0 waits for ever
   std::function<bool()> is_cancelled;  // asked about once a second
+  // Asked before each connection, with the numeric address that it would go to: a proxy's, if one is used.
+  std::function<bool(const std::string& address)> may_connect;
   // Takes the body of a 2xx answer as it comes, in place of Response::body. What it throws passes through.
   std::function<void(const Response&, std::string_view)> on_body;
 };
