@@ -318,6 +318,18 @@ def test_urls_and_files_come_only_from_where_the_operator_allows(seeing, tmp_pat
     assert {host for host, _ in asked} == {"127.0.0.1"}
 
 
+def test_a_listed_name_leads_to_a_private_address_only_if_that_is_listed_too(seeing):
+    with hosting(picture(9, 9)) as (port, asked):
+        url = f"http://localhost:{port}/a.png"
+        with seeing.serve("--allowed-media-domains", "localhost") as server:
+            reply = chat(server, (url,))
+            assert reply.status_code == 400 and "could not be fetched" in reply.text and not asked
+            assert "127.0.0.1" not in reply.text and "private address 127.0.0.1" in server.log()
+        with seeing.serve("--allowed-media-domains", "localhost", "127.0.0.0/8") as server:
+            assert chat(server, (url,)).status_code == 200
+            assert "is not on a host" in chat(server, (f"http://127.0.0.1:{port}/a.png",)).text
+
+
 def test_flags_set_an_images_size_or_leave_the_encoder_out(seeing):
     with seeing.serve("--mm-processor-kwargs", '{"max_pixels": 9216}') as server:
         assert (

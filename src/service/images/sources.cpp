@@ -8,6 +8,7 @@
 
 #include "conversation/error.h"
 #include "net/http.h"
+#include "service/images/addresses.h"
 #include "service/log.h"
 #include "text/utf8.h"
 
@@ -77,6 +78,13 @@ std::string fetch(const Image& image, net::Url url, const MediaSources& sources)
     net::Request request{.url = url.text, .follow_redirects = false, .total_seconds = kFetchSeconds};
     request.on_body = [&](const net::Response& /*response*/, std::string_view more) {
       check_size(image, bytes.append(more).size());
+    };
+    request.may_connect = [&](const std::string& address) {
+      if (is_address_allowed(address, sources.domains)) return true;
+      log::warning(
+          fmt::format("{} is reached at the private address {}, which is not in --allowed-media-domains",
+                      url.host, address));
+      return false;
     };
     const net::Response response = net::send(request);
     if (response.ok()) return bytes;

@@ -9,8 +9,8 @@
 namespace sluice::service {
 
 struct MediaSources {
-  std::vector<std::string> domains;
-  std::filesystem::path folder;  // with no link in it; empty for none
+  std::vector<std::string> domains;  // hosts, and the private addresses or ranges that they may resolve to
+  std::filesystem::path folder;      // with no link in it; empty for none
 };
 
 // The file behind the image's URL. May block for some seconds. Throws RequestError.

@@ -1,0 +1,1 @@
+sluice_suite(server sluice_server)
