@@ -41,7 +41,33 @@ Pixels on_white(Pixels image) {
   return image;
 }
 
-Pixels decode_png(Bytes file) {
+uint32_t big_endian(std::string_view bytes) {
+  uint32_t number = 0;
+  for (const char byte : bytes.substr(0, 4)) number = number << 8 | static_cast<uint8_t>(byte);
+  return number;
+}
+
+bool has_png_header(std::string_view file) { return file.size() >= 24 && file.substr(12, 4) == "IHDR"; }
+
+// libpng would unpack and keep a thousand chunks of text, each 8 MB from 8 kB of file. It would also apply a
+// gamma, which Pillow does not.
+std::string with_pixels_only(std::string_view file) {
+  constexpr size_t kSignatureBytes = 8;
+  constexpr size_t kFrameBytes = 12;  // a chunk's length, type and checksum
+  std::string kept(file.substr(0, kSignatureBytes));
+  for (file.remove_prefix(kept.size()); file.size() >= kFrameBytes;) {
+    const std::string_view chunk = file.substr(0, kFrameBytes + big_endian(file));
+    const std::string_view type = chunk.substr(4, 4);
+    const bool is_critical = (type.front() & 0x20) == 0;
+    if (is_critical || type == "tRNS") kept += chunk;
+    file.remove_prefix(chunk.size());
+  }
+  return kept;
+}
+
+Pixels decode_png(std::string_view whole_file) {
+  if (!has_png_header(whole_file)) throw BadMedia("is a damaged PNG file: it does not begin with its header");
+  const std::string file = with_pixels_only(whole_file);
   png_image png{.version = PNG_IMAGE_VERSION};
   const std::unique_ptr<png_image, decltype(&png_image_free)> owner(&png, png_image_free);
   const auto check = [&](int succeeded) {
@@ -122,7 +148,7 @@ Pixels decode_jpeg(Bytes file) {
 
 Pixels decode_image(std::string_view file) {
   const Bytes bytes(reinterpret_cast<const uint8_t*>(file.data()), file.size());
-  if (file.starts_with("\x89PNG")) return decode_png(bytes);
+  if (file.starts_with("\x89PNG")) return decode_png(file);
   if (file.starts_with("\xFF\xD8\xFF")) return decode_jpeg(bytes);
   if (file.starts_with("RIFF") && file.size() >= 12 && file.substr(8, 4) == "WEBP") return decode_webp(bytes);
   throw BadMedia("is not a PNG, JPEG or WebP file");

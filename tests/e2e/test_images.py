@@ -11,6 +11,7 @@ import struct
 import threading
 import zlib
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from unittest import mock
 
 import numpy as np
@@ -231,10 +232,26 @@ def test_truncation_drops_an_image_whole_and_text_cannot_pose_as_one(seeing, ser
     assert tokens.count(seeing.model.config.image_token_id) == 4
 
 
-def huge_png():
-    header = b"IHDR" + struct.pack(">IIBBBBB", 30000, 20000, 8, 2, 0, 0, 0)
+def png_chunk(kind, data):
+    return struct.pack(">I", len(data)) + kind + data + struct.pack(">I", zlib.crc32(kind + data))
+
+
+def huge_png(width=30000, height=20000):
     file = picture(8, 8)
-    return file[:12] + header + struct.pack(">I", zlib.crc32(header)) + file[33:]
+    return file[:8] + png_chunk(b"IHDR", struct.pack(">IIBBBBB", width, height, 8, 2, 0, 0, 0)) + file[33:]
+
+
+def test_a_pngs_text_is_not_unpacked_and_its_gamma_is_not_applied(server):
+    def peak_megabytes():
+        status = Path(f"/proc/{server.process.pid}/status").read_text()
+        return int(status.split("VmHWM:")[1].split()[0]) >> 10
+
+    file = picture(64, 64)
+    plain, before = scores(chat(server, file)), peak_megabytes()
+    text = png_chunk(b"zTXt", b"note\0\0" + zlib.compress(b"a" * 7_000_000))
+    noted = chat(server, file[:33] + text * 60 + png_chunk(b"gAMA", struct.pack(">I", 100_000)) + file[33:])
+    assert peak_megabytes() < before + 100
+    assert scores(noted) == plain
 
 
 BAD = {
