@@ -4,6 +4,7 @@
 #include <soxr.h>
 
 #include <algorithm>
+#include <array>
 #include <cmath>
 #include <cstring>
 #include <memory>
@@ -75,6 +76,33 @@ class Resampler {
   std::unique_ptr<soxr, decltype(&soxr_delete)> handle_;
 };
 
+// libsndfile has parsers for some thirty kinds of file, most of them rare and little tested. It is kept from
+// seeing those at all.
+bool looks_supported(std::string_view file) {
+  constexpr size_t kTagHeaderBytes = 10;
+  while (file.starts_with("ID3") && file.size() >= kTagHeaderBytes) {
+    size_t length = 0;
+    for (const char byte : file.substr(6, 4)) length = length << 7 | (byte & 0x7f);
+    file.remove_prefix(std::min(file.size(), kTagHeaderBytes + length));
+  }
+  const bool is_mpeg = file.size() >= 2 && file[0] == '\xFF' && (file[1] & 0xe0) == 0xe0;
+  return is_mpeg || std::ranges::any_of(std::array{"RIFF", "RF64", "fLaC", "OggS"},
+                                        [&](const char* magic) { return file.starts_with(magic); });
+}
+
+void check_codec(const SF_INFO& info) {
+  constexpr std::array<int, 14> kCodecs = {
+      SF_FORMAT_PCM_S8,        SF_FORMAT_PCM_U8,        SF_FORMAT_PCM_16, SF_FORMAT_PCM_24,
+      SF_FORMAT_PCM_32,        SF_FORMAT_FLOAT,         SF_FORMAT_DOUBLE, SF_FORMAT_ULAW,
+      SF_FORMAT_ALAW,          SF_FORMAT_VORBIS,        SF_FORMAT_OPUS,   SF_FORMAT_MPEG_LAYER_I,
+      SF_FORMAT_MPEG_LAYER_II, SF_FORMAT_MPEG_LAYER_III};
+  SF_FORMAT_INFO codec{.format = info.format & SF_FORMAT_SUBMASK};
+  if (std::ranges::count(kCodecs, codec.format) > 0) return;
+  sf_command(nullptr, SFC_GET_FORMAT_INFO, &codec, sizeof codec);
+  throw BadMedia(std::string("is encoded as ") + (codec.name != nullptr ? codec.name : "something rare") +
+                 ", which is not read; convert it to PCM");
+}
+
 void check_length(const SF_INFO& info, sf_count_t frames, int max_seconds) {
   if (frames > int64_t{max_seconds} * info.samplerate) {
     throw BadMedia("holds at least " + std::to_string(frames / info.samplerate) +
@@ -93,8 +121,9 @@ std::vector<float> decode_audio(std::string_view file, int rate, int max_seconds
   SF_VIRTUAL_IO access{Source::length, Source::seek, Source::read, nullptr, Source::tell};
   SF_INFO info{};
   const std::unique_ptr<SNDFILE, decltype(&sf_close)> sound(
-      sf_open_virtual(&access, SFM_READ, &info, &source), sf_close);
+      looks_supported(file) ? sf_open_virtual(&access, SFM_READ, &info, &source) : nullptr, sf_close);
   if (!sound) throw BadMedia("is damaged, or is not wav, flac, mp3 or ogg audio");
+  check_codec(info);
   if (info.samplerate < kLowestRate || info.samplerate > kHighestRate) {
     throw BadMedia("has " + std::to_string(info.samplerate) + " samples a second, but must have " +
                    std::to_string(kLowestRate) + " to " + std::to_string(kHighestRate));

@@ -17,6 +17,7 @@ from support.voices import RATE, WHISPER, encoded, features, speak
 
 ROUTE = "/v1/audio/transcriptions"
 SENTENCE = "The water comes in twice a day, and the people go home in the evening."
+ID3_TAG = b"ID3\x03\0\0\0\0\x01\x02" + bytes(130)
 GERMAN = "Guten Morgen. Heute ist das Wetter sehr schön, und wir gehen in die Stadt."
 
 
@@ -179,6 +180,11 @@ def test_requests_in_a_crowd_get_the_same_bits_and_a_client_may_leave(server, sh
     wait_for(lambda: server.metric("vllm:request_success_total", "abort") == before + 1)
 
 
+def test_an_mp3_may_begin_with_a_tag(server, short):
+    file = encoded(short, kind="MP3", subtype="MPEG_LAYER_III")
+    assert heard(server, ID3_TAG + file)["text"] == heard(server, file)["text"] != ""
+
+
 def damaged_flac():
     file = encoded(speak(SENTENCE), kind="FLAC", subtype="PCM_16")
     return file[:20000] + bytes(3000) + file[23000:]
@@ -189,6 +195,9 @@ def damaged_flac():
     [
         (lambda: b"", {}, "file is damaged, or is not wav"),
         (lambda: PASSAGE.encode(), {}, "file is damaged, or is not wav"),
+        (lambda: encoded(np.zeros(99), kind="AIFF"), {}, "is not wav"),
+        (lambda: ID3_TAG + encoded(np.zeros(99), kind="AU"), {}, "is not wav"),
+        (lambda: encoded(np.zeros(999), subtype="GSM610"), {}, "file is encoded as GSM 6.10"),
         (damaged_flac, {}, "file is damaged after"),
         (lambda: encoded(np.zeros(0)), {}, "file holds no sound"),
         (lambda: encoded(np.full(9, np.nan)), {}, "holds the sample"),
