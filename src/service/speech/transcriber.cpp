@@ -4,12 +4,12 @@
 #include <zlib.h>
 
 #include <algorithm>
-#include <atomic>
 #include <random>
 
 #include "conversation/error.h"
 #include "media/audio.h"
 #include "media/mel.h"
+#include "service/held_bytes.h"
 #include "service/speech/segments.h"
 #include "service/speech/window_guide.h"
 #include "text/utf8.h"
@@ -63,7 +63,7 @@ struct Transcriber::Model {
   Submitter submitter;
   models::SpeechRules rules;
   int max_seconds = 0;
-  std::atomic<size_t> held_bytes = 0;
+  HeldBytes held{"sound", kMostHeldBytes};
 };
 
 // Once its first window is submitted, only the engine thread calls it, but for `cancel`.
@@ -84,10 +84,8 @@ class Transcriber::Hearing final : public engine::Listener, public std::enable_s
     spectrogram_ = media::log_mel(samples, rules_.bands, rules_.window_frames());
     // Only its times say how much of a window the model has written down.
     timed_ = speech.wants_times || frames_ > rules_.window_frames();
-    model_->held_bytes += held_bytes();
+    held_ = model_->held.hold(held_bytes());
   }
-
-  ~Hearing() override { model_->held_bytes -= held_bytes(); }
 
   void submit_window() {
     guide_ = std::make_shared<WindowGuide>(rules_, language_, speech_.translates, timed_);
@@ -205,6 +203,7 @@ class Transcriber::Hearing final : public engine::Listener, public std::enable_s
   std::optional<Token> language_;
   std::vector<Token> earlier_;
   std::vector<float> spectrogram_;
+  std::shared_ptr<void> held_;
   int frames_ = 0;
   bool timed_ = false;
 
@@ -224,8 +223,7 @@ Transcriber::Transcriber(Submitter submitter, models::SpeechRules rules, int max
 
 std::shared_ptr<void> Transcriber::start(const Speech& speech, SpeechListener listener) const {
   model_->submitter.check_room(1);
-  if (model_->held_bytes > kMostHeldBytes)
-    throw RequestError("", "the queue is full: it holds as much sound as it can", ErrorKind::kOverloaded);
+  model_->held.check_room();
   try {
     const auto hearing = std::make_shared<Hearing>(model_, speech, std::move(listener));
     hearing->submit_window();
