@@ -3,6 +3,7 @@
 
 #include "conversation/error.h"
 #include "service/held_bytes.h"
+#include "service/speech/segments.h"
 
 namespace sluice::service {
 namespace {
@@ -20,6 +21,17 @@ TEST(HeldBytes, RefusesOthersUntilTheHolderLetsGo) {
   EXPECT_NO_THROW(held.check_room(500));
   second.reset();
   EXPECT_NO_THROW(held.check_room());
+}
+
+TEST(Speech, WindowsThatBarelyAdvanceAreFew) {
+  constexpr Token kFirstTime = 1000;
+  constexpr int kWindow = 3000;
+  constexpr int kHour = 120 * kWindow;
+  const std::vector<Token> tokens = {kFirstTime, 7, kFirstTime + 1, kFirstTime + 1};
+  EXPECT_EQ(cut_window(tokens, kFirstTime, 0, kWindow).frames_done, 2);
+  EXPECT_GE(least_frames_done(7 * 120), kHour);
+  for (int windows = 1; windows < 120; ++windows)
+    EXPECT_LT(least_frames_done(windows), windows * kWindow / 4);
 }
 
 }  // namespace

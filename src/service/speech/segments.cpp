@@ -40,4 +40,10 @@ CutWindow cut_window(std::span<const Token> tokens, Token first_time, int first_
   return cut;
 }
 
+int least_frames_done(int windows) {
+  constexpr int kFreeWindows = 4;
+  constexpr int kLeastMeanSeconds = 5;  // speech advances by some 25
+  return (windows - kFreeWindows) * kLeastMeanSeconds * (media::kSpeechRate / media::kFrameSamples);
+}
+
 }  // namespace sluice::service

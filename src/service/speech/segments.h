@@ -14,4 +14,8 @@ struct CutWindow {
 // The window starts at `first_frame`, and has `frames` of sound.
 CutWindow cut_window(std::span<const Token> tokens, Token first_time, int first_frame, int frames);
 
+// The frame that must have been reached after so many windows. A model that is made to close a segment just
+// after each window's start would else hear a second of sound fifty times.
+int least_frames_done(int windows);
+
 }  // namespace sluice::service

@@ -181,6 +181,10 @@ class Transcriber::Hearing final : public engine::Listener, public std::enable_s
     CutWindow cut =
         cut_window(tokens, rules_.first_time(), seek_, std::min(frames_ - seek_, rules_.window_frames()));
     seek_ += cut.frames_done;
+    if (const int least = least_frames_done(++windows_); seek_ < least) {
+      seek_ = least;
+      heard_.cut = true;
+    }
     for (Segment& segment : cut.segments) {
       segment.text = text_of(segment.tokens);
       if (segment.text.empty()) continue;
@@ -208,6 +212,7 @@ class Transcriber::Hearing final : public engine::Listener, public std::enable_s
   bool timed_ = false;
 
   int seek_ = 0;  // the window's first frame
+  int windows_ = 0;
   std::shared_ptr<WindowGuide> guide_;
   double logprob_sum_ = 0;
   text::Utf8Stream characters_;
