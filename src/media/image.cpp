@@ -19,8 +19,13 @@ constexpr int64_t kMostPixels = 64'000'000;
 constexpr int kLongestSide = 65535;
 constexpr int kChannels = Pixels::kChannels;
 
+bool fits(int64_t height, int64_t width) {
+  return std::min(height, width) >= 1 && std::max(height, width) <= kLongestSide &&
+         height * width <= kMostPixels;
+}
+
 Pixels blank(int64_t height, int64_t width, int channels) {
-  if (std::min(height, width) < 1 || std::max(height, width) > kLongestSide || height * width > kMostPixels) {
+  if (!fits(height, width)) {
     throw BadMedia("has " + std::to_string(width) + " by " + std::to_string(height) +
                    " pixels, but the limit is " + std::to_string(kMostPixels) + " in all and " +
                    std::to_string(kLongestSide) + " on a side");
@@ -144,13 +149,37 @@ Pixels decode_jpeg(Bytes file) {
   return upright(std::move(image), orientation_of(file));
 }
 
+bool is_png(std::string_view file) { return file.starts_with("\x89PNG"); }
+bool is_jpeg(std::string_view file) { return file.starts_with("\xFF\xD8\xFF"); }
+bool is_webp(std::string_view file) {
+  return file.starts_with("RIFF") && file.size() >= 12 && file.substr(8, 4) == "WEBP";
+}
+
 }  // namespace
+
+int64_t count_pixels(std::string_view file) {
+  const auto* bytes = reinterpret_cast<const uint8_t*>(file.data());
+  int width = 0;
+  int height = 0;
+  if (is_png(file) && has_png_header(file)) {
+    width = static_cast<int>(big_endian(file.substr(16)));
+    height = static_cast<int>(big_endian(file.substr(20)));
+  } else if (is_jpeg(file)) {
+    const std::unique_ptr<void, decltype(&tjDestroy)> decoder(tjInitDecompress(), tjDestroy);
+    int sampling = 0;
+    int colours = 0;
+    tjDecompressHeader3(decoder.get(), bytes, file.size(), &width, &height, &sampling, &colours);
+  } else if (is_webp(file)) {
+    WebPGetInfo(bytes, file.size(), &width, &height);
+  }
+  return fits(height, width) ? int64_t{height} * width : 0;
+}
 
 Pixels decode_image(std::string_view file) {
   const Bytes bytes(reinterpret_cast<const uint8_t*>(file.data()), file.size());
-  if (file.starts_with("\x89PNG")) return decode_png(file);
-  if (file.starts_with("\xFF\xD8\xFF")) return decode_jpeg(bytes);
-  if (file.starts_with("RIFF") && file.size() >= 12 && file.substr(8, 4) == "WEBP") return decode_webp(bytes);
+  if (is_png(file)) return decode_png(file);
+  if (is_jpeg(file)) return decode_jpeg(bytes);
+  if (is_webp(file)) return decode_webp(bytes);
   throw BadMedia("is not a PNG, JPEG or WebP file");
 }
 

@@ -21,6 +21,9 @@ struct Pixels {
 // a photograph is turned upright. Throws BadMedia, for too many pixels before any is decoded.
 Pixels decode_image(std::string_view file);
 
+// How many pixels `decode_image` would decode, from the header alone. 0 if it would refuse that.
+int64_t count_pixels(std::string_view file);
+
 // With the bicubic filter of Pillow and torchvision, which models were trained on.
 Pixels resized(const Pixels& source, int height, int width);
 

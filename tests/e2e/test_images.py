@@ -275,6 +275,21 @@ def test_bad_images_are_named(server, words):
     assert len(BAD[words]) > 1 or message.startswith("messages[0].content[0].image_url.url")
 
 
+def test_a_prompts_images_share_a_limit_of_pixels_and_one_of_bytes(seeing, tmp_path):
+    with open(tmp_path / "padded.png", "wb") as padded:
+        padded.write(picture(9, 9))
+        padded.truncate(60 << 20)
+    url = ((tmp_path / "padded.png").as_uri(),)
+    with seeing.serve("--allowed-local-media-path", tmp_path) as server:
+        # These are damaged past their headers, so none was decoded.
+        reply = chat(server, *(huge_png(8000, 8000 - less) for less in range(21)))
+        assert reply.status_code == 400 and "pixels, but the limit is 1280000000" in reply.text, reply.text
+        assert chat(server, *[url] * 4).status_code == 200
+        assert "256 MiB in all" in chat(server, *[url] * 5).text
+        (tmp_path / "large.png").write_bytes(bytes((64 << 20) + 1))
+        assert "limit of 64 MiB" in chat(server, ((tmp_path / "large.png").as_uri(),)).text
+
+
 @contextlib.contextmanager
 def hosting(file):
     asked = []

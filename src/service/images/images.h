@@ -2,21 +2,25 @@
 #pragma once
 
 #include <list>
+#include <map>
 #include <mutex>
+#include <semaphore>
 
 #include "models/vision.h"
 #include "service/given_rows.h"
+#include "service/held_bytes.h"
 #include "service/images/sources.h"
 #include "service/service.h"
 
 namespace sluice::service {
 
-struct Picture {
+struct Picture : std::enable_shared_from_this<Picture> {
   std::string key;  // follows from the resized pixels
   models::Grid grid;
+  std::shared_ptr<void> held;  // counts its bytes
   // Only the thread that encodes touches these. It turns the one into the other.
   mutable std::vector<uint8_t> rgb;
-  mutable std::shared_ptr<const std::vector<float>> rows;
+  mutable std::vector<float> rows;
 };
 
 struct ImageOptions {
@@ -27,8 +31,7 @@ struct ImageOptions {
 
 class Images {
  public:
-  Images(std::shared_ptr<const models::Vision> vision, Compile compile, ImageOptions options)
-      : vision_(std::move(vision)), compile_(std::move(compile)), options_(std::move(options)) {}
+  Images(std::shared_ptr<const models::Vision> vision, Compile compile, ImageOptions options);
 
   // A prompt with a span for each image, refused as soon as those alone pass `most_image_tokens`. Any thread
   // may call it. Throws RequestError.
@@ -44,7 +47,18 @@ class Images {
     std::shared_ptr<const Picture> picture;
   };
 
-  std::shared_ptr<const Picture> open(const Image& image);
+  // One of a prompt's files: its picture if that was kept, and else its bytes.
+  struct File {
+    std::string digest;
+    std::string bytes;
+    std::shared_ptr<const Picture> picture;
+  };
+
+  // One for each of `order`. Those with the same bytes are one object.
+  std::vector<std::shared_ptr<File>> read_files(std::span<const Image> images, std::span<const int> order);
+  std::shared_ptr<const Picture> decode(const Image& image, std::string_view file);
+  std::shared_ptr<const Picture> recall(const std::string& file_digest);
+  void remember(const File& file);
   size_t bytes_of(const Picture& picture) const;
 
   std::shared_ptr<const models::Vision> vision_;
@@ -52,9 +66,12 @@ class Images {
   ImageOptions options_;
   std::optional<GivenRowsProgram> encoder_;
   std::optional<GivenRowsProgram> merger_;
+  HeldBytes held_;
+  std::counting_semaphore<> decoders_;
 
   std::mutex mutex_;
   std::list<Entry> recent_;  // the latest first
+  std::map<std::string, std::list<Entry>::iterator> by_digest_;
   size_t recent_bytes_ = 0;
 };
 

@@ -16,9 +16,12 @@ namespace sluice::service {
 namespace {
 
 namespace fs = std::filesystem;
+using Clock = std::chrono::steady_clock;
 
 constexpr size_t kLargestFile = size_t{64} << 20;
-constexpr int kFetchSeconds = 10;
+constexpr size_t kMostBytesInAll = size_t{256} << 20;
+constexpr std::chrono::seconds kHopTime{10};
+constexpr std::chrono::seconds kTimeInAll{30};
 constexpr int kMostRedirects = 3;
 
 [[noreturn]] void refuse(const Image& image, std::string_view fault) {
@@ -68,14 +71,19 @@ bool is_allowed(const net::Url& url, const MediaSources& sources) {
          });
 }
 
-std::string fetch(const Image& image, net::Url url, const MediaSources& sources) {
+std::string fetch(const Image& image, net::Url url, const MediaSources& sources, Clock::time_point deadline) {
   for (int redirects = 0;; ++redirects) {
     if (!is_allowed(url, sources)) {
       refuse(image, redirects == 0 ? "is not on a host in --allowed-media-domains"
                                    : "leads to a host that is not in --allowed-media-domains");
     }
     std::string bytes;
-    net::Request request{.url = url.text, .follow_redirects = false, .total_seconds = kFetchSeconds};
+    const auto time = std::min(kHopTime, std::chrono::ceil<std::chrono::seconds>(deadline - Clock::now()));
+    if (time.count() <= 0)
+      refuse(image, fmt::format("was not reached in the {} seconds that a prompt's images have",
+                                kTimeInAll.count()));
+    net::Request request{
+        .url = url.text, .follow_redirects = false, .total_seconds = static_cast<int>(time.count())};
     request.on_body = [&](const net::Response& /*response*/, std::string_view more) {
       check_size(image, bytes.append(more).size());
     };
@@ -97,13 +105,19 @@ std::string fetch(const Image& image, net::Url url, const MediaSources& sources)
 
 }  // namespace
 
-std::string read_image_file(const Image& image, const MediaSources& sources) {
+ImageReader::ImageReader(const MediaSources& sources)
+    : sources_(sources), deadline_(Clock::now() + kTimeInAll) {}
+
+std::string ImageReader::read(const Image& image) {
   if (text::lower_case(text::to_valid_utf8(image.url.substr(0, 5))) == "data:") return read_data(image);
   const std::optional<net::Url> url = net::parse_url(image.url);
   if (!url) refuse(image, "is not a data:, file:, http: or https: URL");
-  if (url->scheme == "file") return read_local(image, url->path, sources.folder);
   try {
-    return fetch(image, *url, sources);
+    std::string file = url->scheme == "file" ? read_local(image, url->path, sources_.folder)
+                                             : fetch(image, *url, sources_, deadline_);
+    bytes_ += file.size();
+    if (bytes_ > kMostBytesInAll) refuse(image, "takes the prompt's images past the limit of 256 MiB in all");
+    return file;
   } catch (const net::ConnectionError& error) {
     log::warning(fmt::format("an image was not fetched: {}", error.what()));
     refuse(image, "could not be fetched");
