@@ -4,6 +4,7 @@
 
 #include <algorithm>
 
+#include "api/parameters.h"
 #include "conversation/error.h"
 #include "service/tools/servers.h"
 
@@ -31,6 +32,8 @@ Body::Body(const Exchange& exchange, api::json::object fields)
   context.takes_images = service().options().images != nullptr;
   if (const auto& servers = service().options().tools) context.hosted_tools = servers->tools();
 }
+
+std::string Body::cache_salt() const { return api::read_cache_salt(field); }
 
 service::Origin Body::admit() const {
   if (exchange_.serving.refusing) throw Unavailable("the server is paused");

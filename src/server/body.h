@@ -18,6 +18,9 @@ class Body {
   service::Service& service() const { return *exchange_.serving.service; }
   bool streams() const { return field["stream"].boolean().value_or(false); }
 
+  // What the caches know this request by. It is never shown to the client.
+  std::string cache_salt() const;
+
   // For a request that is about to run.
   service::Origin admit() const;
 

@@ -70,16 +70,17 @@ HttpResponse delete_response(const Exchange& exchange) {
 HttpResponse count_response_tokens(const Exchange& exchange) {
   const Body body(exchange);
   const chat::Prompt prompt =
-      body.service().render(read_response(exchange, body).call.generation.inputs.front());
+      body.service().render(read_response(exchange, body).call.generation.inputs.front(), body.cache_salt());
   return json_response({{"object", "response.input_tokens"}, {"input_tokens", prompt.tokens.size()}});
 }
 
 HttpResponse count_message_tokens(const Exchange& exchange) {
   const Body body(exchange);
   return json_response(
-      {{"input_tokens", body.service()
-                            .render(api::read_messages_conversation(body.field, body.context.takes_images))
-                            .tokens.size()}});
+      {{"input_tokens",
+        body.service()
+            .render(api::read_messages_conversation(body.field, body.context.takes_images), body.cache_salt())
+            .tokens.size()}});
 }
 
 json::array generate_requests(const Body& body, const Generation& generation) {
@@ -113,7 +114,7 @@ HttpResponse tokenize(const Exchange& exchange) {
   const Input input = field["messages"] ? Input(api::read_chat_conversation(field, body.context.takes_images))
                                         : TextInput{std::string(field["prompt"].required().text()),
                                                     field["add_special_tokens"].boolean().value_or(true)};
-  const std::vector<Token> tokens = body.service().render(input).tokens;
+  const std::vector<Token> tokens = body.service().render(input, body.cache_salt()).tokens;
   json::object reply{{"count", tokens.size()},
                      {"max_model_len", body.service().options().max_model_len},
                      {"tokens", api::id_array(tokens)},

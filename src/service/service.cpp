@@ -66,7 +66,7 @@ Service::Service(std::unique_ptr<chat::Processor> processor, std::unique_ptr<Run
       tool_threads_(options_.tools ? kToolThreads : 0),
       image_thread_(options_.images ? 1 : 0) {}
 
-Prompt Service::render(const Input& input, size_t most_tokens) const {
+Prompt Service::render(const Input& input, std::string_view cache_salt, size_t most_tokens) const {
   if (const auto* tokens = std::get_if<std::vector<Token>>(&input)) {
     check_tokens(*tokens, "prompt");
     return {{.tokens = *tokens}};
@@ -78,9 +78,9 @@ Prompt Service::render(const Input& input, size_t most_tokens) const {
   const auto render_chat = [&](const Conversation& conversation) {
     // Truncation may yet bring it within the context.
     const size_t most_image_tokens = size_t{2} * options_.max_model_len;
-    return conversation.images.empty()
-               ? Prompt{processor_->render(conversation, {}, most_tokens)}
-               : options_.images->render(*processor_, conversation, most_tokens, most_image_tokens);
+    return conversation.images.empty() ? Prompt{processor_->render(conversation, {}, most_tokens)}
+                                       : options_.images->render(*processor_, conversation, most_tokens,
+                                                                 most_image_tokens, cache_salt);
   };
   const auto& conversation = std::get<Conversation>(input);
   if (options_.exclude_tools_when_tool_choice_none &&
@@ -97,7 +97,7 @@ Prompt Service::render_to_fit(const Input& input, const Generation& generation) 
   const size_t context = options_.max_model_len;
   Prompt prompt;
   try {
-    prompt = render(input, truncation.tokens == 0 ? context : SIZE_MAX);
+    prompt = render(input, generation.cache_salt, truncation.tokens == 0 ? context : SIZE_MAX);
   } catch (const text::TooManyTokens& excess) {
     refuse_length(excess.estimate, context);
   }

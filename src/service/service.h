@@ -68,7 +68,9 @@ class Service {
 
   void check_tokens(std::span<const Token> tokens, const std::string& field) const;
   // With no regard to the context's size.
-  Prompt render(const Input& input) const { return render(input, SIZE_MAX); }
+  Prompt render(const Input& input, std::string_view cache_salt = {}) const {
+    return render(input, cache_salt, SIZE_MAX);
+  }
   // Truncated as asked, and refused if it leaves no room.
   Prompt render_to_fit(const Input& input, const Generation& generation) const;
   // The request's sampling with the defaults filled in and `max_tokens` lowered to what fits.
@@ -90,7 +92,7 @@ class Service {
   void encode_and_submit(Sequences& sequences, std::vector<Choice>& choices) const;
   void check_room(int sequences) const;
   void check(const Generation& generation) const;
-  Prompt render(const Input& input, size_t most_tokens) const;
+  Prompt render(const Input& input, std::string_view cache_salt, size_t most_tokens) const;
   engine::Request make_request(const Generation& generation, const Prompt& prompt, int index);
   std::shared_ptr<chat::Reply> make_reply(const Generation& generation, const Input& input,
                                           const chat::Prompt& prompt, int max_tokens) const;

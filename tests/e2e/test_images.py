@@ -275,6 +275,19 @@ def test_bad_images_are_named(server, words):
     assert len(BAD[words]) > 1 or message.startswith("messages[0].content[0].image_url.url")
 
 
+def test_a_kept_image_is_known_only_under_its_own_salt(seeing):
+    def is_new(**fields):
+        """Only new images count towards the limit on pixels, which the damaged ones just reach."""
+        reply = chat(server, file, *(huge_png(8000, 8000) + bytes(n) for n in range(20)), **fields)
+        assert reply.status_code == 400
+        return "but the limit is 1280000000" in reply.text
+
+    file = picture(64, 64)
+    with seeing.serve() as server:
+        assert chat(server, file, cache_salt="mine").status_code == 200
+        assert [is_new(cache_salt="mine"), is_new(cache_salt="other"), is_new()] == [False, True, True]
+
+
 def test_a_prompts_images_share_a_limit_of_pixels_and_one_of_bytes(seeing, tmp_path):
     with open(tmp_path / "padded.png", "wb") as padded:
         padded.write(picture(9, 9))

@@ -59,14 +59,15 @@ void Images::remember(const File& file) {
 }
 
 std::vector<std::shared_ptr<Images::File>> Images::read_files(std::span<const Image> images,
-                                                              std::span<const int> order) {
+                                                              std::span<const int> order,
+                                                              std::string_view cache_salt) {
   ImageReader reader(options_.sources);
   std::map<std::string, std::shared_ptr<File>> distinct;
   std::vector<std::shared_ptr<File>> files;
   int64_t new_pixels = 0;
   for (const int index : order) {
     std::string bytes = reader.read(images[index]);
-    const std::string digest = digest_of(bytes);
+    const std::string digest = digest_of(cache_salt) + digest_of(bytes);
     std::shared_ptr<File>& file = distinct[digest];
     if (!file) {
       file = std::make_shared<File>(File{.digest = digest, .picture = recall(digest)});
@@ -102,7 +103,7 @@ std::shared_ptr<const Picture> Images::decode(const Image& image, std::string_vi
 }
 
 Prompt Images::render(const chat::Processor& processor, const Conversation& conversation,
-                      size_t most_text_tokens, size_t most_image_tokens) {
+                      size_t most_text_tokens, size_t most_image_tokens, std::string_view cache_salt) {
   const models::Vision& vision = *vision_;
   if (conversation.images.size() > options_.max_images) {
     throw RequestError("",
@@ -119,7 +120,7 @@ Prompt Images::render(const chat::Processor& processor, const Conversation& conv
   size_t image_tokens = 0;
   std::vector<Token>& tokens = prompt.tokens;
   auto next = tokens.begin();
-  const std::vector<std::shared_ptr<File>> files = read_files(conversation.images, prompt.images);
+  const std::vector<std::shared_ptr<File>> files = read_files(conversation.images, prompt.images, cache_salt);
   size_t own_bytes = 0;
   for (size_t index = 0; index < files.size(); ++index) {
     File& file = *files[index];

@@ -34,9 +34,10 @@ class Images {
   Images(std::shared_ptr<const models::Vision> vision, Compile compile, ImageOptions options);
 
   // A prompt with a span for each image, refused as soon as those alone pass `most_image_tokens`. Any thread
-  // may call it. Throws RequestError.
+  // may call it. Throws RequestError. A kept picture saves seconds, which a client can measure, so it is used
+  // only under the `cache_salt` that it came with.
   Prompt render(const chat::Processor& processor, const Conversation& conversation, size_t most_text_tokens,
-                size_t most_image_tokens);
+                size_t most_image_tokens, std::string_view cache_salt);
 
   // For one thread. The encoder's weights are packed when it is first needed.
   std::shared_ptr<const std::vector<float>> encode(const Picture& picture);
@@ -55,7 +56,8 @@ class Images {
   };
 
   // One for each of `order`. Those with the same bytes are one object.
-  std::vector<std::shared_ptr<File>> read_files(std::span<const Image> images, std::span<const int> order);
+  std::vector<std::shared_ptr<File>> read_files(std::span<const Image> images, std::span<const int> order,
+                                                std::string_view cache_salt);
   std::shared_ptr<const Picture> decode(const Image& image, std::string_view file);
   std::shared_ptr<const Picture> recall(const std::string& file_digest);
   void remember(const File& file);
