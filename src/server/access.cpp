@@ -59,10 +59,25 @@ bool Access::knows(std::string_view key) const {
   return known && !key.empty();
 }
 
+std::string_view Access::known_key(const HttpRequest& request) const {
+  for (const std::string_view key :
+       {bearer_token(request.header("authorization")), request.header("x-api-key")}) {
+    if (knows(key)) return key;
+  }
+  return {};
+}
+
+// Its length is fixed, and its first byte occurs neither in UTF-8 nor at the start of an adapter's salt. So
+// no client's salt can pass for another key's.
+std::string Access::cache_salt(const HttpRequest& request) const {
+  if (!options_.cache_per_key) return {};
+  const Digest key = digest(known_key(request));
+  return "\xFE" + std::string(key.begin(), key.end());
+}
+
 std::optional<api::Failure> Access::refusal(const HttpRequest& request) const {
   if (!keys_.empty()) {
-    if (knows(bearer_token(request.header("authorization"))) || knows(request.header("x-api-key")))
-      return std::nullopt;
+    if (!known_key(request).empty()) return std::nullopt;
     return api::Failure{
         401, "the API key is missing or wrong; send it as `Authorization: Bearer KEY` or as `x-api-key`"};
   }

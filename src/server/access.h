@@ -17,6 +17,7 @@ struct AccessOptions {
   std::vector<std::string> allowed_methods = {"*"};
   std::vector<std::string> allowed_headers = {"*"};
   bool allow_credentials = false;
+  bool cache_per_key = false;
 };
 
 class Access {
@@ -26,6 +27,9 @@ class Access {
   // For a route that is not open to all.
   std::optional<api::Failure> refusal(const HttpRequest& request) const;
 
+  // Goes before the client's own cache salt. Empty unless each key has its own cache.
+  std::string cache_salt(const HttpRequest& request) const;
+
   static bool is_preflight(const HttpRequest& request);
   bool allows_origin(const HttpRequest& request) const;
   void add_cors_headers(const HttpRequest& request, Headers& headers) const;
@@ -34,6 +38,8 @@ class Access {
   using Digest = std::array<unsigned char, 32>;
   static Digest digest(std::string_view key);
   bool knows(std::string_view key) const;
+  // Empty if the request brings none.
+  std::string_view known_key(const HttpRequest& request) const;
 
   AccessOptions options_;
   std::vector<Digest> keys_;

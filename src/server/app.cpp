@@ -56,8 +56,8 @@ App::App(Options options)
 
 Serving& App::open(std::unique_ptr<Metrics> metrics, std::unique_ptr<service::Service> service,
                    Extras extras) {
-  serving_ =
-      std::make_unique<Serving>(options_, std::move(metrics), std::move(service), std::move(extras), pool_);
+  serving_ = std::make_unique<Serving>(options_, access_, std::move(metrics), std::move(service),
+                                       std::move(extras), pool_);
   // Some of them will be waiting for a download.
   if (serving_->service->options().images || options_.adapter_routes) pool_.grow(3 * kWorkerThreads);
   ready_ = true;

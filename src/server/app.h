@@ -46,9 +46,10 @@ struct Extras {
 
 // What the routes work with, once the model is loaded.
 struct Serving {
-  Serving(const Options& options, std::unique_ptr<Metrics> metrics, std::unique_ptr<service::Service> service,
-          Extras extras, service::WorkerPool& pool)
+  Serving(const Options& options, const Access& access, std::unique_ptr<Metrics> metrics,
+          std::unique_ptr<service::Service> service, Extras extras, service::WorkerPool& pool)
       : options(options),
+        access(access),
         pool(pool),
         metrics(std::move(metrics)),
         service(std::move(service)),
@@ -56,6 +57,7 @@ struct Serving {
         responses(options.store, pool) {}
 
   const Options& options;
+  const Access& access;
   service::WorkerPool& pool;
   std::unique_ptr<Metrics> metrics;
   std::unique_ptr<service::Service> service;

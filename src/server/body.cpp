@@ -33,7 +33,11 @@ Body::Body(const Exchange& exchange, api::json::object fields)
   if (const auto& servers = service().options().tools) context.hosted_tools = servers->tools();
 }
 
-std::string Body::cache_salt() const { return api::read_cache_salt(field); }
+std::string Body::cache_salt() const { return cache_salt(api::read_cache_salt(field)); }
+
+std::string Body::cache_salt(std::string_view given) const {
+  return exchange_.serving.access.cache_salt(exchange_.request).append(given);
+}
 
 service::Origin Body::admit() const {
   if (exchange_.serving.refusing) throw Unavailable("the server is paused");

@@ -20,6 +20,8 @@ class Body {
 
   // What the caches know this request by. It is never shown to the client.
   std::string cache_salt() const;
+  // Likewise, for a reader that has found the client's salt itself.
+  std::string cache_salt(std::string_view given) const;
 
   // For a request that is about to run.
   service::Origin admit() const;

@@ -23,6 +23,7 @@ HttpResponse generate(const Exchange& exchange) {
   const Body body(exchange);
   api::Call call = kRead(body.field, body.context);
   call.generation.adapter = body.adapter;
+  call.generation.cache_salt = body.cache_salt(call.generation.cache_salt);
   return respond_with(
       std::make_shared<ReplyProducer>(body.service(), std::move(call), kProtocol, body.admit()),
       body.streams());
@@ -41,8 +42,9 @@ api::ResponseCall read_response(const Exchange& exchange, const Body& body) {
 
 HttpResponse create_response(const Exchange& exchange) {
   const Body body(exchange);
-  return exchange.serving.responses.start(body.service(), read_response(exchange, body), body.streams(),
-                                          body.admit());
+  api::ResponseCall read = read_response(exchange, body);
+  read.call.generation.cache_salt = body.cache_salt();
+  return exchange.serving.responses.start(body.service(), std::move(read), body.streams(), body.admit());
 }
 
 HttpResponse get_response(const Exchange& exchange) {
@@ -84,9 +86,11 @@ HttpResponse count_message_tokens(const Exchange& exchange) {
 }
 
 json::array generate_requests(const Body& body, const Generation& generation) {
+  Generation salted = generation;
+  salted.cache_salt = body.cache_salt();
   json::array requests;
   for (const Input& input : generation.inputs) {
-    const service::Prompt prompt = body.service().render_to_fit(input, generation);
+    const service::Prompt prompt = body.service().render_to_fit(input, salted);
     if (!prompt.pictures.empty())
       throw RequestError("messages", "a generate request holds tokens alone, so images cannot be rendered");
     const Sampling sampling = body.service().resolve(generation.sampling, prompt.tokens.size());

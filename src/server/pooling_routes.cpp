@@ -13,6 +13,7 @@ HttpResponse pool(const Exchange& exchange) {
   const Body body(exchange);
   const service::Pooler& pooler = *exchange.serving.extras.pooler;
   api::PoolingCall call = kRead(body.field, {body.context, pooler.usual_task(), pooler.labels()});
+  call.pooling.cache_salt = body.cache_salt();
   body.admit();
   const auto outbox = std::make_shared<Outbox>();
   auto done = [outbox, &workers = exchange.serving.pool, write = std::move(call.write)](
