@@ -73,13 +73,16 @@ server::Options app_options(const Settings& settings) {
   const std::string unlogged = settings.text("--disable-access-log-for-endpoints");
   const std::vector<std::string_view> unlogged_paths = words(unlogged, ',');
   const std::string level = settings.text("--uvicorn-log-level");
+  const bool cache_per_key = settings.on("--prefix-cache-per-api-key");
+  if (cache_per_key && settings.list("--api-key").empty())
+    throw UsageError("--prefix-cache-per-api-key needs --api-key");
   return {
       .model_names = model_names(settings),
       .model_root = settings.text("--model"),
       .any_model_name = settings.on("--any-model-name"),
       .access = {settings.list("--api-key"), settings.list("--allowed-origins"),
                  settings.list("--allowed-methods"), settings.list("--allowed-headers"),
-                 settings.on("--allow-credentials")},
+                 settings.on("--allow-credentials"), cache_per_key},
       .metrics_need_key = settings.on("--metrics-need-api-key"),
       .control_routes = settings.on("--enable-control-routes"),
       .adapter_routes = settings.on("--enable-lora-routes"),

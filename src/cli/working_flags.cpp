@@ -177,6 +177,8 @@ FlagSection network_flags() {
           {"--root-path", kText, "", "The prefix under which a proxy shows the server."},
           {"--api-key", kList, "",
            "Keys, one of which a request must bring as a Bearer token or as x-api-key."},
+          {"--prefix-cache-per-api-key", kSwitch, "",
+           "Each key has its own prefix cache, so none can time another's prompts."},
           {"--metrics-need-api-key", kSwitch, "", "/metrics and /load need a key too."},
           {"--enable-control-routes --enable-sleep-mode", kSwitch, "",
            "Serves /pause, /resume, /sleep, /wake_up and /reset_prefix_cache."},
