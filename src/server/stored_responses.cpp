@@ -18,7 +18,8 @@ class StoredResponses::Foreground final : public ReplyProducer {
       : ReplyProducer(service, std::move(call.call), api::Protocol::kOpenAi, std::move(origin)),
         owner_(owner),
         id_(std::move(call.id)),
-        input_(std::move(call.input)) {}
+        input_(std::move(call.input)),
+        held_(owner.held_.hold(input_.size())) {}
 
   void watch(std::function<void()> wake) override {
     wake_ = wake;
@@ -50,6 +51,7 @@ class StoredResponses::Foreground final : public ReplyProducer {
   StoredResponses& owner_;
   std::string id_;
   std::string input_;
+  std::shared_ptr<void> held_;
   std::function<void()> wake_;
   std::shared_ptr<std::atomic<bool>> stored_;
   std::string last_bytes_;
@@ -63,6 +65,7 @@ class StoredResponses::Background : public std::enable_shared_from_this<Backgrou
       : owner_(owner),
         id_(std::move(call.id)),
         input_(std::move(call.input)),
+        held_(owner.held_.hold(input_.size())),
         reply_(service, std::move(call.call), api::Protocol::kOpenAi, std::move(origin)) {}
 
   void start() {
@@ -102,6 +105,7 @@ class StoredResponses::Background : public std::enable_shared_from_this<Backgrou
   StoredResponses& owner_;
   const std::string id_;
   const std::string input_;
+  const std::shared_ptr<void> held_;
   std::mutex reply_mutex_;  // held over writes to the disk, so the I/O thread never takes it
   ReplyProducer reply_;
 
@@ -130,11 +134,19 @@ class StoredResponses::Follower final : public Producer {
     const std::string& events = source_->events_;
     for (; to_skip_ > 0 && position_ < events.size(); --to_skip_)
       position_ = events.find("\n\n", position_) + 2;
-    out.append(events, std::exchange(position_, events.size()));
-    return source_->ended_;
+    const size_t cut = events.find("\n\n", position_ + kPieceBytes);
+    const size_t end = cut == std::string::npos ? events.size() : cut + 2;
+    out.append(events, position_, end - position_);
+    position_ = end;
+    if (end == events.size()) return source_->ended_;
+    source_->followers_.at(this)();
+    return false;
   }
 
  private:
+  // So that clients who attach late and do not read cannot each hold a copy of all the events.
+  static constexpr size_t kPieceBytes = size_t{64} << 10;
+
   std::shared_ptr<Background> source_;
   size_t to_skip_;
   size_t position_ = 0;
@@ -155,6 +167,7 @@ HttpResponse StoredResponses::start(service::Service& service, api::ResponseCall
                                                         std::move(origin)),
                         streams);
   }
+  held_.check_room();
   if (!call.background) {
     return respond_with(std::make_shared<Foreground>(*this, service, std::move(call), std::move(origin)),
                         streams);
@@ -162,6 +175,12 @@ HttpResponse StoredResponses::start(service::Service& service, api::ResponseCall
   const std::string id = call.id;
   const auto background = std::make_shared<Background>(*this, service, std::move(call), std::move(origin));
   api::StoredResponse first = background->snapshot();
+  if (const size_t bytes = first.response.size() + first.input.size(); bytes > store_.largest_entry()) {
+    throw RequestError(
+        "input", fmt::format("input makes a background response of {} bytes, but the limit (a quarter of "
+                             "--response-store-max-bytes) is {}",
+                             bytes, store_.largest_entry()));
+  }
   store_.put(id, {first.response, std::move(first.input)}, api::unix_seconds());
   {
     const std::lock_guard lock(mutex_);

@@ -9,6 +9,7 @@
 
 #include "api/responses.h"
 #include "server/http.h"
+#include "service/held_bytes.h"
 #include "service/response_store.h"
 #include "service/service.h"
 #include "service/worker_pool.h"
@@ -42,6 +43,8 @@ class StoredResponses {
 
   service::ResponseStore store_;
   service::WorkerPool& pool_;
+  // A request of a few bytes that names an earlier response holds all of that one's input.
+  service::HeldBytes held_{"input for stored responses", size_t{2} << 30};
   std::mutex mutex_;
   std::map<std::string, std::shared_ptr<Background>, std::less<>> running_;
 };

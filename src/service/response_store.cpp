@@ -101,6 +101,10 @@ sqlite3* ResponseStore::database() {
 }
 
 void ResponseStore::put(std::string_view id, const Entry& entry, int64_t now) {
+  if (const size_t bytes = entry.response.size() + entry.input.size(); bytes > largest_entry()) {
+    throw std::runtime_error(
+        fmt::format("its {} bytes are more than a quarter of --response-store-max-bytes", bytes));
+  }
   const std::lock_guard lock(mutex_);
   sqlite3* handle = database();
   Statement(handle, "DELETE FROM responses WHERE stored < ?", now - options_.max_age_seconds).step();

@@ -32,6 +32,8 @@ class ResponseStore {
 
   // Adds or replaces an entry, and drops the oldest ones that are then beyond the bounds. `now` is Unix time.
   void put(std::string_view id, const Entry& entry, int64_t now);
+  // `put` refuses more, so that one entry cannot push out all the others.
+  size_t largest_entry() const { return options_.max_bytes / 4; }
   std::optional<Entry> find(std::string_view id, int64_t now);
   bool erase(std::string_view id);
 

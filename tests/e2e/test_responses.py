@@ -232,6 +232,30 @@ def test_the_store_is_bounded_by_size_and_age(tmp_path):
         assert [server.http.get(f"{ROUTE}/{name}").status_code for name in ids[-2:]] == [404, 200]
 
 
+def test_one_large_response_does_not_empty_the_store():
+    with replay(SCRIPT, "--response-store-max-bytes", "100K", "--max-model-len", "1m") as server:
+        small = server.post(ROUTE, input="[hello]")
+        large = server.post(ROUTE, input="[hello]" + "x" * 200_000)
+        assert large["status"] == "completed" and f"{large['id']} was not stored" in server.log()
+        assert [server.http.get(f"{ROUTE}/{made['id']}").status_code for made in (small, large)] == [200, 404]
+        refusal = server.http.post(ROUTE, json={"input": "[hello]" + "x" * 200_000, "background": True})
+        assert (refusal.status_code, refusal.json()["error"]["param"]) == (400, "input")
+
+
+def test_background_responses_count_against_the_queue():
+    with replay(SCRIPT, "--max-num-queued-reqs", 2, "--enable-control-routes") as server:
+        server.http.post("/pause?mode=keep")
+        replies = [server.http.post(ROUTE, json={"input": "[hello]", "background": True}) for _ in range(3)]
+        assert [reply.status_code for reply in replies] == [200, 200, 429]
+
+
+def test_a_long_background_stream_comes_whole():
+    text = "tide " * 4000
+    with replay([text], "--max-model-len", "1m") as server:
+        made = fold_responses(stream(server, ROUTE, input="Hi", background=True))
+    assert made["output"][0]["content"][0]["text"].strip() == text.strip()
+
+
 VERSION_1 = """
 CREATE TABLE responses (
   id TEXT PRIMARY KEY, stored INTEGER NOT NULL, response TEXT NOT NULL, input TEXT NOT NULL);
