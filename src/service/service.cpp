@@ -228,7 +228,7 @@ Transcript Service::transcript(const Input& input, const chat::Prompt& prompt) c
 std::unique_ptr<Job> Service::start(const Generation& generation, bool streamed, Origin origin) {
   if (!offers_hosted_tools(generation)) return start_choices(generation, streamed, std::move(origin));
   auto start_turn = [=, this](const Generation& turn) { return start_choices(turn, streamed, origin); };
-  return start_tool_loop(generation, std::move(start_turn), *options_.tools, tool_threads_);
+  return start_tool_loop(generation, std::move(start_turn), *options_.tools, tool_threads_, open_sequences_);
 }
 
 std::unique_ptr<Job> Service::start_choices(const Generation& generation, bool streamed, Origin origin) {

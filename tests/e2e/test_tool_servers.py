@@ -230,6 +230,19 @@ def test_slow_tools_hold_up_no_other_request_and_can_be_cancelled(scripted):
         assert server.process.wait(20) == 0
 
 
+def test_a_response_that_waits_for_a_tool_keeps_its_place_in_the_queue(scripted):
+    script = {"four metres": ANSWER, "Wait": call("tides.height", port="Slow")}
+    body = {"input": "Wait", "tools": [TIDES], "background": True}
+    with scripted(script, "--max-num-queued-reqs", 1) as server:
+        url = "/v1/responses/" + server.post("/v1/responses", **body)["id"]
+        wait_for(lambda: CALLS)
+        assert server.http.get("/load").json()["server_load"] == 1
+        assert server.http.post("/v1/responses", json=body).status_code == 429
+        RELEASE.set()
+        wait_for(lambda: server.http.get(url).json()["status"] == "completed")
+        assert server.http.get("/load").json()["server_load"] == 0
+
+
 def test_only_the_tools_that_a_request_asks_for_are_run(scripted):
     with scripted(
         [call("tides.drain") + "<|start|>assistant" + ANSWER], "--no-constrain-tool-calls"

@@ -4,17 +4,20 @@
 #include <atomic>
 
 #include "conversation/error.h"
+#include "service/log.h"
 
 namespace sluice::service {
 namespace {
 
 class Loop : public std::enable_shared_from_this<Loop> {
  public:
-  Loop(Generation generation, StartTurn start_turn, const ToolServers& servers, WorkerPool& threads)
+  Loop(Generation generation, StartTurn start_turn, const ToolServers& servers, WorkerPool& threads,
+       std::atomic<int>& open_sequences)
       : generation_(std::move(generation)),
         conversation_(std::get<Conversation>(generation_.inputs.front())),
         start_turn_(std::move(start_turn)),
         threads_(threads),
+        open_sequences_(open_sequences),
         calls_left_(std::min(servers.options().max_calls, generation_.max_tool_calls.value_or(INT32_MAX))),
         sessions_(servers, [this] { return cancelled_.load(); }) {
     // A hosted call's result must come before any other call.
@@ -43,6 +46,7 @@ class Loop : public std::enable_shared_from_this<Loop> {
     }
     if (!calls) return;
     turn_.reset();
+    ++open_sequences_;
     threads_.post([self = shared_from_this()] { self->call_tool(); });
   }
 
@@ -100,6 +104,7 @@ class Loop : public std::enable_shared_from_this<Loop> {
 
   // While it runs there is no turn, so nothing else touches the conversation.
   void call_tool() {
+    std::shared_ptr<void> place_in_queue(nullptr, [this](void* /*null*/) { --open_sequences_; });
     if (cancelled_) return;
     Update update;
     std::unique_ptr<Job> turn;
@@ -108,12 +113,15 @@ class Loop : public std::enable_shared_from_this<Loop> {
       const CallResult result = sessions_.call(said_.tool_calls.back());
       update.events.emplace_back(CallEnd{result});
       add_to_conversation(result);
+      place_in_queue.reset();
       if (!cancelled_ && generation_.sampling.max_tokens.value_or(1) > 0) turn = start_turn_(generation_);
     } catch (const std::exception& error) {
       const auto* refusal = dynamic_cast<const RequestError*>(&error);
       if (refusal == nullptr || refusal->kind() != ErrorKind::kContextOverflow)
         end.reason = FinishReason::kFailed;
-      end.error = error.what();
+      if (refusal == nullptr) log::error(std::string("a tool loop failed: ") + error.what());
+      end.error =
+          refusal != nullptr ? error.what() : "the server failed on this request; its log has the cause";
     }
     if (turn) {
       update.further_prompt_tokens = static_cast<int>(turn->take_prompts().front().tokens.size());
@@ -145,6 +153,7 @@ class Loop : public std::enable_shared_from_this<Loop> {
   Conversation& conversation_;
   StartTurn start_turn_;
   WorkerPool& threads_;
+  std::atomic<int>& open_sequences_;
   int calls_left_;
   int reasoning_tokens_ = 0;
   Message said_{Role::kAssistant};
@@ -186,9 +195,9 @@ bool offers_hosted_tools(const Generation& generation) {
 }
 
 std::unique_ptr<Job> start_tool_loop(Generation generation, StartTurn start_turn, const ToolServers& servers,
-                                     WorkerPool& threads) {
+                                     WorkerPool& threads, std::atomic<int>& open_sequences) {
   return std::make_unique<LoopJob>(
-      std::make_shared<Loop>(std::move(generation), std::move(start_turn), servers, threads));
+      std::make_shared<Loop>(std::move(generation), std::move(start_turn), servers, threads, open_sequences));
 }
 
 }  // namespace sluice::service

@@ -1,6 +1,8 @@
 // A reply in which the model calls hosted tools: its turns and their results, as the updates of one choice.
 #pragma once
 
+#include <atomic>
+
 #include "conversation/generation.h"
 #include "service/job.h"
 #include "service/tools/servers.h"
@@ -13,7 +15,8 @@ using StartTurn = std::function<std::unique_ptr<Job>(const Generation&)>;
 bool offers_hosted_tools(const Generation& generation);
 
 // Calls wait on `threads`, which also start the turns after the first. Throws what that one's start throws.
+// A call counts among `open_sequences`, so that the queue's limit and a shutdown's wait cover it.
 std::unique_ptr<Job> start_tool_loop(Generation generation, StartTurn start_turn, const ToolServers& servers,
-                                     WorkerPool& threads);
+                                     WorkerPool& threads, std::atomic<int>& open_sequences);
 
 }  // namespace sluice::service
