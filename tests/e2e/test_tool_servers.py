@@ -3,6 +3,8 @@
 import contextlib
 import json
 import threading
+from types import SimpleNamespace
+from unittest import mock
 
 import anyio
 import pytest
@@ -256,6 +258,16 @@ def test_only_the_tools_that_a_request_asks_for_are_run(scripted):
         ]:
             reply = server.http.post("/v1/responses", json={"input": "Hi", "tools": [TIDES | fields]})
             assert reply.status_code == 400 and words in reply.json()["error"]["message"]
+
+
+def test_a_long_session_id_is_sent_back_whole():
+    session = SimpleNamespace(hex="s" * 900)
+    with (
+        mock.patch("mcp.server.streamable_http_manager.uuid4", return_value=session),
+        hosting(MCPServer("signed").streamable_http_app()) as address,
+        replay(["Hello."], "--tool-server", f"http://{address}/mcp") as server,
+    ):
+        assert "the tool server signed has" in server.log()
 
 
 def test_a_server_that_cannot_be_used_stops_the_start(tmp_path, addresses):

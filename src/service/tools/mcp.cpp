@@ -1,5 +1,6 @@
 #include "service/tools/mcp.h"
 
+#include <algorithm>
 #include <atomic>
 #include <boost/json/serialize.hpp>
 #include <condition_variable>
@@ -120,7 +121,9 @@ class Streamable final : public McpSession::Transport {
  private:
   void join(const std::string& session, const json::value& answer) {
     has_session_ = !session.empty();
-    if (has_session_) base_.headers.push_back("Mcp-Session-Id: " + net::excerpt(session));
+    if (std::ranges::any_of(session, [](unsigned char sign) { return sign < ' '; }))
+      throw std::runtime_error("its session's id holds a control character");
+    if (has_session_) base_.headers.push_back("Mcp-Session-Id: " + session);
     if (const json::value* result = chat::member(answer, "result"))
       base_.headers.push_back("MCP-Protocol-Version: " +
                               net::excerpt(chat::string_member(*result, "protocolVersion")));
