@@ -11,6 +11,9 @@ namespace sluice::service {
 namespace {
 
 constexpr size_t kLongestName = 256;
+constexpr size_t kMostAdapters = 1024;
+// Each holds one of the threads that all requests share, perhaps for as long as a download takes.
+constexpr int kMostLoads = 4;
 
 [[noreturn]] void refuse_absent(const char* field, std::string_view name) {
   throw RequestError(field, fmt::format("no adapter named \"{}\" is loaded", name.substr(0, kLongestName)),
@@ -25,10 +28,19 @@ void Adapters::load(const std::string& name, const std::string& source, bool rep
                                                 kLongestName, name.size()));
   }
   if (source.empty()) throw RequestError("lora_path", fmt::format("the path of \"{}\" is empty", name));
+  const std::shared_ptr<void> counted(nullptr, [this](void* /*null*/) { --loads_; });
+  if (++loads_ > kMostLoads) {
+    throw RequestError("", fmt::format("{} adapters are being loaded already", kMostLoads),
+                       ErrorKind::kOverloaded);
+  }
   const std::lock_guard one_at_a_time(loading_mutex_);
   const std::vector<NamedAdapter> before = list();
-  if (std::ranges::count(model_names_, name) > 0 ||
-      (!replaces && std::ranges::count(before, name, &NamedAdapter::name) > 0)) {
+  const bool exists = std::ranges::count(before, name, &NamedAdapter::name) > 0;
+  if (!exists && before.size() >= kMostAdapters) {
+    throw RequestError("lora_name", fmt::format("\"{}\" would pass the limit of {} adapters; unload one",
+                                                name, kMostAdapters));
+  }
+  if (std::ranges::count(model_names_, name) > 0 || (exists && !replaces)) {
     throw RequestError("lora_name", fmt::format("the name \"{}\" is taken", name));
   }
 

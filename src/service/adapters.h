@@ -1,6 +1,7 @@
 // The LoRA adapters that requests may name as their model.
 #pragma once
 
+#include <atomic>
 #include <functional>
 #include <mutex>
 #include <string>
@@ -38,6 +39,7 @@ class Adapters {
  private:
   Loader loader_;
   std::vector<std::string> model_names_;
+  std::atomic<int> loads_ = 0;  // running or waiting
   std::mutex loading_mutex_;
   mutable std::mutex mutex_;
   std::vector<NamedAdapter> loaded_;

@@ -1,7 +1,11 @@
 // Limits that would cost too much to reach through a running server.
 #include <gmock/gmock.h>
 
+#include <future>
+#include <latch>
+
 #include "conversation/error.h"
+#include "service/adapters.h"
 #include "service/held_bytes.h"
 #include "service/speech/segments.h"
 
@@ -32,6 +36,32 @@ TEST(Speech, WindowsThatBarelyAdvanceAreFew) {
   EXPECT_GE(least_frames_done(7 * 120), kHour);
   for (int windows = 1; windows < 120; ++windows)
     EXPECT_LT(least_frames_done(windows), windows * kWindow / 4);
+}
+
+TEST(Adapters, TheirNumberIsBounded) {
+  Adapters adapters([](NamedAdapter& /*adapter*/) {}, {});
+  for (int index = 0; index < 1024; ++index) adapters.load(std::to_string(index), "folder", false);
+  EXPECT_THAT([&] { adapters.load("more", "folder", false); },
+              testing::ThrowsMessage<RequestError>(testing::HasSubstr("limit of 1024")));
+  EXPECT_NO_THROW(adapters.load("0", "other", true));
+}
+
+TEST(Adapters, FewLoadsWaitBehindASlowOne) {
+  std::latch refused(1);
+  Adapters adapters([&](NamedAdapter& /*adapter*/) { refused.wait(); }, {});
+  const auto load = [&](int index) {
+    try {
+      adapters.load(std::to_string(index), "folder", false);
+    } catch (const RequestError& error) {
+      EXPECT_EQ(error.kind(), ErrorKind::kOverloaded);
+      refused.count_down();
+    }
+  };
+  std::vector<std::future<void>> loads(5);
+  for (int index = 0; index < 5; ++index) loads[index] = std::async(std::launch::async, load, index);
+  loads.clear();
+  EXPECT_EQ(adapters.list().size(), 4);
+  EXPECT_NO_THROW(adapters.load("later", "folder", false));
 }
 
 }  // namespace
