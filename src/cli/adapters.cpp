@@ -2,6 +2,8 @@
 
 #include <fmt/format.h>
 
+#include <boost/algorithm/string/replace.hpp>
+
 #include "api/field.h"
 #include "cli/model_files.h"
 #include "cli/options.h"
@@ -30,6 +32,23 @@ std::string cache_salt(const std::vector<LowRank>& sites) {
   return "\xFF" + std::string(reinterpret_cast<const char*>(digest.data()), digest.size());
 }
 
+// What it throws reaches a client, who may learn neither the hub's address nor where its cache is.
+models::Lora read_adapter(const std::string& source, const auto& sites, const Settings& settings) {
+  std::filesystem::path folder;
+  try {
+    folder = locate(source, "main", true, settings);
+  } catch (const std::runtime_error& error) {
+    log::warning(error.what());
+    throw std::runtime_error(fmt::format(
+        "{} is no folder, and did not come from the hub; the log has the cause", api::excerpt(source)));
+  }
+  try {
+    return models::read_lora(folder, sites);
+  } catch (const std::runtime_error& error) {
+    throw std::runtime_error(boost::replace_all_copy(std::string(error.what()), folder.string(), source));
+  }
+}
+
 // NAME=PATH, or a JSON object.
 std::pair<std::string, std::string> read_module(const std::string& entry) {
   if (entry.starts_with('{')) {
@@ -48,7 +67,7 @@ std::pair<std::string, std::string> read_module(const std::string& entry) {
 std::shared_ptr<service::Adapters> load_adapters(const Settings& settings, const models::Model& model) {
   if (!settings.on("--enable-lora")) return nullptr;
   auto loader = [&settings, sites = model.adapter_sites](service::NamedAdapter& adapter) {
-    const models::Lora lora = models::read_lora(locate(adapter.source, "main", true, settings), sites);
+    const models::Lora lora = read_adapter(adapter.source, sites, settings);
     if (lora.tower_tensors > 0) {
       log::warning(fmt::format("{} tensors of the adapter {} are for an encoder, and are left out",
                                lora.tower_tensors, adapter.name));

@@ -15,7 +15,7 @@ from support.parity import (
     random_tokens,
     reference_logprobs,
 )
-from support.server import run, serve, wait_for
+from support.server import free_port, run, serve, wait_for
 from support.tiny import PASSAGE, make_model, write_checkpoint
 
 TOKENS = random_tokens()
@@ -150,6 +150,22 @@ def test_an_adapter_that_would_not_match_is_refused(server, tmp_path, sizes, set
     write_adapter(tmp_path, make_model("llama", **sizes), **settings)
     reply = server.http.post("/v1/load_lora_adapter", json={"lora_name": "x", "lora_path": str(tmp_path)})
     assert reply.status_code == 400 and words in reply.text, reply.text
+
+
+def test_a_refusal_names_neither_the_hub_nor_its_cache(folder, tmp_path):
+    repository, hub = tmp_path / "models--some--empty", f"127.0.0.1:{free_port()}"
+    snapshot = repository / "snapshots" / ("c" * 40)
+    snapshot.mkdir(parents=True)
+    (snapshot / "adapter_config.json").write_bytes((folder / "a" / "adapter_config.json").read_bytes())
+    (snapshot / "adapter_model.safetensors").write_text("damaged")
+    (repository / "refs").mkdir()
+    (repository / "refs" / "main").write_text(snapshot.name)
+    env = {"HF_HUB_CACHE": str(tmp_path), "HF_ENDPOINT": f"http://{hub}", "HF_HUB_OFFLINE": "1"}
+    with serve(folder, *EXACT, "--enable-lora-routes", env=env) as server:
+        for source, words in [("some/empty", "some/empty/adapter_model"), ("some/absent", "the log has")]:
+            reply = server.http.post("/v1/load_lora_adapter", json={"lora_name": "x", "lora_path": source})
+            assert reply.status_code == 400 and words in reply.text, reply.text
+            assert str(tmp_path) not in reply.text and hub not in reply.text
 
 
 def test_the_routes_are_off_unless_asked_for_and_a_bad_module_stops_the_start(folder):
