@@ -13,6 +13,7 @@ namespace {
 constexpr size_t kMaxQueuedSpans = 4096;
 constexpr auto kInterval = std::chrono::seconds(1);
 constexpr int kPatienceSeconds = 3;
+constexpr int kLongestExportSeconds = 10;  // OpenTelemetry's default; a shutdown waits for it
 
 // A gRPC message follows a byte that says it is not compressed, and its length.
 std::string grpc_frame(const std::string& message) {
@@ -36,6 +37,10 @@ Tracer::~Tracer() {
 
 void Tracer::add(Span span) {
   if (!is_sampled(*span.origin)) return;
+  // A recorded body can be 64 MiB, and must not wait for the collector.
+  const Origin& origin = *span.origin;
+  span.origin = std::make_shared<Origin>(Origin{
+      .request_id = origin.request_id, .traceparent = origin.traceparent, .tracestate = origin.tracestate});
   const std::lock_guard lock(mutex_);
   if (queue_.size() < kMaxQueuedSpans) queue_.push_back(std::move(span));
 }
@@ -65,7 +70,8 @@ void Tracer::send(const std::vector<Span>& spans) const {
                        .content_type = "application/x-protobuf",
                        .follow_redirects = false,
                        .connect_seconds = kPatienceSeconds,
-                       .stall_seconds = kPatienceSeconds};
+                       .stall_seconds = kPatienceSeconds,
+                       .total_seconds = kLongestExportSeconds};
   if (options_.grpc) {
     request.url += "/opentelemetry.proto.collector.trace.v1.TraceService/Export";
     request.headers = {"TE: trailers"};

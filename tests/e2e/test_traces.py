@@ -1,5 +1,6 @@
 """Spans reach collectors made from OpenTelemetry's own protocol package, over gRPC and over HTTP."""
 
+import contextlib
 import http.server
 import signal
 import threading
@@ -120,6 +121,26 @@ def test_a_collector_that_fails_costs_a_warning_and_no_reply(collector):
             wait_for(lambda: "traces are dropped" in server.log())
             assert words in server.log()
             assert server.post(CHAT, **HELLO)["choices"][0]["message"]["content"] == "Hello."
+
+
+def test_a_collector_that_never_ends_its_answer_is_given_up():
+    class Endless(http.server.BaseHTTPRequestHandler):
+        def do_POST(self):
+            self.send_response(200)
+            self.end_headers()
+            with contextlib.suppress(OSError):
+                while True:
+                    self.wfile.write(bytes(100))
+                    time.sleep(0.1)
+
+    with http.server.HTTPServer(("127.0.0.1", 0), Endless) as host:
+        threading.Thread(target=host.handle_request, daemon=True).start()
+        flags = ["--otlp-traces-endpoint", f"http://127.0.0.1:{host.server_port}/v1/traces"]
+        with replay(
+            ["Hello."], *flags, env={"OTEL_EXPORTER_OTLP_TRACES_PROTOCOL": "http/protobuf"}
+        ) as server:
+            server.post(CHAT, **HELLO)
+            wait_for(lambda: "traces are dropped" in server.log())
 
 
 def test_a_bad_endpoint_is_refused_before_the_model_is_touched():
