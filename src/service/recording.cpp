@@ -7,6 +7,7 @@
 #include <boost/json/parse.hpp>
 #include <boost/json/serialize.hpp>
 #include <cstring>
+#include <utility>
 
 #include "service/log.h"
 #include "text/utf8.h"
@@ -92,10 +93,12 @@ void Recorder::append(std::shared_ptr<const Origin> origin, std::string raw, Fin
                       std::function<void()> written) {
   thread_.post(
       [this, origin = std::move(origin), raw = std::move(raw), reason, written = std::move(written)] {
+        // Once for all of a request's choices, of which there may be a thousand.
+        const bool has_body = !origin->body.empty() && !std::exchange(origin->is_body_written, true);
         write(fmt::format(R"({{"version":{},"raw":{},"finish":"{}","path":{},"body":{}}})", kVersion,
                           json::serialize(json::string(text::to_valid_utf8(raw))), finish_name(reason),
                           json::serialize(json::string(origin->route)),
-                          origin->body.empty() ? "null" : origin->body));
+                          has_body ? std::string_view(origin->body) : "null"));
         written();
       });
 }

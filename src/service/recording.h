@@ -21,6 +21,7 @@ struct Origin {
   std::string request_id;
   std::string traceparent;
   std::string tracestate;
+  mutable bool is_body_written = false;  // the recorder's thread's alone
 };
 
 struct NumberedLine {

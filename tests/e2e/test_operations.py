@@ -245,6 +245,13 @@ def test_the_shutdown_timeout_bounds_that_wait():
         assert "2 sequences were cut off" in server.log()
 
 
+def test_a_body_is_recorded_once_for_all_its_choices(tmp_path):
+    with replay(["Hello."], "--record", tmp_path / "record.jsonl") as server:
+        server.post(CHAT, **HELLO, n=3)
+    first, *others = map(json.loads, (tmp_path / "record.jsonl").read_text().splitlines())
+    assert first["body"]["n"] == 3 and [line["body"] for line in others] == [None, None]
+
+
 def test_metrics_count_tokens_and_requests_and_are_all_documented():
     with replay(["Hello."]) as server:
         server.post("/v1/completions", prompt="abc", n=2, max_tokens=4)
