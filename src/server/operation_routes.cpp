@@ -19,8 +19,8 @@ constexpr double kStalledSeconds = 600;
 service::Runner& runner(const Exchange& exchange) { return exchange.serving.service->runner(); }
 
 HttpResponse health(const Exchange& exchange) {
-  const engine::Stats stats = runner(exchange).stats();
-  if (!stats.paused && stats.seconds_stalled > kStalledSeconds)
+  // An engine that has taken a pause is idle, not stalled. One that is stuck has only been asked to.
+  if (runner(exchange).stats().seconds_stalled > kStalledSeconds)
     throw Unavailable("the engine has stopped advancing");
   return {};
 }

@@ -1,0 +1,62 @@
+#include <gtest/gtest.h>
+
+#include "server/app.h"
+
+namespace sluice::server {
+namespace {
+
+class ReportingRunner final : public service::Runner {
+ public:
+  explicit ReportingRunner(engine::Stats stats) : stats_(std::move(stats)) {}
+
+  engine::RequestId submit(engine::Request /*request*/, chat::Reply& /*reply*/) override { return 0; }
+  void cancel(engine::RequestId /*id*/) override {}
+  void resume(engine::RequestId /*id*/) override {}
+  void pause(engine::PauseMode /*mode*/) override {}
+  void unpause() override {}
+  void reset_prefix_cache() override {}
+  engine::Stats stats() const override { return stats_; }
+
+ private:
+  engine::Stats stats_;
+};
+
+int health(App& app) {
+  const auto request = std::make_shared<HttpRequest>(HttpRequest{.method = "GET", .path = "/health"});
+  if (const std::optional<HttpResponse> refusal = app.screen(*request)) return refusal->status;
+  int status = 0;
+  app.handle(request, [&](const HttpResponse& response) { status = response.status; });
+  return status;
+}
+
+void open(App& app, const engine::Stats& stats) {
+  auto metrics = std::make_unique<Metrics>("model", CacheInfo());
+  auto service = std::make_unique<service::Service>(nullptr, std::make_unique<ReportingRunner>(stats),
+                                                    service::Options(), *metrics);
+  app.open(std::move(metrics), std::move(service));
+}
+
+int health_with(const engine::Stats& stats) {
+  App app(Options{});
+  open(app, stats);
+  return health(app);
+}
+
+TEST(Health, FailsWhileLoadingAndDraining) {
+  App app(Options{});
+  EXPECT_EQ(health(app), 503);
+  open(app, {});
+  EXPECT_EQ(health(app), 200);
+  app.drain();
+  EXPECT_EQ(health(app), 503);
+}
+
+TEST(Health, FailsWhenStuckAndNotWhenBusyOrPaused) {
+  EXPECT_EQ(health_with({.running = 256, .waiting = 3840, .seconds_stalled = 599}), 200);
+  EXPECT_EQ(health_with({.waiting = 1, .paused = true}), 200);
+  EXPECT_EQ(health_with({.running = 1, .seconds_stalled = 601}), 503);
+  EXPECT_EQ(health_with({.running = 1, .paused = true, .seconds_stalled = 601}), 503);
+}
+
+}  // namespace
+}  // namespace sluice::server
