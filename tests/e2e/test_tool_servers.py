@@ -61,9 +61,11 @@ def hosting(app):
     thread = threading.Thread(target=server.run)
     thread.start()
     wait_for(lambda: server.started)
-    yield f"127.0.0.1:{server.config.port}"
-    server.should_exit = True
-    thread.join()
+    try:
+        yield f"127.0.0.1:{server.config.port}"
+    finally:
+        server.should_exit = True
+        thread.join()
 
 
 @pytest.fixture(scope="module")
