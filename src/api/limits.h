@@ -1,4 +1,4 @@
-// The most that one request may hold. docs/api.md lists these.
+// The most that one request may hold. docs/reliability.md lists these.
 #pragma once
 
 #include <cstddef>

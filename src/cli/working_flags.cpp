@@ -132,7 +132,9 @@ FlagSection media_flags() {
           {"--max-audio-seconds", kInteger, "3600", "The longest sound that a request may bring.", "1 36000"},
           {"--language-model-only", kSwitch, "",
            "Leaves out the image encoder: an image becomes a placeholder."},
-          {"--allowed-media-domains", kList, "", "The hosts that images may be fetched from. Unset, none."},
+          {"--allowed-media-domains", kList, "",
+           "The hosts that images may be fetched from, and the private addresses or ranges that they may "
+           "have. Unset, none."},
           {"--allowed-local-media-path", kText, "",
            "The folder that `file:` URLs may point into. Unset, none."},
           {"--limit-mm-per-prompt", kJson, "", "`image`: the most images in a prompt."},

@@ -217,6 +217,19 @@ def test_a_stopped_batch_resumes_and_runs_changed_lines_again(tmp_path):
     assert not os.path.exists(f"{output}.partial")
 
 
+def test_a_journal_of_version_1_resumes(tmp_path):
+    replay_arguments(tmp_path, ["Run again."])
+    (tmp_path / "in.jsonl").write_text(
+        '{"custom_id": "a", "url": "/v1/completions", "body": {"prompt": "a"}}'
+    )
+    result = (
+        '{"id":"batch_req_223eef9ed9f45b84_1","custom_id":"a","response":{"status_code":200},"error":null}\n'
+    )
+    (tmp_path / "out.jsonl.partial").write_text("\n" + result)
+    run("run-batch", ".", "--replay", "script.jsonl", "-i", "in.jsonl", "-o", "out.jsonl", cwd=tmp_path)
+    assert (tmp_path / "out.jsonl").read_text() == result
+
+
 @pytest.mark.parametrize(("answer", "verdict"), [("It is 17 degrees.", "ok"), ("No idea.", "FAILED")])
 def test_check_judges_a_thinking_turn_and_a_tool_loop(tmp_path, answer, verdict):
     script = [

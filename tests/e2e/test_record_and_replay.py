@@ -59,3 +59,16 @@ def test_a_broken_script_is_refused_by_line(tmp_path, text, words):
     (tmp_path / "script.jsonl").write_text(text)
     result = run("serve", *arguments, "--port", 0)
     assert result.returncode == 1 and words in result.stderr.splitlines()[-1]
+
+
+VERSION_1 = r"""{"version":1,"raw":"<think>Hm.</think>Old<|im_end|>","finish":"stop","path":"/v1/messages","body":{}}
+{"version":1,"raw":"Cut","finish":"length","path":"/v1/messages","body":null}
+"""
+
+
+def test_a_recording_of_version_1_replays(tmp_path):
+    (tmp_path / "old.jsonl").write_text(VERSION_1)
+    with serve(*replay_arguments(tmp_path, ["unused"]), "--replay", tmp_path / "old.jsonl") as server:
+        first, second = (server.post(CHAT, **HELLO)["choices"][0] for _ in range(2))
+    assert (first["message"]["reasoning"], first["message"]["content"]) == ("Hm.", "Old")
+    assert (second["message"]["content"], second["finish_reason"]) == ("Cut", "length")
