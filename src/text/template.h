@@ -18,8 +18,8 @@ class TemplateTooCostly : public std::runtime_error {
 
 class Template {
  public:
-  // Gemma 4's template takes steps in the square of the number of messages, and 5,000 messages must fit.
-  static constexpr uint64_t kMaxSteps = 500'000'000;
+  // A few seconds' worth.
+  static constexpr uint64_t kMaxSteps = 100'000'000;
 
   // Throws std::runtime_error, with the line, for bad syntax.
   explicit Template(std::string_view source, uint64_t max_steps = kMaxSteps);

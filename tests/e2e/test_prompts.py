@@ -350,3 +350,17 @@ def test_harmony_matches_its_package(probe):
     assert prompt["text"] == encoding.decode(tokens)
     assert prompt["tokens"] == tokens
     assert [harmony.Message.from_dict(entry) for entry in json.loads(probe("harmony", **request))] == expected
+
+
+@needs_templates
+@pytest.mark.parametrize("name", NAMES)
+def test_five_thousand_messages_are_within_the_limit_of_steps(probe, tiny, name):
+    call = {"id": "call00001", "type": "function", "function": {"name": "tides", "arguments": "{}"}}
+    turn = [
+        {"role": "user", "content": "When?"},
+        {"role": "assistant", "content": "", "tool_calls": [call]},
+        {"role": "tool", "tool_call_id": "call00001", "content": "noon"},
+        {"role": "assistant", "content": "Soon."},
+    ]
+    probe("load", folder=tiny, template=template(name))
+    assert probe("render", messages=turn * 1250 + turn[:1])["text"].count("When?") == 1251

@@ -61,7 +61,7 @@ def test_a_broken_script_is_refused_by_line(tmp_path, text, words):
     assert result.returncode == 1 and words in result.stderr.splitlines()[-1]
 
 
-VERSION_1 = r"""{"version":1,"raw":"<think>Hm.</think>Old<|im_end|>","finish":"stop","path":"/v1/messages","body":{}}
+VERSION_1 = r"""{"version":1,"raw":"<think>Hm.</think>Old<|im_end|>","finish":"stop","body":{}}
 {"version":1,"raw":"Cut","finish":"length","path":"/v1/messages","body":null}
 """
 

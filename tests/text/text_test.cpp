@@ -3,6 +3,7 @@
 #include <random>
 
 #include "text/byte_tokenizer.h"
+#include "text/early_exits.h"
 #include "text/grammar.h"
 #include "text/prompt_encoder.h"
 #include "text/stop_strings.h"
@@ -195,6 +196,32 @@ TEST(Template, StopsWhatWouldWriteOrRecurseWithoutEnd) {
   EXPECT_THAT([] { Template("{% macro a() %}{{ a() }}{% endmacro %}{{ a() }}").render("{}"); },
               ThrowsMessage<std::runtime_error>(HasSubstr("recursion limit")));
   EXPECT_THAT([] { Template("{% include 'config.json' %}").render("{}"); }, Throws<std::runtime_error>());
+}
+
+std::string searching(const std::string& body) {
+  return "{%- set s = namespace(done=false) -%}{%- for i in range(9999) -%}\n" + body + "\n{%- endfor -%}.";
+}
+
+TEST(Template, ALoopThatIdlesOnceItsFlagIsSetEndsThere) {
+  const std::string work = "{{ i }}{% if i == 2 %}{% set s.done = true %}{% else %},{% endif %}";
+  for (const std::string& body : {"{% if not s.done %}" + work + "{{ '{% endif %}'[:0] }} \n{%- endif %}",
+                                  "{%- if s.done -%}\n{%- elif true -%}" + work + "{%- endif -%}"}) {
+    EXPECT_EQ(Template(searching(body), 1000).render("{}"), "0,1,2.") << body;
+  }
+}
+
+TEST(Template, ALoopThatMayStillDoSomethingIsLeftAlone) {
+  for (const char* body :
+       {"{% if not s.done %}a{% else %}b{% endif %}", "{% if not s.done %}a{% elif i %}b{% endif %}",
+        "{% if not s.done %}a{% endif %}b", "a{% if not s.done %}{% endif %}",
+        "{{ i }}{% if not s.done %}{% endif %}", "{% if not s.done %}{% endif %}{% set s.done = false %}",
+        "{% if not s.done or i %}a{% endif %}", "{% if not i.done %}a{% endif %}",
+        "{% if not loop.first %}a{% endif %}", "{% if s.done %}a{% endif %}",
+        "{% if s.done %} {% else %}a{% endif %}", "{% if s.done %}{% if i %}a{% endif %}{% endif %}",
+        "{% if not s.done %}{% endif %}{% else %}a",
+        "{% if not s.done %}{% raw %}{% endif %}{% endraw %}{% endif %}"}) {
+    EXPECT_EQ(with_early_exits(searching(body)), searching(body));
+  }
 }
 
 TEST(Grammar, AllowsOnlyWhatFitsAndCopiesAreIndependent) {
