@@ -123,9 +123,9 @@ Prompt Processor::render(const Conversation& conversation, std::string_view imag
   const std::optional<Writer>& writer =
       !conversation.tools.empty() && parts_->tool_writer ? parts_->tool_writer : parts_->writer;
   if (!writer) {
-    throw RequestError(
-        "messages",
-        "this model has no chat template: send plain text in place of messages, or start the server with --chat-template");
+    throw RequestError("messages",
+                       "this model has no chat template: send plain text in place of messages, or start the "
+                       "server with --chat-template");
   }
   if (conversation.messages.empty()) throw RequestError("messages", "messages must not be empty");
   const json::value switches = parts_->switches(conversation);
