@@ -50,7 +50,7 @@ def beside_a_good_client(server):
 
 
 def chat(**fields):
-    return {"messages": USER, "max_tokens": 1, **fields}
+    return {"messages": USER, "max_tokens": 1, "seed": 1, **fields}
 
 
 def tool(name, parameters=None, **fields):
@@ -142,8 +142,8 @@ def test_a_grammar_that_costs_too_much_is_refused(server, case):
 
 def test_a_long_chain_of_references_overflows_no_stack(server):
     with beside_a_good_client(server):
-        reply = server.post(CHAT, **chat(guided_json=chain(25_000, lambda next: next), max_tokens=9))
-    assert json.loads(reply["choices"][0]["message"]["content"]) == 7
+        reply = server.post(PLAIN, prompt="Hi", guided_json=chain(25_000, lambda next: next))
+    assert json.loads(reply["choices"][0]["text"]) == 7
 
 
 @pytest.mark.parametrize(

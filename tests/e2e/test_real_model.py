@@ -109,7 +109,8 @@ def test_usage_shows_cached_tokens_until_the_cache_is_reset(server):
     body = request_body("messages", "Count the sheep. " * 30, limit=1)
     cold, warm = (server.post("/v1/messages", **body)["usage"] for _ in range(2))
     assert warm["cache_read_input_tokens"] > 100
-    assert sum(warm.values()) == sum(cold.values())
+    parts = ("input_tokens", "cache_read_input_tokens", "cache_creation_input_tokens", "output_tokens")
+    assert sum(warm[part] for part in parts) == sum(cold[part] for part in parts)
     assert server.post("/v1/messages", **body, cache_salt="other")["usage"]["cache_read_input_tokens"] == 0
     server.post("/reset_prefix_cache")
     assert server.post("/v1/messages", **body)["usage"]["cache_read_input_tokens"] == 0
