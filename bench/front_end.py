@@ -7,6 +7,7 @@ when the machine is busy with other work.
 """
 
 import argparse
+import ctypes
 import http.client
 import json
 import os
@@ -19,7 +20,6 @@ import subprocess
 import tempfile
 import time
 from collections.abc import Iterable
-from pathlib import Path
 from typing import Any
 
 CONNECTIONS = 256
@@ -47,9 +47,10 @@ def prose(words: int, seed: int) -> str:
 
 
 def cpu_seconds(pid: int) -> float:
-    return (
-        sum(int(path.read_text().split()[0]) for path in Path(f"/proc/{pid}/task").glob("*/schedstat")) / 1e9
-    )
+    """Of all its threads, also those that have ended."""
+    clock = ctypes.c_int()
+    ctypes.CDLL(None).clock_getcpuclockid(pid, ctypes.byref(clock))
+    return time.clock_gettime(clock.value)
 
 
 def call(port: int, route: str, body: Any = None) -> str:
