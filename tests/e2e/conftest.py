@@ -1,6 +1,7 @@
-"""Real weights. GPT-2 is always at hand; a mirror of the hub may refuse SmolLM2, whose tests then skip."""
+"""Shared fixtures. GPT-2 is always at hand; a mirror of the hub may refuse SmolLM2, whose tests then skip."""
 
 import os
+import subprocess
 from pathlib import Path
 
 import pytest
@@ -31,3 +32,13 @@ def gpt2():
 @pytest.fixture(scope="session", params=["smollm2", "gpt2"])
 def real_model(request):
     return request.getfixturevalue(request.param)
+
+
+@pytest.fixture
+def small_disk(tmp_path):
+    disk = tmp_path / "disk"
+    disk.mkdir()
+    if subprocess.run(["mount", "-t", "tmpfs", "-o", "size=2m", "tmpfs", disk]).returncode != 0:
+        pytest.skip("mounting a small disk needs root")
+    yield disk
+    subprocess.run(["umount", disk], check=True)

@@ -163,14 +163,6 @@ def test_huggingface_hub_shares_the_cache_of_a_killed_download(hub, tmp_path):
     assert huggingface_hub.scan_cache_dir(cache.folder).warnings == []
 
 
-@pytest.fixture
-def small_disk(tmp_path):
-    if subprocess.run(["mount", "-t", "tmpfs", "-o", "size=2m", "tmpfs", tmp_path]).returncode != 0:
-        pytest.skip("mounting a small disk needs root")
-    yield tmp_path
-    subprocess.run(["umount", tmp_path], check=True)
-
-
 def fill(disk, leaving=0):
     filler = disk / "filler"
     with pytest.raises(OSError, match="No space"):

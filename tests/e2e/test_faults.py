@@ -2,7 +2,6 @@
 
 import contextlib
 import itertools
-import subprocess
 from concurrent.futures import ThreadPoolExecutor
 
 import httpx
@@ -77,16 +76,6 @@ def test_a_kill_leaves_the_disk_cache_true(model, tmp_path):
         again = {key: complete(server, key) for key in acknowledged}
     assert all(again[key]["choices"] == reply["choices"] for key, reply in acknowledged.items())
     assert any(cached_tokens(reply) > 100 for reply in again.values())
-
-
-@pytest.fixture
-def small_disk(tmp_path):
-    disk = tmp_path / "disk"
-    disk.mkdir()
-    if subprocess.run(["mount", "-t", "tmpfs", "-o", "size=2m", "tmpfs", disk]).returncode != 0:
-        pytest.skip("mounting a small disk needs root")
-    yield disk
-    subprocess.run(["umount", disk], check=True)
 
 
 def fill(disk):
