@@ -15,7 +15,7 @@ include(cmake/sanitizers.cmake)
 include(cmake/targets.cmake)
 find_package(Threads REQUIRED)
 
-file(GLOB layers CONFIGURE_DEPENDS src/*/CMakeLists.txt src/backends/*/CMakeLists.txt)
+file(GLOB layers CONFIGURE_DEPENDS src/*/CMakeLists.txt src/backends/*/CMakeLists.txt src/distributed/*/CMakeLists.txt)
 if(SLUICE_TESTS)
   enable_testing()
   find_package(GTest REQUIRED)

@@ -9,7 +9,7 @@
 #include "backends/cpu/backend.h"
 #include "backends/cpu/kernels/vector.h"
 #include "backends/cpu/memory.h"
-#include "backends/cpu/thread_pool.h"
+#include "base/thread_pool.h"
 #include "command.h"
 #include "models/model.h"
 #include "shape.h"
@@ -31,7 +31,7 @@ struct Peaks {
 
 // The best of several runs of `work` units on each thread.
 template <typename Body>
-double best_rate(cpu::ThreadPool& pool, double work, const Body& body) {
+double best_rate(ThreadPool& pool, double work, const Body& body) {
   double best = 0;
   for (int run = 0; run < 15; ++run) {
     const auto start = Clock::now();
@@ -41,7 +41,7 @@ double best_rate(cpu::ThreadPool& pool, double work, const Body& body) {
   return best;
 }
 
-double bandwidth(cpu::ThreadPool& pool) {
+double bandwidth(ThreadPool& pool) {
   const size_t stream_bytes =
       cpu::round_up((size_t{1} << 30) / pool.size() / cpu::kPlanes, size_t{4096}) + 1088;
   const size_t thread_bytes = stream_bytes * cpu::kPlanes;
@@ -60,7 +60,7 @@ double bandwidth(cpu::ThreadPool& pool) {
 
 // Of `step`, which does `products` for each lane, in enough independent chains to hide its latency.
 template <typename Step>
-double arithmetic(cpu::ThreadPool& pool, int products, Step step) {
+double arithmetic(ThreadPool& pool, int products, Step step) {
   constexpr int kChains = 12;
   constexpr int kRounds = 2'000'000;
   return best_rate(pool, 1.0 * kRounds * kChains * kLanes * products, [&](int) {
@@ -77,7 +77,7 @@ double arithmetic(cpu::ThreadPool& pool, int products, Step step) {
 }
 
 Peaks measure(int threads) {
-  cpu::ThreadPool pool(threads);
+  ThreadPool pool(threads);
   Peaks peaks{.bytes = bandwidth(pool)};
   peaks.int8_products = arithmetic(pool, 4, [](Words sum, Words x) { return dot_step(sum, x, x); });
   peaks.bf16_products = peaks.fp32_products = arithmetic(pool, 1, [](Words sum, Words x) {
@@ -107,7 +107,7 @@ class StepTime {
       if (const auto* linear = std::get_if<op::Linear>(&node.op)) {
         seconds += projection(linear->projection, 1,
                               node.width == graph.nodes().back().width ? shape_.sequences : rows);
-      } else if (const auto* attend = std::get_if<op::Attend>(&node.op)) {
+      } else if (const auto* attend = std::get_if<op::Attention>(&node.op)) {
         seconds += attention(graph.caches()[attend->cache], node.width);
       } else if (const auto* mixture = std::get_if<op::Experts>(&node.op)) {
         const auto experts = static_cast<double>(mixture->experts.size());

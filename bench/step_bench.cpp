@@ -21,7 +21,7 @@ namespace {
 using namespace sluice;
 using namespace sluice::bench;
 
-int pages_each(const Shape& shape) { return (shape.depth + shape.rows) / kPageTokens + 1; }
+int pages_each(const Shape& shape) { return (shape.depth + shape.rows) / kBlockTokens + 1; }
 
 Limits limits_for(const std::vector<Shape>& shapes, const CacheLayout& layout) {
   Limits limits;
@@ -32,25 +32,25 @@ Limits limits_for(const std::vector<Shape>& shapes, const CacheLayout& layout) {
     pages = std::max(pages, shape.sequences * pages_each(shape));
   }
   limits.max_logit_rows = limits.state_slots = limits.max_sequences;
-  limits.pages.assign(layout.groups.size(), pages);
+  limits.blocks.assign(layout.groups.size(), pages);
   return limits;
 }
 
-void time_steps(Program& program, const Shape& shape) {
+void time_steps(ModelRunner& program, const Shape& shape) {
   const CacheLayout& layout = program.cache_layout();
-  std::vector<PageId> pages(size_t{1} * shape.sequences * pages_each(shape));
+  std::vector<BlockId> pages(size_t{1} * shape.sequences * pages_each(shape));
   std::iota(pages.begin(), pages.end(), 0);
   // Memory that was never written is one shared page of zeros, and would read at the speed of the cache.
   for (int group = 0; group < std::ssize(layout.groups); ++group) {
-    const std::vector<std::byte> zeros(layout.groups[group].page_bytes);
-    for (const PageId page : pages) program.write_page(group, page, zeros);
+    const std::vector<std::byte> zeros(layout.groups[group].block_bytes);
+    for (const BlockId page : pages) program.write_block(group, page, zeros);
   }
 
-  Batch batch;
+  StepInput batch;
   batch.tokens.resize(size_t{1} * shape.sequences * shape.rows);
   for (int sequence = 0; sequence < shape.sequences; ++sequence) {
-    const auto table =
-        std::span<const PageId>(pages).subspan(sequence * pages_each(shape), pages_each(shape));
+    const auto first = pages.begin() + sequence * pages_each(shape);
+    const std::vector<BlockId> table(first, first + pages_each(shape));
     batch.sequences.push_back(
         {sequence * shape.rows, shape.rows, shape.depth, {layout.groups.size(), table}, sequence});
     batch.logit_rows.push_back((sequence + 1) * shape.rows - 1);

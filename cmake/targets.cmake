@@ -6,7 +6,7 @@ if(CCACHE)
 endif()
 
 add_library(sluice_options INTERFACE)
-target_include_directories(sluice_options INTERFACE ${PROJECT_SOURCE_DIR}/src)
+target_include_directories(sluice_options INTERFACE ${PROJECT_SOURCE_DIR}/include ${PROJECT_SOURCE_DIR}/src)
 # A contraction chosen by the optimiser would let two copies of one loop round differently.
 target_compile_options(sluice_options INTERFACE -Wall -Wextra -Wno-missing-field-initializers -ffp-contract=off)
 

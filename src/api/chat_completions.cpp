@@ -104,7 +104,7 @@ class ChatWriter final : public ChoicesWriter {
   void on_start() override { greeted_.resize(choices().size()); }
 
   // The role waits for the first token: benchmarks time the first chunk.
-  void before_update(const Choice& choice, const Update& update) override {
+  void before_update(const Choice& choice, const RequestOutput& update) override {
     if (!greeted_[choice.index]) {
       greeted_[choice.index] = true;
       send_delta(choice, {{"role", "assistant"}, {"content", echo_}});
@@ -181,7 +181,7 @@ Call read_chat_completion(const Field& body, const Context& context) {
   const Message& last = conversation.messages.back();
   const bool echo = body["echo"].boolean().value_or(false) && last.role == Role::kAssistant;
   Call call{read_parameters(body), std::make_unique<ChatWriter>(body, context, echo ? last.content : "")};
-  Generation& generation = call.generation;
+  GenerateRequest& generation = call.generation;
   generation.inputs.emplace_back(std::move(conversation));
   generation.n = body["n"].integer(1, limits::kChoices).value_or(1);
   generation.wants_transcript = body["return_prompt_text"].boolean().value_or(false);

@@ -97,7 +97,7 @@ std::string ChoicesWriter::whole() const {
   return to_json(reply);
 }
 
-void ChoicesWriter::before_update(const Choice& /*choice*/, const Update& update) {
+void ChoicesWriter::before_update(const Choice& /*choice*/, const RequestOutput& update) {
   unsent_tokens_ = update.tokens.size();
 }
 

@@ -34,7 +34,7 @@ class ChoicesWriter : public Writer {
   void end_chunk(const Choice& choice, bool last = false);
   bool has_unsent_tokens() const { return unsent_tokens_ > 0 && (wants_logprobs_ || wants_token_ids_); }
 
-  void before_update(const Choice& choice, const Update& update) override;
+  void before_update(const Choice& choice, const RequestOutput& update) override;
   void on_end() override;
 
   std::string token_text(const TokenScore& score) const;

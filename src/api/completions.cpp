@@ -99,7 +99,7 @@ class CompletionWriter final : public ChoicesWriter {
 
   void on_start() override { progress_.resize(choices().size()); }
 
-  void before_update(const Choice& choice, const Update& update) override {
+  void before_update(const Choice& choice, const RequestOutput& update) override {
     Progress& progress = progress_[choice.index];
     if (echo_ && !std::exchange(progress.echoed, true)) {
       begin_text(choice, echo(choice));
@@ -134,7 +134,7 @@ class CompletionWriter final : public ChoicesWriter {
 
 Call read_completion(const Field& body, const Context& context) {
   Call call{read_parameters(body), std::make_unique<CompletionWriter>(body, context)};
-  Generation& generation = call.generation;
+  GenerateRequest& generation = call.generation;
   generation.inputs = read_prompts(body);
   generation.n = body["n"].integer(1, limits::kChoices).value_or(1);
   if (generation.n * generation.inputs.size() > limits::kChoices) {
@@ -144,7 +144,7 @@ Call read_completion(const Field& body, const Context& context) {
     body["best_of"].refuse("at most n, as choices are not ranked");
   const bool echo = body["echo"].boolean().value_or(false);
   generation.wants_transcript = echo;
-  Sampling& sampling = generation.sampling;
+  SamplingParams& sampling = generation.sampling;
   // An explicit null lifts the limit, as in vLLM.
   sampling.max_tokens = body["max_tokens"].integer(echo || sampling.prompt_logprobs ? 0 : 1);
   if (!body.value().as_object().contains("max_tokens")) sampling.max_tokens = kDefaultMaxTokens;

@@ -1,6 +1,6 @@
 #include "api/errors.h"
 
-#include "conversation/error.h"
+#include "sluice/error.h"
 
 namespace sluice::api {
 namespace {

@@ -5,7 +5,7 @@
 #include <algorithm>
 #include <cmath>
 
-#include "conversation/error.h"
+#include "sluice/error.h"
 
 namespace sluice::api {
 namespace {

@@ -4,7 +4,7 @@
 #include <cstring>
 
 #include "api/json.h"
-#include "conversation/error.h"
+#include "sluice/error.h"
 
 namespace sluice::api {
 namespace {

@@ -92,7 +92,7 @@ json::value structured_outputs(const OutputFormat& format) {
 Call read_generate(const Field& body, const Context& context) {
   const Field parameters = body["sampling_params"];
   Call call{read_parameters(parameters), std::make_unique<GenerateWriter>(body, context)};
-  Generation& generation = call.generation;
+  GenerateRequest& generation = call.generation;
   generation.inputs.emplace_back(body["token_ids"].required().token_ids());
   generation.n = parameters["n"].integer(1, limits::kChoices).value_or(1);
   generation.sampling.max_tokens = parameters["max_tokens"].integer(0);
@@ -102,7 +102,7 @@ Call read_generate(const Field& body, const Context& context) {
   return call;
 }
 
-json::object generate_request(const Generation& generation, const Sampling& sampling,
+json::object generate_request(const GenerateRequest& generation, const SamplingParams& sampling,
                               std::span<const int32_t> prompt, const Context& context, bool streams) {
   json::object parameters{{"n", generation.n},
                           {"max_tokens", *sampling.max_tokens},

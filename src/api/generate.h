@@ -11,7 +11,7 @@ namespace sluice::api {
 Call read_generate(const Field& body, const Context& context);
 
 // `sampling` is the generation's, with its defaults filled in.
-json::object generate_request(const Generation& generation, const Sampling& sampling,
+json::object generate_request(const GenerateRequest& generation, const SamplingParams& sampling,
                               std::span<const int32_t> prompt, const Context& context, bool streams);
 
 }  // namespace sluice::api

@@ -8,7 +8,7 @@
 #include <cmath>
 
 #include "api/limits.h"
-#include "conversation/error.h"
+#include "sluice/error.h"
 
 namespace sluice::api {
 namespace {

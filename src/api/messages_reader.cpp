@@ -178,7 +178,7 @@ Conversation read_messages_conversation(const Field& body, bool takes_images) {
 
 Call read_messages(const Field& body, const Context& context) {
   Call call{read_parameters(body), make_messages_writer(body, context)};
-  Generation& generation = call.generation;
+  GenerateRequest& generation = call.generation;
   generation.inputs.emplace_back(read_messages_conversation(body, context.takes_images));
   generation.sampling.max_tokens = body["max_tokens"].integer(0);  // 0 only fills the cache
   if (const Field stops = body["stop_sequences"]) generation.sampling.stop = read_stops(stops);

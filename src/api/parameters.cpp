@@ -8,7 +8,7 @@
 
 #include "api/limits.h"
 #include "api/writer.h"
-#include "conversation/error.h"
+#include "sluice/error.h"
 
 namespace sluice::api {
 namespace {
@@ -52,8 +52,8 @@ RepetitionDetection read_repetition(const Field& field) {
   return detection;
 }
 
-Sampling read_sampling(const Field& body) {
-  Sampling sampling;
+SamplingParams read_sampling(const Field& body) {
+  SamplingParams sampling;
   sampling.temperature = body["temperature"].number(0, 1000);
   if (const auto top_k = body["top_k"].integer(-1)) sampling.top_k = std::max(*top_k, 0);
   sampling.top_p = body["top_p"].number(0, 1);
@@ -147,11 +147,11 @@ void refuse_unsupported(const Field& body, std::initializer_list<const char*> ke
   }
 }
 
-Generation read_parameters(const Field& body) {
+GenerateRequest read_parameters(const Field& body) {
   refuse_unsupported(body,
                      {"use_beam_search", "allowed_token_ids", "bad_words", "logits_processors", "suffix",
                       "prompt_embeds", "logprob_token_ids", "chat_template", "documents", "moderation"});
-  Generation generation;
+  GenerateRequest generation;
   generation.sampling = read_sampling(body);
   generation.format = read_structured_outputs(body);
   generation.truncation.tokens = body["truncate_prompt_tokens"].integer(-1).value_or(0);

@@ -6,13 +6,13 @@
 #include <string_view>
 
 #include "api/field.h"
-#include "conversation/generation.h"
+#include "sluice/generate_request.h"
 
 namespace sluice::api {
 
-// Sampling, stops, structured output and scheduling, under vLLM's names. The length limit and logprobs of the
-// output are left to each API, which spell them differently.
-Generation read_parameters(const Field& body);
+// SamplingParams, stops, structured output and scheduling, under vLLM's names. The length limit and logprobs
+// of the output are left to each API, which spell them differently.
+GenerateRequest read_parameters(const Field& body);
 
 // For fields that cannot be ignored, as the output would then be other than the client asked for. An empty
 // value passes.

@@ -52,7 +52,7 @@ std::vector<PoolingInput> read_texts(const Field& field, const Field& limit) {
   return texts;
 }
 
-Pooling read_settings(const Field& body, PoolingTask task) {
+PoolingRequest read_settings(const Field& body, PoolingTask task) {
   refuse_unsupported(body, {"chat_template", "instruction"});
   const std::optional<bool> normalize = body["normalize"].boolean();
   body["padding"].one_of({"do_not_pad"});
@@ -65,8 +65,8 @@ Pooling read_settings(const Field& body, PoolingTask task) {
           .priority = body["priority"].integer().value_or(0)};
 }
 
-Pooling read_pairs(const Field& body, const Field& queries, const Field& documents) {
-  Pooling pooling = read_settings(body, PoolingTask::kScore);
+PoolingRequest read_pairs(const Field& body, const Field& queries, const Field& documents) {
+  PoolingRequest pooling = read_settings(body, PoolingTask::kScore);
   pooling.queries = read_texts(queries, body["max_tokens_per_query"]);
   pooling.inputs = read_texts(documents, body["max_tokens_per_doc"]);
   if (pooling.queries.size() != 1 && pooling.queries.size() != pooling.inputs.size())
@@ -84,7 +84,8 @@ json::object head(std::string_view kind, const Context& context) {
 }
 
 // `items` is the text of a JSON array's items. They are too many numbers to go through a json::value.
-std::string reply(json::object members, const Pooled& pooled, std::string_view key, std::string_view items) {
+std::string reply(json::object members, const PoolingOutput& pooled, std::string_view key,
+                  std::string_view items) {
   members["usage"] = {{"prompt_tokens", pooled.prompt_tokens},
                       {"total_tokens", pooled.prompt_tokens},
                       {"completion_tokens", 0}};
@@ -95,7 +96,7 @@ std::string reply(json::object members, const Pooled& pooled, std::string_view k
 
 // `item(index)` gives the members of each item, other than its index.
 template <typename Item>
-std::string list_reply(const json::object& members, const Pooled& pooled, const Item& item) {
+std::string list_reply(const json::object& members, const PoolingOutput& pooled, const Item& item) {
   std::string items;
   for (size_t index = 0; index < pooled.values.size(); ++index)
     fmt::format_to(std::back_inserter(items), R"({}{{"index":{},{}}})", index == 0 ? "" : ",", index,
@@ -132,13 +133,13 @@ struct VectorForm {
 
 PoolingCall read_vectors(const Field& body, PoolingTask task, json::object members,
                          std::string_view item_start) {
-  Pooling pooling = read_settings(body, task);
+  PoolingRequest pooling = read_settings(body, task);
   pooling.inputs = read_inputs(body);
   body["embed_dtype"].one_of({"float32"});
   const VectorForm form{body["encoding_format"].one_of({"float", "base64"}) == "base64",
                         body["endianness"].one_of({"native", "little", "big"}) == "big",
                         task == PoolingTask::kTokenEmbed || task == PoolingTask::kTokenClassify};
-  return {std::move(pooling), [members = std::move(members), form, item_start](const Pooled& pooled) {
+  return {std::move(pooling), [members = std::move(members), form, item_start](const PoolingOutput& pooled) {
             return list_reply(members, pooled, [&](size_t index) {
               return std::string(item_start) + form.write(pooled.values[index], pooled.width);
             });
@@ -163,10 +164,10 @@ PoolingCall read_pooling(const Field& body, const PoolingContext& context) {
 }
 
 PoolingCall read_classify(const Field& body, const PoolingContext& context) {
-  Pooling pooling = read_settings(body, PoolingTask::kClassify);
+  PoolingRequest pooling = read_settings(body, PoolingTask::kClassify);
   pooling.inputs = read_inputs(body);
-  return {std::move(pooling),
-          [members = head("classify", context.request), labels = context.labels](const Pooled& pooled) {
+  return {std::move(pooling), [members = head("classify", context.request),
+                               labels = context.labels](const PoolingOutput& pooled) {
             return list_reply(members, pooled, [&](size_t index) {
               const std::vector<float>& values = pooled.values[index];
               const std::string& label = labels.at(std::ranges::max_element(values) - values.begin());
@@ -181,7 +182,7 @@ PoolingCall read_score(const Field& body, const PoolingContext& context) {
   const Field documents =
       body["text_2"].or_else(body["data_2"]).or_else(body["items"]).or_else(body["documents"]);
   return {read_pairs(body, queries, documents),
-          [members = head("score", context.request)](const Pooled& pooled) {
+          [members = head("score", context.request)](const PoolingOutput& pooled) {
             return list_reply(members, pooled, [&](size_t index) {
               return fmt::format(R"("object":"score","score":{})", pooled.values[index].front());
             });
@@ -190,7 +191,7 @@ PoolingCall read_score(const Field& body, const PoolingContext& context) {
 
 PoolingCall read_rerank(const Field& body, const PoolingContext& context) {
   if (body["query"].is_array()) body["query"].refuse("a string");
-  Pooling pooling = read_pairs(body, body["query"], body["documents"]);
+  PoolingRequest pooling = read_pairs(body, body["query"], body["documents"]);
   std::vector<std::string> documents(pooling.inputs.size());  // as members of their results
   const bool returns_documents = body["return_documents"].boolean().value_or(true);
   for (size_t index = 0; returns_documents && index < documents.size(); ++index) {
@@ -199,7 +200,7 @@ PoolingCall read_rerank(const Field& body, const PoolingContext& context) {
   }
   const size_t top_n = body["top_n"].integer(0).value_or(0);
   return {std::move(pooling), [members = head("rerank", context.request), documents = std::move(documents),
-                               top_n](const Pooled& pooled) {
+                               top_n](const PoolingOutput& pooled) {
             std::vector<size_t> order(documents.size());
             std::iota(order.begin(), order.end(), 0);
             std::ranges::sort(order, {},

@@ -7,13 +7,13 @@
 
 #include "api/field.h"
 #include "api/writer.h"
-#include "conversation/pooling.h"
+#include "sluice/pooling.h"
 
 namespace sluice::api {
 
 struct PoolingCall {
-  Pooling pooling;
-  std::function<std::string(const Pooled&)> write;  // does not refer to the request's JSON
+  PoolingRequest pooling;
+  std::function<std::string(const PoolingOutput&)> write;  // does not refer to the request's JSON
 };
 
 // What a reader must know of the model.

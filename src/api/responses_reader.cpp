@@ -6,7 +6,7 @@
 #include "api/limits.h"
 #include "api/parameters.h"
 #include "api/responses.h"
-#include "conversation/error.h"
+#include "sluice/error.h"
 
 namespace sluice::api {
 namespace {
@@ -262,7 +262,7 @@ ResponseCall read_response(const Field& body, const Context& context, const Resp
   });
   read_template_fields(body, reader.conversation);
 
-  Generation generation = read_parameters(body);
+  GenerateRequest generation = read_parameters(body);
   generation.inputs.emplace_back(std::move(reader.conversation));
   generation.sampling.max_tokens = body["max_output_tokens"].integer(1);
   if (body["prompt_cache_options"]["prewarm"].boolean().value_or(false)) generation.sampling.max_tokens = 0;

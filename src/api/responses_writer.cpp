@@ -3,7 +3,7 @@
 #include "api/choices_writer.h"
 #include "api/hosted_tools.h"
 #include "api/responses.h"
-#include "conversation/error.h"
+#include "sluice/error.h"
 
 namespace sluice::api {
 namespace {

@@ -6,7 +6,7 @@
 #include <charconv>
 #include <cmath>
 
-#include "conversation/error.h"
+#include "sluice/error.h"
 
 namespace sluice::api {
 namespace {
@@ -75,7 +75,7 @@ std::string cue_text(std::string_view text, bool vtt) {
   return cue;
 }
 
-std::string subtitles(const Heard& heard, bool vtt) {
+std::string subtitles(const TranscriptionOutput& heard, bool vtt) {
   std::string text = vtt ? "WEBVTT\n\n" : "";
   const char point = vtt ? '.' : ',';
   int number = 0;
@@ -116,7 +116,7 @@ json::object speech_fields(std::span<const FormPart> form) {
   return fields;
 }
 
-Speech read_speech(const Field& fields, std::span<const FormPart> form, bool translates) {
+TranscriptionRequest read_speech(const Field& fields, std::span<const FormPart> form, bool translates) {
   const auto file = std::ranges::find(form, "file", &FormPart::name);
   if (file == form.end()) throw RequestError("file", "file is required");
   refuse_unsupported(fields);
@@ -139,7 +139,7 @@ Speech read_speech(const Field& fields, std::span<const FormPart> form, bool tra
           .max_tokens = fields["max_completion_tokens"].integer(1)};
 }
 
-SpeechWriter::SpeechWriter(const Field& fields, const Context& context, const Speech& speech)
+SpeechWriter::SpeechWriter(const Field& fields, const Context& context, const TranscriptionRequest& speech)
     : model_(context.model),
       format_(read_format(fields)),
       streams_(fields["stream"].boolean().value_or(false)),
@@ -169,7 +169,7 @@ std::string SpeechWriter::add(std::string_view text) {
   return event(data);
 }
 
-json::object SpeechWriter::verbose(const Heard& heard) const {
+json::object SpeechWriter::verbose(const TranscriptionOutput& heard) const {
   json::array segments;
   for (const Segment& segment : heard.segments) {
     segments.push_back({{"id", segments.size()},
@@ -189,7 +189,7 @@ json::object SpeechWriter::verbose(const Heard& heard) const {
           {"segments", std::move(segments)}};
 }
 
-std::string SpeechWriter::end(const Heard& heard) const {
+std::string SpeechWriter::end(const TranscriptionOutput& heard) const {
   if (streams_) {
     json::object last = chunk(choice("", heard.cut ? "length" : "stop"));
     last.insert({{"type", "transcript.text.done"}, {"text", text_}});

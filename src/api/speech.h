@@ -6,7 +6,7 @@
 #include "api/field.h"
 #include "api/form.h"
 #include "api/writer.h"
-#include "conversation/speech.h"
+#include "sluice/speech.h"
 
 namespace sluice::api {
 
@@ -14,23 +14,23 @@ namespace sluice::api {
 json::object speech_fields(std::span<const FormPart> form);
 
 // The result refers to the form's file.
-Speech read_speech(const Field& fields, std::span<const FormPart> form, bool translates);
+TranscriptionRequest read_speech(const Field& fields, std::span<const FormPart> form, bool translates);
 
 class SpeechWriter {
  public:
-  SpeechWriter(const Field& fields, const Context& context, const Speech& speech);
+  SpeechWriter(const Field& fields, const Context& context, const TranscriptionRequest& speech);
 
   bool streams() const { return streams_; }
   std::string_view content_type() const;  // of a whole reply
 
   // Each gives bytes of the reply, perhaps none.
   std::string add(std::string_view text);
-  std::string end(const Heard& heard) const;
+  std::string end(const TranscriptionOutput& heard) const;
   std::string fail(const std::string& error) const;
 
  private:
   json::object chunk(json::array choices) const;
-  json::object verbose(const Heard& heard) const;
+  json::object verbose(const TranscriptionOutput& heard) const;
 
   std::string model_;
   std::string format_;

@@ -25,7 +25,7 @@ void Writer::start(std::vector<RenderedPrompt> prompts, int n) {
   if (streams_) on_start();
 }
 
-void Writer::add(Update update) {
+void Writer::add(RequestOutput update) {
   Choice& choice = choices_.at(update.choice);
   if (update.prompt) {
     choice.prompt = std::move(*update.prompt);

@@ -1,5 +1,5 @@
-// A reply, folded from Updates. A stream is written as the fold goes, and a whole reply from its result, so
-// the two cannot differ.
+// A reply, folded from RequestOutputs. A stream is written as the fold goes, and a whole reply from its
+// result, so the two cannot differ.
 #pragma once
 
 #include <cstdint>
@@ -12,8 +12,8 @@
 
 #include "api/errors.h"
 #include "api/json.h"
-#include "conversation/generation.h"
-#include "conversation/update.h"
+#include "sluice/generate_request.h"
+#include "sluice/outputs.h"
 
 namespace sluice::api {
 
@@ -68,7 +68,7 @@ class Writer {
 
   // Call `start` once, then `add` until `finished`.
   void start(std::vector<RenderedPrompt> prompts, int n);
-  void add(Update update);
+  void add(RequestOutput update);
   bool finished() const { return open_choices_ == 0; }
 
   bool streams() const { return streams_; }
@@ -84,7 +84,7 @@ class Writer {
  protected:
   // Called only when streaming. The block in question is the choice's last.
   virtual void on_start() {}
-  virtual void before_update(const Choice& /*choice*/, const Update& /*update*/) {}
+  virtual void before_update(const Choice& /*choice*/, const RequestOutput& /*update*/) {}
   virtual void on_open(const Choice& /*choice*/) {}
   virtual void on_delta(const Choice& choice, std::string_view text) = 0;
   virtual void on_close(const Choice& /*choice*/) {}
@@ -121,7 +121,7 @@ class Writer {
 
 // A request that has been read: what to run, and what will write its reply.
 struct Call {
-  Generation generation;
+  GenerateRequest generation;
   std::unique_ptr<Writer> writer;
 };
 

@@ -7,7 +7,7 @@
 #include "chat/parser/strings.h"
 #include "chat/schema.h"
 #include "chat/white_space.h"
-#include "conversation/error.h"
+#include "sluice/error.h"
 
 #include <boost/json/serialize.hpp>
 

@@ -5,8 +5,8 @@
 #include <string_view>
 #include <vector>
 
-#include "conversation/conversation.h"
-#include "conversation/event.h"
+#include "sluice/conversation.h"
+#include "sluice/event.h"
 
 namespace sluice::chat {
 

@@ -4,12 +4,12 @@
 #include <boost/json/serialize.hpp>
 
 #include "chat/dialects/choose.h"
+#include "chat/prompt/boundaries.h"
 #include "chat/prompt/harmony_messages.h"
 #include "chat/prompt/images.h"
-#include "chat/prompt/landmarks.h"
 #include "chat/prompt/variables.h"
 #include "chat/reply/plan.h"
-#include "conversation/error.h"
+#include "sluice/error.h"
 #include "text/free_memory.h"
 #include "text/prompt_encoder.h"
 
@@ -36,7 +36,7 @@ json::object read_default_switches(const std::string& text) {
 // A way to write prompts, and to find one's way in them.
 struct Writer {
   std::unique_ptr<Renderer> renderer;
-  Landmarks landmarks;
+  PromptBoundaries landmarks;
 };
 
 }  // namespace
@@ -64,7 +64,7 @@ struct Processor::Parts {
       auto renderer = is_harmony ? make_harmony_renderer(escaper)
                                  : make_template_renderer(source, assets, dialect, escaper,
                                                           flags.content_format == "openai");
-      Landmarks landmarks(*renderer, dialect, escaper);
+      PromptBoundaries landmarks(*renderer, dialect, escaper);
       return Writer{std::move(renderer), std::move(landmarks)};
     } catch (const std::runtime_error& error) {
       throw std::runtime_error(std::string("the chat template cannot be read (") + error.what() +
@@ -140,8 +140,8 @@ Prompt Processor::render(const Conversation& conversation, std::string_view imag
   Prompt prompt{
       .text = without_marks(marked), .tokens = std::move(encoded.tokens), .images = std::move(images)};
   for (const int hint : encoded.shared_tokens) {
-    if (hint > (prompt.checkpoint_hints.empty() ? 0 : prompt.checkpoint_hints.back()))
-      prompt.checkpoint_hints.push_back(hint);
+    if (hint > (prompt.snapshot_hints.empty() ? 0 : prompt.snapshot_hints.back()))
+      prompt.snapshot_hints.push_back(hint);
   }
   writer->landmarks.find_reply_start(marked, conversation, prompt);
   const json::value* thinks = member(switches, "enable_thinking");

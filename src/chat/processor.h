@@ -9,7 +9,7 @@
 
 #include "chat/assets.h"
 #include "chat/reply.h"
-#include "conversation/conversation.h"
+#include "sluice/conversation.h"
 #include "text/tokenizer.h"
 
 namespace sluice::chat {
@@ -31,7 +31,7 @@ struct Options {
 struct Prompt {
   std::string text;
   std::vector<Token> tokens;
-  std::vector<int> checkpoint_hints;  // for engine::Request
+  std::vector<int> snapshot_hints;  // for engine::Request
   bool starts_in_reasoning = false;
   bool may_open_reasoning = false;
   std::string prefill;      // the end of `text` that is already part of the reply

@@ -5,9 +5,10 @@
 #include <string>
 #include <vector>
 
-#include "conversation/conversation.h"
-#include "conversation/event.h"
 #include "engine/guide.h"
+#include "sluice/conversation.h"
+#include "sluice/event.h"
+#include "sluice/sampling_params.h"
 #include "text/tokenizer.h"
 
 namespace sluice::chat {
@@ -15,15 +16,9 @@ namespace sluice::chat {
 using text::Token;
 
 struct ReplyOptions {
-  int max_tokens = 0;  // as given to the engine, so that reasoning can leave room for an answer
-  int min_tokens = 0;
-  std::vector<std::string> stop;  // they apply to the answer's text, not to reasoning or calls
-  std::vector<Token> stop_token_ids;
-  bool ignore_eos = false;
-  bool include_stop_str_in_output = false;
-  bool skip_special_tokens = true;
+  SamplingParams sampling;  // as given to the engine, so that reasoning can leave room within `max_tokens`
   OutputFormat format;
-  RepetitionDetection repetition;
+  std::vector<Token> model_stop_tokens;  // the model family's, which end the reply as the EOS token does
 };
 
 // `accept` answers kStop at a stop token, a stop string or a detected repetition. One thread at a time.

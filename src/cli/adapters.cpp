@@ -5,11 +5,11 @@
 #include <boost/algorithm/string/replace.hpp>
 
 #include "api/field.h"
+#include "base/log.h"
 #include "cli/model_files.h"
 #include "cli/options.h"
-#include "engine/cache/digest.h"
+#include "engine/kv_cache/digest.h"
 #include "models/lora.h"
-#include "service/log.h"
 
 namespace sluice::cli {
 namespace {

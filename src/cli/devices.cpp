@@ -8,9 +8,9 @@
 #include <optional>
 
 #include "backends/cpu/backend.h"
+#include "base/log.h"
 #include "cli/memory.h"
 #include "cli/values.h"
-#include "service/log.h"
 
 namespace sluice::cli {
 namespace {

@@ -5,6 +5,7 @@
 #include <algorithm>
 
 #include "api/field.h"
+#include "base/log.h"
 #include "cli/memory.h"
 #include "cli/model_files.h"
 #include "cli/options.h"
@@ -12,7 +13,6 @@
 #include "cli/target.h"
 #include "models/model.h"
 #include "server/cache_events.h"
-#include "service/log.h"
 
 namespace sluice::cli {
 namespace {
@@ -75,6 +75,7 @@ engine::Options engine_options(const Settings& settings) {
   options.max_num_batched_tokens = std::min(settings.integer("--max-num-batched-tokens"), kLargestStep);
   options.enable_prefix_caching = settings.on("--enable-prefix-caching");
   const json::value events = settings.value("--kv-events-config");
+  options.hints = SchedulerHints{.max_pause_seconds = 0.35, .memory_bound_rows = 32, .first_draft_length = 2};
   options.cache_observer = server::make_cache_event_publisher(api::Field(events, "--kv-events-config"));
   return options;
 }
@@ -164,14 +165,14 @@ EngineSetup start_engine(const Settings& settings, const std::filesystem::path& 
       tokens, bytes_text(plan.cache_bytes), plan.max_model_len,
       static_cast<double>(tokens) / plan.max_model_len));
 
-  std::unique_ptr<Program> program = target->compile(0, plan.limits.front());
-  std::unique_ptr<Program> draft = loaded.size() > 1 ? target->compile(1, plan.limits.back()) : nullptr;
+  std::unique_ptr<ModelRunner> program = target->compile(0, plan.limits.front());
+  std::unique_ptr<ModelRunner> draft = loaded.size() > 1 ? target->compile(1, plan.limits.back()) : nullptr;
   const int vocab_size = program->vocab_size();
   return {std::make_unique<engine::Engine>(std::move(program), options, std::move(draft)),
           plan.max_model_len,
           vocab_size,
           model.stop_tokens,
-          {kPageTokens, static_cast<int>(tokens / kPageTokens), options.enable_prefix_caching,
+          {kBlockTokens, static_cast<int>(tokens / kBlockTokens), options.enable_prefix_caching,
            settings.text("--kv-cache-dtype")}};
 }
 

@@ -3,11 +3,11 @@
 #include <fmt/core.h>
 
 #include "api/field.h"
+#include "base/log.h"
 #include "cli/devices.h"
 #include "cli/options.h"
 #include "cli/ranks.h"
 #include "service/images/images.h"
-#include "service/log.h"
 
 namespace sluice::cli {
 namespace {
@@ -64,7 +64,8 @@ std::shared_ptr<service::Images> make_images(const Settings& settings, const mod
 
 Settings with_room_for_images(Settings settings, const models::Model& model) {
   constexpr int kStreamsBeside = 64;
-  const int least = model.vision && model.vision->whole ? model.vision->max_tokens + kStreamsBeside : 0;
+  const int least =
+      model.vision && model.vision->bidirectional ? model.vision->max_tokens + kStreamsBeside : 0;
   if (settings.integer("--max-num-batched-tokens") < least) {
     log::info(fmt::format("--max-num-batched-tokens is raised to {}, to hold an image", least));
     settings.set("--max-num-batched-tokens", std::to_string(least));

@@ -4,6 +4,7 @@
 
 #include <future>
 
+#include "base/log.h"
 #include "checkpoint/checkpoint.h"
 #include "cli/adapters.h"
 #include "cli/engine_setup.h"
@@ -13,7 +14,6 @@
 #include "cli/purposes.h"
 #include "cli/ranks.h"
 #include "cli/trace_options.h"
-#include "service/log.h"
 #include "service/tools/servers.h"
 
 namespace sluice::cli {
@@ -80,23 +80,24 @@ server::Serving& load(const Settings& settings, server::App& app) {
     options.special_tokens = files.assets.special_tokens;
     return std::make_unique<chat::Processor>(std::move(files.assets), text_options);
   });
-  const models::Purpose purpose = replays ? models::Purpose::kGenerating : choose_purpose(settings, location);
-  if (settings.on("--enable-lora") && (replays || purpose != models::Purpose::kGenerating))
+  const models::RunnerType purpose =
+      replays ? models::RunnerType::kGenerate : choose_purpose(settings, location);
+  if (settings.on("--enable-lora") && (replays || purpose != models::RunnerType::kGenerate))
     throw UsageError("--enable-lora needs the weights of a model that generates text; leave it out");
-  if (rank_count() > 1 && (settings.on("--enable-lora") || purpose != models::Purpose::kGenerating))
+  if (rank_count() > 1 && (settings.on("--enable-lora") || purpose != models::RunnerType::kGenerate))
     throw UsageError("adapters, pooling and speech run in one process; start the server without mpirun");
   ExtrasMaker make_extras;
   service::Options parts;  // `options` is the other thread's until it has ended
   EngineSetup setup;
-  if (purpose == models::Purpose::kPooling) {
+  if (purpose == models::RunnerType::kPooling) {
     setup = start_pooling(settings, location, make_extras);
-  } else if (purpose == models::Purpose::kTranscribing) {
+  } else if (purpose == models::RunnerType::kTranscription) {
     setup = start_transcribing(settings, location, make_extras);
   } else if (!replays) {
     setup = start_generating(settings, location, parts);
   }
   std::unique_ptr<chat::Processor> processor = loading.get();
-  if (purpose == models::Purpose::kGenerating) log::info(processor->describe());
+  if (purpose == models::RunnerType::kGenerate) log::info(processor->describe());
 
   if (replays) {
     const int asked = settings.integer("--max-model-len");

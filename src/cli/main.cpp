@@ -2,9 +2,9 @@
 
 #include <algorithm>
 
-#include "checkpoint/hub.h"
 #include "cli/commands.h"
 #include "cli/serve_flags.h"
+#include "hub/hub.h"
 
 namespace sluice::cli {
 namespace {
@@ -64,7 +64,7 @@ int dispatch(std::span<const std::string> arguments) {
 
 int exit_status(const std::exception& error) {
   if (dynamic_cast<const UsageError*>(&error) != nullptr) return kBadUsage;
-  return dynamic_cast<const checkpoint::ModelUnavailable*>(&error) != nullptr ? kModelUnavailable : kFailed;
+  return dynamic_cast<const hub::ModelUnavailable*>(&error) != nullptr ? kModelUnavailable : kFailed;
 }
 
 }  // namespace

@@ -33,15 +33,15 @@ size_t cgroup_room(const std::filesystem::path& folder, const char* limit_file, 
                : SIZE_MAX;
 }
 
-size_t page_bytes(const CacheLayout& layout) {
+size_t block_bytes(const CacheLayout& layout) {
   size_t bytes = 0;
-  for (const CacheLayout::PageGroup& group : layout.groups) bytes += group.page_bytes;
+  for (const CacheLayout::KvGroup& group : layout.groups) bytes += group.block_bytes;
   return bytes;
 }
 
-size_t page_bytes(const std::vector<CacheLayout>& layouts) {
+size_t block_bytes(const std::vector<CacheLayout>& layouts) {
   size_t bytes = 0;
-  for (const CacheLayout& layout : layouts) bytes += page_bytes(layout);
+  for (const CacheLayout& layout : layouts) bytes += block_bytes(layout);
   return bytes;
 }
 
@@ -50,7 +50,7 @@ MemoryPlan plan(const std::vector<CacheLayout>& layouts, const engine::Options& 
   MemoryPlan result{options.max_model_len, cache_bytes};
   for (const CacheLayout& layout : layouts) {
     const size_t share =
-        layouts.size() == 1 ? cache_bytes : cache_bytes / page_bytes(layouts) * page_bytes(layout);
+        layouts.size() == 1 ? cache_bytes : cache_bytes / block_bytes(layouts) * block_bytes(layout);
     result.limits.push_back(engine::plan_limits(layout, options, share));
   }
   return result;
@@ -68,7 +68,7 @@ bool fits(const std::vector<CacheLayout>& layouts, const engine::Options& option
 // As in vLLM, the utilization is a share of all of a device's memory. The fullest device sets the bound.
 size_t device_cache_budget(const MemoryRequest& request) {
   const std::optional<size_t> asked =
-      request.pages ? *request.pages * page_bytes(request.layouts) : request.cache_bytes;
+      request.pages ? *request.pages * block_bytes(request.layouts) : request.cache_bytes;
   const double share = asked ? 1 : request.utilization.value_or(kHighestShare);
   size_t budget = asked.value_or(SIZE_MAX);
   for (const DeviceMemory& device : request.devices) {
@@ -101,7 +101,7 @@ size_t cache_budget(const MemoryRequest& request, const engine::Options& options
                     bytes_text(taken), bytes_text(allowed),
                     request.utilization ? " under --gpu-memory-utilization" : ""));
   }
-  if (request.pages) return *request.pages * page_bytes(request.layouts);
+  if (request.pages) return *request.pages * block_bytes(request.layouts);
   if (request.cache_bytes) return *request.cache_bytes;
   // Finished prefixes stay cached until the pool is full, and the machine has other work to do.
   const size_t half = (request.available - taken) / 2;
@@ -115,7 +115,7 @@ size_t cache_budget(const MemoryRequest& request, const engine::Options& options
 MemoryPlan plan_memory(const MemoryRequest& request, engine::Options options) {
   const size_t budget = cache_budget(request, options);
   if (request.may_shorten && !fits(request.layouts, options, budget)) {
-    int fitting = std::min(kPageTokens, options.max_model_len);
+    int fitting = std::min(kBlockTokens, options.max_model_len);
     for (int too_long = options.max_model_len; too_long - fitting > 1;) {
       options.max_model_len = std::midpoint(fitting, too_long);
       (fits(request.layouts, options, budget) ? fitting : too_long) = options.max_model_len;

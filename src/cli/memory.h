@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "engine/options.h"
-#include "graph/program.h"
+#include "executor/model_runner.h"
 
 namespace sluice::cli {
 

@@ -1,23 +1,22 @@
 #include "cli/model_files.h"
 
 #include "checkpoint/checkpoint.h"
-#include "checkpoint/gguf_source.h"
 #include "checkpoint/gguf_tokenizer.h"
-#include "checkpoint/hub.h"
+#include "hub/gguf_source.h"
+#include "hub/hub.h"
 
 namespace sluice::cli {
 
 std::filesystem::path locate(const std::string& model, const std::string& revision, bool weights,
                              const Settings& settings) {
-  checkpoint::HubOptions hub = checkpoint::HubOptions::from_environment();
+  hub::HubOptions hub = hub::HubOptions::from_environment();
   hub.revision = revision;
   hub.weights = weights;
   if (settings.given("--download-dir")) hub.cache = settings.text("--download-dir");
   // In a config file, `hf-token: true` means the token that is stored.
   if (const std::string token = settings.text("--hf-token"); !token.empty() && token != "true")
     hub.token = token;
-  return checkpoint::is_gguf(model) ? checkpoint::locate_gguf(model, hub)
-                                    : checkpoint::locate_model(model, hub);
+  return hub::is_gguf(model) ? hub::locate_gguf(model, hub) : hub::locate_model(model, hub);
 }
 
 TextFiles read_text_files(const std::filesystem::path& model, const std::filesystem::path& tokenizer) {
@@ -39,7 +38,7 @@ TextFiles read_text_files(const std::filesystem::path& model, const std::filesys
 
 std::string weights_fingerprint(const std::filesystem::path& location) {
   return std::filesystem::is_directory(location) ? checkpoint::fingerprint(location)
-                                                 : checkpoint::gguf_fingerprint(location);
+                                                 : hub::gguf_fingerprint(location);
 }
 
 }  // namespace sluice::cli

@@ -9,7 +9,7 @@
 
 namespace sluice::cli {
 
-// A folder or a GGUF file, downloaded if need be. Throws checkpoint::ModelUnavailable if it cannot be had.
+// A folder or a GGUF file, downloaded if need be. Throws hub::ModelUnavailable if it cannot be had.
 std::filesystem::path locate(const std::string& model, const std::string& revision, bool weights,
                              const Settings& settings);
 

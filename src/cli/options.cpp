@@ -21,7 +21,7 @@ std::filesystem::path default_store() {
   return folder / "sluice/responses.db";
 }
 
-void read_defaults(const api::Field& config, Sampling& defaults) {
+void read_defaults(const api::Field& config, SamplingParams& defaults) {
   const auto take = [](auto& setting, const auto& given) {
     if (given) setting = given;
   };

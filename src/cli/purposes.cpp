@@ -3,11 +3,11 @@
 #include <fmt/core.h>
 
 #include "api/field.h"
+#include "base/log.h"
 #include "cli/memory.h"
 #include "cli/options.h"
 #include "cli/values.h"
 #include "models/pooling.h"
-#include "service/log.h"
 #include "service/pooler.h"
 #include "service/speech/transcriber.h"
 
@@ -22,10 +22,12 @@ EngineSetup start_on_cpu(const Settings& settings, const models::Model& model, i
                          bool pools) {
   const cpu::Backend backend(backend_options(settings));
   const int step = std::min(settings.integer("--max-num-batched-tokens"), kLargestStep);
-  engine::Options options{.max_model_len = length,
-                          .max_num_seqs = settings.integer("--max-num-seqs"),
-                          .max_num_batched_tokens = pools ? std::max(step, whole_rows) : step + whole_rows,
-                          .enable_prefix_caching = whole_rows == 0 && settings.on("--enable-prefix-caching")};
+  engine::Options options{
+      .max_model_len = length,
+      .max_num_seqs = settings.integer("--max-num-seqs"),
+      .max_num_batched_tokens = pools ? std::max(step, whole_rows) : step + whole_rows,
+      .enable_prefix_caching = whole_rows == 0 && settings.on("--enable-prefix-caching"),
+      .hints = SchedulerHints{.max_pause_seconds = 0.35, .memory_bound_rows = 32, .first_draft_length = 2}};
   const CacheLayout layout = backend.cache_layout(model.graph);
   const size_t weight_bytes = backend.weight_bytes(model.graph);
   const size_t available = available_memory();
@@ -33,8 +35,8 @@ EngineSetup start_on_cpu(const Settings& settings, const models::Model& model, i
   if (settings.given("--kv-cache-memory-bytes")) {
     cache_bytes = settings.size("--kv-cache-memory-bytes");
   } else if (whole_rows > 0) {
-    const size_t pages = kStepsInCache * options.max_num_batched_tokens / kPageTokens + options.max_num_seqs;
-    cache_bytes = std::min(cache_bytes, pages * layout.groups.front().page_bytes);
+    const size_t pages = kStepsInCache * options.max_num_batched_tokens / kBlockTokens + options.max_num_seqs;
+    cache_bytes = std::min(cache_bytes, pages * layout.groups.front().block_bytes);
   }
   Limits limits = engine::plan_limits(layout, options, cache_bytes);
   if (pools) limits.max_logit_rows = limits.max_batch_tokens;
@@ -43,11 +45,11 @@ EngineSetup start_on_cpu(const Settings& settings, const models::Model& model, i
                         backend.options().instruction_set, length));
 
   EngineSetup setup;
-  std::unique_ptr<Program> program = backend.compile(model.graph, limits);
+  std::unique_ptr<ModelRunner> program = backend.compile(model.graph, limits);
   setup.vocab_size = program->vocab_size();
   setup.engine = std::make_unique<engine::Engine>(std::move(program), options);
   setup.max_model_len = length;
-  setup.cache = {kPageTokens, static_cast<int>(engine::cache_tokens(layout, limits) / kPageTokens),
+  setup.cache = {kBlockTokens, static_cast<int>(engine::cache_tokens(layout, limits) / kBlockTokens),
                  options.enable_prefix_caching, settings.text("--kv-cache-dtype")};
   return setup;
 }
@@ -79,15 +81,15 @@ void refuse_other_keys(const api::Field& config) {
 
 }  // namespace
 
-models::Purpose choose_purpose(const Settings& settings, const std::filesystem::path& location) {
+models::RunnerType choose_purpose(const Settings& settings, const std::filesystem::path& location) {
   const std::string runner = settings.text("--runner") == "draft" ? "generate" : settings.text("--runner");
   const std::string conversion = settings.text("--convert");
   const bool converts = converts_to_embedder(settings) || conversion == "classify";
   if (runner == "generate" && converts)
     throw UsageError(fmt::format("--convert {} cannot be used with --runner generate", conversion));
-  if (runner == "pooling" || converts) return models::Purpose::kPooling;
-  const models::Purpose own = models::purpose_of(location, {settings.text("--hf-overrides")});
-  return runner == "generate" && own == models::Purpose::kPooling ? models::Purpose::kGenerating : own;
+  if (runner == "pooling" || converts) return models::RunnerType::kPooling;
+  const models::RunnerType own = models::runner_type_of(location, {settings.text("--hf-overrides")});
+  return runner == "generate" && own == models::RunnerType::kPooling ? models::RunnerType::kGenerate : own;
 }
 
 EngineSetup start_pooling(const Settings& settings, const std::filesystem::path& location,

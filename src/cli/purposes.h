@@ -11,7 +11,7 @@
 namespace sluice::cli {
 
 // The model's own, unless the flags ask for another.
-models::Purpose choose_purpose(const Settings& settings, const std::filesystem::path& location);
+models::RunnerType choose_purpose(const Settings& settings, const std::filesystem::path& location);
 
 // To be called once, with the service whose runner has taken the engine.
 using ExtrasMaker = std::function<server::Extras(service::Service&)>;

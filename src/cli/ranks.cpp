@@ -7,11 +7,11 @@
 #include <csignal>
 #include <cstdlib>
 
-#include "backends/mpi/team.h"
+#include "base/log.h"
 #include "cli/devices.h"
 #include "cli/options.h"
 #include "cli/values.h"
-#include "service/log.h"
+#include "distributed/mpi/team.h"
 
 namespace sluice::cli {
 namespace {
@@ -25,7 +25,7 @@ int launcher_number(const char* variable, int otherwise) {
   return otherwise;
 }
 
-std::unique_ptr<mpi::Link> join(const Settings& settings) {
+std::unique_ptr<mpi::Communicator> join(const Settings& settings) {
   if (parallel_size(settings) != rank_count()) {
     throw UsageError(
         fmt::format("mpirun started {0} ranks, but the parallel sizes ask for {1}; "
@@ -62,14 +62,14 @@ double largest_fraction(const mpi::RankReport& report, const MemoryRequest& whol
     weight_bytes += report.shares[graph].weight_bytes;
     most = std::max(most, fraction(part.state_bytes, all.state_bytes));
     for (size_t group = 0; group < all.groups.size(); ++group)
-      most = std::max(most, fraction(part.groups[group].page_bytes, all.groups[group].page_bytes));
+      most = std::max(most, fraction(part.groups[group].block_bytes, all.groups[group].block_bytes));
   }
   return std::max(most, fraction(weight_bytes, whole.weight_bytes));
 }
 
 class RanksTarget final : public Target {
  public:
-  RanksTarget(std::unique_ptr<mpi::Link> link, const mpi::Setup& setup)
+  RanksTarget(std::unique_ptr<mpi::Communicator> link, const mpi::Setup& setup)
       : instruction_set_(cpu::Backend(setup.options).options().instruction_set),
         team_(std::move(link), setup) {
     for (int rank = 0; const mpi::RankReport& report : team_.reports()) {
@@ -99,13 +99,13 @@ class RanksTarget final : public Target {
     return whole;
   }
 
-  std::unique_ptr<Program> compile(size_t graph, const Limits& limits) const override {
+  std::unique_ptr<ModelRunner> compile(size_t graph, const Limits& limits) const override {
     return team_.compile(graph, limits);
   }
 
  private:
   std::string instruction_set_;
-  mpi::Team team_;
+  mpi::TensorParallelGroup team_;
 };
 
 }  // namespace
@@ -119,7 +119,7 @@ std::unique_ptr<Target> lead_ranks(const Settings& settings, const Graphs& graph
 }
 
 void follow_rank_zero(const Settings& settings, const Graphs& graphs) {
-  const std::unique_ptr<mpi::Link> link = join(settings);
+  const std::unique_ptr<mpi::Communicator> link = join(settings);
   // mpirun passes these to every rank, and rank 0 needs the others to finish its open requests.
   for (const int number : {SIGINT, SIGTERM}) std::signal(number, SIG_IGN);
   mpi::follow(*link, rank_setup(settings, graphs));

@@ -9,15 +9,15 @@
 #include <thread>
 
 #include "api/field.h"
+#include "base/log.h"
 #include "checkpoint/checkpoint.h"
 #include "cli/commands.h"
 #include "cli/load.h"
 #include "cli/options.h"
 #include "cli/values.h"
-#include "conversation/error.h"
 #include "server/local_client.h"
-#include "service/log.h"
 #include "service/recording.h"
+#include "sluice/error.h"
 
 namespace sluice::cli {
 namespace {

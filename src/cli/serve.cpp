@@ -4,13 +4,13 @@
 #include <chrono>
 #include <csignal>
 
+#include "base/log.h"
 #include "cli/commands.h"
 #include "cli/engine_setup.h"
 #include "cli/load.h"
 #include "cli/model_files.h"
 #include "cli/options.h"
 #include "cli/ranks.h"
-#include "service/log.h"
 
 namespace sluice::cli {
 namespace {

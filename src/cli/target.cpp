@@ -2,11 +2,11 @@
 
 #include <fmt/format.h>
 
+#include "base/log.h"
 #include "cli/devices.h"
 #include "cli/options.h"
 #include "cli/ranks.h"
 #include "cli/values.h"
-#include "service/log.h"
 
 namespace sluice::cli {
 namespace {
@@ -31,7 +31,7 @@ class CpuTarget final : public Target {
     return request;
   }
 
-  std::unique_ptr<Program> compile(size_t graph, const Limits& limits) const override {
+  std::unique_ptr<ModelRunner> compile(size_t graph, const Limits& limits) const override {
     return backend_.compile(*graphs_[graph], limits);
   }
 
@@ -67,7 +67,7 @@ class GgmlTarget final : public Target {
   std::string summary() const override { return "on " + kernels(); }
   MemoryRequest memory() const override { return memory_; }
 
-  std::unique_ptr<Program> compile(size_t graph, const Limits& limits) const override {
+  std::unique_ptr<ModelRunner> compile(size_t graph, const Limits& limits) const override {
     return ggml::compile(*graphs_[graph], limits, options_);
   }
 

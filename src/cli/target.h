@@ -22,7 +22,7 @@ class Target {
   // What there is and what the graphs take, with nothing from the flags.
   virtual MemoryRequest memory() const = 0;
   // `graph` is an index among them. The program does not refer to the target.
-  virtual std::unique_ptr<Program> compile(size_t graph, const Limits& limits) const = 0;
+  virtual std::unique_ptr<ModelRunner> compile(size_t graph, const Limits& limits) const = 0;
 };
 
 // The first graph is the served model's. `steps` need give no pool's size. Logs its choice, and reads no

@@ -6,7 +6,7 @@
 #include <charconv>
 #include <cmath>
 
-#include "conversation/error.h"
+#include "sluice/error.h"
 
 namespace sluice::cli {
 namespace {

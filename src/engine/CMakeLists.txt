@@ -1,2 +1,2 @@
 find_package(OpenSSL 3 REQUIRED)
-sluice_layer(engine USES sluice_graph Threads::Threads PRIVATE OpenSSL::Crypto)
+sluice_layer(engine USES sluice_executor sluice_base PRIVATE OpenSSL::Crypto)

@@ -6,20 +6,22 @@
 #include <stdexcept>
 #include <thread>
 
-#include "engine/stepper.h"
+#include "base/log.h"
+#include "engine/engine_core.h"
 
 namespace sluice::engine {
 
 class Engine::Loop {
  public:
-  Loop(std::unique_ptr<Program> program, const Options& options, std::unique_ptr<Program> draft)
-      : program_(std::move(program)),
+  Loop(std::unique_ptr<ModelRunner> runner, const Options& options, std::unique_ptr<ModelRunner> draft)
+      : runner_(std::move(runner)),
         draft_(std::move(draft)),
-        vocab_size_(program_->vocab_size()),
-        limits_(program_->limits()),
-        stepper_(*program_, options, draft_.get()),
-        stats_(stepper_.stats()),
-        thread_([this] { run(); }) {}
+        vocab_size_(runner_->vocab_size()),
+        limits_(runner_->limits()),
+        core_(*runner_, options, draft_.get(), steady_seconds, [this] { post([] {}); }) {
+    stats_ = core_.stats();
+    thread_ = std::thread([this] { run(); });
+  }
 
   ~Loop() {
     post([this] { stopping_ = true; });
@@ -30,25 +32,25 @@ class Engine::Loop {
     const RequestId id = ++last_id_;
     auto sequence = std::make_unique<Sequence>(id, std::move(request), vocab_size_, limits_.max_context,
                                                steady_seconds());
-    for (const GivenSpan& span : sequence->media.spans) {
+    for (const InputEmbeds& embeds : sequence->media.spans) {
       const bool is_scored = sequence->params.prompt_logprobs || sequence->outputs.count > 1;
       const int most = is_scored ? limits_.max_logit_rows : limits_.max_batch_tokens;
-      if (span.whole && span.rows > most) {
-        throw std::invalid_argument("an input of " + std::to_string(span.rows) +
+      if (embeds.bidirectional && embeds.rows > most) {
+        throw std::invalid_argument("an input of " + std::to_string(embeds.rows) +
                                     " positions must be computed in one step, which takes only " +
                                     std::to_string(most));
       }
     }
-    post([this, sequence = std::move(sequence)]() mutable { stepper_.add(std::move(sequence)); }, 1);
+    post([this, sequence = std::move(sequence)]() mutable { core_.add(std::move(sequence)); }, 1);
     return id;
   }
 
   void cancel(RequestId id) {
-    post([this, id] { stepper_.cancel(id); });
+    post([this, id] { core_.cancel(id); });
   }
 
   void resume(RequestId id) {
-    post([this, id] { stepper_.resume(id); });
+    post([this, id] { core_.resume(id); });
   }
 
   std::future<void> pause(PauseMode mode) {
@@ -56,7 +58,7 @@ class Engine::Loop {
     std::future<void> future = paused.get_future();
     post([this, mode, paused = std::move(paused)]() mutable {
       pause_mode_ = mode;
-      if (mode == PauseMode::kAbort) stepper_.cancel_all();
+      if (mode == PauseMode::kAbort) core_.cancel_all();
       pause_waiters_.push_back(std::move(paused));
     });
     set_paused(true);
@@ -69,7 +71,7 @@ class Engine::Loop {
   }
 
   std::future<void> reset_prefix_cache() {
-    return post([this] { stepper_.reset_prefix_cache(); });
+    return post([this] { core_.reset_prefix_cache(); });
   }
 
   Stats stats() const {
@@ -84,12 +86,14 @@ class Engine::Loop {
  private:
   using Command = std::packaged_task<void()>;
 
-  // How soon to look again whether the disk's writer has caught up.
+  // How often to poll whether the disk's writer has caught up.
   static constexpr std::chrono::milliseconds kDiskRetry{5};
 
   template <typename Action>
   std::future<void> post(Action action, int arrivals = 0) {
-    Command command(std::move(action));
+    Command command([this, action = std::move(action)]() mutable {
+      if (const std::optional<std::string> error = recovering(action)) throw std::runtime_error(*error);
+    });
     std::future<void> done = command.get_future();
     const std::lock_guard lock(mutex_);
     commands_.push_back(std::move(command));
@@ -103,20 +107,40 @@ class Engine::Loop {
     is_paused_ = paused;
   }
 
+  // Calls `action`. If it throws, every open request fails, the engine starts afresh, and the error is
+  // returned.
+  template <typename Action>
+  std::optional<std::string> recovering(Action&& action) {
+    try {
+      action();
+      return std::nullopt;
+    } catch (...) {
+      std::string error = current_error();
+      log::error("the engine failed, and drops its requests and its cache in memory: " + error);
+      core_.fail_all(error);
+      return error;
+    }
+  }
+
   void run() {
     bool is_busy = false;
     while (!stopping_) {
-      const bool is_saving = stepper_.save_to_disk();
+      bool is_saving = false;
+      is_busy |= recovering([&] { is_saving = core_.save_to_disk(); }).has_value();
       for (Command& command : take_commands(is_busy, is_saving)) command();
-      if (stopping_) stepper_.cancel_all();
       publish();
-      is_busy = (!pause_mode_ || pause_mode_ == PauseMode::kWait) &&
-                stepper_.step(!pause_mode_, [this] { publish(); });
+      is_busy = false;
+      if (!stopping_ && (!pause_mode_ || pause_mode_ == PauseMode::kWait))
+        recovering([&] { is_busy = core_.step(!pause_mode_, [this] { publish(); }); });
       publish();
-      if (pause_mode_ != PauseMode::kWait || stepper_.is_drained()) {
+      if (!core_.has_unnotified() && (pause_mode_ != PauseMode::kWait || core_.is_drained())) {
         for (std::promise<void>& waiter : std::exchange(pause_waiters_, {})) waiter.set_value();
       }
     }
+    recovering([this] { core_.cancel_all(); });
+    core_.wait_for_masks();
+    publish();
+    for (std::promise<void>& waiter : pause_waiters_) waiter.set_value();
   }
 
   std::vector<Command> take_commands(bool is_busy, bool is_saving) {
@@ -135,27 +159,21 @@ class Engine::Loop {
     return std::exchange(commands_, {});
   }
 
-  // Stats first, so that a client that has its reply finds it counted.
+  // Stats come first, so that they count a request by the time its client has the reply.
   void publish() {
-    Stats stats = stepper_.stats();
+    Stats stats = core_.stats();
     {
       const std::lock_guard lock(mutex_);
       stats_ = std::move(stats);
     }
-    stepper_.notify_finished();
+    core_.notify_finished();
   }
 
-  const std::unique_ptr<Program> program_;
-  const std::unique_ptr<Program> draft_;
+  const std::unique_ptr<ModelRunner> runner_;
+  const std::unique_ptr<ModelRunner> draft_;
   const int vocab_size_;
   const Limits limits_;
   std::atomic<RequestId> last_id_ = 0;
-
-  // The engine thread's alone.
-  Stepper stepper_;
-  std::optional<PauseMode> pause_mode_;
-  std::vector<std::promise<void>> pause_waiters_;
-  bool stopping_ = false;
 
   mutable std::mutex mutex_;
   std::condition_variable posted_;
@@ -165,11 +183,18 @@ class Engine::Loop {
   std::optional<double> busy_since_;
   Stats stats_;
 
+  // Used by the engine thread only. The core's workers post commands, so it is destroyed before the queue.
+  EngineCore core_;
+  std::optional<PauseMode> pause_mode_;
+  std::vector<std::promise<void>> pause_waiters_;
+  bool stopping_ = false;
+
   std::thread thread_;
 };
 
-Engine::Engine(std::unique_ptr<Program> program, const Options& options, std::unique_ptr<Program> draft)
-    : loop_(std::make_unique<Loop>(std::move(program), options, std::move(draft))) {}
+Engine::Engine(std::unique_ptr<ModelRunner> runner, const Options& options,
+               std::unique_ptr<ModelRunner> draft)
+    : loop_(std::make_unique<Loop>(std::move(runner), options, std::move(draft))) {}
 
 Engine::~Engine() = default;
 

@@ -1,4 +1,5 @@
-// The engine thread: continuous batching over one Program.
+// The engine thread: continuous batching over one ModelRunner. An exception on it fails requests, never the
+// process.
 #pragma once
 
 #include <cstdint>
@@ -8,11 +9,11 @@
 #include "engine/options.h"
 #include "engine/request.h"
 #include "engine/stats.h"
-#include "graph/program.h"
+#include "executor/model_runner.h"
 
 namespace sluice::engine {
 
-// The limits to compile a Program with, so that its cache takes at most `cache_bytes`. Throws
+// The limits to compile a ModelRunner with, so that its cache takes at most `cache_bytes`. Throws
 // std::runtime_error, naming the remedy, when one sequence of `max_model_len` would not fit.
 Limits plan_limits(const CacheLayout& layout, const Options& options, size_t cache_bytes);
 
@@ -29,7 +30,8 @@ enum class PauseMode {
 class Engine {
  public:
   // `draft` is the draft model of Options::speculation, compiled with limits of its own.
-  Engine(std::unique_ptr<Program> program, const Options& options, std::unique_ptr<Program> draft = nullptr);
+  Engine(std::unique_ptr<ModelRunner> runner, const Options& options,
+         std::unique_ptr<ModelRunner> draft = nullptr);
   // Finishes open requests as cancelled.
   ~Engine();
 
@@ -43,7 +45,7 @@ class Engine {
   // The future is ready once nothing runs any more.
   std::future<void> pause(PauseMode mode);
   void unpause();
-  // Forgets every prefix, on disk too, that no running request holds.
+  // Evicts every prefix, on disk too, that no running request holds.
   std::future<void> reset_prefix_cache();
 
   Stats stats() const;

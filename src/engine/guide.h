@@ -1,4 +1,4 @@
-// The engine's one hook: something outside it that decides what may come next and when to stop.
+// Guided decoding: something outside the engine that decides which tokens are allowed, and when to stop.
 #pragma once
 
 #include <cstdint>
@@ -8,21 +8,26 @@ namespace sluice {
 
 enum class Verdict { kGoOn, kStop, kFail };
 
-// One for each sequence, called on the engine thread: `mask` and then `accept`, once for every generated
-// token, in order. It is never rolled back. An exception from either fails that sequence alone.
+// One for each sequence. The engine calls `mask` and then `accept` once for every generated token, in order,
+// and never rolls it back. Calls never overlap each other or a call to the sequence's listener, but they may
+// come from different threads. An exception from any of them fails that sequence alone.
 class Guide {
  public:
   virtual ~Guide() = default;
 
-  // Fills `allowed` (bit `t % 32` of word `t / 32` for token `t`, over the model's vocabulary) and returns
-  // true, or returns false to leave this step unconstrained. A mask of exactly one token forces it: the
-  // engine accepts it without running the model, and computes a run of such tokens in one step.
+  // Fills the grammar bitmask (bit `t % 32` of word `t / 32` allows token `t`) and returns true, or returns
+  // false to allow every token. A mask of exactly one token forces it: the engine appends it without
+  // sampling, and computes consecutive forced tokens in one step (jump-forward decoding).
   virtual bool mask(std::span<uint32_t> allowed) = 0;
+  // Whether the next `mask` runs a grammar. It is then called on a worker thread, during the forward pass.
+  virtual bool mask_is_costly() const { return false; }
 
-  // May change the logits that the next token will be drawn from. It is called before `mask`.
+  // A logits processor, called between `mask` and `accept`. On a GPU it costs a copy of the row to the host,
+  // so it is only called if `adjusts_logits` says so.
   virtual void adjust(std::span<float> /*logits*/) {}
+  virtual bool adjusts_logits() const { return false; }
 
-  // Sees every sampled token, a final stop token too.
+  // Sees every generated token. This is the one place where stop tokens and stop strings end a sequence.
   virtual Verdict accept(int32_t token) = 0;
 };
 

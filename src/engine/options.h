@@ -7,7 +7,8 @@
 #include <memory>
 #include <string>
 
-#include "engine/cache/observer.h"
+#include "engine/kv_cache/observer.h"
+#include "executor/scheduler_hints.h"
 
 namespace sluice::engine {
 
@@ -23,16 +24,15 @@ struct DiskCacheOptions {
   uint64_t max_bytes = uint64_t{16} << 30;
   // Anything that decides the cache's bits: weights, quantization, number types, build and instruction set.
   std::string fingerprint;
-  std::function<void(const std::string&)> warn;  // hears of a failed write, on any thread; may be empty
+  std::function<void(const std::string&)> warn;  // called on any thread when a write fails; may be empty
 };
 
 struct Options {
   int max_model_len = 0;
   int max_num_seqs = 256;
-  int max_num_batched_tokens = 512;
+  int max_num_batched_tokens = 0;
   bool enable_prefix_caching = true;
-  // How long a step should take while some sequence is decoding. Prefill is cut to fit.
-  double max_pause_seconds = 0.35;
+  SchedulerHints hints;  // the backend's
   SpeculationOptions speculation;
   DiskCacheOptions disk_cache;
   std::shared_ptr<CacheObserver> cache_observer;  // may be null

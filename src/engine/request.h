@@ -1,4 +1,4 @@
-// What the engine is asked for, and what it answers. It knows tokens only.
+// The engine's requests and results. They are in tokens: the engine never sees text.
 #pragma once
 
 #include <cstdint>
@@ -10,38 +10,11 @@
 #include <vector>
 
 #include "engine/guide.h"
-#include "graph/batch.h"
+#include "executor/step_input.h"
+#include "executor/step_output.h"
+#include "sluice/sampling_params.h"
 
 namespace sluice::engine {
-
-struct SamplingParams {
-  float temperature = 1;  // 0 is greedy
-  int top_k = 0;          // 0 keeps all
-  float top_p = 1;
-  float min_p = 0;
-  uint64_t seed = 0;  // a draw depends on this and the position alone
-  float presence_penalty = 0;
-  float frequency_penalty = 0;
-  float repetition_penalty = 1;
-  std::vector<std::pair<Token, float>> logit_bias;
-  std::vector<Token> stop_tokens;  // end the sequence, and cannot be drawn before `min_tokens`
-  int min_tokens = 0;
-  int max_tokens = 16;                 // 0 computes the prompt alone
-  std::optional<int> logprobs;         // how many alternatives to give beside each sampled token
-  std::optional<int> prompt_logprobs;  // likewise, for each prompt token after the first
-};
-
-// Log-probabilities are the model's own, before penalties, masks and temperature.
-struct TokenLogprob {
-  Token token = 0;
-  float logprob = 0;
-  int rank = 0;  // 1 is the likeliest
-};
-
-struct PositionLogprobs {
-  TokenLogprob chosen;
-  std::vector<TokenLogprob> top;  // likeliest first
-};
 
 enum class Finish { kStop, kLength, kCancelled, kFailed };
 
@@ -50,7 +23,8 @@ struct Outcome {
   std::string error;  // with kFailed
 };
 
-// Receives one sequence's results on the engine thread, so it must not block or throw.
+// Receives one sequence's results on the engine thread, so it must not block. An exception fails that
+// sequence.
 class Listener {
  public:
   virtual ~Listener() = default;
@@ -68,15 +42,15 @@ class Listener {
   virtual void on_finish(const Outcome& outcome) = 0;
 };
 
-// Positions of the prompt.
+// The positions of the prompt whose output rows a pooling request needs.
 struct Outputs {
   int first = 0;
   int count = 0;
 };
 
-// The parts of a prompt that are numbers rather than tokens.
+// The parts of a prompt that are input embeddings rather than tokens.
 struct Media {
-  std::vector<GivenSpan> spans;
+  std::vector<InputEmbeds> spans;
   // For each span, bytes that no span with other values has. The prefix cache needs them.
   std::vector<std::string> keys;
   Token filler = 0;  // what the model reads as the token at their positions
@@ -84,15 +58,17 @@ struct Media {
 
 struct Request {
   std::vector<Token> prompt;
+  // The guide decides where to stop. The engine only keeps `stop_token_ids` from being drawn before
+  // `min_tokens`, so they should include the model's own.
   SamplingParams sampling;
-  std::vector<int> checkpoint_hints;  // ascending prompt lengths that later prompts are likely to share
-  std::string cache_salt;             // requests with different salts share no cache
-  int priority = 0;                   // lower runs first
-  std::shared_ptr<Guide> guide;       // may be null
+  std::vector<int> snapshot_hints;  // ascending prompt lengths that later prompts are likely to share
+  std::string cache_salt;           // requests with different salts share no cache
+  int priority = 0;                 // lower runs first
+  std::shared_ptr<Guide> guide;     // may be null
   std::shared_ptr<Listener> listener;
   Media media;
   std::shared_ptr<const Adapter> adapter;  // may be null; `cache_salt` must tell it from others
-  Outputs outputs;  // if there are any, the listener gets the model's rows for them, and nothing is generated
+  Outputs outputs;                         // if there are any, nothing is generated
 };
 
 using RequestId = uint64_t;

@@ -1,4 +1,4 @@
-// Decides which sequences hold cache, and which of their tokens each step computes.
+// Continuous batching with chunked prefill: admits and preempts sequences, and picks the tokens of each step.
 #pragma once
 
 #include <map>
@@ -6,7 +6,7 @@
 #include <unordered_map>
 #include <vector>
 
-#include "engine/pacer.h"
+#include "engine/prefill_budget.h"
 #include "engine/sequence.h"
 #include "engine/stats.h"
 
@@ -14,21 +14,24 @@ namespace sluice::engine {
 
 class Scheduler {
  public:
-  Scheduler(Cache& cache, const Pacer& pacer, const Limits& limits);
+  Scheduler(Cache& cache, const PrefillBudget& prefill_budget, const Limits& limits);
 
   void add(std::unique_ptr<Sequence> sequence);
   Sequence* find(RequestId id) const;  // may be null
   std::vector<Sequence*> sequences() const;
-  // With `remember`, what it computed stays cached.
-  std::unique_ptr<Sequence> remove(Sequence& sequence, bool remember);
+  // With `cache_prefix`, what it computed stays cached.
+  std::unique_ptr<Sequence> remove(Sequence& sequence, bool cache_prefix);
 
-  // Admits and preempts, and returns the next step's runs, streams first, with room for all their rows.
+  // Empties both queues without a call to the cache, whose blocks must then be discarded.
+  std::vector<std::unique_ptr<Sequence>> take_all();
+
+  // Admits and preempts, and returns the next step's batch, decodes first, with blocks for all its rows.
   // Without `admit_new`, requests that have not started stay in the queue.
-  std::vector<Run> plan(bool admit_new);
-  // Says that a run has computed the tokens before `position`.
+  std::vector<ScheduledSequence> schedule(bool admit_new);
+  // Says that a step has computed the tokens before `position`.
   void advance(Sequence& sequence, int position);
 
-  // Whether no request is part of the way through.
+  // Whether every request that has started has also finished.
   bool is_drained() const;
   // Fills in the queue's and the cache's figures.
   void report(Stats& stats) const;
@@ -45,21 +48,21 @@ class Scheduler {
   Admission admit(Sequence& sequence);
   bool is_following(const Sequence& sequence) const;
   bool follow_leader(Sequence& sequence, TokenSpan reusable, int cached);
-  void place_marks(Sequence& sequence, int divergence);
+  void place_snapshot_points(Sequence& sequence, int divergence);
   void requeue(Sequence& sequence);
-  Sequence* weakest() const;
+  Sequence* preemption_victim() const;
   void preempt(Sequence& sequence);
   bool load_from_disk();
-  void secure_next_rows();
+  void preempt_until_all_fit();
   std::vector<Sequence*> order_runnable();
-  std::vector<Run> share_step(const std::vector<Sequence*>& order);
-  void start(Sequence& sequence);
+  std::vector<ScheduledSequence> allot_token_budget(const std::vector<Sequence*>& order);
+  bool start(Sequence& sequence);
 
   Cache& cache_;
-  const Pacer& pacer_;
+  const PrefillBudget& prefill_budget_;
   const Limits& limits_;
   Queue waiting_;
-  Queue running_;  // these have a lease
+  Queue running_;  // these hold blocks
   std::unordered_map<RequestId, Sequence*> by_id_;
   bool shortest_first_ = false;
   uint64_t queried_tokens_ = 0;

@@ -1,14 +1,15 @@
-// A request on its way through the engine.
+// A request's state inside the engine.
 #pragma once
 
 #include <optional>
 #include <set>
 #include <vector>
 
-#include "engine/cache/cache.h"
+#include "base/current_error.h"
+#include "engine/grammar_mask.h"
+#include "engine/kv_cache/cache.h"
 #include "engine/request.h"
-#include "engine/sampling/sampler.h"
-#include "engine/speculation/backoff.h"
+#include "engine/spec_decode/draft_length.h"
 
 namespace sluice::engine {
 
@@ -18,80 +19,118 @@ inline constexpr int kMaxForcedTokens = 64;
 class Sequence {
  public:
   // Throws std::invalid_argument, naming the field and value, for a request that could never run.
-  // `now` is in seconds, on the stepper's clock.
+  // `now` is in seconds, on the core's clock.
   Sequence(RequestId request_id, Request request, int vocab_size, int max_model_len, double now);
 
   int length() const { return static_cast<int>(tokens.size()); }
-  int uncomputed() const { return length() - lease.position; }
-  int tokens_left() const { return params.max_tokens - history_.generated(); }
-  // Whether its client is being sent tokens, rather than waiting for a prefill.
-  bool is_streaming() const { return history_.generated() > 0 && uncomputed() <= 2 * kMaxForcedTokens; }
-  // Whether the two came at about the same time, and before either had a token.
+  int uncomputed() const { return length() - blocks.position; }
+  int tokens_left() const { return *params.max_tokens - history_.generated(); }
+  // False during a prefill, which includes recomputing after a preemption.
+  bool is_decoding() const { return history_.generated() > 0 && uncomputed() <= 2 * kMaxForcedTokens; }
+  bool is_pooling() const { return outputs.count > 0; }
+  // Whether it has to wait for its client or its grammar before it can take another step.
+  bool is_blocked() const { return paused || retained_logits; }
+  // Whether the two arrived at about the same time, and before either had a token.
   bool arrived_with(const Sequence& other) const {
     return std::max(arrival, other.arrival) < std::min(burst_end, other.burst_end);
   }
-  // The first position whose logits are still needed. What is before it may come from the cache.
+  // The first position whose logits are still needed. What is before it may come from the prefix cache.
   int first_logit_position() const;
-  int end_logit_position() const { return outputs.count > 0 ? outputs.first + outputs.count : length(); }
-  // The fewest rows that its next run can have.
-  int least_rows() const;
-  // `rows` or fewer, so that its next run does not end inside a span that must be computed whole.
-  int whole_rows(int rows) const;
+  int end_logit_position() const { return is_pooling() ? outputs.first + outputs.count : length(); }
+  // How many positions, from that first one on, only give prompt logprobs.
+  int unscored_positions() const { return is_pooling() ? 0 : length() - 1 - first_logit_position(); }
+  // The fewest rows that its next chunk can have: bidirectional input embeddings are never split.
+  int min_rows() const;
+  // `rows`, or fewer if that chunk would end inside bidirectional input embeddings.
+  int unsplit_rows(int rows) const;
+  bool may_jump_forward() const;
 
-  // The methods below call the guide and the listener, and throw what the guide throws.
+  // The methods below call the guide and the listener, and throw what those throw. Those that return an
+  // outcome do so when the sequence has ended.
 
-  // Takes the logits of the first_logit_position. Returns the outcome if that ends the sequence.
-  std::optional<Outcome> take_logits(std::span<float> logits, Sampler& sampler);
-  // Appends the tokens that the guide leaves no choice about.
-  std::optional<Outcome> take_forced_tokens();
+  // Asks for the prompt logprobs of the position that is `offset` after first_logit_position.
+  SampleRow score_row(int row, int offset) const;
+  void add_prompt_logprobs(PositionLogprobs logprobs) { prompt_logprobs_.push_back(std::move(logprobs)); }
+  // Tells the listener, the first time, that the prompt is computed.
+  std::optional<Outcome> end_prompt();
+  // Asks for the next token. The mask must be ready.
+  SampleRow sample_row(int row) const;
+  std::optional<Outcome> append(Sample sample);
+  // Gives the listener a pooling model's row for first_logit_position.
+  std::optional<Outcome> add_output(std::span<const float> row);
 
   const RequestId id;
   const double arrival;
   const int priority;
   const std::string cache_salt;
-  const std::vector<int> checkpoint_hints;
+  const std::vector<int> snapshot_hints;
   const int prompt_length;
-  const SamplingParams params;
+  const SamplingParams params;  // `max_tokens` is set
   const std::shared_ptr<Listener> listener;
+  const std::shared_ptr<Guide> guide;
   const Media media;
   const std::shared_ptr<const Adapter> adapter;
   const Outputs outputs;
-  // The prompt, then what was generated. In a span they are negative numbers made from its key, by which the
-  // cache tells one image from another.
+  // The prompt, then what was generated. Positions with input embeddings hold negative numbers made from
+  // their hash, by which the prefix cache tells one image from another.
   std::vector<Token> tokens;
-  bool paused = false;  // by its listener
+  bool paused = false;             // by its listener
+  std::optional<Outcome> outcome;  // once it has ended
 
-  // The scheduler's.
-  Lease lease;
-  std::set<int> marks;  // positions at which to leave a checkpoint
-  double burst_end;     // requests that arrive before this arrived with it
+  GrammarMask mask;
+  std::optional<StepId> retained_logits;  // of the next token, while its mask is late
+
+  // Scheduler state.
+  SequenceBlocks blocks;
+  std::set<int> snapshot_points;  // positions at which to take a snapshot
+  double burst_end;               // a request that arrives before this time belongs to the same burst
   bool started = false;
   int cached_tokens = 0;
-  RequestId leader = 0;  // is computing this sequence's first `leader_length` tokens
+  RequestId leader = 0;  // a running request that is computing this one's first `leader_length` tokens
   int leader_length = 0;
-  Backoff backoff;
+  DraftLength draft_length;
 
  private:
-  void name_spans();
-  std::span<const uint32_t> mask();
-  std::optional<Outcome> append(Sample sample);
+  void hash_inputs_embeds();
 
-  const int vocab_size_;
-  const std::shared_ptr<Guide> guide_;
   TokenHistory history_;
   std::vector<Token> plain_prompt_;  // kept only where `tokens` differs from it
   int outputs_taken_ = 0;
+  bool is_prompt_done_ = false;
   std::vector<PositionLogprobs> prompt_logprobs_;
-  std::vector<uint32_t> mask_;
-  std::optional<bool> is_masked_;  // for the next token; unknown until the guide is asked
 };
 
+// Calls `action` unless the sequence has ended. The outcome that it returns, or its exception, ends the
+// sequence.
+template <typename Action>
+void guarded(Sequence& sequence, const Action& action) {
+  if (sequence.outcome) return;
+  try {
+    if constexpr (std::is_void_v<decltype(action())>) {
+      action();
+    } else {
+      sequence.outcome = action();
+    }
+  } catch (...) {
+    sequence.outcome = Outcome{Finish::kFailed, current_error()};
+  }
+}
+
 // One sequence's part in a step.
-struct Run {
+struct ScheduledSequence {
   Sequence* sequence = nullptr;
-  int rows = 0;  // of its known tokens
-  int draft_room = 0;
-  std::vector<Token> draft;  // guesses that are computed after them
+  int rows = 0;           // of its known tokens
+  bool is_first = false;  // this is the first step that it is in
+  int max_draft_tokens = 0;
+  std::vector<Token> draft;  // computed after the known tokens
+  int first_logit = 0;       // index into StepInput::logit_rows
+  int accepted = 0;          // draft tokens, once the step is sampled
+
+  // The first of `rows` that needs logits, and how many do.
+  int first_logit_row() const;
+  int logit_rows() const;
+  // Whether its last row gives the next token.
+  bool reaches_end() const { return !sequence->is_pooling() && rows == sequence->uncomputed(); }
 };
 
 }  // namespace sluice::engine

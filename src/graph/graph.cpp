@@ -39,7 +39,7 @@ class WidthRule {
     return width(0);
   }
 
-  int operator()(const op::Angles& op) {
+  int operator()(const op::RopeCosSin& op) {
     begin("angles", 0);
     return static_cast<int>(2 * op.frequencies.size());
   }
@@ -86,7 +86,7 @@ class WidthRule {
     return 0;
   }
 
-  int operator()(const op::Attend& op) {
+  int operator()(const op::Attention& op) {
     begin("attend", 1);
     multiple("query width", width(0), kv_width(op.cache));
     empty_or("sink count", op.sinks, width(0) / caches_[op.cache].head_dim);
@@ -111,7 +111,7 @@ class WidthRule {
     return op.value_heads * op.value_dim;
   }
 
-  int operator()(const op::Route& op) {
+  int operator()(const op::TopKRouter& op) {
     begin("route", 1);
     within("top_k", op.top_k, 1, width(0));
     empty_or("expert scale count", op.expert_scales, width(0));
@@ -135,27 +135,27 @@ class WidthRule {
     return width(0);
   }
 
-  int operator()(const op::Given& op) {
+  int operator()(const op::InputEmbeds& op) {
     begin("given", 0);
     within("first column", op.first, 0, INT_MAX);
     within("width", op.width, 1, INT_MAX - op.first);
     return op.width;
   }
 
-  int operator()(const op::Splice&) {
+  int operator()(const op::MergeEmbeddings&) {
     begin("splice", 1);
     return width(0);
   }
 
-  int operator()(const op::GridAngles& op) {
+  int operator()(const op::MRope& op) {
     begin("grid_angles", 0);
     equal("axis count", std::ssize(op.axes), std::ssize(op.angles.frequencies));
     return (*this)(op.angles);
   }
 
-  int operator()(const op::AttendSpan& op) { return (*this)(op.attend); }
+  int operator()(const op::MaskedAttention& op) { return (*this)(op.attend); }
 
-  int operator()(const op::Adapt& op) {
+  int operator()(const op::Lora& op) {
     begin("adapt", 2);
     within("site", op.site, 0, INT_MAX);
     return width(0);

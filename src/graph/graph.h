@@ -26,10 +26,10 @@ class Graph {
  public:
   // Throws std::invalid_argument naming the op, what it needed and what it got.
   Value add(Op op, std::vector<Value> inputs = {});
-  // The number by which KvWrite and Attend name it.
+  // The number by which KvWrite and Attention name it.
   int add_cache(const KvCache& cache);
 
-  // For a model with an encoder. The nodes so far run on the rows of GivenSpans alone, and later ones on all
+  // For a model with an encoder. The nodes so far run on the rows of InputEmbeds alone, and later ones on all
   // other rows. Only caches pass from the one part to the other.
   void end_encoder() { encoder_nodes_ = static_cast<int>(nodes_.size()); }
 

@@ -68,7 +68,7 @@ struct Norm {
 };
 
 // () -> scale * cos(position * frequency) for each frequency, then the sines likewise.
-struct Angles {
+struct RopeCosSin {
   std::vector<float> frequencies;
   float scale = 1;
 };
@@ -105,7 +105,7 @@ struct KvWrite {
 
 // (queries) Causal attention over a cache that an earlier KvWrite has filled. Consecutive query heads share
 // a KV head.
-struct Attend {
+struct Attention {
   int cache = 0;
   float scale = 1;
   std::vector<float> sinks;  // for each query head, one more logit in the softmax; or empty
@@ -134,7 +134,7 @@ struct GatedDelta {
 };
 
 // (logits) -> the `top_k` likeliest experts' numbers, then their weights. Ties go to the lower number.
-struct Route {
+struct TopKRouter {
   int top_k = 0;
   bool renormalise = true;           // the softmax is over the chosen experts, not over all
   std::vector<float> expert_scales;  // multiply the weights; or empty
@@ -157,38 +157,39 @@ struct Clamp {
   float high = 0;
 };
 
-// The next four read the sequence's GivenSpans.
+// The next four read the sequence's InputEmbeds.
 
 // () -> `width` columns, from `first`, of the row that is given for this position.
-struct Given {
+struct InputEmbeds {
   int first = 0;
   int width = 0;
 };
 
 // (x) -> the row that is given for this position, or x where none is.
-struct Splice {};
+struct MergeEmbeddings {};
 
-// () -> as Angles, but each frequency follows one of three positions. A span that is a grid has one time, and
-// its rows and columns count up from that. Elsewhere all three are alike, and go on from the highest so far.
-struct GridAngles {
+// () -> as RopeCosSin, but each frequency follows one of three positions. A span that is a grid has one time,
+// and its rows and columns count up from that. Elsewhere all three are alike, and go on from the highest so
+// far.
+struct MRope {
   enum Axis { kTime, kRow, kColumn };
-  Angles angles;
+  RopeCosSin angles;
   std::vector<Axis> axes;  // for each frequency
 };
 
-// (queries) As Attend, over other positions.
-struct AttendSpan {
-  enum class Sight {
+// (queries) As Attention, over other positions.
+struct MaskedAttention {
+  enum class AttentionMask {
     kOwnSpan,         // a row in a span sees on to that span's end
     kFirstSpan,       // every row sees the first span and nothing else
     kAfterFirstSpan,  // no row sees the first span
   };
-  Attend attend;
-  Sight sight = Sight::kOwnSpan;
+  Attention attend;
+  AttentionMask sight = AttentionMask::kOwnSpan;
 };
 
 // (y, x) -> y + up(down(x)), by what the sequence's adapter has for this site; or y where it has nothing.
-struct Adapt {
+struct Lora {
   int site = 0;
 };
 
@@ -200,9 +201,9 @@ struct AllReduce {
 
 }  // namespace op
 
-using Op = std::variant<op::Embed, op::Linear, op::Columns, op::Norm, op::Angles, op::Rope, op::Activate,
-                        op::Glu, op::Add, op::Scale, op::KvWrite, op::Attend, op::CausalConv, op::GatedDelta,
-                        op::Route, op::Experts, op::Clamp, op::Given, op::Splice, op::GridAngles,
-                        op::AttendSpan, op::Adapt, op::AllReduce>;
+using Op = std::variant<op::Embed, op::Linear, op::Columns, op::Norm, op::RopeCosSin, op::Rope, op::Activate,
+                        op::Glu, op::Add, op::Scale, op::KvWrite, op::Attention, op::CausalConv,
+                        op::GatedDelta, op::TopKRouter, op::Experts, op::Clamp, op::InputEmbeds,
+                        op::MergeEmbeddings, op::MRope, op::MaskedAttention, op::Lora, op::AllReduce>;
 
 }  // namespace sluice

@@ -8,9 +8,9 @@ namespace sluice::models {
 void add_adapter_sites(Model& model, const std::vector<std::pair<int, AdapterSite>>& sites) {
   const std::vector<Node>& nodes = model.graph.nodes();
   std::map<int, AdapterSite> by_node(sites.begin(), sites.end());
-  // A backend knows a router by its being the input of a Route.
+  // A backend knows a router by its being the input of a TopKRouter.
   for (const Node& node : nodes) {
-    if (std::holds_alternative<op::Route>(node.op)) by_node.erase(node.inputs[0].node);
+    if (std::holds_alternative<op::TopKRouter>(node.op)) by_node.erase(node.inputs[0].node);
   }
 
   Graph graph;
@@ -19,7 +19,7 @@ void add_adapter_sites(Model& model, const std::vector<std::pair<int, AdapterSit
   std::vector<int> waiting;  // so that projections of one input stay next to each other
   const auto adapt_waiting = [&] {
     for (const int index : std::exchange(waiting, {})) {
-      const op::Adapt adapt{static_cast<int>(model.adapter_sites.size())};
+      const op::Lora adapt{static_cast<int>(model.adapter_sites.size())};
       model.adapter_sites.push_back(by_node.at(index));
       moved[index] = graph.add(adapt, {moved[index], moved[nodes[index].inputs[0].node]});
     }

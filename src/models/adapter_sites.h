@@ -8,7 +8,7 @@
 
 namespace sluice::models {
 
-// Puts an op::Adapt after each projection in `sites`, which names them by their nodes.
+// Puts an op::Lora after each projection in `sites`, which names them by their nodes.
 void add_adapter_sites(Model& model, const std::vector<std::pair<int, AdapterSite>>& sites);
 
 }  // namespace sluice::models

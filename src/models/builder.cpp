@@ -176,7 +176,7 @@ Value Builder::layer_norm(Value x, const std::string& module, double epsilon) {
 Value Builder::attend_whole(Value queries, Value keys, Value values, const Heads& heads, float scale) {
   if (!shared_cache_) shared_cache_ = graph.add_cache({heads.kv, heads.dim});
   graph.add(op::KvWrite{*shared_cache_}, {keys, values});
-  return graph.add(op::AttendSpan{{*shared_cache_, scale}}, {queries});
+  return graph.add(op::MaskedAttention{{*shared_cache_, scale}}, {queries});
 }
 
 Heads Builder::even_heads(std::string_view key, int width) const {
@@ -216,7 +216,8 @@ Value Builder::self_attention(Value x, const std::string& prefix, const SelfAtte
   if (attention.norms_heads) keys = rms_norm(keys, prefix + "k_norm", heads.dim);
   const int cache = write_cache(rope(keys, attention.rotary), values, heads, attention.window);
   const float factor = attention.scale > 0 ? attention.scale : 1 / std::sqrt(static_cast<float>(heads.dim));
-  return linear(graph.add(op::Attend{cache, factor, attention.sinks}, {queries}), prefix + "o_proj", x.width);
+  return linear(graph.add(op::Attention{cache, factor, attention.sinks}, {queries}), prefix + "o_proj",
+                x.width);
 }
 
 Value Builder::mlp(Value x, const std::string& prefix, int inner, Activation activation) {

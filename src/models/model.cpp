@@ -116,12 +116,12 @@ Model load_gguf(const fs::path& path, const LoadOptions& options) {
 
 }  // namespace
 
-Purpose purpose_of(const fs::path& path, const LoadOptions& options) {
-  if (fs::is_regular_file(path)) return Purpose::kGenerating;
+RunnerType runner_type_of(const fs::path& path, const LoadOptions& options) {
+  if (fs::is_regular_file(path)) return RunnerType::kGenerate;
   const Config config = read_folder_config(path, options).text;
-  if (config.word("model_type") == "whisper") return Purpose::kTranscribing;
+  if (config.word("model_type") == "whisper") return RunnerType::kTranscription;
   const bool pools = is_bert(config) || !generates(config) || fs::exists(path / "modules.json");
-  return pools ? Purpose::kPooling : Purpose::kGenerating;
+  return pools ? RunnerType::kPooling : RunnerType::kGenerate;
 }
 
 Model load(const fs::path& path, const LoadOptions& options) {

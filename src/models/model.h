@@ -29,7 +29,7 @@ struct Model {
   // lack some.
   std::vector<std::string> stop_tokens;
   std::string quantization;  // the checkpoint's own, in vLLM's words ("awq", "gguf"); empty for none
-  std::vector<AdapterSite> adapter_sites;  // by op::Adapt::site
+  std::vector<AdapterSite> adapter_sites;  // by op::Lora::site
   std::shared_ptr<const Vision> vision;    // null unless it takes images
 };
 
@@ -42,10 +42,10 @@ struct LoadOptions {
   std::string image_settings;    // vLLM's --mm-processor-kwargs: a JSON object, or empty
 };
 
-enum class Purpose { kGenerating, kPooling, kTranscribing };
+enum class RunnerType { kGenerate, kPooling, kTranscription };
 
 // What the checkpoint at `path` was made for. Throws as `load` does.
-Purpose purpose_of(const std::filesystem::path& path, const LoadOptions& options = {});
+RunnerType runner_type_of(const std::filesystem::path& path, const LoadOptions& options = {});
 
 // `path` is a folder or a GGUF file. Matrices are checked but not read, so this takes milliseconds. Throws
 // std::runtime_error with one line that names the cause and the remedy.

@@ -46,7 +46,7 @@ void add_classifier(const fs::path& folder, const Config& config, const Weights&
   rules.output = by_token ? Output::kTokenClasses : Output::kClasses;
   const int labels = label_count(config);
   Builder b(config, weights, 0);
-  const Value x = b.graph.add(op::Given{0, model.body.graph.nodes().back().width});
+  const Value x = b.graph.add(op::InputEmbeds{0, model.body.graph.nodes().back().width});
   if (is_bert(config)) {
     build_bert_classifier(b, x, labels, by_token);
   } else {

@@ -9,7 +9,7 @@
 namespace sluice::models {
 
 struct RopeSettings {
-  op::Angles angles;
+  op::RopeCosSin angles;
   op::Rope rope;
   int max_context = 0;  // a scaling may stretch it beyond max_position_embeddings
 };

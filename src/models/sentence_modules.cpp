@@ -69,7 +69,7 @@ void add_dense(const fs::path& folder, PoolingModel& model) {
     b.graph = std::move(*model.head);
   } else {
     const auto parts = static_cast<int>(model.rules.reductions.size());
-    b.graph.add(op::Given{0, model.body.graph.nodes().back().width * parts});
+    b.graph.add(op::InputEmbeds{0, model.body.graph.nodes().back().width * parts});
   }
   Value x{static_cast<int>(b.graph.nodes().size()) - 1, b.graph.nodes().back().width};
   x = b.linear(x, "linear", config.size("out_features"));

@@ -4,7 +4,7 @@
 #include <map>
 #include <span>
 
-#include "graph/batch.h"
+#include "graph/inputs.h"
 #include "models/model.h"
 
 namespace sluice::models {
@@ -34,7 +34,7 @@ struct SpeechRules {
   Token first_time() const { return no_timestamps + 1; }
 
   // `frames` is [at most window_frames(), bands].
-  GivenSpan window(std::span<const float> frames) const;
+  InputEmbeds window(std::span<const float> frames) const;
 };
 
 struct SpeechModel {

@@ -5,8 +5,8 @@
 #include <span>
 #include <stdexcept>
 
-#include "graph/batch.h"
 #include "graph/graph.h"
+#include "graph/inputs.h"
 
 namespace sluice::models {
 
@@ -36,8 +36,8 @@ struct Vision {
   Token open = 0;
   Token placeholder = 0;
   Token close = 0;
-  Token filler = 0;    // as in engine::Media
-  bool whole = false;  // as in GivenSpan
+  Token filler = 0;            // as in engine::Media
+  bool bidirectional = false;  // as in InputEmbeds
 
   // What an image is resized to. It has from 1 to `max_tokens` cells.
   std::function<Grid(int height, int width)> grid_for;

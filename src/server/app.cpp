@@ -4,9 +4,9 @@
 
 #include <algorithm>
 
-#include "conversation/error.h"
+#include "base/log.h"
 #include "server/routes.h"
-#include "service/log.h"
+#include "sluice/error.h"
 
 namespace sluice::server {
 namespace {
@@ -115,7 +115,7 @@ std::optional<HttpResponse> App::screen(const HttpRequest& request) {
 void App::handle(const std::shared_ptr<HttpRequest>& request, std::function<void(HttpResponse)> respond) {
   const Match match = find_route(request->method, route_path(*request));
   if (match.route->quick) return respond(run(*match.route, *request, match.id));
-  service::WorkerPool& pool = request->body.size() > kLargeBodyBytes ? large_body_pool_ : pool_;
+  WorkerPool& pool = request->body.size() > kLargeBodyBytes ? large_body_pool_ : pool_;
   pool.post([this, match, waiting = std::weak_ptr(request), respond = std::move(respond)] {
     if (const std::shared_ptr<HttpRequest> request = waiting.lock())
       respond(run(*match.route, *request, match.id));

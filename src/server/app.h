@@ -6,12 +6,12 @@
 #include <string>
 #include <vector>
 
+#include "base/worker_pool.h"
 #include "server/access.h"
 #include "server/http.h"
 #include "server/metrics.h"
 #include "server/stored_responses.h"
 #include "service/service.h"
-#include "service/worker_pool.h"
 
 namespace sluice::service {
 class Pooler;
@@ -47,7 +47,7 @@ struct Extras {
 // What the routes work with, once the model is loaded.
 struct Serving {
   Serving(const Options& options, const Access& access, std::unique_ptr<Metrics> metrics,
-          std::unique_ptr<service::Service> service, Extras extras, service::WorkerPool& pool)
+          std::unique_ptr<service::Service> service, Extras extras, WorkerPool& pool)
       : options(options),
         access(access),
         pool(pool),
@@ -58,7 +58,7 @@ struct Serving {
 
   const Options& options;
   const Access& access;
-  service::WorkerPool& pool;
+  WorkerPool& pool;
   std::unique_ptr<Metrics> metrics;
   std::unique_ptr<service::Service> service;
   Extras extras;
@@ -97,8 +97,8 @@ class App final : public Handler {
 
   const Options options_;
   const Access access_;
-  service::WorkerPool pool_;
-  service::WorkerPool large_body_pool_;
+  WorkerPool pool_;
+  WorkerPool large_body_pool_;
   std::unique_ptr<Serving> serving_;
   std::atomic<bool> ready_ = false;
   std::atomic<bool> draining_ = false;

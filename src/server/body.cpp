@@ -5,8 +5,8 @@
 #include <algorithm>
 
 #include "api/parameters.h"
-#include "conversation/error.h"
 #include "service/tools/servers.h"
+#include "sluice/error.h"
 
 namespace sluice::server {
 

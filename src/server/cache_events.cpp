@@ -8,9 +8,9 @@
 #include <nlohmann/json.hpp>
 #include <thread>
 
-#include "conversation/error.h"
+#include "base/log.h"
 #include "server/zeromq.h"
-#include "service/log.h"
+#include "sluice/error.h"
 
 namespace sluice::server {
 namespace {
@@ -42,7 +42,7 @@ Packable describe(const Event& event) {
           {"block_hashes", event.hashes},
           {"parent_block_hash", event.parent ? Packable(*event.parent) : Packable()},
           {"token_ids", event.tokens},
-          {"block_size", kPageTokens},
+          {"block_size", kBlockTokens},
           {"lora_id", nullptr},
           {"medium", kMedium},
           {"lora_name", nullptr}};

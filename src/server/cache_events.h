@@ -4,7 +4,7 @@
 #include <memory>
 
 #include "api/field.h"
-#include "engine/cache/observer.h"
+#include "engine/kv_cache/observer.h"
 
 namespace sluice::server {
 

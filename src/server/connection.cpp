@@ -5,8 +5,8 @@
 #include <boost/asio/post.hpp>
 #include <boost/asio/ssl/stream.hpp>
 
+#include "base/log.h"
 #include "server/framing.h"
-#include "service/log.h"
 
 namespace sluice::server {
 namespace {

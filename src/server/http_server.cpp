@@ -10,8 +10,8 @@
 #include <filesystem>
 #include <thread>
 
+#include "base/log.h"
 #include "server/connection.h"
-#include "service/log.h"
 
 namespace sluice::server {
 namespace {

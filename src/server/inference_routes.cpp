@@ -6,10 +6,10 @@
 #include "api/input_items.h"
 #include "api/messages.h"
 #include "api/query.h"
-#include "conversation/error.h"
 #include "server/body.h"
 #include "server/reply_producer.h"
 #include "server/routes.h"
+#include "sluice/error.h"
 
 namespace sluice::server {
 namespace {
@@ -85,15 +85,15 @@ HttpResponse count_message_tokens(const Exchange& exchange) {
             .tokens.size()}});
 }
 
-json::array generate_requests(const Body& body, const Generation& generation) {
-  Generation salted = generation;
+json::array generate_requests(const Body& body, const GenerateRequest& generation) {
+  GenerateRequest salted = generation;
   salted.cache_salt = body.cache_salt();
   json::array requests;
   for (const Input& input : generation.inputs) {
     const service::Prompt prompt = body.service().render_to_fit(input, salted);
     if (!prompt.pictures.empty())
       throw RequestError("messages", "a generate request holds tokens alone, so images cannot be rendered");
-    const Sampling sampling = body.service().resolve(generation.sampling, prompt.tokens.size());
+    const SamplingParams sampling = body.service().resolve(generation.sampling, prompt.tokens.size());
     requests.push_back(
         api::generate_request(generation, sampling, prompt.tokens, body.context, body.streams()));
   }

@@ -4,9 +4,9 @@
 #include <algorithm>
 
 #include "api/query.h"
-#include "conversation/error.h"
 #include "server/routes.h"
 #include "service/adapters.h"
+#include "sluice/error.h"
 
 namespace sluice::server {
 namespace {

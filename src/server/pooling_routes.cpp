@@ -17,7 +17,7 @@ HttpResponse pool(const Exchange& exchange) {
   body.admit();
   const auto outbox = std::make_shared<Outbox>();
   auto done = [outbox, &workers = exchange.serving.pool, write = std::move(call.write)](
-                  Pooled result, std::string error) mutable {
+                  PoolingOutput result, std::string error) mutable {
     if (!error.empty()) {
       outbox->end(api::to_json(api::error_body(api::Protocol::kOpenAi, {500, std::move(error)})), 500);
       return;

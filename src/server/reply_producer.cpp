@@ -12,7 +12,7 @@ ReplyProducer::ReplyProducer(service::Service& service, api::Call call, api::Pro
 
 bool ReplyProducer::advance() {
   if (writer_->finished()) return true;
-  for (Update& update : job_->take()) writer_->add(std::move(update));
+  for (RequestOutput& update : job_->take()) writer_->add(std::move(update));
   return writer_->finished();
 }
 

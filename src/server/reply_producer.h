@@ -1,4 +1,4 @@
-// Feeds a Job's updates to a Writer, and the Writer's bytes to a connection.
+// Feeds a RequestStream's updates to a Writer, and the Writer's bytes to a connection.
 #pragma once
 
 #include <memory>
@@ -27,7 +27,7 @@ class ReplyProducer : public Producer {
 
  private:
   std::unique_ptr<api::Writer> writer_;
-  std::unique_ptr<service::Job> job_;
+  std::unique_ptr<service::RequestStream> job_;
   api::Protocol protocol_;
 };
 

@@ -12,7 +12,7 @@ HttpResponse hear(const Exchange& exchange) {
   const std::string bytes = std::exchange(exchange.request.body, {});
   const std::vector<api::FormPart> form = api::parse_form(exchange.request.header("content-type"), bytes);
   const Body body(exchange, api::speech_fields(form));
-  const Speech speech = api::read_speech(body.field, form, kTranslates);
+  const TranscriptionRequest speech = api::read_speech(body.field, form, kTranslates);
   body.admit();
 
   const auto writer = std::make_shared<api::SpeechWriter>(body.field, body.context, speech);
@@ -20,7 +20,7 @@ HttpResponse hear(const Exchange& exchange) {
   const auto on_text = [=](std::string_view text) {
     if (const std::string event = writer->add(text); !event.empty()) outbox->write(event);
   };
-  const auto on_end = [=](const Heard& heard, const std::string& error) {
+  const auto on_end = [=](const TranscriptionOutput& heard, const std::string& error) {
     outbox->end(error.empty() ? writer->end(heard) : writer->fail(error), error.empty() ? 200 : 500);
   };
   return {.content_type = writer->streams() ? kEventStreamType : writer->content_type(),

@@ -4,9 +4,9 @@
 
 #include <atomic>
 
-#include "conversation/error.h"
+#include "base/log.h"
 #include "server/reply_producer.h"
-#include "service/log.h"
+#include "sluice/error.h"
 
 namespace sluice::server {
 

@@ -8,18 +8,18 @@
 #include <string>
 
 #include "api/responses.h"
+#include "base/worker_pool.h"
 #include "server/http.h"
 #include "service/held_bytes.h"
 #include "service/response_store.h"
 #include "service/service.h"
-#include "service/worker_pool.h"
 
 namespace sluice::server {
 
 // Its methods touch the disk, so they belong on the pool. They throw RequestError.
 class StoredResponses {
  public:
-  StoredResponses(service::StoreOptions options, service::WorkerPool& pool)
+  StoredResponses(service::StoreOptions options, WorkerPool& pool)
       : store_(std::move(options)), pool_(pool) {}
 
   HttpResponse start(service::Service& service, api::ResponseCall call, bool streams, service::Origin origin);
@@ -42,7 +42,7 @@ class StoredResponses {
   void keep(const std::string& id, const service::ResponseStore::Entry& entry);
 
   service::ResponseStore store_;
-  service::WorkerPool& pool_;
+  WorkerPool& pool_;
   // A request of a few bytes that names an earlier response holds all of that one's input.
   service::HeldBytes held_{"input for stored responses", size_t{2} << 30};
   std::mutex mutex_;

@@ -4,8 +4,8 @@
 
 #include <algorithm>
 
-#include "conversation/error.h"
-#include "service/log.h"
+#include "base/log.h"
+#include "sluice/error.h"
 
 namespace sluice::service {
 namespace {

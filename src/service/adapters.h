@@ -7,7 +7,7 @@
 #include <string>
 #include <vector>
 
-#include "graph/batch.h"
+#include "executor/step_input.h"
 
 namespace sluice::service {
 

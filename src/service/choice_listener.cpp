@@ -1,6 +1,6 @@
 #include "service/choice_listener.h"
 
-#include "service/log.h"
+#include "base/log.h"
 
 namespace sluice::service {
 namespace {
@@ -50,34 +50,34 @@ ChoiceListener::ChoiceListener(std::shared_ptr<RequestState> state, std::shared_
   if (request.sampling.prompt_logprobs) first_prompt_token_ = request.prompt.front();
   update_.choice = choice;
   report_.prompt_tokens = static_cast<int>(request.prompt.size());
-  report_.max_tokens = request.sampling.max_tokens;
+  report_.max_tokens = *request.sampling.max_tokens;
   report_.n = n;
-  report_.temperature = request.sampling.temperature;
-  report_.top_p = request.sampling.top_p;
+  report_.temperature = *request.sampling.temperature;
+  report_.top_p = *request.sampling.top_p;
 }
 
 void ChoiceListener::on_start() { started_ = Clock::now(); }
 
-ScoredPosition ChoiceListener::scored(const engine::PositionLogprobs& logprobs) const {
-  const auto score = [&](const engine::TokenLogprob& entry) {
+ScoredPosition ChoiceListener::scored(const PositionLogprobs& logprobs) const {
+  const auto score = [&](const TokenLogprob& entry) {
     return TokenScore{entry.token, entry.logprob, entry.rank,
                       std::string(state_->processor.tokenizer().bytes(entry.token))};
   };
   ScoredPosition position{score(logprobs.chosen)};
-  for (const engine::TokenLogprob& entry : logprobs.top) position.top.push_back(score(entry));
+  for (const TokenLogprob& entry : logprobs.top) position.top.push_back(score(entry));
   return position;
 }
 
-void ChoiceListener::on_prompt(int cached_tokens, std::vector<engine::PositionLogprobs> logprobs) {
+void ChoiceListener::on_prompt(int cached_tokens, std::vector<PositionLogprobs> logprobs) {
   PromptResult result{cached_tokens};
   if (first_prompt_token_) result.scores.push_back(scored({{*first_prompt_token_}}));
-  for (const engine::PositionLogprobs& position : logprobs) result.scores.push_back(scored(position));
+  for (const PositionLogprobs& position : logprobs) result.scores.push_back(scored(position));
   update_.prompt = std::move(result);
   report_.cached_tokens = cached_tokens;
   state_->observer.on_prompt(report_.prompt_tokens, cached_tokens);
 }
 
-bool ChoiceListener::on_token(Token token, std::optional<engine::PositionLogprobs> logprobs) {
+bool ChoiceListener::on_token(Token token, std::optional<PositionLogprobs> logprobs) {
   const Clock::time_point now = Clock::now();
   const bool first = report_.output_tokens++ == 0;
   if (first) first_token_ = now;
@@ -88,16 +88,16 @@ bool ChoiceListener::on_token(Token token, std::optional<engine::PositionLogprob
   return state_->mailbox.put(take_update());
 }
 
-Update ChoiceListener::take_update() {
+RequestOutput ChoiceListener::take_update() {
   update_.events = reply_->take_events();
   join_neighbours(update_.events);
-  return std::exchange(update_, Update{update_.choice});
+  return std::exchange(update_, RequestOutput{update_.choice});
 }
 
 void ChoiceListener::on_finish(const engine::Outcome& outcome) {
   if (outcome.finish == engine::Finish::kFailed) log::error("a request failed: " + outcome.error);
   reply_->finish(finish_reason(outcome.finish), outcome.error);
-  Update update = take_update();
+  RequestOutput update = take_update();
   if (state_->wants_transcript) {
     const bool harmony = state_->processor.dialect_name() == "harmony";
     update.transcript = {reply_->raw(), harmony ? chat::harmony_output_messages(reply_->raw()) : ""};

@@ -1,4 +1,4 @@
-// Turns one sequence's results into Updates.
+// Turns one sequence's results into RequestOutputs.
 #pragma once
 
 #include <atomic>
@@ -38,18 +38,18 @@ class ChoiceListener final : public engine::Listener {
                  const engine::Request& request, int choice, int n);
 
   void on_start() override;
-  void on_prompt(int cached_tokens, std::vector<engine::PositionLogprobs> logprobs) override;
-  bool on_token(Token token, std::optional<engine::PositionLogprobs> logprobs) override;
+  void on_prompt(int cached_tokens, std::vector<PositionLogprobs> logprobs) override;
+  bool on_token(Token token, std::optional<PositionLogprobs> logprobs) override;
   void on_finish(const engine::Outcome& outcome) override;
 
  private:
-  ScoredPosition scored(const engine::PositionLogprobs& logprobs) const;
-  Update take_update();
+  ScoredPosition scored(const PositionLogprobs& logprobs) const;
+  RequestOutput take_update();
 
   std::shared_ptr<RequestState> state_;
   std::shared_ptr<chat::Reply> reply_;
   std::optional<Token> first_prompt_token_;  // when the prompt is scored
-  Update update_;
+  RequestOutput update_;
   SequenceReport report_;
   std::optional<Clock::time_point> started_;
   std::optional<Clock::time_point> first_token_;

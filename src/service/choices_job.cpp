@@ -3,7 +3,7 @@
 namespace sluice::service {
 namespace {
 
-class ChoicesJob final : public Job {
+class ChoicesJob final : public RequestStream {
  public:
   ChoicesJob(std::shared_ptr<RequestState> state, std::shared_ptr<Sequences> sequences,
              std::vector<RenderedPrompt> prompts)
@@ -17,9 +17,9 @@ class ChoicesJob final : public Job {
   std::vector<RenderedPrompt> take_prompts() override { return std::move(prompts_); }
   void watch(std::function<void()> wake) override { state_->mailbox.watch(std::move(wake)); }
 
-  std::vector<Update>& take() override {
+  std::vector<RequestOutput>& take() override {
     const bool paused = state_->mailbox.take(taken_);
-    for (const Update& update : taken_) {
+    for (const RequestOutput& update : taken_) {
       if (!update.events.empty() && std::holds_alternative<Finished>(update.events.back()))
         sequences_->close(update.choice);
     }
@@ -31,7 +31,7 @@ class ChoicesJob final : public Job {
   std::shared_ptr<RequestState> state_;
   std::shared_ptr<Sequences> sequences_;
   std::vector<RenderedPrompt> prompts_;
-  std::vector<Update> taken_;
+  std::vector<RequestOutput> taken_;
 };
 
 }  // namespace
@@ -63,9 +63,9 @@ void Sequences::cancel() {
   }
 }
 
-std::unique_ptr<Job> make_choices_job(std::shared_ptr<RequestState> state,
-                                      std::shared_ptr<Sequences> sequences,
-                                      std::vector<RenderedPrompt> prompts) {
+std::unique_ptr<RequestStream> make_choices_job(std::shared_ptr<RequestState> state,
+                                                std::shared_ptr<Sequences> sequences,
+                                                std::vector<RenderedPrompt> prompts) {
   return std::make_unique<ChoicesJob>(std::move(state), std::move(sequences), std::move(prompts));
 }
 

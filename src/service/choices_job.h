@@ -1,9 +1,9 @@
-// A Job whose choices are each one sequence of the runner.
+// A RequestStream whose choices are each one sequence of the runner.
 #pragma once
 
 #include "service/choice_listener.h"
-#include "service/job.h"
 #include "service/runner.h"
+#include "sluice/request_stream.h"
 
 namespace sluice::service {
 
@@ -26,8 +26,8 @@ class Sequences {
   std::atomic<bool> cancelled_ = false;
 };
 
-std::unique_ptr<Job> make_choices_job(std::shared_ptr<RequestState> state,
-                                      std::shared_ptr<Sequences> sequences,
-                                      std::vector<RenderedPrompt> prompts);
+std::unique_ptr<RequestStream> make_choices_job(std::shared_ptr<RequestState> state,
+                                                std::shared_ptr<Sequences> sequences,
+                                                std::vector<RenderedPrompt> prompts);
 
 }  // namespace sluice::service

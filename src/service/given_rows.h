@@ -7,12 +7,12 @@
 #include <span>
 #include <vector>
 
+#include "executor/model_runner.h"
 #include "graph/graph.h"
-#include "graph/program.h"
 
 namespace sluice::service {
 
-using Compile = std::function<std::unique_ptr<Program>(const Graph&, const Limits&)>;
+using Compile = std::function<std::unique_ptr<ModelRunner>(const Graph&, const Limits&)>;
 
 // For one thread at a time.
 class GivenRowsProgram {
@@ -24,8 +24,8 @@ class GivenRowsProgram {
   std::vector<float> run(std::vector<float> values, int rows);
 
  private:
-  std::vector<PageId> pages_;
-  std::unique_ptr<Program> program_;
+  std::vector<BlockId> pages_;
+  std::unique_ptr<ModelRunner> program_;
 };
 
 }  // namespace sluice::service

@@ -1,6 +1,6 @@
 #include "service/held_bytes.h"
 
-#include "conversation/error.h"
+#include "sluice/error.h"
 
 namespace sluice::service {
 

@@ -10,7 +10,7 @@ void Mailbox::watch(std::function<void()> wake) {
   if (wake_ && !updates_.empty()) wake_();
 }
 
-bool Mailbox::put(Update update) {
+bool Mailbox::put(RequestOutput update) {
   const std::lock_guard lock(mutex_);
   tokens_ += update.tokens.size();
   updates_.push_back(std::move(update));
@@ -18,7 +18,7 @@ bool Mailbox::put(Update update) {
   return tokens_ < kCapacityTokens;
 }
 
-bool Mailbox::take(std::vector<Update>& updates) {
+bool Mailbox::take(std::vector<RequestOutput>& updates) {
   updates.clear();
   const std::lock_guard lock(mutex_);
   updates.swap(updates_);

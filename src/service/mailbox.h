@@ -1,4 +1,4 @@
-// Carries one request's Updates from the engine thread to whoever writes its reply.
+// Carries one request's RequestOutputs from the engine thread to whoever writes its reply.
 #pragma once
 
 #include <cstddef>
@@ -6,7 +6,7 @@
 #include <mutex>
 #include <vector>
 
-#include "conversation/update.h"
+#include "sluice/outputs.h"
 
 namespace sluice::service {
 
@@ -19,14 +19,14 @@ class Mailbox {
   void watch(std::function<void()> wake);
 
   // Always takes the update. False asks the sender to pause until the mailbox has been emptied.
-  bool put(Update update);
+  bool put(RequestOutput update);
 
   // Replaces the contents of `updates`. True if a sender was asked to pause.
-  bool take(std::vector<Update>& updates);
+  bool take(std::vector<RequestOutput>& updates);
 
  private:
   std::mutex mutex_;
-  std::vector<Update> updates_;
+  std::vector<RequestOutput> updates_;
   size_t tokens_ = 0;
   std::function<void()> wake_;
 };

@@ -1,7 +1,7 @@
 // What the service tells the metrics.
 #pragma once
 
-#include "conversation/event.h"
+#include "sluice/event.h"
 
 namespace sluice::service {
 

@@ -5,8 +5,8 @@
 #include <algorithm>
 #include <cmath>
 
-#include "conversation/error.h"
 #include "service/reduction.h"
+#include "sluice/error.h"
 
 namespace sluice::service {
 namespace {
@@ -31,7 +31,7 @@ struct Gathering {
   Finish finish = Finish::kNone;
   size_t queries = 0;  // the last of the values are theirs, if scores are to be cosines
   size_t open = 0;
-  Pooled result;
+  PoolingOutput result;
   std::string error;
 
   void add(size_t index, std::vector<float> row) {
@@ -64,7 +64,7 @@ class PoolingListener final : public engine::Listener {
   PoolingListener(std::shared_ptr<Gathering> gathering, size_t index)
       : gathering_(std::move(gathering)), index_(index), reducer_(gathering_->model->rules.reductions) {}
 
-  void on_prompt(int /*cached_tokens*/, std::vector<engine::PositionLogprobs> /*logprobs*/) override {
+  void on_prompt(int /*cached_tokens*/, std::vector<PositionLogprobs> /*logprobs*/) override {
     if (!gathering_->by_token) gathering_->add(index_, reducer_.result());
   }
 
@@ -76,9 +76,7 @@ class PoolingListener final : public engine::Listener {
     }
   }
 
-  bool on_token(Token /*token*/, std::optional<engine::PositionLogprobs> /*logprobs*/) override {
-    return true;
-  }
+  bool on_token(Token /*token*/, std::optional<PositionLogprobs> /*logprobs*/) override { return true; }
 
   void on_finish(const engine::Outcome& outcome) override {
     if (outcome.finish == engine::Finish::kCancelled) gathering_->error = "the request was cancelled";
@@ -100,15 +98,16 @@ engine::Outputs outputs_of(const Gathering& gathering, int length) {
   return {0, length};
 }
 
-GivenSpan segment_span(const PoolingPrompt& prompt, int segments) {
+InputEmbeds segment_span(const PoolingPrompt& prompt, int segments) {
   const size_t rows = prompt.tokens.size();
   auto values = std::make_shared<std::vector<float>>(rows * segments);
   for (size_t row = 0; row < rows; ++row)
     (*values)[row * segments + (segments > 1 && row >= prompt.second_segment ? 1 : 0)] = 1;
-  return {.rows = static_cast<int>(rows), .width = segments, .values = std::move(values), .whole = true};
+  return {
+      .rows = static_cast<int>(rows), .width = segments, .values = std::move(values), .bidirectional = true};
 }
 
-Gathering plan(const std::shared_ptr<const PoolerOptions>& model, const Pooling& pooling) {
+Gathering plan(const std::shared_ptr<const PoolerOptions>& model, const PoolingRequest& pooling) {
   const models::PoolingRules& rules = model->rules;
   const bool embeds = rules.output == Output::kEmbedding;
   Gathering gathering{.model = model, .by_token = is_by_token(pooling.task)};
@@ -157,7 +156,7 @@ bool Pooler::can(PoolingTask task) const {
   return task == usual || (task == PoolingTask::kTokenEmbed && usual == PoolingTask::kEmbed);
 }
 
-std::vector<PoolingPrompt> Pooler::prompts_of(const Pooling& pooling) const {
+std::vector<PoolingPrompt> Pooler::prompts_of(const PoolingRequest& pooling) const {
   const bool crosses = pooling.task == PoolingTask::kScore && usual_task() == PoolingTask::kClassify;
   std::vector<PoolingPrompt> prompts;
   prompts.reserve(pooling.inputs.size() + pooling.queries.size());
@@ -177,11 +176,11 @@ std::vector<PoolingPrompt> Pooler::prompts_of(const Pooling& pooling) const {
   return prompts;
 }
 
-std::unique_ptr<PoolingJob> Pooler::start(const Pooling& pooling, Done done) const {
+std::unique_ptr<PoolingJob> Pooler::start(const PoolingRequest& pooling, Done done) const {
   const auto gathering = std::make_shared<Gathering>(plan(options_, pooling));
   submitter_.check_room(static_cast<int>(pooling.inputs.size() + gathering->queries));
   std::vector<PoolingPrompt> prompts = prompts_of(pooling);
-  Pooled& result = gathering->result;
+  PoolingOutput& result = gathering->result;
   for (const PoolingPrompt& prompt : prompts) result.prompt_tokens += std::ssize(prompt.tokens);
   const int64_t values = result.width * (gathering->by_token ? result.prompt_tokens : std::ssize(prompts));
   if (values > kMostValues) {

@@ -7,10 +7,10 @@
 #include <string>
 #include <vector>
 
-#include "conversation/pooling.h"
 #include "service/given_rows.h"
 #include "service/pooling_prompts.h"
 #include "service/submitter.h"
+#include "sluice/pooling.h"
 
 namespace sluice::service {
 
@@ -39,7 +39,7 @@ class PoolingJob {
 class Pooler {
  public:
   // Called once, on the engine thread, with the result or else the cause of a failure.
-  using Done = std::function<void(Pooled result, std::string error)>;
+  using Done = std::function<void(PoolingOutput result, std::string error)>;
 
   Pooler(Submitter submitter, PoolerOptions options);
 
@@ -49,10 +49,10 @@ class Pooler {
   const std::vector<std::string>& labels() const { return options_->rules.labels; }
 
   // Tokenizes, so it may take a while. Throws RequestError.
-  std::unique_ptr<PoolingJob> start(const Pooling& pooling, Done done) const;
+  std::unique_ptr<PoolingJob> start(const PoolingRequest& pooling, Done done) const;
 
  private:
-  std::vector<PoolingPrompt> prompts_of(const Pooling& pooling) const;
+  std::vector<PoolingPrompt> prompts_of(const PoolingRequest& pooling) const;
 
   Submitter submitter_;
   std::shared_ptr<const PoolerOptions> options_;

@@ -4,7 +4,7 @@
 
 #include <algorithm>
 
-#include "conversation/error.h"
+#include "sluice/error.h"
 #include "text/utf8.h"
 
 namespace sluice::service {

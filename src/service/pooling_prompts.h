@@ -3,9 +3,9 @@
 
 #include <vector>
 
-#include "conversation/pooling.h"
 #include "models/pooling.h"
 #include "service/service.h"
+#include "sluice/pooling.h"
 
 namespace sluice::service {
 

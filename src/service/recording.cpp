@@ -9,7 +9,7 @@
 #include <cstring>
 #include <utility>
 
-#include "service/log.h"
+#include "base/log.h"
 #include "text/utf8.h"
 
 namespace sluice::service {

@@ -8,12 +8,12 @@
 #include <string_view>
 #include <vector>
 
-#include "conversation/event.h"
-#include "service/worker_pool.h"
+#include "base/worker_pool.h"
+#include "sluice/event.h"
 
 namespace sluice::service {
 
-// Where a Generation came from.
+// Where a GenerateRequest came from.
 struct Origin {
   std::string route;
   std::string body;  // JSON on one line; empty unless it is recorded

@@ -7,9 +7,9 @@
 #include <thread>
 
 #include "chat/script.h"
-#include "conversation/error.h"
 #include "service/recording.h"
 #include "service/runner.h"
+#include "sluice/error.h"
 
 namespace sluice::service {
 namespace {
@@ -28,14 +28,14 @@ struct Sequence {
 };
 
 // A script is certain of every token.
-engine::PositionLogprobs certain(Token token, int alternatives) {
-  const engine::TokenLogprob chosen{token, 0, 1};
-  return {chosen, alternatives > 0 ? std::vector{chosen} : std::vector<engine::TokenLogprob>()};
+PositionLogprobs certain(Token token, int alternatives) {
+  const TokenLogprob chosen{token, 0, 1};
+  return {chosen, alternatives > 0 ? std::vector{chosen} : std::vector<TokenLogprob>()};
 }
 
 void start(Sequence& sequence) {
   const engine::Request& request = sequence.request;
-  std::vector<engine::PositionLogprobs> logprobs;
+  std::vector<PositionLogprobs> logprobs;
   for (size_t at = 1; request.sampling.prompt_logprobs && at < request.prompt.size(); ++at) {
     logprobs.push_back(certain(request.prompt[at], *request.sampling.prompt_logprobs));
   }
@@ -45,18 +45,18 @@ void start(Sequence& sequence) {
 }
 
 std::optional<Finish> advance(Sequence& sequence) {
-  const engine::SamplingParams& sampling = sequence.request.sampling;
+  const SamplingParams& sampling = sequence.request.sampling;
   if (!sequence.started) start(sequence);
   if (sampling.max_tokens == 0) return Finish::kLength;
   const Token token = sequence.script.next(sequence.reply);
-  const bool stops = std::ranges::find(sampling.stop_tokens, token) != sampling.stop_tokens.end();
+  const bool stops = std::ranges::find(sampling.stop_token_ids, token) != sampling.stop_token_ids.end();
   if (stops && sequence.cut_by_length) return Finish::kLength;
   const Verdict verdict = sequence.reply.accept(token);
   if (verdict == Verdict::kFail) throw std::runtime_error("the output broke the request's constraints");
-  std::optional<engine::PositionLogprobs> logprobs;
+  std::optional<PositionLogprobs> logprobs;
   if (sampling.logprobs) logprobs = certain(token, *sampling.logprobs);
   sequence.waiting_for_client = !sequence.request.listener->on_token(token, std::move(logprobs));
-  if (stops || verdict == Verdict::kStop) return Finish::kStop;
+  if (verdict == Verdict::kStop) return Finish::kStop;
   if (++sequence.generated >= sampling.max_tokens) return Finish::kLength;
   return std::nullopt;
 }

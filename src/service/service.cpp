@@ -4,12 +4,12 @@
 
 #include <algorithm>
 
-#include "conversation/error.h"
+#include "base/log.h"
 #include "service/adapters.h"
 #include "service/choices_job.h"
 #include "service/images/images.h"
-#include "service/log.h"
 #include "service/tools/loop.h"
+#include "sluice/error.h"
 
 namespace sluice::service {
 namespace {
@@ -25,7 +25,7 @@ constexpr size_t kMostCopiedBytes = size_t{16} << 20;
 }
 
 // Each choice has its own copy of these, which takes some ten times their size in memory.
-size_t bytes_for_each_choice(const Generation& generation, const Input& input) {
+size_t bytes_for_each_choice(const GenerateRequest& generation, const Input& input) {
   size_t bytes = generation.format.definition.size();
   for (const std::string& choice : generation.format.choices) bytes += choice.size();
   for (const std::string& stop : generation.sampling.stop) bytes += stop.size();
@@ -35,7 +35,7 @@ size_t bytes_for_each_choice(const Generation& generation, const Input& input) {
   return bytes;
 }
 
-void check_copies(const Generation& generation, const Input& input, size_t prompt_tokens) {
+void check_copies(const GenerateRequest& generation, const Input& input, size_t prompt_tokens) {
   const size_t choices = generation.inputs.size() * generation.n;
   const size_t bytes =
       (choices - 1) * bytes_for_each_choice(generation, input) + (generation.n - 1) * prompt_tokens;
@@ -92,7 +92,7 @@ Prompt Service::render(const Input& input, std::string_view cache_salt, size_t m
   return render_chat(conversation);
 }
 
-Prompt Service::render_to_fit(const Input& input, const Generation& generation) const {
+Prompt Service::render_to_fit(const Input& input, const GenerateRequest& generation) const {
   const Truncation& truncation = generation.truncation;
   const size_t context = options_.max_model_len;
   Prompt prompt;
@@ -110,7 +110,7 @@ Prompt Service::render_to_fit(const Input& input, const Generation& generation) 
     keep_tokens(prompt, truncation.keep_start ? 0 : static_cast<int>(tokens.size() - kept),
                 static_cast<int>(kept));
     prompt.text = processor_->tokenizer().decode(tokens, false);
-    prompt.checkpoint_hints.clear();
+    prompt.snapshot_hints.clear();
   }
   if (tokens.size() + std::min<size_t>(wanted, 1) > context) {
     refuse_length(tokens.size(), std::min(context, tokens.size() - 1));
@@ -118,9 +118,9 @@ Prompt Service::render_to_fit(const Input& input, const Generation& generation) 
   return prompt;
 }
 
-Sampling Service::resolve(const Sampling& asked, size_t prompt_tokens) const {
-  const Sampling& defaults = options_.defaults;
-  Sampling sampling = asked;
+SamplingParams Service::resolve(const SamplingParams& asked, size_t prompt_tokens) const {
+  const SamplingParams& defaults = options_.defaults;
+  SamplingParams sampling = asked;
   fill(sampling.temperature, defaults.temperature, 1.0F);
   fill(sampling.top_k, defaults.top_k, 0);
   fill(sampling.top_p, defaults.top_p, 1.0F);
@@ -143,8 +143,8 @@ void Service::check_tokens(std::span<const Token> tokens, const std::string& fie
   }
 }
 
-void Service::check(const Generation& generation) const {
-  const Sampling& sampling = generation.sampling;
+void Service::check(const GenerateRequest& generation) const {
+  const SamplingParams& sampling = generation.sampling;
   for (const auto& [field, count] :
        {std::pair{"logprobs", sampling.logprobs}, std::pair{"prompt_logprobs", sampling.prompt_logprobs}}) {
     if (count <= options_.max_logprobs) continue;
@@ -171,48 +171,29 @@ void Service::check_room(int sequences) const {
   }
 }
 
-engine::Request Service::make_request(const Generation& generation, const Prompt& prompt, int index) {
-  Sampling sampling = resolve(generation.sampling, prompt.tokens.size());
+engine::Request Service::make_request(const GenerateRequest& generation, const Prompt& prompt, int index) {
+  SamplingParams sampling = resolve(generation.sampling, prompt.tokens.size());
   if (!sampling.seed) {
     const std::lock_guard lock(seeds_mutex_);
     sampling.seed = seeds_();
   }
-  std::vector<Token> stops = sampling.stop_token_ids;
+  *sampling.seed += index;
+  sampling.stop = {};  // only the reply reads them
+  std::vector<Token>& stops = sampling.stop_token_ids;
   if (!sampling.ignore_eos)
     stops.insert(stops.end(), options_.stop_tokens.begin(), options_.stop_tokens.end());
   return {.prompt = prompt.tokens,
-          .sampling = {.temperature = *sampling.temperature,
-                       .top_k = *sampling.top_k,
-                       .top_p = *sampling.top_p,
-                       .min_p = *sampling.min_p,
-                       .seed = *sampling.seed + index,
-                       .presence_penalty = *sampling.presence_penalty,
-                       .frequency_penalty = *sampling.frequency_penalty,
-                       .repetition_penalty = *sampling.repetition_penalty,
-                       .logit_bias = sampling.logit_bias,
-                       .stop_tokens = std::move(stops),
-                       .min_tokens = sampling.min_tokens,
-                       .max_tokens = *sampling.max_tokens,
-                       .logprobs = sampling.logprobs,
-                       .prompt_logprobs = sampling.prompt_logprobs},
-          .checkpoint_hints = prompt.checkpoint_hints,
+          .sampling = std::move(sampling),
+          .snapshot_hints = prompt.snapshot_hints,
           .cache_salt = generation.cache_salt,
           .priority = options_.priority_scheduling ? generation.priority : 0,
           .media = prompt.media};
 }
 
-std::shared_ptr<chat::Reply> Service::make_reply(const Generation& generation, const Input& input,
-                                                 const chat::Prompt& prompt, int max_tokens) const {
-  const Sampling& sampling = generation.sampling;
-  const chat::ReplyOptions options{.max_tokens = max_tokens,
-                                   .min_tokens = std::min(sampling.min_tokens, max_tokens),
-                                   .stop = sampling.stop,
-                                   .stop_token_ids = sampling.stop_token_ids,
-                                   .ignore_eos = sampling.ignore_eos,
-                                   .include_stop_str_in_output = sampling.include_stop_str_in_output,
-                                   .skip_special_tokens = sampling.skip_special_tokens,
-                                   .format = generation.format,
-                                   .repetition = sampling.repetition};
+std::shared_ptr<chat::Reply> Service::make_reply(const GenerateRequest& generation, const Input& input,
+                                                 const chat::Prompt& prompt) const {
+  const chat::ReplyOptions options{resolve(generation.sampling, prompt.tokens.size()), generation.format,
+                                   options_.stop_tokens};
   const auto* conversation = std::get_if<Conversation>(&input);
   return conversation != nullptr ? processor_->chat_reply(*conversation, prompt, options)
                                  : processor_->text_reply(prompt.tokens, options);
@@ -225,13 +206,15 @@ Transcript Service::transcript(const Input& input, const chat::Prompt& prompt) c
           harmony ? processor_->harmony_input_messages(*conversation) : ""};
 }
 
-std::unique_ptr<Job> Service::start(const Generation& generation, bool streamed, Origin origin) {
+std::unique_ptr<RequestStream> Service::start(const GenerateRequest& generation, bool streamed,
+                                              Origin origin) {
   if (!offers_hosted_tools(generation)) return start_choices(generation, streamed, std::move(origin));
-  auto start_turn = [=, this](const Generation& turn) { return start_choices(turn, streamed, origin); };
+  auto start_turn = [=, this](const GenerateRequest& turn) { return start_choices(turn, streamed, origin); };
   return start_tool_loop(generation, std::move(start_turn), *options_.tools, tool_threads_, open_sequences_);
 }
 
-std::unique_ptr<Job> Service::start_choices(const Generation& generation, bool streamed, Origin origin) {
+std::unique_ptr<RequestStream> Service::start_choices(const GenerateRequest& generation, bool streamed,
+                                                      Origin origin) {
   check(generation);
   const NamedAdapter adapter =
       generation.adapter.empty() ? NamedAdapter() : options_.adapters->get(generation.adapter);
@@ -251,8 +234,7 @@ std::unique_ptr<Job> Service::start_choices(const Generation& generation, bool s
     check_copies(generation, input, prompt.tokens.size());
     for (int index = 0; index < generation.n; ++index) {
       engine::Request request = make_request(generation, prompt, index);
-      const std::shared_ptr<chat::Reply> reply =
-          make_reply(generation, input, prompt, request.sampling.max_tokens);
+      const std::shared_ptr<chat::Reply> reply = make_reply(generation, input, prompt);
       request.adapter = adapter.weights;
       request.cache_salt.insert(0, adapter.cache_salt);
       request.guide = reply;
@@ -266,7 +248,7 @@ std::unique_ptr<Job> Service::start_choices(const Generation& generation, bool s
     prompts.push_back({std::move(prompt.tokens), std::move(shown)});
   }
   const auto sequences = std::make_shared<Sequences>(*runner_);
-  std::unique_ptr<Job> job = make_choices_job(state, sequences, std::move(prompts));
+  std::unique_ptr<RequestStream> job = make_choices_job(state, sequences, std::move(prompts));
   if (!choices.front().pictures.empty()) {
     open_sequences_ += static_cast<int>(choices.size());
     image_thread_.post([this, sequences, choices = std::move(choices)]() mutable {

@@ -1,4 +1,4 @@
-// A request's life: its prompts are rendered, each choice is submitted, and Updates come back.
+// A request's life: its prompts are rendered, each choice is submitted, and RequestOutputs come back.
 #pragma once
 
 #include <atomic>
@@ -11,13 +11,13 @@
 #include <random>
 #include <vector>
 
+#include "base/worker_pool.h"
 #include "chat/processor.h"
-#include "conversation/generation.h"
-#include "conversation/update.h"
 #include "service/choice_listener.h"
-#include "service/job.h"
 #include "service/runner.h"
-#include "service/worker_pool.h"
+#include "sluice/generate_request.h"
+#include "sluice/outputs.h"
+#include "sluice/request_stream.h"
 
 namespace sluice::service {
 
@@ -32,7 +32,7 @@ struct Options {
   int vocab_size = 0;
   std::vector<Token> stop_tokens;
   std::map<std::string, std::string> special_tokens;  // by role, such as "eos_token"
-  Sampling defaults;                                  // only its optional numbers are read
+  SamplingParams defaults;                            // only its optional numbers are read
   std::optional<int> max_output_tokens;
   std::optional<uint64_t> seed;  // of the seeds given to requests that bring none
   int max_logprobs = 20;
@@ -72,12 +72,12 @@ class Service {
     return render(input, cache_salt, SIZE_MAX);
   }
   // Truncated as asked, and refused if it leaves no room.
-  Prompt render_to_fit(const Input& input, const Generation& generation) const;
+  Prompt render_to_fit(const Input& input, const GenerateRequest& generation) const;
   // The request's sampling with the defaults filled in and `max_tokens` lowered to what fits.
-  Sampling resolve(const Sampling& asked, size_t prompt_tokens) const;
+  SamplingParams resolve(const SamplingParams& asked, size_t prompt_tokens) const;
 
   // A job that is not `streamed` reports in larger pieces.
-  std::unique_ptr<Job> start(const Generation& generation, bool streamed, Origin origin = {});
+  std::unique_ptr<RequestStream> start(const GenerateRequest& generation, bool streamed, Origin origin = {});
 
  private:
   friend class Submitter;
@@ -88,14 +88,15 @@ class Service {
     std::vector<std::shared_ptr<const Picture>> pictures;
   };
 
-  std::unique_ptr<Job> start_choices(const Generation& generation, bool streamed, Origin origin);
+  std::unique_ptr<RequestStream> start_choices(const GenerateRequest& generation, bool streamed,
+                                               Origin origin);
   void encode_and_submit(Sequences& sequences, std::vector<Choice>& choices) const;
   void check_room(int sequences) const;
-  void check(const Generation& generation) const;
+  void check(const GenerateRequest& generation) const;
   Prompt render(const Input& input, std::string_view cache_salt, size_t most_tokens) const;
-  engine::Request make_request(const Generation& generation, const Prompt& prompt, int index);
-  std::shared_ptr<chat::Reply> make_reply(const Generation& generation, const Input& input,
-                                          const chat::Prompt& prompt, int max_tokens) const;
+  engine::Request make_request(const GenerateRequest& generation, const Prompt& prompt, int index);
+  std::shared_ptr<chat::Reply> make_reply(const GenerateRequest& generation, const Input& input,
+                                          const chat::Prompt& prompt) const;
   Transcript transcript(const Input& input, const chat::Prompt& prompt) const;
 
   Options options_;

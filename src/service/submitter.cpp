@@ -1,7 +1,7 @@
 #include "service/submitter.h"
 
-#include "conversation/error.h"
-#include "service/log.h"
+#include "base/log.h"
+#include "sluice/error.h"
 
 namespace sluice::service {
 namespace {
@@ -13,20 +13,20 @@ class CountingListener final : public engine::Listener {
   CountingListener(const engine::Request& request, Observer& observer, std::atomic<int>& open_sequences)
       : inner_(request.listener), observer_(observer), open_sequences_(open_sequences) {
     report_.prompt_tokens = static_cast<int>(request.prompt.size());
-    report_.max_tokens = request.sampling.max_tokens;
+    report_.max_tokens = request.sampling.max_tokens.value_or(0);
   }
 
   void on_start() override { started_ = Clock::now(); }
   void on_output(std::span<const float> row) override { inner_->on_output(row); }
 
-  void on_prompt(int cached_tokens, std::vector<engine::PositionLogprobs> logprobs) override {
+  void on_prompt(int cached_tokens, std::vector<PositionLogprobs> logprobs) override {
     prompted_ = Clock::now();
     report_.cached_tokens = cached_tokens;
     observer_.on_prompt(report_.prompt_tokens, cached_tokens);
     inner_->on_prompt(cached_tokens, std::move(logprobs));
   }
 
-  bool on_token(Token token, std::optional<engine::PositionLogprobs> logprobs) override {
+  bool on_token(Token token, std::optional<PositionLogprobs> logprobs) override {
     const Clock::time_point now = Clock::now();
     observer_.on_token(seconds(now - std::exchange(last_token_, now)), report_.output_tokens++ == 0);
     return inner_->on_token(token, std::move(logprobs));

@@ -4,8 +4,8 @@
 
 #include <utility>
 
+#include "base/log.h"
 #include "net/http.h"
-#include "service/log.h"
 
 namespace sluice::service {
 namespace {

@@ -41,17 +41,17 @@ bool can_cut_at_lines(const Tokenizer& tokenizer) {
 }
 
 // Special tokens that the tokenizer is sure to match wherever they are spelled.
-Spellings safe_cuts(const Tokenizer& tokenizer) {
+MultiStringMatcher safe_cuts(const Tokenizer& tokenizer) {
   std::vector<std::string> spellings;
   for (const AddedToken& token : tokenizer.added_tokens()) {
     const bool bracketed = token.text.starts_with('<') || token.text.starts_with('[');
     if (token.special && token.ignores_context && bracketed) spellings.push_back(token.text);
   }
-  const Spellings candidates(spellings);
+  const MultiStringMatcher candidates(spellings);
   const auto holds_one = [&](const AddedToken& token) {
     return candidates.find(token.text, 1) != std::string::npos;
   };
-  return std::ranges::any_of(tokenizer.added_tokens(), holds_one) ? Spellings() : candidates;
+  return std::ranges::any_of(tokenizer.added_tokens(), holds_one) ? MultiStringMatcher() : candidates;
 }
 
 }  // namespace

@@ -8,8 +8,8 @@
 #include <string_view>
 #include <vector>
 
+#include "text/multi_string_matcher.h"
 #include "text/recent.h"
-#include "text/spellings.h"
 #include "text/tokenizer.h"
 
 namespace sluice::text {
@@ -36,7 +36,7 @@ class PromptEncoder {
   std::shared_ptr<const std::vector<Token>> encode_piece(std::string_view piece) const;
 
   const Tokenizer& tokenizer_;
-  Spellings cut_before_;
+  MultiStringMatcher cut_before_;
   bool cuts_at_lines_;
   mutable Recent<std::vector<Token>> pieces_;
   mutable std::atomic<size_t> bytes_encoded_ = 0;

@@ -53,7 +53,7 @@ Runner::Runner(const Graph& graph, const cpu::Options& options, std::vector<std:
     : Runner(
           [&](Limits limits) {
             const cpu::Backend backend(options);
-            limits.pages.resize(backend.cache_layout(graph).groups.size(), limits.pages.front());
+            limits.blocks.resize(backend.cache_layout(graph).groups.size(), limits.blocks.front());
             return backend.compile(graph, limits);
           },
           std::move(sequences)) {}
@@ -63,9 +63,9 @@ Runner::Runner(const Compile& compile, std::vector<std::vector<Token>> sequences
   const int count = static_cast<int>(sequences_.size());
   int longest = 0;
   for (const auto& tokens : sequences_) longest = std::max(longest, static_cast<int>(tokens.size()));
-  const int pages_each = longest / kPageTokens + 1;
-  std::vector<PageId> pages = counting((count + 1) * pages_each);
-  for (PageId& page : pages) page *= spread;
+  const int pages_each = longest / kBlockTokens + 1;
+  std::vector<BlockId> pages = counting((count + 1) * pages_each);
+  for (BlockId& page : pages) page *= spread;
   std::shuffle(pages.begin(), pages.end(), std::mt19937(1));
   for (auto first = pages.begin(); first != pages.end(); first += pages_each)
     pages_.emplace_back(first, first + pages_each);
@@ -80,12 +80,11 @@ int Runner::rows_left(int sequence) const {
 }
 
 void Runner::step(const std::vector<Chunk>& chunks, int logit_period) {
-  Batch batch;
+  StepInput batch;
   std::vector<std::pair<int, int>> wanted;
   for (const auto [sequence, rows] : chunks) {
     const int position = static_cast<int>(logits_[sequence].size());
-    const std::vector<std::span<const PageId>> tables(program_->cache_layout().groups.size(),
-                                                      pages_[sequence]);
+    const std::vector<std::vector<BlockId>> tables(program_->cache_layout().groups.size(), pages_[sequence]);
     batch.sequences.push_back(
         {static_cast<int>(batch.tokens.size()), rows, position, tables, slots_[sequence]});
     logits_[sequence].resize(position + rows);
@@ -112,13 +111,13 @@ const Table& Runner::run(int sequence, int chunk_rows) {
 
 void Runner::relocate(int sequence) {
   const CacheLayout& layout = program_->cache_layout();
-  const std::vector<PageId>& from = pages_[sequence];
-  const std::vector<PageId>& to = pages_.back();
+  const std::vector<BlockId>& from = pages_[sequence];
+  const std::vector<BlockId>& to = pages_.back();
   for (int group = 0; group < std::ssize(layout.groups); ++group) {
-    std::vector<std::byte> bytes(layout.groups[group].page_bytes);
+    std::vector<std::byte> bytes(layout.groups[group].block_bytes);
     for (size_t i = 0; i < from.size(); ++i) {
-      program_->read_page(group, from[i], bytes);
-      i % 2 == 0 ? program_->write_page(group, to[i], bytes) : program_->copy_page(group, from[i], to[i]);
+      program_->read_block(group, from[i], bytes);
+      i % 2 == 0 ? program_->write_block(group, to[i], bytes) : program_->copy_block(group, from[i], to[i]);
     }
   }
   std::vector<std::byte> state(layout.state_bytes);

@@ -35,7 +35,7 @@ class Runner {
   };
 
   // The limits that it is given have one pool's size, which is meant for all.
-  using Compile = std::function<std::unique_ptr<Program>(Limits)>;
+  using Compile = std::function<std::unique_ptr<ModelRunner>(Limits)>;
 
   Runner(const Graph& graph, const cpu::Options& options, std::vector<std::vector<Token>> sequences);
   // Only one page in `spread` is used.
@@ -49,16 +49,16 @@ class Runner {
 
   int rows_left(int sequence) const;
   const Table& logits(int sequence) const { return logits_[sequence]; }
-  Program& program() { return *program_; }
+  ModelRunner& program() { return *program_; }
   // Moves a sequence to the spare pages and slot, through the program's read, write and copy calls.
   void relocate(int sequence);
 
  private:
   std::vector<std::vector<Token>> sequences_;
-  std::vector<std::vector<PageId>> pages_;  // the last entry is spare, as in `slots_`
+  std::vector<std::vector<BlockId>> pages_;  // the last entry is spare, as in `slots_`
   std::vector<StateSlot> slots_;
   std::vector<Table> logits_;
-  std::unique_ptr<Program> program_;
+  std::unique_ptr<ModelRunner> program_;
 };
 
 double largest_difference(const Table& a, const Table& b);

@@ -92,7 +92,7 @@ class Interpreter {
     return out;
   }
 
-  Vector operator()(const op::Angles& op) {
+  Vector operator()(const op::RopeCosSin& op) {
     const int pairs = node_->width / 2;
     return generate(node_->width, [&](int i) {
       const double angle = static_cast<float>(row_) * op.frequencies[i % pairs];
@@ -143,33 +143,35 @@ class Interpreter {
     return {};
   }
 
-  Vector operator()(const op::Attend& op) { return attend(op, window_start(op), row_); }
+  Vector operator()(const op::Attention& op) { return attend(op, window_start(op), row_); }
 
-  Vector operator()(const op::AttendSpan& op) {
-    using Sight = op::AttendSpan::Sight;
+  Vector operator()(const op::MaskedAttention& op) {
+    using AttentionMask = op::MaskedAttention::AttentionMask;
     const int first = window_start(op.attend);
-    if (op.sight == Sight::kOwnSpan)
+    if (op.sight == AttentionMask::kOwnSpan)
       return attend(op.attend, first, span() != nullptr ? span()->end() - 1 : row_);
-    const GivenSpan& source = extras_.given.front();
-    return op.sight == Sight::kFirstSpan ? attend(op.attend, source.position, source.end() - 1)
-                                         : attend(op.attend, std::max(first, source.end()), row_);
+    const InputEmbeds& source = extras_.inputs_embeds.front();
+    return op.sight == AttentionMask::kFirstSpan ? attend(op.attend, source.position, source.end() - 1)
+                                                 : attend(op.attend, std::max(first, source.end()), row_);
   }
 
   Vector operator()(const op::Clamp& op) {
     return generate(node_->width, [&](int i) { return std::clamp<double>(input(0)[i], op.low, op.high); });
   }
 
-  Vector operator()(const op::Given& op) {
+  Vector operator()(const op::InputEmbeds& op) {
     const int start = (row_ - span()->position) * span()->width + op.first;
     return generate(node_->width, [&](int i) { return span()->values->at(start + i); });
   }
 
-  Vector operator()(const op::Splice&) { return span() != nullptr ? (*this)(op::Given{}) : input(0); }
+  Vector operator()(const op::MergeEmbeddings&) {
+    return span() != nullptr ? (*this)(op::InputEmbeds{}) : input(0);
+  }
 
-  Vector operator()(const op::GridAngles& op) {
+  Vector operator()(const op::MRope& op) {
     std::array<int, 3> place{};
     for (int at = 0, highest = -1; at <= row_; ++at) {
-      const GivenSpan* grid = span_at(extras_.given, at);
+      const InputEmbeds* grid = embeds_at(extras_.inputs_embeds, at);
       const int cell = grid != nullptr && grid->grid_columns > 0 ? at - grid->position : 0;
       const int time = cell == 0 ? highest + 1 : place[0];
       place = {time, time, time};
@@ -183,14 +185,14 @@ class Interpreter {
     });
   }
 
-  Vector operator()(const op::Adapt& op) {
+  Vector operator()(const op::Lora& op) {
     if (op.site >= std::ssize(extras_.adapter) || !extras_.adapter[op.site].down) return input(0);
     const auto& [down, up] = extras_.adapter[op.site];
     const Vector change = project({up}, project({down}, input(1)));
     return generate(node_->width, [&](int i) { return input(0)[i] + change[i]; });
   }
 
-  Vector attend(const op::Attend& op, int first, int last) {
+  Vector attend(const op::Attention& op, int first, int last) {
     const auto [kv_heads, dim, window] = graph_.caches()[op.cache];
     const int heads = node_->width / dim;
     Vector out(node_->width);
@@ -246,7 +248,7 @@ class Interpreter {
     });
   }
 
-  Vector operator()(const op::Route& op) {
+  Vector operator()(const op::TopKRouter& op) {
     const Vector& logits = input(0);
     std::vector<int> order(logits.size());
     std::iota(order.begin(), order.end(), 0);
@@ -277,9 +279,9 @@ class Interpreter {
   }
 
  private:
-  const GivenSpan* span() const { return span_at(extras_.given, row_); }
+  const InputEmbeds* span() const { return embeds_at(extras_.inputs_embeds, row_); }
 
-  int window_start(const op::Attend& op) const {
+  int window_start(const op::Attention& op) const {
     const int window = graph_.caches()[op.cache].window;
     return window == 0 ? 0 : std::max(0, row_ + 1 - window);
   }

@@ -3,7 +3,7 @@
 
 #include <vector>
 
-#include "graph/batch.h"
+#include "executor/step_input.h"
 #include "graph/graph.h"
 
 namespace sluice::test {
@@ -12,7 +12,7 @@ using Table = std::vector<std::vector<double>>;  // [row][column]
 
 // What a sequence may have beside its tokens.
 struct Extras {
-  std::vector<GivenSpan> given;
+  std::vector<InputEmbeds> inputs_embeds;
   std::vector<LowRank> adapter;
 };
 

@@ -24,7 +24,7 @@ class Invariance : public OnEachInstructionSet {
     Value hidden = input(graph, kVocabulary, kHidden);
     const auto normed = [&] { return graph.add(op::Norm{kHidden, 1e-5F, normal(kHidden)}, {hidden}); };
     const auto add = [&](Value change) { hidden = graph.add(op::Add{}, {hidden, change}); };
-    const Value angles = graph.add(op::Angles{{1, 0.1F, 0.01F, 0.001F}});
+    const Value angles = graph.add(op::RopeCosSin{{1, 0.1F, 0.01F, 0.001F}});
     const auto attention = [&](int cache, bool writes) {
       const Value x = normed();
       const Value queries = linear(x, 24, kInt8);
@@ -34,7 +34,7 @@ class Invariance : public OnEachInstructionSet {
         graph.add(op::KvWrite{cache}, {graph.add(op::Rope{8, 4}, {keys, angles}), values});
       }
       const Value turned = graph.add(op::Rope{8, 4}, {queries, angles});
-      add(linear(graph.add(op::Attend{cache, 0.5F, normal(3)}, {turned}), kHidden, {kF16}));
+      add(linear(graph.add(op::Attention{cache, 0.5F, normal(3)}, {turned}), kHidden, {kF16}));
     };
 
     attention(graph.add_cache({1, 8, 20}), true);
@@ -50,7 +50,7 @@ class Invariance : public OnEachInstructionSet {
       mixture.experts.push_back(
           {{weights(16, kHidden, kInt4)}, {weights(16, kHidden, kInt8)}, {weights(kHidden, 16, kInt8)}});
     }
-    add(graph.add(mixture, {x, graph.add(op::Route{2}, {linear(x, 4, {})})}));
+    add(graph.add(mixture, {x, graph.add(op::TopKRouter{2}, {linear(x, 4, {})})}));
 
     const int full = graph.add_cache({1, 8});
     attention(full, true);
@@ -110,10 +110,10 @@ TEST_P(Invariance, NotANumberInOneSequenceStaysThere) {
       2, 32, [](int row, int column) { return row == 0 ? 0.1F * static_cast<float>(column) : NAN; })});
   op::Experts mixture{{3, {{weights(32, 32, kInt8)}, {weights(32, 32, kInt8)}, {weights(32, 32, kInt8)}}}};
   const Value mixed =
-      graph.add(mixture, {x, graph.add(op::Route{2}, {graph.add(op::Columns{{0, 1, 2}}, {x})})});
+      graph.add(mixture, {x, graph.add(op::TopKRouter{2}, {graph.add(op::Columns{{0, 1, 2}}, {x})})});
   const int cache = graph.add_cache({1, 32});
   graph.add(op::KvWrite{cache}, {mixed, mixed});
-  graph.add(op::Attend{cache}, {mixed});
+  graph.add(op::Attention{cache}, {mixed});
 
   Runner runner(graph, options(false), {{0, 0, 0}, {1, 1, 1}});
   runner.step({{1, 3}, {0, 3}});

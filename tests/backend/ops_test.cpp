@@ -30,7 +30,7 @@ class Ops : public OnEachInstructionSet {
     const int width = shape.heads * shape.head_dim;
     graph_.add(op::KvWrite{cache}, {input(width, deviation), input(width)});
     const float scale = 1 / std::sqrt(static_cast<float>(shape.head_dim));
-    graph_.add(op::Attend{cache, scale, sinks ? normal(heads, 2) : std::vector<float>()},
+    graph_.add(op::Attention{cache, scale, sinks ? normal(heads, 2) : std::vector<float>()},
                {input(heads * shape.head_dim)});
   }
 
@@ -55,7 +55,7 @@ TEST_P(Ops, Norm) {
 
 TEST_P(Ops, RopeOverAllOrPartOfAHead) {
   for (const auto& [pairs, distance] : {std::pair{21, 21}, {5, 5}, {5, 21}}) {
-    graph_.add(op::Rope{42, distance}, {input(126), graph_.add(op::Angles{normal(pairs), 1.3F})});
+    graph_.add(op::Rope{42, distance}, {input(126), graph_.add(op::RopeCosSin{normal(pairs), 1.3F})});
     EXPECT_LT(error(), 3e-6) << pairs << " pairs at " << distance;
   }
 }
@@ -132,14 +132,14 @@ TEST_P(Ops, AttentionSumsNeverOverflow) {
     const Value aligned =
         graph_.add(op::Embed{matrix_of(kVocabulary, 128, [](int row, int) { return row % 2; })});
     graph_.add(op::KvWrite{cache}, {aligned, same});
-    graph_.add(op::Attend{cache}, {aligned});
+    graph_.add(op::Attention{cache}, {aligned});
     EXPECT_LT(error(70, 37), 1e-3 * std::abs(size) + 1e-20) << size;
   }
   // Here a score that wrapped round would choose the other kind of value.
   const int other = graph_.add_cache({1, 128});
   const Value keys = graph_.add(op::Embed{matrix_of(kVocabulary, 128, [](int row, int) { return row % 2; })});
   graph_.add(op::KvWrite{other}, {keys, keys});
-  graph_.add(op::Attend{other}, {keys});
+  graph_.add(op::Attention{other}, {keys});
   EXPECT_LT(error(70, 37), 1e-3);
 }
 
@@ -151,7 +151,7 @@ TEST_P(Ops, AttentionOverAnFp8Cache) {
 TEST_P(Ops, ValuesTooLargeForTheCacheSaturate) {
   const int cache = graph_.add_cache({1, 16, 1});
   graph_.add(op::KvWrite{cache}, {input(16), input(16, 0x1p17F)});
-  graph_.add(op::Attend{cache}, {input(16)});
+  graph_.add(op::Attention{cache}, {input(16)});
   EXPECT_LT(error(), 0.05);
 }
 
@@ -170,12 +170,12 @@ TEST_P(Ops, GatedDelta) {
   }
 }
 
-TEST_P(Ops, Route) {
-  graph_.add(op::Route{3, true, normal(9)}, {input(9)});
+TEST_P(Ops, TopKRouter) {
+  graph_.add(op::TopKRouter{3, true, normal(9)}, {input(9)});
   EXPECT_LT(error(), 1e-6);
-  graph_.add(op::Route{3, false}, {input(9)});
+  graph_.add(op::TopKRouter{3, false}, {input(9)});
   EXPECT_LT(error(), 1e-6);
-  graph_.add(op::Route{3}, {input(9, 0)});
+  graph_.add(op::TopKRouter{3}, {input(9, 0)});
   EXPECT_LT(error(), 1e-6);
 }
 
@@ -187,7 +187,7 @@ TEST_P(Ops, Experts) {
                                  {weights(inner, 37), normal(inner)},
                                  {weights(37, inner), normal(37)}});
     }
-    graph_.add(mixture, {input(37), graph_.add(op::Route{2}, {input(6)})});
+    graph_.add(mixture, {input(37), graph_.add(op::TopKRouter{2}, {input(6)})});
     EXPECT_LT(error(30, 14), 5e-6) << inner;
   }
 }

@@ -7,8 +7,8 @@
 #include <fstream>
 
 #include "backend/harness.h"
-#include "backends/cpu/cpu_count.h"
-#include "backends/cpu/thread_pool.h"
+#include "base/cpu_count.h"
+#include "base/thread_pool.h"
 
 namespace sluice::test {
 namespace {
@@ -23,7 +23,7 @@ TEST(Dispatch, TakesTheBestSetAndNamesTheChoicesForAnUnknownOne) {
 }
 
 TEST(ThreadPool, RunsEachItemOnceWhetherThreadsSpinOrSleep) {
-  cpu::ThreadPool pool(4);
+  ThreadPool pool(4);
   for (int count = 0; count < 300; ++count) {
     if (count % 50 == 0) usleep(5000);
     std::vector<std::atomic<int>> runs(count);
@@ -35,7 +35,7 @@ TEST(ThreadPool, RunsEachItemOnceWhetherThreadsSpinOrSleep) {
 }
 
 TEST(ThreadPool, PassesOnAnExceptionAndGoesOn) {
-  cpu::ThreadPool pool(3);
+  ThreadPool pool(3);
   const auto fail_at_seven = [](int item, int) {
     if (item == 7) throw std::runtime_error("seven");
   };
@@ -53,41 +53,41 @@ class UsableCores : public testing::Test {
   }
 
   std::filesystem::path root_ = testing::TempDir() + "sluice-cores-" + std::to_string(getpid());
-  int allowed_ = cpu::usable_cores(root_);
+  int allowed_ = usable_cores(root_);
 };
 
 TEST_F(UsableCores, FollowTheTightestQuotaAboveTheProcess) {
   put("proc/self/cgroup", "0::/outer/inner");
   put("sys/fs/cgroup/outer/inner/cpu.max", "max 100000");
-  EXPECT_EQ(cpu::usable_cores(root_), allowed_);
+  EXPECT_EQ(usable_cores(root_), allowed_);
   put("sys/fs/cgroup/outer/cpu.max", "150000 100000");
-  EXPECT_EQ(cpu::usable_cores(root_), 1);
+  EXPECT_EQ(usable_cores(root_), 1);
 }
 
 TEST_F(UsableCores, FollowAVersionOneQuota) {
   put("sys/fs/cgroup/cpu/cpu.cfs_period_us", "100000");
   put("sys/fs/cgroup/cpu/cpu.cfs_quota_us", "-1");
-  EXPECT_EQ(cpu::usable_cores(root_), allowed_);
+  EXPECT_EQ(usable_cores(root_), allowed_);
   put("sys/fs/cgroup/cpu/cpu.cfs_quota_us", "20000");
-  EXPECT_EQ(cpu::usable_cores(root_), 1);
+  EXPECT_EQ(usable_cores(root_), 1);
 }
 
 TEST_F(UsableCores, CountSiblingsOnce) {
   for (int cpu = 0; cpu < sysconf(_SC_NPROCESSORS_CONF); ++cpu) {
     put("sys/devices/system/cpu/cpu" + std::to_string(cpu) + "/topology/thread_siblings_list", "0-1023");
   }
-  EXPECT_EQ(cpu::usable_cores(root_), 1);
+  EXPECT_EQ(usable_cores(root_), 1);
 }
 
-TEST(Program, RefusesABatchThatWouldReachOutsideItsTables) {
+TEST(ModelRunner, RefusesABatchThatWouldReachOutsideItsTables) {
   Graph graph;
   const Value x = graph.add(op::Embed{matrix_of(4, 8, [](int, int) { return 1.0F; })});
   const int cache = graph.add_cache({1, 8});
   graph.add(op::KvWrite{cache}, {x, x});
-  graph.add(op::Attend{cache}, {x});
+  graph.add(op::Attention{cache}, {x});
   const auto program = cpu::Backend({}).compile(graph, {2, 1, 1, 64, {2}});
-  const auto run = [&](Token token, int position, PageId page) {
-    return program->run({{token}, {{0, 1, position, {{&page, 1}}}}, {0}}).front();
+  const auto run = [&](Token token, int position, BlockId page) {
+    return program->run({{token}, {{0, 1, position, {{page}}}}, {0}}).front();
   };
   EXPECT_THAT([&] { run(4, 0, 0); }, ThrowsMessage<std::out_of_range>("token 4 is not from 0 to 3"));
   EXPECT_THAT([&] { run(0, 0, 2); }, ThrowsMessage<std::out_of_range>("page 2 is not from 0 to 1"));

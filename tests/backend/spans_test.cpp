@@ -6,7 +6,7 @@
 namespace sluice::test {
 namespace {
 
-using Sight = op::AttendSpan::Sight;
+using AttentionMask = op::MaskedAttention::AttentionMask;
 
 constexpr int kVocabulary = 50;
 constexpr int kLength = 100;
@@ -17,14 +17,14 @@ class SpanOps : public OnEachInstructionSet {
  protected:
   Value input(int width = kWidth) { return OnEachInstructionSet::input(graph_, kVocabulary, width); }
 
-  GivenSpan span(int position, int rows, int grid_columns = 0) {
+  InputEmbeds span(int position, int rows, int grid_columns = 0) {
     return {position,     rows, kWidth, std::make_shared<std::vector<float>>(normal(rows * kWidth)),
             grid_columns, true};
   }
 
-  Value attend(int cache, Value keys, Value values, Sight sight = Sight::kOwnSpan) {
+  Value attend(int cache, Value keys, Value values, AttentionMask sight = AttentionMask::kOwnSpan) {
     graph_.add(op::KvWrite{cache}, {keys, values});
-    return graph_.add(op::AttendSpan{{cache, 0.3F}, sight}, {input(2 * kWidth)});
+    return graph_.add(op::MaskedAttention{{cache, 0.3F}, sight}, {input(2 * kWidth)});
   }
 
   // Runs the sequences side by side, in steps that end at `ends`. Gives a table for each.
@@ -33,26 +33,27 @@ class SpanOps : public OnEachInstructionSet {
     const auto count = static_cast<int>(sequences.size());
     const auto program =
         backend.compile(graph_, {count * kLength, count, count * kLength, kLength, {count * kPages}});
-    std::vector<PageId> pages(count * kPages);
+    std::vector<BlockId> pages(count * kPages);
     std::iota(pages.begin(), pages.end(), 0);
     std::vector<Table> tables(count, Table(kLength));
     for (int position = 0; const int end : ends) {
-      Batch batch;
+      StepInput batch;
       std::vector<std::vector<double>*> wanted;
       std::vector<std::shared_ptr<const Adapter>> adapters;
       for (int index = 0; index < count; ++index) {
         const Extras& extras = sequences[index];
         adapters.push_back(extras.adapter.empty() ? nullptr : backend.pack_adapter(extras.adapter));
-        batch.sequences.push_back({static_cast<int>(batch.tokens.size()),
-                                   end - position,
-                                   position,
-                                   {std::span(pages).subspan(index * kPages, kPages)},
-                                   0,
-                                   extras.given,
-                                   adapters.back().get()});
+        batch.sequences.push_back(
+            {static_cast<int>(batch.tokens.size()),
+             end - position,
+             position,
+             {std::vector(pages.begin() + index * kPages, pages.begin() + (index + 1) * kPages)},
+             0,
+             extras.inputs_embeds,
+             adapters.back()});
         for (int at = position; at < end; ++at) {
           batch.tokens.push_back(tokens_[at]);
-          if (graph_.encoder_nodes() > 0 && span_at(extras.given, at) != nullptr) continue;
+          if (graph_.encoder_nodes() > 0 && embeds_at(extras.inputs_embeds, at) != nullptr) continue;
           batch.logit_rows.push_back(static_cast<int>(batch.tokens.size()) - 1);
           wanted.push_back(&tables[index][at]);
         }
@@ -83,18 +84,18 @@ class SpanOps : public OnEachInstructionSet {
 };
 
 TEST_P(SpanOps, GivenAndClamp) {
-  graph_.add(op::Clamp{-0.5F, 1}, {graph_.add(op::Given{3, 19})});
+  graph_.add(op::Clamp{-0.5F, 1}, {graph_.add(op::InputEmbeds{3, 19})});
   expect_right({{{span(0, 40), span(40, 60)}}}, {40, kLength}, 1e-9);
 }
 
-TEST_P(SpanOps, Splice) {
-  graph_.add(op::Splice{}, {input()});
+TEST_P(SpanOps, MergeEmbeddings) {
+  graph_.add(op::MergeEmbeddings{}, {input()});
   expect_right({{{span(5, 30), span(70, 2)}}, {}}, {3, 50, kLength}, 1e-6);
 }
 
-TEST_P(SpanOps, GridAngles) {
-  using enum op::GridAngles::Axis;
-  graph_.add(op::GridAngles{{{1, 0.5F, 0.1F, 0.01F}, 1.5F}, {kTime, kRow, kColumn, kRow}});
+TEST_P(SpanOps, MRope) {
+  using enum op::MRope::Axis;
+  graph_.add(op::MRope{{{1, 0.5F, 0.1F, 0.01F}, 1.5F}, {kTime, kRow, kColumn, kRow}});
   expect_right({{{span(5, 30, 10), span(35, 12, 2), span(60, 3)}}, {}}, {3, 50, kLength}, 1e-6);
 }
 
@@ -112,25 +113,25 @@ TEST_P(SpanOps, LayersShareACache) {
 
 TEST_P(SpanOps, ADecoderReadsItsEncoderApartFromItself) {
   const int cache = graph_.add_cache({2, kWidth / 2});
-  graph_.add(op::KvWrite{cache}, {graph_.add(op::Given{0, kWidth}), input()});
+  graph_.add(op::KvWrite{cache}, {graph_.add(op::InputEmbeds{0, kWidth}), input()});
   graph_.end_encoder();
-  const Value own = attend(cache, input(), input(), Sight::kAfterFirstSpan);
-  graph_.add(op::Add{},
-             {own, graph_.add(op::AttendSpan{{cache, 0.3F}, Sight::kFirstSpan}, {input(2 * kWidth)})});
+  const Value own = attend(cache, input(), input(), AttentionMask::kAfterFirstSpan);
+  graph_.add(op::Add{}, {own, graph_.add(op::MaskedAttention{{cache, 0.3F}, AttentionMask::kFirstSpan},
+                                         {input(2 * kWidth)})});
   expect_right({{{span(0, 45)}}, {{span(0, 7)}}}, {47, 48, kLength}, 1e-5);
 }
 
 TEST_P(SpanOps, EachSequenceHasItsOwnAdapter) {
   const Value x = input(37);
-  const Value y = graph_.add(op::Adapt{1}, {input(70), x});
-  graph_.add(op::Add{}, {graph_.add(op::Adapt{0}, {y, y}), y});
+  const Value y = graph_.add(op::Lora{1}, {input(70), x});
+  graph_.add(op::Add{}, {graph_.add(op::Lora{0}, {y, y}), y});
   const Extras one{.adapter = {{weights(5, 70), weights(70, 5)}, {weights(67, 37), weights(70, 67)}}};
   const Extras other{.adapter = {{}, {weights(1, 37), weights(70, 1)}}};
   expect_right({one, {}, other}, {1, 50, kLength}, 2e-5);
 }
 
 TEST_P(SpanOps, ARunMayNotEndInsideAWholeSpan) {
-  graph_.add(op::Splice{}, {input()});
+  graph_.add(op::MergeEmbeddings{}, {input()});
   EXPECT_THROW(run({{{span(5, 30)}}}, {20}), std::out_of_range);
 }
 

@@ -4,7 +4,7 @@
 #include <random>
 
 #include "chat/turn.h"
-#include "conversation/error.h"
+#include "sluice/error.h"
 
 namespace sluice::chat {
 namespace {

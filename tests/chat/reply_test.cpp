@@ -3,7 +3,7 @@
 
 #include "chat/script.h"
 #include "chat/turn.h"
-#include "conversation/error.h"
+#include "sluice/error.h"
 #include "text/byte_tokenizer.h"
 
 namespace sluice::chat {
@@ -50,7 +50,7 @@ class ReplyTest : public testing::Test {
     if (!reply) reply = start();
     Script script(*processor, raw);
     bool stopped = false;
-    for (int i = 0; i < options.max_tokens && !stopped; ++i)
+    for (int i = 0; i < options.sampling.max_tokens && !stopped; ++i)
       stopped = reply->accept(script.next(*reply)) == Verdict::kStop;
     reply->finish(stopped ? FinishReason::kStop : FinishReason::kLength);
     const std::vector<Event> events = reply->take_events();
@@ -75,13 +75,13 @@ class ReplyTest : public testing::Test {
 
   std::optional<Processor> processor{std::in_place, assets(), Options{}};
   Conversation conversation{.messages = {{.content = "Hi"}}};
-  ReplyOptions options{.max_tokens = 4000};
+  ReplyOptions options{.sampling = {.max_tokens = 4000}};
   Finished finished;
 };
 
 TEST_F(ReplyTest, ACompletionIsAllText) {
   EXPECT_EQ(replay(" <think>é<|start|> \n", processor->text_reply({}, options)), turn("", " <think>é \n"));
-  options.skip_special_tokens = false;
+  options.sampling.skip_special_tokens = false;
   EXPECT_EQ(replay("a<|start|>", processor->text_reply({}, options)), turn("", "a<|start|>"));
   options.format = {.kind = Kind::kChoice, .choices = {"yes", "yes!"}};
   EXPECT_EQ(replay("yes", processor->text_reply({}, options)), turn("", "yes"));
@@ -89,13 +89,13 @@ TEST_F(ReplyTest, ACompletionIsAllText) {
 }
 
 TEST_F(ReplyTest, StopsApplyToTheAnswer) {
-  options.stop = {"END"};
+  options.sampling.stop = {"END"};
   EXPECT_EQ(replay("<think>END</think>EN ENDless"), turn("END", "EN "));
   EXPECT_EQ(std::get<std::string>(finished.stop_reason), "END");
-  options.include_stop_str_in_output = true;
-  options.min_tokens = 5;
+  options.sampling.include_stop_str_in_output = true;
+  options.sampling.min_tokens = 5;
   EXPECT_EQ(replay("END, END, END"), turn("", "END, END"));
-  options = {.max_tokens = 4, .stop_token_ids = {'!'}, .ignore_eos = true};
+  options = {.sampling = {.stop_token_ids = {'!'}, .ignore_eos = true, .max_tokens = 4}};
   EXPECT_EQ(replay("a<|im_end|>b!"), turn("", "ab"));
   EXPECT_EQ(std::get<int32_t>(finished.stop_reason), '!');
 }
@@ -113,10 +113,10 @@ TEST_F(ReplyTest, AStopSpelledInsideAStringIsData) {
 }
 
 TEST_F(ReplyTest, RepetitionDetectionEndsTheReply) {
-  options.repetition = {.max_pattern_size = 3, .min_count = 3};
+  options.sampling.repetition = {.max_pattern_size = 3, .min_count = 3};
   EXPECT_EQ(replay("xababababab"), turn("", "xababab"));
   EXPECT_EQ(finished.reason, FinishReason::kRepetition);
-  options.repetition.min_count = 1;
+  options.sampling.repetition.min_count = 1;
   expect_refusal("min_count");
 }
 
@@ -138,7 +138,7 @@ TEST_F(ReplyTest, AnAnswerAlwaysComes) {
   std::string ramble;
   for (int i = 0; i < 300; ++i) loop += "* Or was it 1874?\n* No, 1871.\n";
   for (int i = 0; i < 2000; ++i) ramble += std::to_string(i * i);
-  options.max_tokens = 1024;
+  options.sampling.max_tokens = 1024;
   EXPECT_EQ(replay(loop + "</think>1871.").at("content"), "1871.");
   EXPECT_EQ(finished.reasoning_cut, ReasoningCut::kLoop);
   EXPECT_LT(finished.reasoning_tokens, 200);

@@ -1,1 +1,1 @@
-sluice_suite(checkpoint sluice_checkpoint)
+sluice_suite(checkpoint sluice_hub)

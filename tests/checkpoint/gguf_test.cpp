@@ -2,8 +2,8 @@
 
 #include <gmock/gmock.h>
 
-#include "checkpoint/gguf_source.h"
 #include "checkpoint/gguf_tokenizer.h"
+#include "hub/gguf_source.h"
 #include "scoped_variables.h"
 #include "support/gguf_writer.h"
 #include "support/mock_server.h"
@@ -119,8 +119,8 @@ TEST_F(Gguf, RefusesPartsThatChangedPlaces) {
 TEST_F(Gguf, FindsAFileUnderTheHomeFolder) {
   const ScopedVariables variables({{"HOME", folder.path()}});
   const fs::path file = write("");
-  EXPECT_TRUE(is_gguf("~"));
-  EXPECT_EQ(locate_gguf("~/model.gguf", {.offline = true}), file);
+  EXPECT_TRUE(hub::is_gguf("~"));
+  EXPECT_EQ(hub::locate_gguf("~/model.gguf", {.offline = true}), file);
 }
 
 TEST_F(Gguf, JoinsTheParts) {
@@ -132,9 +132,9 @@ TEST_F(Gguf, JoinsTheParts) {
   const GgufFile file(second);
   EXPECT_EQ(file.number("count", 0), 7);
   EXPECT_EQ(file.tensors().size(), 2);
-  const std::string fingerprint = gguf_fingerprint(first);
+  const std::string fingerprint = hub::gguf_fingerprint(first);
   write(GgufWriter().bytes(), "m-00002-of-00002.gguf");
-  EXPECT_NE(gguf_fingerprint(first), fingerprint);
+  EXPECT_NE(hub::gguf_fingerprint(first), fingerprint);
 }
 
 TEST_F(Gguf, GivesTheTextSettings) {
@@ -169,7 +169,7 @@ TEST(ChooseGguf, FindsTheQuantizationThatIsMeant) {
                                            "Q8_0/m-Q8_0-00002-of-00002.gguf",
                                            "Q8_0/m-Q8_0-00001-of-00002.gguf"};
   const auto choose = [&](const std::string& quantization) {
-    return choose_gguf(listed, quantization, "org/m");
+    return hub::choose_gguf(listed, quantization, "org/m");
   };
   EXPECT_THAT(choose("F16"), ElementsAre("m.f16.GGUF"));
   EXPECT_THAT(choose("q4_k_m"), ElementsAre("m-Q4_K_M.gguf"));
@@ -179,21 +179,21 @@ TEST(ChooseGguf, FindsTheQuantizationThatIsMeant) {
   EXPECT_THAT(choose("Q8_0"),
               ElementsAre("Q8_0/m-Q8_0-00001-of-00002.gguf", "Q8_0/m-Q8_0-00002-of-00002.gguf"));
   for (const std::string absent : {"Q4_K", "Q4_NL"}) {
-    EXPECT_THAT([&] { choose(absent); },
-                ThrowsMessage<ModelUnavailable>(AllOf(HasSubstr("no " + absent), HasSubstr("m-BF16.gguf"))));
+    EXPECT_THAT([&] { choose(absent); }, ThrowsMessage<hub::ModelUnavailable>(
+                                             AllOf(HasSubstr("no " + absent), HasSubstr("m-BF16.gguf"))));
   }
-  EXPECT_THAT(choose_gguf({"only.gguf", "mmproj.gguf"}, "", "org/m"), ElementsAre("only.gguf"));
+  EXPECT_THAT(hub::choose_gguf({"only.gguf", "mmproj.gguf"}, "", "org/m"), ElementsAre("only.gguf"));
 }
 
 TEST_F(Gguf, TellsGgufFromOtherModels) {
   for (const char* model : {"org/m:Q8_0", "org/m-GGUF", "org/m/file.gguf", "absent.GGUF"})
-    EXPECT_TRUE(is_gguf(model));
-  EXPECT_FALSE(is_gguf("org/m"));
-  EXPECT_FALSE(is_gguf(folder.path()));
+    EXPECT_TRUE(hub::is_gguf(model));
+  EXPECT_FALSE(hub::is_gguf("org/m"));
+  EXPECT_FALSE(hub::is_gguf(folder.path()));
   write("");
-  EXPECT_TRUE(is_gguf(folder.path()));
+  EXPECT_TRUE(hub::is_gguf(folder.path()));
   write("{}", "config.json");
-  EXPECT_FALSE(is_gguf(folder.path()));
+  EXPECT_FALSE(hub::is_gguf(folder.path()));
 }
 
 TEST_F(Gguf, DownloadsOnlyTheChosenPartsAndFindsThemOffline) {
@@ -207,15 +207,15 @@ TEST_F(Gguf, DownloadsOnlyTheChosenPartsAndFindsThemOffline) {
         request.path.ends_with("00002-of-00002.gguf") ? GgufWriter().bytes() : sample().bytes();
     return http_answer(200, bytes, "ETag: \"" + std::to_string(bytes.size()) + "\"\r\n");
   });
-  HubOptions options{.endpoint = hub.url(), .cache = folder.path()};
-  const fs::path file = locate_gguf("org/m:q8_0", options);
+  hub::HubOptions options{.endpoint = hub.url(), .cache = folder.path()};
+  const fs::path file = hub::locate_gguf("org/m:q8_0", options);
   EXPECT_EQ(GgufFile(file).number("count", 0), 7);
   for (const MockRequest& request : hub.requests()) EXPECT_THAT(request.path, Not(HasSubstr("Q4_K_M")));
-  EXPECT_EQ(locate_gguf("org/m/m-Q4_K_M.gguf", options).filename(), "m-Q4_K_M.gguf");
+  EXPECT_EQ(hub::locate_gguf("org/m/m-Q4_K_M.gguf", options).filename(), "m-Q4_K_M.gguf");
   options.offline = true;
-  EXPECT_EQ(locate_gguf("org/m:Q8_0", options), file);
-  EXPECT_THAT([&] { locate_gguf("./absent.gguf", options); },
-              ThrowsMessage<ModelUnavailable>(HasSubstr("no file ./absent.gguf")));
+  EXPECT_EQ(hub::locate_gguf("org/m:Q8_0", options), file);
+  EXPECT_THAT([&] { hub::locate_gguf("./absent.gguf", options); },
+              ThrowsMessage<hub::ModelUnavailable>(HasSubstr("no file ./absent.gguf")));
 }
 
 }  // namespace

@@ -1,5 +1,5 @@
 // The hub client against a mock that, like the real hub, redirects large files to another host.
-#include "checkpoint/hub.h"
+#include "hub/hub.h"
 
 #include <gmock/gmock.h>
 
@@ -13,7 +13,7 @@
 #include "support/mock_server.h"
 #include "support/temporary_folder.h"
 
-namespace sluice::checkpoint {
+namespace sluice::hub {
 namespace {
 
 namespace fs = std::filesystem;
@@ -116,11 +116,11 @@ TEST_F(Hub, FillsTheStandardLayoutWithWhatServingNeeds) {
   };
   const fs::path folder = locate();
   EXPECT_EQ(folder, root() / "snapshots" / kCommit);
-  EXPECT_EQ(read_text(root() / "refs/main"), kCommit);
+  EXPECT_EQ(checkpoint::read_text(root() / "refs/main"), kCommit);
   EXPECT_EQ(fs::read_symlink(folder / "model.safetensors"), "../../blobs/" + kWeightsSum);
-  EXPECT_EQ(read_text(folder / "model.safetensors"), kWeights);
-  EXPECT_EQ(read_text(folder / "config.json"), "{}");
-  EXPECT_THAT(*read_text(cache.path() / "CACHEDIR.TAG"),
+  EXPECT_EQ(checkpoint::read_text(folder / "model.safetensors"), kWeights);
+  EXPECT_EQ(checkpoint::read_text(folder / "config.json"), "{}");
+  EXPECT_THAT(*checkpoint::read_text(cache.path() / "CACHEDIR.TAG"),
               testing::StartsWith("Signature: 8a477f597d28d172789f06886806bc55"));
   EXPECT_EQ(fs::status(cache.path() / ".locks/models--org--model" / (kWeightsSum + ".lock")).permissions(),
             fs::perms(0664));
@@ -139,7 +139,7 @@ TEST_F(Hub, FillsTheStandardLayoutWithWhatServingNeeds) {
 TEST_F(Hub, ResumesAfterACrashAndAfterBrokenConnections) {
   leave_partial(kWeights.substr(0, 400));
   bytes_per_connection = 300;
-  EXPECT_EQ(read_text(locate() / "model.safetensors"), kWeights);
+  EXPECT_EQ(checkpoint::read_text(locate() / "model.safetensors"), kWeights);
   ASSERT_EQ(storage.requests().size(), 2);
   EXPECT_EQ(storage.requests()[0].header("Range"), "bytes=400-");
   EXPECT_EQ(storage.requests()[1].header("Range"), "bytes=700-");
@@ -148,7 +148,7 @@ TEST_F(Hub, ResumesAfterACrashAndAfterBrokenConnections) {
 TEST_F(Hub, StartsAgainWhereRangesAreIgnored) {
   leave_partial("www");
   honours_ranges = false;
-  EXPECT_EQ(read_text(locate() / "model.safetensors"), kWeights);
+  EXPECT_EQ(checkpoint::read_text(locate() / "model.safetensors"), kWeights);
   EXPECT_EQ(storage.requests().size(), 1);
 }
 
@@ -158,7 +158,7 @@ TEST_F(Hub, NeverKeepsDamagedWeights) {
   EXPECT_FALSE(fs::exists(root() / "blobs" / kWeightsSum));
   stored = kWeights;
   leave_partial("damaged");
-  EXPECT_EQ(read_text(locate() / "model.safetensors"), kWeights);
+  EXPECT_EQ(checkpoint::read_text(locate() / "model.safetensors"), kWeights);
 }
 
 TEST_F(Hub, FetchesTheShardsThatTheIndexNames) {
@@ -175,7 +175,7 @@ TEST_F(Hub, FetchesChosenFilesOrSettingsAlone) {
     return [name](const auto&) { return std::vector{name}; };
   };
   const fs::path folder = fetch_files("org/model", choose("original/model.safetensors"), options);
-  EXPECT_EQ(read_text(folder / "original/model.safetensors"), "huge");
+  EXPECT_EQ(checkpoint::read_text(folder / "original/model.safetensors"), "huge");
   EXPECT_THROW(fetch_files("org/model", choose("absent.gguf"), options), ModelUnavailable);
   options.weights = false;
   EXPECT_TRUE(fs::exists(locate() / "config.json"));
@@ -235,7 +235,7 @@ TEST_F(Hub, WaitsAsLongAsEachStepIsAskedTo) {
   interpose(kConfigHead, {http_answer(503, "", "Retry-After: 20\r\n"), http_answer(408, "")});
   interpose(kWeightsGet,
             {http_answer(429, "", "RateLimit: \"resolvers\";r=7;t=55\r\n"), "", http_answer(502, "")});
-  EXPECT_EQ(read_text(locate() / "model.safetensors"), kWeights);
+  EXPECT_EQ(checkpoint::read_text(locate() / "model.safetensors"), kWeights);
   EXPECT_THAT(pauses, ElementsAre(56, 21, 2, 1, 2, 4));
 }
 
@@ -309,7 +309,7 @@ TEST_F(Hub, ChecksSmallFilesByGitsHashOrTheirOwn) {
        {"9e26dfeeb6e641a33dae4961196235bdb965b21b", "bf21a9e8fbc5a3846fb05b4fa0859e0917b2202f"}) {
     files["config.json"] = "{}";
     describe(etag);
-    EXPECT_EQ(read_text(locate() / "config.json"), "{}");
+    EXPECT_EQ(checkpoint::read_text(locate() / "config.json"), "{}");
     files["config.json"] = "[]";
     describe(etag);
     expect_refusal(HasSubstr("config.json arrived damaged (its SHA-1 is wrong)"));
@@ -320,7 +320,7 @@ TEST_F(Hub, FetchesAFileOfUnknownSizeFromItsStart) {
   leave_partial("www");
   interpose(kWeightsHead, {"HTTP/1.1 200 X\r\nETag: \"" + kWeightsSum + "\"\r\n\r\n"});
   interpose(kWeightsGet, {http_answer(200, kWeights).substr(0, 500)});
-  EXPECT_EQ(read_text(locate() / "model.safetensors"), kWeights);
+  EXPECT_EQ(checkpoint::read_text(locate() / "model.safetensors"), kWeights);
   for (const MockRequest& request : storage.requests()) EXPECT_EQ(request.header("Range"), "");
 }
 
@@ -328,7 +328,7 @@ TEST_F(Hub, DeletingATruncatedFileFetchesItAgain) {
   const fs::path file = locate() / "model.safetensors";
   fs::resize_file(file, 10);
   fs::remove(file);
-  EXPECT_EQ(read_text(locate() / "model.safetensors"), kWeights);
+  EXPECT_EQ(checkpoint::read_text(locate() / "model.safetensors"), kWeights);
 }
 
 TEST_F(Hub, DownloadsAtOnceFetchEachFileOnce) {
@@ -340,7 +340,7 @@ TEST_F(Hub, DownloadsAtOnceFetchEachFileOnce) {
     for (auto& folder : folders) folder = std::async(std::launch::async, [&] { return locate(); });
     for (auto& folder : folders) {
       const fs::path file = folder.get() / "model.safetensors";
-      EXPECT_EQ(read_text(file), kWeights);
+      EXPECT_EQ(checkpoint::read_text(file), kWeights);
       EXPECT_EQ(fs::is_symlink(file), symlinks);
     }
     EXPECT_EQ(storage.requests().size(), fetched + 1);
@@ -352,7 +352,7 @@ TEST_F(Hub, FetchesTheSettingsOfEveryQuantizer) {
                                           "quant_config.json"};
   for (const std::string& name : names) files[name] = "{}";
   const fs::path folder = locate();
-  for (const std::string& name : names) EXPECT_EQ(read_text(folder / name), "{}");
+  for (const std::string& name : names) EXPECT_EQ(checkpoint::read_text(folder / name), "{}");
 }
 
 TEST_F(Hub, ExpandsTheHomeFolderInTheCachesPath) {
@@ -387,4 +387,4 @@ TEST_F(Hub, ReadsTheEnvironmentAsHuggingfaceHubDoes) {
 }
 
 }  // namespace
-}  // namespace sluice::checkpoint
+}  // namespace sluice::hub

@@ -3,7 +3,7 @@
 
 #include <fstream>
 
-#include "engine/cache/record_file.h"
+#include "engine/kv_transfer/record_file.h"
 #include "engine/rig.h"
 #include "support/temporary_folder.h"
 
@@ -46,7 +46,7 @@ class Conversation {
   }
   Request request() const {
     Request next = make_request(tokens_ + kOpener, 30, seed_);
-    next.checkpoint_hints = {kSystemLength, user_end_, static_cast<int>(tokens_.size())};
+    next.snapshot_hints = {kSystemLength, user_end_, static_cast<int>(tokens_.size())};
     return next;
   }
 
@@ -83,8 +83,8 @@ TEST_P(EveryFamily, EachTurnFindsTheLastOnDiskAfterARestart) {
     const int unchanged =
         turn % 3 == 0 ? conversation.add_user_message() : conversation.add_tool_result(reply);
     reply = Rig(layout(), with_disk(folder)).complete(conversation.request());
-    // The disk holds whole pages and the ends of turns, where memory can resume within any page.
-    EXPECT_GT(reply.cached_tokens, unchanged - kPageTokens) << "turn " << turn;
+    // The disk holds whole blocks and the ends of turns, where memory can resume within any block.
+    EXPECT_GT(reply.cached_tokens, unchanged - kBlockTokens) << "turn " << turn;
   }
 }
 
@@ -93,8 +93,8 @@ TEST_P(EveryFamily, ARepeatedPromptComputesOneToken) {
   const Request request = make_request(random_tokens(200, 1), 5);
   EXPECT_EQ(rig.complete(request).cached_tokens, 0);
   EXPECT_EQ(rig.complete(request).cached_tokens, 199);
-  EXPECT_EQ(rig.stepper.stats().prefix_cache_queries, 400);
-  EXPECT_EQ(rig.stepper.stats().prefix_cache_hits, 199);
+  EXPECT_EQ(rig.core.stats().prefix_cache_queries, 400);
+  EXPECT_EQ(rig.core.stats().prefix_cache_hits, 199);
 }
 
 TEST_P(EveryFamily, APlaceWherePromptsDivergedIsRemembered) {
@@ -116,7 +116,7 @@ TEST_P(EveryFamily, RequestsThatArriveTogetherComputeTheirPrefixOnce) {
   }
   rig.drain();
   for (const auto& [request, reply] : jobs) rig.expect_exact(*reply, request);
-  EXPECT_EQ(rig.program.rows_computed, 300 + 8 * 10);
+  EXPECT_EQ(rig.runner.rows_computed, 300 + 8 * 10);
 }
 
 TEST_P(EveryFamily, ACancelledPrefillIsKept) {
@@ -125,10 +125,10 @@ TEST_P(EveryFamily, ACancelledPrefillIsKept) {
   for (int attempt = 0; attempt < 3; ++attempt) {
     const RequestId id = rig.submit(request)->id;
     rig.step();
-    rig.stepper.cancel(id);
+    rig.core.cancel(id);
   }
   EXPECT_EQ(rig.complete(request).cached_tokens, 3 * 128);
-  EXPECT_EQ(rig.program.rows_computed, 502);
+  EXPECT_EQ(rig.runner.rows_computed, 502);
 }
 
 TEST_P(EveryFamily, SaltsResetsAndTheSwitchKeepPromptsApart) {
@@ -139,7 +139,7 @@ TEST_P(EveryFamily, SaltsResetsAndTheSwitchKeepPromptsApart) {
   request.cache_salt = "another tenant";
   EXPECT_EQ(rig.complete(request).cached_tokens, 0);
   EXPECT_EQ(rig.complete(request).cached_tokens, 99);
-  rig.stepper.reset_prefix_cache();
+  rig.core.reset_prefix_cache();
   EXPECT_EQ(rig.complete(request).cached_tokens, 0);
 
   Options options = Rig::options();
@@ -199,7 +199,7 @@ TEST(DiskCache, KeepsToItsCapAndToItsOwnFiles) {
   EXPECT_EQ(cached_after_restart(100, 4), 96);
   EXPECT_EQ(cached_after_restart(100, 0), 0);
   cached_after_restart(900, 9);
-  EXPECT_EQ(cached_after_restart(900, 9), 10 * kPageTokens);
+  EXPECT_EQ(cached_after_restart(900, 9), 10 * kBlockTokens);
   EXPECT_FALSE(fs::exists(leftover));
   for (const fs::path& file : files_in(folder)) {
     if (file.filename() == "notes.kv") continue;
@@ -232,13 +232,13 @@ TEST(DiskCache, OpensWhatTheFirstReleaseWrote) {
   EXPECT_EQ(Rig(fake_layout({0, 7}, true), with_disk(folder)).complete(request).cached_tokens, 39);
 }
 
-TEST(Memory, AWindowHoldsOnlyItsWindowAndTheLowestPagesAreReused) {
+TEST(Memory, AWindowHoldsOnlyItsWindowAndTheLowestBlocksAreReused) {
   Options options = Rig::options();
   options.enable_prefix_caching = false;
   options.max_num_batched_tokens = 32;
   Rig rig(fake_layout({64}, false), options);
   for (int seed = 0; seed < 3; ++seed) rig.complete(make_request(random_tokens(800, seed), 100));
-  EXPECT_LE(rig.program.highest_page, 3);
+  EXPECT_LE(rig.runner.highest_block, 3);
 }
 
 TEST(Memory, TheLeastRecentlyUsedPrefixGoesFirst) {
@@ -260,7 +260,7 @@ TEST_P(EveryFamily, LimitsStayWithinTheBudget) {
   for (const size_t budget : {least, least * 3 / 2, least * 50}) {
     const Limits limits = plan_limits(layout(), Rig::options(), budget);
     size_t bytes = limits.state_slots * layout().state_bytes;
-    for (const int pages : limits.pages) bytes += pages * layout().groups[0].page_bytes;
+    for (const int blocks : limits.blocks) bytes += blocks * layout().groups[0].block_bytes;
     EXPECT_LE(bytes, budget);
     EXPECT_GE(bytes + 4 * 256, budget);
     EXPECT_GE(cache_tokens(layout(), limits), 1024);

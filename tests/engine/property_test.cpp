@@ -1,4 +1,4 @@
-// Random traffic on a tiny pool: every page is audited after each step, and every reply must be exact.
+// Random traffic on a tiny pool: every block is audited after each step, and every reply must be exact.
 #include <cstdlib>
 #include <random>
 
@@ -18,16 +18,17 @@ class Traffic {
                     .max_num_batched_tokens = std::array{5, 33, 64, 200}[below(4)],
                     .enable_prefix_caching = below(8) != 0,
                     .speculation = {.num_speculative_tokens = below(2) * (1 + below(6))}};
+    options.hints = Rig::kHints;
     if (below(3) == 0) options.disk_cache = {.directory = folder_.path(), .max_bytes = 3'000U << below(5)};
-    std::unique_ptr<FakeProgram> draft;
+    std::unique_ptr<FakeModelRunner> draft;
     if (below(2) == 0) {
       const CacheLayout small = below(2) == 0 ? layout : fake_layout({0, 20}, true);
       const Limits limits = plan_limits(small, options, least_cache_bytes(small, options) * (1 + below(3)));
-      draft = std::make_unique<FakeProgram>(small, limits, below(2));
+      draft = std::make_unique<FakeModelRunner>(small, limits, below(2));
     }
     const size_t bytes = least_cache_bytes(layout, options) * (2 + below(6)) / 2;
     rig_ = std::make_unique<Rig>(layout, options, bytes, std::move(draft));
-    rig_->program.after_run = [this](const Batch& batch, auto) {
+    rig_->runner.after_run = [this](const StepInput& batch, auto) {
       rig_->now += 0.01 * std::ssize(batch.tokens);
     };
   }
@@ -36,7 +37,7 @@ class Traffic {
     for (int step = 0; step < 250; ++step) {
       if (below(10) == 0) arrive();
       if (!jobs_.empty()) disturb(*jobs_[jobs_.size() - 1 - below(std::min<int>(8, jobs_.size()))].reply);
-      if (below(200) == 0) rig_->stepper.reset_prefix_cache();
+      if (below(200) == 0) rig_->core.reset_prefix_cache();
       rig_->step();
     }
     for (const Job& job : jobs_) read_again(*job.reply);
@@ -45,7 +46,7 @@ class Traffic {
       if (job.request.guide) job.request.guide = std::make_shared<ForcingGuide>(9, 4);
       rig_->expect_exact(*job.reply, job.request);
     }
-    const Stats stats = rig_->stepper.stats();
+    const Stats stats = rig_->core.stats();
     EXPECT_EQ(stats.running + stats.waiting, 0);
     EXPECT_EQ(stats.cache_usage, 0);
     return stats;
@@ -79,10 +80,10 @@ class Traffic {
     request.sampling.max_tokens = std::min(below(70), kContext - length);
     request.sampling.temperature = static_cast<float>(below(2));
     request.sampling.frequency_penalty = 0.1F * static_cast<float>(below(2));
-    if (below(4) == 0) request.sampling.stop_tokens = {below(kFakeVocab)};
+    if (below(4) == 0) request.sampling.stop_token_ids = {below(kFakeVocab)};
     if (below(8) == 0) request.sampling.prompt_logprobs = 0;
     if (below(3) == 0) request.sampling.logprobs.reset();
-    request.checkpoint_hints = {below(length), length / kPageTokens * kPageTokens};
+    request.snapshot_hints = {below(length), length / kBlockTokens * kBlockTokens};
     request.cache_salt = below(8) == 0 ? "salt" : "";
     request.priority = below(6) == 0 ? -1 : 0;
     for (int copies = below(5) == 0 ? 3 : 1; copies > 0; --copies) {
@@ -93,14 +94,14 @@ class Traffic {
   }
 
   void disturb(Reply& reply) {
-    if (below(30) == 0) rig_->stepper.cancel(reply.id);
+    if (below(30) == 0) rig_->core.cancel(reply.id);
     if (below(20) == 0) reply.is_reading = false;
     if (below(5) == 0) read_again(reply);
   }
 
   void read_again(Reply& reply) {
     reply.is_reading = true;
-    rig_->stepper.resume(reply.id);
+    rig_->core.resume(reply.id);
   }
 
   std::mt19937_64 random_;
@@ -109,7 +110,7 @@ class Traffic {
   std::vector<Job> jobs_;
 };
 
-TEST_P(EveryFamily, RandomTrafficLosesNoPageAndChangesNoReply) {
+TEST_P(EveryFamily, RandomTrafficLosesNoBlockAndChangesNoReply) {
   const char* wanted = std::getenv("SLUICE_PROPERTY_SEEDS");
   const int seeds = wanted == nullptr ? 16 : std::stoi(wanted);
   Stats total;

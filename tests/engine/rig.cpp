@@ -5,6 +5,26 @@
 #include <random>
 
 namespace sluice::engine {
+namespace {
+
+// Ends a sequence at a stop token, as the chat layer's guide does. `inner` may be null.
+class StopGuide final : public Guide {
+ public:
+  StopGuide(std::vector<Token> stop_tokens, std::shared_ptr<Guide> inner)
+      : stop_tokens_(std::move(stop_tokens)), inner_(std::move(inner)) {}
+
+  bool mask(std::span<uint32_t> allowed) override { return inner_ && inner_->mask(allowed); }
+  Verdict accept(Token token) override {
+    if (inner_) inner_->accept(token);
+    return std::ranges::count(stop_tokens_, token) > 0 ? Verdict::kStop : Verdict::kGoOn;
+  }
+
+ private:
+  std::vector<Token> stop_tokens_;
+  std::shared_ptr<Guide> inner_;
+};
+
+}  // namespace
 
 void PrintTo(const Family& family, std::ostream* out) { *out << family.name; }
 
@@ -66,11 +86,11 @@ Verdict ForcingGuide::accept(int32_t token) {
 
 Reply expected_reply(const CacheLayout& layout, const Request& request) {
   const SamplingParams& params = request.sampling;
-  const int length = static_cast<int>(request.prompt.size()) + params.max_tokens;
-  std::vector<PageId> table(pages_for(length));
+  const int length = static_cast<int>(request.prompt.size()) + *params.max_tokens;
+  std::vector<BlockId> table(blocks_for(length));
   std::iota(table.begin(), table.end(), 0);
-  FakeProgram program(layout, {1, 1, 1, length, std::vector(layout.groups.size(), pages_for(length)), 1});
-  Batch batch{{0}, {{0, 1, 0, std::vector<std::span<const PageId>>(layout.groups.size(), table)}}, {}};
+  FakeModelRunner runner(layout, {1, 1, 1, length, std::vector(layout.groups.size(), blocks_for(length)), 1});
+  StepInput batch{{0}, {{0, 1, 0, std::vector(layout.groups.size(), table)}}, {}};
 
   Sampler sampler;
   TokenHistory history(params, request.prompt);
@@ -81,7 +101,7 @@ Reply expected_reply(const CacheLayout& layout, const Request& request) {
     batch.tokens[0] = tokens[next - 1];
     batch.sequences[0].position = next - 1;
     batch.logit_rows.resize(!is_prompt || params.prompt_logprobs ? 1 : 0);
-    const std::span<float> logits = program.run(batch);
+    const std::span<float> logits = runner.execute(batch);
     if (is_prompt) {
       if (!logits.empty())
         reply.prompt_logprobs.push_back(sampler.logprobs(logits, tokens[next], 0).chosen.logprob);
@@ -95,38 +115,40 @@ Reply expected_reply(const CacheLayout& layout, const Request& request) {
     tokens.push_back(sample.token);
     reply.tokens.push_back(sample.token);
     if (sample.logprobs) reply.logprobs.push_back(sample.logprobs->chosen.logprob);
-    if (std::ranges::count(params.stop_tokens, sample.token) > 0) break;
+    if (std::ranges::count(params.stop_token_ids, sample.token) > 0) break;
   }
   return reply;
 }
 
-Options Rig::options() { return {.max_model_len = 1024, .max_num_batched_tokens = 128}; }
+Options Rig::options() { return {.max_model_len = 1024, .max_num_batched_tokens = 128, .hints = kHints}; }
 
 Rig::Rig(const CacheLayout& layout, const Options& options, size_t cache_bytes,
-         std::unique_ptr<FakeProgram> draft_model)
-    : program(layout, plan_limits(layout, options, cache_bytes)),
+         std::unique_ptr<FakeModelRunner> draft_model)
+    : runner(layout, plan_limits(layout, options, cache_bytes)),
       draft(std::move(draft_model)),
-      stepper(program, options, draft.get(), [this] { return now; }) {}
+      core(runner, options, draft.get(), [this] { return now; }) {}
 
-std::shared_ptr<Reply> Rig::submit(Request request) {
-  auto reply = std::make_shared<Reply>();
+std::shared_ptr<Reply> Rig::submit(Request request, std::shared_ptr<Reply> reply) {
+  if (!request.sampling.stop_token_ids.empty())
+    request.guide = std::make_shared<StopGuide>(request.sampling.stop_token_ids, request.guide);
   reply->id = ++last_id_;
   request.listener = reply;
-  stepper.add(std::make_unique<Sequence>(reply->id, std::move(request), kFakeVocab,
-                                         program.limits().max_context, now));
+  core.add(std::make_unique<Sequence>(reply->id, std::move(request), kFakeVocab, runner.limits().max_context,
+                                      now));
   return reply;
 }
 
 bool Rig::step() {
-  const bool did_work = stepper.step();
-  stepper.notify_finished();
-  stepper.save_to_disk();
-  stepper.audit();
+  const bool did_work = core.step();
+  core.notify_finished();
+  core.save_to_disk();
+  core.audit();
   return did_work;
 }
 
 void Rig::drain() {
-  for (int steps = 0; step(); ++steps) ASSERT_LT(steps, 100'000) << "the engine is going round in circles";
+  for (int steps = 0; core.wait_for_masks(), step(); ++steps)
+    ASSERT_LT(steps, 100'000) << "the engine is going round in circles";
 }
 
 Reply Rig::complete(const Request& request) {
@@ -139,7 +161,7 @@ Reply Rig::complete(const Request& request) {
 void Rig::expect_exact(const Reply& reply, const Request& request) const {
   ASSERT_TRUE(reply.outcome);
   EXPECT_EQ(reply.outcome->error, "");
-  Reply expected = expected_reply(program.cache_layout(), request);
+  Reply expected = expected_reply(runner.cache_layout(), request);
   if (reply.outcome->finish == Finish::kCancelled) {
     expected.tokens.resize(reply.tokens.size());
     expected.logprobs.resize(reply.logprobs.size());

@@ -1,4 +1,4 @@
-// An engine on a fake model, stepped by hand and audited after every step.
+// A test engine on a fake model, stepped by the test and audited after every step.
 #pragma once
 
 #include <gtest/gtest.h>
@@ -9,8 +9,8 @@
 #include <vector>
 
 #include "engine/engine.h"
-#include "engine/fake_program.h"
-#include "engine/stepper.h"
+#include "engine/engine_core.h"
+#include "engine/fake_model_runner.h"
 
 namespace sluice::engine {
 
@@ -44,7 +44,7 @@ struct Reply : Listener {
 };
 
 // Forces the token 7 for `run` tokens in every `period`, and otherwise allows odd tokens alone.
-class ForcingGuide final : public Guide {
+class ForcingGuide : public Guide {
  public:
   ForcingGuide(int period, int run) : period_(period), run_(run) {}
   bool mask(std::span<uint32_t> allowed) override;
@@ -63,12 +63,14 @@ Reply expected_reply(const CacheLayout& layout, const Request& request);
 class Rig {
  public:
   static constexpr size_t kRoomy = 200'000;
+  static constexpr SchedulerHints kHints{
+      .max_pause_seconds = 0.35, .memory_bound_rows = 32, .first_draft_length = 2};
   static Options options();  // 1,024 tokens of context, in chunks of 128
 
   explicit Rig(const CacheLayout& layout, const Options& options = Rig::options(),
-               size_t cache_bytes = kRoomy, std::unique_ptr<FakeProgram> draft_model = nullptr);
+               size_t cache_bytes = kRoomy, std::unique_ptr<FakeModelRunner> draft_model = nullptr);
 
-  std::shared_ptr<Reply> submit(Request request);
+  std::shared_ptr<Reply> submit(Request request, std::shared_ptr<Reply> reply = std::make_shared<Reply>());
   bool step();
   void drain();
   // Runs the request to its end, and checks it against expected_reply.
@@ -76,9 +78,9 @@ class Rig {
   void expect_exact(const Reply& reply, const Request& request) const;
 
   double now = 0;
-  FakeProgram program;
-  std::unique_ptr<FakeProgram> draft;
-  Stepper stepper;
+  FakeModelRunner runner;
+  std::unique_ptr<FakeModelRunner> draft;
+  EngineCore core;
 
  private:
   RequestId last_id_ = 0;

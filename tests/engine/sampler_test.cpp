@@ -1,5 +1,5 @@
 // The sampler against the definitions, worked out with a full sort in double precision.
-#include "engine/sampling/sampler.h"
+#include "executor/sampler.h"
 
 #include <gtest/gtest.h>
 
@@ -30,14 +30,15 @@ std::vector<Token> by_rank(const std::vector<float>& logits) {
 std::vector<double> probabilities(const std::vector<float>& logits, const SamplingParams& params) {
   const std::vector<Token> order = by_rank(logits);
   std::vector<double> weights(logits.size());
-  for (int rank = 0; rank < (params.top_k > 0 ? params.top_k : std::ssize(order)); ++rank) {
-    const double weight = std::exp((1.0 * logits[order[rank]] - logits[order[0]]) / params.temperature);
-    if (weight >= params.min_p) weights[order[rank]] = weight;
+  for (int rank = 0; rank < (params.top_k > 0 ? *params.top_k : std::ssize(order)); ++rank) {
+    const double weight =
+        std::exp((1.0 * logits[order[rank]] - logits[order[0]]) / params.temperature.value_or(1));
+    if (weight >= params.min_p.value_or(0)) weights[order[rank]] = weight;
   }
-  const double nucleus = params.top_p * std::reduce(weights.begin(), weights.end());
+  const double nucleus = params.top_p.value_or(1) * std::reduce(weights.begin(), weights.end());
   double kept = 0;
   for (const Token token : order) {
-    if (kept >= nucleus && params.top_p < 1) weights[token] = 0;
+    if (kept >= nucleus && params.top_p.value_or(1) < 1) weights[token] = 0;
     kept += weights[token];
   }
   for (double& weight : weights) weight /= kept;
@@ -144,8 +145,8 @@ TEST(Sampler, RepetitionCountsThePromptAndTheOtherPenaltiesDoNot) {
 
 TEST(Sampler, AMaskOutranksBiasAndMinTokens) {
   EXPECT_EQ(choose({3, 2, 1}, {.logit_bias = {{0, 100}}}, {}, {}, {0b110}), 1);
-  EXPECT_EQ(choose({3, 2, 1}, {.stop_tokens = {1}, .min_tokens = 1}, {}, {}, {0b110}), 2);
-  EXPECT_EQ(choose({3, 2, 1}, {.stop_tokens = {1, 2}, .min_tokens = 1}, {}, {}, {0b110}), 1);
+  EXPECT_EQ(choose({3, 2, 1}, {.stop_token_ids = {1}, .min_tokens = 1}, {}, {}, {0b110}), 2);
+  EXPECT_EQ(choose({3, 2, 1}, {.stop_token_ids = {1, 2}, .min_tokens = 1}, {}, {}, {0b110}), 1);
 }
 
 TEST(Sampler, RefusesLogitsThatAreNotFinite) {

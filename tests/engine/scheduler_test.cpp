@@ -31,22 +31,23 @@ TEST(Scheduler, SixteenRequestsShareTheirSteps) {
   Rig rig(kFull);
   for (int seed = 0; seed < 16; ++seed) rig.submit(make_request(random_tokens(8, seed), 20));
   rig.drain();
-  EXPECT_EQ(rig.stepper.stats().steps, 20);
+  EXPECT_EQ(rig.core.stats().steps, 20);
 }
 
 // On a clock that only the model moves, at about the speed of a small model on two cores.
-class Pacing : public testing::Test {
+class ChunkedPrefill : public testing::Test {
  protected:
-  Pacing() {
-    rig.program.after_run = [this](const Batch& batch, auto) {
+  ChunkedPrefill() {
+    rig.runner.after_run = [this](const StepInput& batch, auto) {
       double seconds = weight_seconds;
-      for (const BatchSequence& run : batch.sequences) seconds += run.rows * (0.004 + run.position * 2e-6);
+      for (const StepSequence& chunk : batch.sequences)
+        seconds += chunk.rows * (0.004 + chunk.position * 2e-6);
       rig.now += seconds;
       longest = std::max(longest, seconds);
     };
   }
 
-  void start_stream() {
+  void start_decoding() {
     rig.submit(make_request({1, 2, 3}, 8000));
     rig.step();
   }
@@ -60,15 +61,15 @@ class Pacing : public testing::Test {
     return steps;
   }
 
-  Rig rig{kFull, {.max_model_len = 9000}, 400'000};
+  Rig rig{kFull, {.max_model_len = 9000, .max_num_batched_tokens = 512, .hints = Rig::kHints}, 400'000};
   double weight_seconds = 0.025;
   double longest = 0;
 };
 
-TEST_F(Pacing, ALonePrefillTakesWholeChunks) { EXPECT_EQ(prefill(1024), 2); }
+TEST_F(ChunkedPrefill, ALonePrefillTakesWholeChunks) { EXPECT_EQ(prefill(1024), 2); }
 
-TEST_F(Pacing, AStreamNeverPausesForLongAndPrefillHardlyPays) {
-  start_stream();
+TEST_F(ChunkedPrefill, ADecodeNeverPausesForLongAndPrefillHardlyPays) {
+  start_decoding();
   prefill(4096);
   EXPECT_LT(longest, 0.5);
   EXPECT_LT(rig.now, 1.15 * 4096 * (0.004 + 2048 * 2e-6));
@@ -76,8 +77,8 @@ TEST_F(Pacing, AStreamNeverPausesForLongAndPrefillHardlyPays) {
   EXPECT_LT(longest, 0.5);
 }
 
-TEST_F(Pacing, OneSlowStepDoesNotLiftTheLimit) {
-  start_stream();
+TEST_F(ChunkedPrefill, OneSlowStepDoesNotLiftTheLimit) {
+  start_decoding();
   rig.step();
   weight_seconds = 3;
   rig.step();
@@ -86,19 +87,19 @@ TEST_F(Pacing, OneSlowStepDoesNotLiftTheLimit) {
   EXPECT_LT(longest, 0.5);
 }
 
-TEST_F(Pacing, AModelTooSlowForTheLimitStillPrefills) {
+TEST_F(ChunkedPrefill, AModelTooSlowForTheLimitStillPrefills) {
   weight_seconds = 1;
-  start_stream();
+  start_decoding();
   EXPECT_LT(prefill(2000), 30);
 }
 
-TEST_F(Pacing, ABurstOfShortPromptsIsNotSlowed) {
+TEST_F(ChunkedPrefill, ABurstOfShortPromptsIsNotSlowed) {
   for (int seed = 0; seed < 16; ++seed) rig.submit(make_request(random_tokens(256, seed), 10));
   rig.drain();
-  EXPECT_LE(rig.stepper.stats().steps, 9 + 9);
+  EXPECT_LE(rig.core.stats().steps, 9 + 9);
 }
 
-TEST_F(Pacing, ALongPromptInABurstIsStillCut) {
+TEST_F(ChunkedPrefill, ALongPromptInABurstIsStillCut) {
   rig.submit(make_request(random_tokens(512, 1), 8000));
   const auto reply = rig.submit(make_request(random_tokens(2048, 2), 1));
   rig.step();
@@ -132,8 +133,8 @@ TEST_P(EveryFamily, AnUrgentRequestTakesThePlaceOfAnother) {
   EXPECT_TRUE(first->outcome);
   rig.drain();
   rig.expect_exact(*ordinary, request);
-  EXPECT_EQ(rig.stepper.stats().preemptions, 1);
-  EXPECT_EQ(rig.program.rows_computed, 79 + 5);
+  EXPECT_EQ(rig.core.stats().preemptions, 1);
+  EXPECT_EQ(rig.runner.rows_computed, 79 + 5);
 }
 
 TEST(Scheduler, AClientThatStopsReadingHoldsUpNobody) {
@@ -146,7 +147,7 @@ TEST(Scheduler, AClientThatStopsReadingHoldsUpNobody) {
   rig.complete(make_request(random_tokens(50, 2), 30));
   EXPECT_EQ(slow->tokens.size(), 1);
   slow->is_reading = true;
-  rig.stepper.resume(slow->id);
+  rig.core.resume(slow->id);
   rig.drain();
   rig.expect_exact(*slow, request);
 }
@@ -155,7 +156,7 @@ TEST(Scheduler, RequestsEndAtAStopTokenOrTheContext) {
   Rig rig(kFull);
   Request request = make_request({1, 2, 3}, 100);
   request.sampling.logit_bias = {{9, 100}};
-  request.sampling.stop_tokens = {9};
+  request.sampling.stop_token_ids = {9};
   request.sampling.min_tokens = 4;
   const Reply stopped = rig.complete(request);
   EXPECT_EQ(stopped.tokens.size(), 5);
@@ -183,7 +184,7 @@ TEST(Failures, ABadRequestIsRefusedByFieldAndValue) {
   EXPECT_THAT(refusal({{1}, {.top_p = 1.5}}), HasSubstr("top_p"));
   EXPECT_THAT(refusal({{1}, {.repetition_penalty = 0}}), HasSubstr("repetition_penalty"));
   EXPECT_THAT(refusal({{1}, {.logit_bias = {{-1, 1}}}}), HasSubstr("logit_bias"));
-  EXPECT_THAT(refusal({{1}, {.stop_tokens = {99}}}), HasSubstr("stop_token_ids"));
+  EXPECT_THAT(refusal({{1}, {.stop_token_ids = {99}}}), HasSubstr("stop_token_ids"));
   EXPECT_THAT(refusal({{1}, {.logprobs = -2}}), HasSubstr("logprobs"));
 }
 
@@ -198,9 +199,9 @@ TEST(Failures, AGuideOrNanFailsOneSequenceAlone) {
   guided.guide = std::make_shared<BrokenGuide>();
   const Request good = make_request(random_tokens(10, 3), 5);
   const std::array replies{rig.submit(poisoned), rig.submit(guided), rig.submit(good)};
-  rig.program.after_run = [](const Batch&, std::span<float> logits) { logits[5] = NAN; };
+  rig.runner.after_run = [](const StepInput&, std::span<float> logits) { logits[5] = NAN; };
   rig.step();
-  rig.program.after_run = nullptr;
+  rig.runner.after_run = nullptr;
   rig.drain();
   EXPECT_THAT(replies[0]->outcome->error, HasSubstr("not finite"));
   EXPECT_EQ(replies[1]->outcome->error, "no such rule");
@@ -210,11 +211,11 @@ TEST(Failures, AGuideOrNanFailsOneSequenceAlone) {
 
 TEST(Failures, TheEngineOutlivesAStepThatThrows) {
   Rig rig(kFull);
-  rig.program.after_run = [](const Batch&, auto) { throw std::runtime_error("device lost"); };
+  rig.runner.after_run = [](const StepInput&, auto) { throw std::runtime_error("device lost"); };
   const auto reply = rig.submit(make_request({1, 2}, 5));
   rig.drain();
   EXPECT_EQ(reply->outcome->error, "device lost");
-  rig.program.after_run = nullptr;
+  rig.runner.after_run = nullptr;
   rig.complete(make_request({1, 2}, 5));
 }
 
@@ -223,7 +224,7 @@ TEST_P(EveryFamily, LookupDraftsSaveStepsAndChangeNothing) {
   Request request = make_request(counting(), 300);
   request.sampling.temperature = 0;
   rig.complete(request);
-  const Stats stats = rig.stepper.stats();
+  const Stats stats = rig.core.stats();
   EXPECT_LT(stats.steps, 200);
   const std::vector<uint64_t>& accepted = stats.speculation.accepted_per_position;
   EXPECT_EQ(std::reduce(accepted.begin(), accepted.end()), stats.speculation.accepted_tokens);
@@ -231,23 +232,23 @@ TEST_P(EveryFamily, LookupDraftsSaveStepsAndChangeNothing) {
 
 TEST_P(EveryFamily, AModelThatDraftsForItselfIsAlwaysRight) {
   const Limits limits = plan_limits(layout(), speculating(), Rig::kRoomy);
-  Rig rig(layout(), speculating(), Rig::kRoomy, std::make_unique<FakeProgram>(layout(), limits));
+  Rig rig(layout(), speculating(), Rig::kRoomy, std::make_unique<FakeModelRunner>(layout(), limits));
   rig.complete(make_request(random_tokens(300, 1), 120));
-  const Stats stats = rig.stepper.stats();
+  const Stats stats = rig.core.stats();
   EXPECT_EQ(stats.speculation.accepted_tokens, stats.speculation.draft_tokens);
   EXPECT_LT(stats.steps, 30);
 }
 
 TEST(Speculation, BacksOffWhenDraftsMiss) {
-  auto draft = std::make_unique<FakeProgram>(kFull, plan_limits(kFull, speculating(), Rig::kRoomy));
-  draft->after_run = [](const Batch&, std::span<float> logits) {
+  auto draft = std::make_unique<FakeModelRunner>(kFull, plan_limits(kFull, speculating(), Rig::kRoomy));
+  draft->after_run = [](const StepInput&, std::span<float> logits) {
     if (!logits.empty()) logits[0] = 100;
   };
   Rig rig(kFull, speculating(), Rig::kRoomy, std::move(draft));
   Request request = make_request({1, 2, 3}, 600);
   request.sampling.logit_bias = {{0, -100}};
   rig.complete(request);
-  EXPECT_THAT(rig.stepper.stats().speculation.draft_tokens, testing::AllOf(testing::Gt(0), testing::Lt(30)));
+  EXPECT_THAT(rig.core.stats().speculation.draft_tokens, testing::AllOf(testing::Gt(0), testing::Lt(30)));
 }
 
 TEST_P(EveryFamily, ForcedTokensTakeOneStep) {
@@ -258,7 +259,7 @@ TEST_P(EveryFamily, ForcedTokensTakeOneStep) {
   rig.drain();
   request.guide = std::make_shared<ForcingGuide>(10, 9);
   rig.expect_exact(*reply, request);
-  EXPECT_EQ(rig.stepper.stats().steps, 11);
+  EXPECT_EQ(rig.core.stats().steps, 11);
 }
 
 class EngineThread : public testing::Test {
@@ -292,7 +293,8 @@ class EngineThread : public testing::Test {
 
   const Request request = make_request(random_tokens(100, 1), 20);
   std::optional<Engine> engine{
-      std::in_place, std::make_unique<FakeProgram>(kFull, plan_limits(kFull, Rig::options(), Rig::kRoomy)),
+      std::in_place,
+      std::make_unique<FakeModelRunner>(kFull, plan_limits(kFull, Rig::options(), Rig::kRoomy)),
       Rig::options()};
 };
 

@@ -3,8 +3,8 @@
 
 #include <vector>
 
-#include "conversation/event.h"
 #include "fuzz/fuzz.h"
+#include "sluice/event.h"
 #include "text/utf8.h"
 
 namespace sluice::fuzz {

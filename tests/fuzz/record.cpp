@@ -3,7 +3,7 @@
 #include <array>
 #include <iterator>
 
-#include "engine/cache/record_file.h"
+#include "engine/kv_transfer/record_file.h"
 #include "fuzz/fuzz.h"
 
 using namespace sluice;

@@ -6,8 +6,8 @@
 #include "api/chat_completions.h"
 #include "chat/parse.h"
 #include "chat/processor.h"
-#include "conversation/error.h"
 #include "fuzz/events.h"
+#include "sluice/error.h"
 #include "text/byte_tokenizer.h"
 
 using namespace sluice;
@@ -73,11 +73,11 @@ extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
     const auto found = processors.find(body["model"].text());
     if (found == processors.end()) return -1;
     const chat::Processor& processor = found->second;
-    const Generation generation = api::read_chat_completion(body, {.model = "model"}).generation;
+    const GenerateRequest generation = api::read_chat_completion(body, {.model = "model"}).generation;
     const auto& conversation = std::get<Conversation>(generation.inputs.front());
-    reply = processor.chat_reply(
-        conversation, processor.render(conversation),
-        {.max_tokens = kMostTokens, .stop = generation.sampling.stop, .format = generation.format});
+    reply = processor.chat_reply(conversation, processor.render(conversation),
+                                 {.sampling = {.stop = generation.sampling.stop, .max_tokens = kMostTokens},
+                                  .format = generation.format});
     vocabulary = processor.tokenizer().size();
   } catch (const RequestError&) {
     return 0;

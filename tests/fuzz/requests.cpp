@@ -5,8 +5,8 @@
 #include "api/completions.h"
 #include "api/messages.h"
 #include "api/responses.h"
-#include "conversation/error.h"
 #include "fuzz/fuzz.h"
+#include "sluice/error.h"
 
 using namespace sluice;
 
@@ -32,7 +32,7 @@ Reader chosen_reader() {
   return readers.at(name);
 }
 
-void write_reply(api::Writer& writer, const Sampling& sampling) {
+void write_reply(api::Writer& writer, const SamplingParams& sampling) {
   const ScoredPosition score{{3, -0.5F, 1, "\xE2"}, {{4, -2.0F, 2, "\""}}};
   writer.start({{.tokens = {1, 2}}}, 1);
   writer.add(

@@ -4,11 +4,11 @@
 #include <cmath>
 
 #include "api/form.h"
-#include "conversation/error.h"
 #include "fuzz/fuzz.h"
 #include "media/audio.h"
 #include "media/image.h"
 #include "media/mel.h"
+#include "sluice/error.h"
 
 using namespace sluice;
 

@@ -16,8 +16,8 @@ class Passes : public testing::Test {
  protected:
   // Its pages are every `spread`th of those that follow the last sequence's.
   void add(int position, int rows, int spread = 1) {
-    std::vector<PageId>& table = tables_.emplace_back();
-    for (int at = 0; at < position + rows; at += kPageTokens)
+    std::vector<BlockId>& table = tables_.emplace_back();
+    for (int at = 0; at < position + rows; at += kBlockTokens)
       table.push_back((next_page_ += spread) - spread);
     batch_.sequences.push_back({static_cast<int>(batch_.tokens.size()), rows, position, {table}});
     batch_.tokens.resize(batch_.tokens.size() + rows);
@@ -33,9 +33,9 @@ class Passes : public testing::Test {
     return passes.front().shape;
   }
 
-  Batch batch_;
-  std::deque<std::vector<PageId>> tables_;
-  PageId next_page_ = 0;
+  StepInput batch_;
+  std::deque<std::vector<BlockId>> tables_;
+  BlockId next_page_ = 0;
 };
 
 TEST_F(Passes, ACompactPoolIsReadInPlace) {

@@ -259,7 +259,7 @@ TEST_F(Loading, ScalingsStretchTheContext) {
 TEST_F(Loading, AnOverriddenThetaWinsWhereverTheConfigKeepsIt) {
   const Model model = load_with(config(R"("rope_parameters": {"rope_theta": 10})"),
                                 {.config_overrides = R"({"rope_theta": 256})"});
-  EXPECT_FLOAT_EQ(first_op<op::Angles>(model).frequencies[1], 0.5);
+  EXPECT_FLOAT_EQ(first_op<op::RopeCosSin>(model).frequencies[1], 0.5);
 }
 
 TEST_F(Loading, FindsQuantizationSettingsInTheirOwnFile) {
@@ -333,7 +333,8 @@ TEST_F(Loading, NamesTheGgufSettingThatIsWrong) {
 
 TEST_F(Loading, AGgufScalingWithoutATypeIsLinear) {
   const auto first_frequency = [&](const GgufWriter& writer) {
-    return first_op<op::Angles>(load(write_file(folder.path() / "m.gguf", writer.bytes()))).frequencies[0];
+    return first_op<op::RopeCosSin>(load(write_file(folder.path() / "m.gguf", writer.bytes())))
+        .frequencies[0];
   };
   for (const char* key : {"llama.rope.scale_linear", "llama.rope.scaling.factor"}) {
     EXPECT_EQ(first_frequency(tiny_gguf("llama").number(key, 4)), 0.25);

@@ -1,5 +1,5 @@
 // Teams of any size, with threads for processes. tests/e2e/test_ranks.py runs real ones.
-#include "backends/mpi/team.h"
+#include "distributed/mpi/team.h"
 
 #include <gmock/gmock.h>
 
@@ -10,8 +10,8 @@
 #include <thread>
 
 #include "backend/harness.h"
-#include "backends/mpi/column_slice.h"
-#include "backends/mpi/sharding.h"
+#include "distributed/mpi/column_slice.h"
+#include "distributed/mpi/sharding.h"
 
 namespace sluice::test {
 namespace {
@@ -25,7 +25,7 @@ struct Mailboxes {
   std::map<std::pair<int, int>, std::deque<std::vector<std::byte>>> from_to;
 };
 
-class ThreadLink final : public mpi::Link {
+class ThreadLink final : public mpi::Communicator {
  public:
   ThreadLink(Mailboxes& boxes, int rank, int ranks) : boxes_(boxes), rank_(rank), ranks_(ranks) {}
 
@@ -69,8 +69,8 @@ class ThreadTeam {
           mpi::follow(link, setup_);
         });
       }
-      const mpi::Team team(std::make_unique<ThreadLink>(boxes_, 0, ranks_), setup_);
-      limits.pages.resize(team.cache_layout(0).groups.size(), limits.pages.front());
+      const mpi::TensorParallelGroup team(std::make_unique<ThreadLink>(boxes_, 0, ranks_), setup_);
+      limits.blocks.resize(team.cache_layout(0).groups.size(), limits.blocks.front());
       return team.compile(0, limits);
     };
   }
@@ -103,8 +103,8 @@ class Ranks : public WithRandomWeights {
 
   Value attend(Value x, int cache, int heads) {
     Value queries = graph_.add(op::Norm{kHead, 1e-5F, normal(kHead)}, {linear(x, heads * kHead)});
-    queries = graph_.add(op::Rope{kHead, 2}, {queries, graph_.add(op::Angles{{1, 0.1F}})});
-    return graph_.add(op::Attend{cache, 0.2F, normal(heads)}, {queries});
+    queries = graph_.add(op::Rope{kHead, 2}, {queries, graph_.add(op::RopeCosSin{{1, 0.1F}})});
+    return graph_.add(op::Attention{cache, 0.2F, normal(heads)}, {queries});
   }
 
   int write_cache(Value x, int heads, int window = 0) {
@@ -126,7 +126,7 @@ class Ranks : public WithRandomWeights {
     for (int i = 0; i < 4; ++i)
       mixture.experts.push_back(
           {projection(inner, kWidth), projection(inner, kWidth), projection(kWidth, inner)});
-    return graph_.add(mixture, {x, graph_.add(op::Route{2}, {linear(x, 4)})});
+    return graph_.add(mixture, {x, graph_.add(op::TopKRouter{2}, {linear(x, 4)})});
   }
 
   // Few of its sizes divide by any count of ranks.

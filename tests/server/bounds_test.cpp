@@ -4,10 +4,10 @@
 #include <future>
 #include <latch>
 
-#include "conversation/error.h"
 #include "service/adapters.h"
 #include "service/held_bytes.h"
 #include "service/speech/segments.h"
+#include "sluice/error.h"
 
 namespace sluice::service {
 namespace {
@@ -27,7 +27,7 @@ TEST(HeldBytes, RefusesOthersUntilTheHolderLetsGo) {
   EXPECT_NO_THROW(held.check_room());
 }
 
-TEST(Speech, WindowsThatBarelyAdvanceAreFew) {
+TEST(TranscriptionRequest, WindowsThatBarelyAdvanceAreFew) {
   constexpr Token kFirstTime = 1000;
   constexpr int kWindow = 3000;
   constexpr int kHour = 120 * kWindow;

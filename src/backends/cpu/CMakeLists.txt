@@ -1,6 +1,6 @@
 file(GLOB sources CONFIGURE_DEPENDS *.cpp stages/*.cpp)
 add_library(sluice_cpu STATIC ${sources})
-target_link_libraries(sluice_cpu PUBLIC sluice_graph PRIVATE Threads::Threads)
+target_link_libraries(sluice_cpu PUBLIC sluice_executor)
 
 # The one kernel source, compiled for an instruction set into the namespace of that name.
 function(sluice_kernels name)

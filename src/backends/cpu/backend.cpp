@@ -5,11 +5,11 @@
 #include <utility>
 
 #include "backends/cpu/cache_store.h"
-#include "backends/cpu/cpu_count.h"
 #include "backends/cpu/instruction_sets.h"
-#include "backends/cpu/program.h"
+#include "backends/cpu/model_runner.h"
 #include "backends/cpu/stages/adapt.h"
 #include "backends/cpu/weights.h"
+#include "base/cpu_count.h"
 
 namespace sluice::cpu {
 namespace {
@@ -51,8 +51,8 @@ size_t Backend::weight_bytes(const Graph& graph) const {
   return Weights(graph, options_, kernels_named(options_.instruction_set)).bytes();
 }
 
-std::unique_ptr<Program> Backend::compile(const Graph& graph, const Limits& limits) const {
-  return make_program(graph, limits, options_, kernels_named(options_.instruction_set));
+std::unique_ptr<ModelRunner> Backend::compile(const Graph& graph, const Limits& limits) const {
+  return make_model_runner(graph, limits, options_, kernels_named(options_.instruction_set));
 }
 
 std::shared_ptr<const Adapter> Backend::pack_adapter(const std::vector<LowRank>& sites) const {

@@ -6,8 +6,8 @@
 #include <string>
 #include <vector>
 
+#include "executor/model_runner.h"
 #include "graph/graph.h"
-#include "graph/program.h"
 
 namespace sluice::cpu {
 
@@ -36,9 +36,9 @@ class Backend {
   size_t weight_bytes(const Graph& graph) const;
 
   // Packs the weights, on all threads. The program does not refer to the graph or the backend.
-  std::unique_ptr<Program> compile(const Graph& graph, const Limits& limits) const;
+  std::unique_ptr<ModelRunner> compile(const Graph& graph, const Limits& limits) const;
 
-  // For programs of this backend. `sites` is indexed by op::Adapt::site. Any thread may call it.
+  // For programs of this backend. `sites` is indexed by op::Lora::site. Any thread may call it.
   std::shared_ptr<const Adapter> pack_adapter(const std::vector<LowRank>& sites) const;
 
  private:

@@ -26,19 +26,19 @@ CacheStore::CacheStore(const Graph& graph, const Options& options, const Kernels
                                                                            : KvFormat::kInt16;
   auto& groups = layout_.groups;
   for (const KvCache& cache : graph.caches()) {
-    auto group = std::ranges::find(groups, cache.window, &CacheLayout::PageGroup::window);
+    auto group = std::ranges::find(groups, cache.window, &CacheLayout::KvGroup::window);
     if (group == groups.end()) group = groups.insert(group, {.window = cache.window});
     kv_places_.push_back({cache, format, padded_length(cache.head_dim),
-                          static_cast<int>(group - groups.begin()), group->page_bytes});
-    group->page_bytes += cache.heads * kv_places_.back().head_bytes();
+                          static_cast<int>(group - groups.begin()), group->block_bytes});
+    group->block_bytes += cache.heads * kv_places_.back().head_bytes();
   }
   if (format == KvFormat::kInt16) {
     // Heads read a fifth faster when they start on the system's pages, so the scales follow all the heads.
     for (KvPlace& place : kv_places_) {
-      place.scales_offset = groups[place.group].page_bytes;
-      groups[place.group].page_bytes += place.shape.heads * kPageScaleBytes;
+      place.scales_offset = groups[place.group].block_bytes;
+      groups[place.group].block_bytes += place.shape.heads * kPageScaleBytes;
     }
-    for (CacheLayout::PageGroup& group : groups) group.page_bytes = round_up(group.page_bytes, kSystemPage);
+    for (CacheLayout::KvGroup& group : groups) group.block_bytes = round_up(group.block_bytes, kSystemPage);
   }
   for (int node = 0; node < std::ssize(graph.nodes()); ++node) {
     if (const size_t floats = state_floats(graph.nodes()[node])) {
@@ -50,7 +50,7 @@ CacheStore::CacheStore(const Graph& graph, const Options& options, const Kernels
 
 void CacheStore::reserve(const Limits& limits) {
   for (size_t group = 0; group < layout_.groups.size(); ++group) {
-    pools_.emplace_back(limits.pages.at(group) * layout_.groups[group].page_bytes);
+    pools_.emplace_back(limits.blocks.at(group) * layout_.groups[group].block_bytes);
   }
   slots_ = Memory(limits.state_slots * layout_.state_bytes);
 }

@@ -7,8 +7,8 @@
 #include "backends/cpu/backend.h"
 #include "backends/cpu/kernels.h"
 #include "backends/cpu/memory.h"
+#include "executor/model_runner.h"
 #include "graph/graph.h"
-#include "graph/program.h"
 
 namespace sluice::cpu {
 
@@ -22,7 +22,7 @@ struct KvPlace {
   size_t scales_offset = 0;
 
   size_t element_bytes() const { return format == KvFormat::kE4M3 ? 1 : 2; }
-  size_t key_bytes() const { return element_bytes() * padded_dim * kPageTokens; }
+  size_t key_bytes() const { return element_bytes() * padded_dim * kBlockTokens; }
   size_t head_bytes() const { return 2 * key_bytes(); }
 };
 
@@ -40,8 +40,8 @@ class CacheStore {
   const KvPlace& kv_place(int cache) const { return kv_places_.at(cache); }
   size_t state_offset(int node) const { return state_offsets_.at(node); }
 
-  uint8_t* page(int group, PageId page) const {
-    return pools_[group].data() + page * layout_.groups[group].page_bytes;
+  uint8_t* page(int group, BlockId page) const {
+    return pools_[group].data() + page * layout_.groups[group].block_bytes;
   }
   uint8_t* slot(StateSlot slot) const { return slots_.data() + slot * layout_.state_bytes; }
 

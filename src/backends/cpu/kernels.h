@@ -7,7 +7,7 @@
 #include <cstddef>
 #include <cstdint>
 
-#include "graph/batch.h"
+#include "executor/step_input.h"
 #include "graph/ops.h"
 
 namespace sluice::cpu {
@@ -85,11 +85,11 @@ struct Product {
   size_t output_stride = 0;
 };
 
-// In a page, a head's keys are [padded_dim][kPageTokens] and its values, which follow, are
-// [kPageTokens][padded_dim]. kInt16 interleaves each two neighbouring lines of either, and has a scale for
+// In a page, a head's keys are [padded_dim][kBlockTokens] and its values, which follow, are
+// [kBlockTokens][padded_dim]. kInt16 interleaves each two neighbouring lines of either, and has a scale for
 // each key and then one for each value.
 enum class KvFormat { kF16, kE4M3, kInt16 };
-inline constexpr size_t kPageScaleBytes = sizeof(float) * 2 * kPageTokens;
+inline constexpr size_t kPageScaleBytes = sizeof(float) * 2 * kBlockTokens;
 
 // What limits a vector of int16s: its length as well, or only its largest element.
 enum class Bound { kLength, kLargestElement };
@@ -99,8 +99,8 @@ struct AttentionTile {
   const uint8_t* head = nullptr;    // in page 0
   const uint8_t* scales = nullptr;  // likewise
   size_t head_bytes = 0;
-  size_t page_bytes = 0;
-  const PageId* pages = nullptr;
+  size_t block_bytes = 0;
+  const BlockId* pages = nullptr;
   KvFormat format = KvFormat::kF16;
   int padded_dim = 0;  // a multiple of kMaxLanes
   int window = 0;

@@ -34,14 +34,14 @@ std::vector<RowSpace> row_spaces(const std::vector<Node>& nodes) {
 
 class Lowering {
  public:
-  Lowering(const Graph& graph, std::array<int, 2> max_rows, const Weights& weights, Workshop& workshop,
+  Lowering(const Graph& graph, std::array<int, 2> max_rows, const Weights& weights, Workspace& workspace,
            Activations& activations)
       : nodes_(graph.nodes()),
         spaces_(row_spaces(nodes_)),
         encoder_nodes_(graph.encoder_nodes()),
         max_rows_(max_rows),
         weights_(weights),
-        workshop_(workshop),
+        workspace_(workspace),
         activations_(activations),
         results_(nodes_.size()) {}
 
@@ -79,30 +79,30 @@ class Lowering {
       activations_.use(parts[index - first].input);
       parts[index - first].output = define_result(index);
     }
-    append(linear_stage(std::move(parts), workshop_, max_rows_[space_]));
+    append(linear_stage(std::move(parts), workspace_, max_rows_[space_]));
     return end;
   }
 
   int lower_node(int index) {
     const Node& node = nodes_[index];
     const Operands operands = operands_of(index);
-    if (const auto* attend = std::get_if<op::Attend>(&node.op)) {
-      append(attention_stage(*attend, std::nullopt, node.width, operands, workshop_, max_rows_[space_]));
-    } else if (const auto* span = std::get_if<op::AttendSpan>(&node.op)) {
-      append(attention_stage(span->attend, span->sight, node.width, operands, workshop_, max_rows_[space_]));
-    } else if (const auto* adapt = std::get_if<op::Adapt>(&node.op)) {
-      append(adapt_stage(*adapt, node.width, operands, node.inputs[1].width, workshop_, max_rows_[space_]));
+    if (const auto* attend = std::get_if<op::Attention>(&node.op)) {
+      append(attention_stage(*attend, std::nullopt, node.width, operands, workspace_, max_rows_[space_]));
+    } else if (const auto* span = std::get_if<op::MaskedAttention>(&node.op)) {
+      append(attention_stage(span->attend, span->sight, node.width, operands, workspace_, max_rows_[space_]));
+    } else if (const auto* adapt = std::get_if<op::Lora>(&node.op)) {
+      append(adapt_stage(*adapt, node.width, operands, node.inputs[1].width, workspace_, max_rows_[space_]));
     } else if (const auto* conv = std::get_if<op::CausalConv>(&node.op)) {
-      append(causal_conv_stage(*conv, workshop_.cache.state_offset(index), operands, workshop_));
+      append(causal_conv_stage(*conv, workspace_.cache.state_offset(index), operands, workspace_));
     } else if (const auto* delta = std::get_if<op::GatedDelta>(&node.op)) {
-      append(gated_delta_stage(*delta, workshop_.cache.state_offset(index), operands, workshop_));
+      append(gated_delta_stage(*delta, workspace_.cache.state_offset(index), operands, workspace_));
     } else if (const auto* experts = std::get_if<op::Experts>(&node.op)) {
-      append(experts_stage(*experts, node.inputs[1].width / 2, operands, weights_, workshop_,
+      append(experts_stage(*experts, node.inputs[1].width / 2, operands, weights_, workspace_,
                            max_rows_[space_]));
     } else if (const auto* reduce = std::get_if<op::AllReduce>(&node.op)) {
-      append(all_reduce_stage(*reduce, node.width, operands, workshop_, max_rows_[space_]));
+      append(all_reduce_stage(*reduce, node.width, operands, workspace_, max_rows_[space_]));
     } else {
-      append(row_function(node, operands, workshop_));
+      append(row_function(node, operands, workspace_));
     }
     return index + 1;
   }
@@ -144,7 +144,7 @@ class Lowering {
     activations_.use(source);
     copy = activations_.define(
         space_, is_plain ? stride_for(value.width) : padded_stride(form.row_bytes(value.width)));
-    append([source, copy, form, value, &kernels = workshop_.kernels](int index, const Row& row, int) {
+    append([source, copy, form, value, &kernels = workspace_.kernels](int index, const Row& row, int) {
       const float* x = source->floats(source->space == kTokenRows ? row.token_row : index);
       form.convert(kernels, x, value.width, copy->bytes(index));
     });
@@ -158,7 +158,7 @@ class Lowering {
 
   void append(RowFunction function) {
     if (open_stage_ == nullptr || schedule_.entries.back().space != space_) {
-      auto stage = std::make_unique<RowwiseStage>(workshop_);
+      auto stage = std::make_unique<RowwiseStage>(workspace_);
       open_stage_ = stage.get();
       schedule_.entries.push_back({space_, std::move(stage)});
     }
@@ -170,7 +170,7 @@ class Lowering {
   int encoder_nodes_;
   std::array<int, 2> max_rows_;
   const Weights& weights_;
-  Workshop& workshop_;
+  Workspace& workspace_;
   Activations& activations_;
   std::vector<const Buffer*> results_;
   std::map<std::tuple<int, RowSpace, InputForm>, const Buffer*> copies_;
@@ -181,9 +181,9 @@ class Lowering {
 
 }  // namespace
 
-Schedule lower(const Graph& graph, std::array<int, 2> max_rows, const Weights& weights, Workshop& workshop,
+Schedule lower(const Graph& graph, std::array<int, 2> max_rows, const Weights& weights, Workspace& workspace,
                Activations& activations) {
-  return Lowering(graph, max_rows, weights, workshop, activations).run();
+  return Lowering(graph, max_rows, weights, workspace, activations).run();
 }
 
 }  // namespace sluice::cpu

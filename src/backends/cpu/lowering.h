@@ -20,7 +20,7 @@ struct Schedule {
 };
 
 // The stages refer to the last three arguments, but not to the graph.
-Schedule lower(const Graph& graph, std::array<int, 2> max_rows, const Weights& weights, Workshop& workshop,
+Schedule lower(const Graph& graph, std::array<int, 2> max_rows, const Weights& weights, Workspace& workspace,
                Activations& activations);
 
 }  // namespace sluice::cpu

@@ -16,7 +16,7 @@ Weights::Weights(const Graph& graph, const Options& options, const Kernels& kern
   std::set<const Node*> routers;
   const Node* output = nullptr;
   for (const Node& node : graph.nodes()) {
-    if (std::holds_alternative<op::Route>(node.op)) routers.insert(&graph.nodes()[node.inputs[0].node]);
+    if (std::holds_alternative<op::TopKRouter>(node.op)) routers.insert(&graph.nodes()[node.inputs[0].node]);
     if (std::holds_alternative<op::Linear>(node.op)) output = &node;
   }
 

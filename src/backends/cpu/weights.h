@@ -8,7 +8,7 @@
 #include "backends/cpu/backend.h"
 #include "backends/cpu/memory.h"
 #include "backends/cpu/packing.h"
-#include "backends/cpu/thread_pool.h"
+#include "base/thread_pool.h"
 
 namespace sluice::cpu {
 

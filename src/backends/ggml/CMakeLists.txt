@@ -6,7 +6,7 @@ unset(GGML_LIBRARY CACHE)
 find_package(ggml QUIET HINTS ${hints})
 
 add_library(sluice_ggml STATIC passes.cpp)
-target_link_libraries(sluice_ggml PUBLIC sluice_graph)
+target_link_libraries(sluice_ggml PUBLIC sluice_executor)
 if(NOT ggml_FOUND OR GGML_VERSION VERSION_LESS 0.12)
   message(STATUS "No ggml of 0.12 or later was found, so this build runs on the CPU only")
   target_sources(sluice_ggml PRIVATE absent.cpp)

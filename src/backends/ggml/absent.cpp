@@ -11,6 +11,6 @@ namespace {
 std::string version() { refuse(); }
 std::vector<DeviceInfo> devices() { refuse(); }
 Footprint footprint(const Graph&, const Limits&, const Options&) { refuse(); }
-std::unique_ptr<Program> compile(const Graph&, const Limits&, const Options&) { refuse(); }
+std::unique_ptr<ModelRunner> compile(const Graph&, const Limits&, const Options&) { refuse(); }
 
 }  // namespace sluice::ggml

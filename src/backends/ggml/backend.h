@@ -7,8 +7,8 @@
 #include <string>
 #include <vector>
 
+#include "executor/model_runner.h"
 #include "graph/graph.h"
-#include "graph/program.h"
 
 namespace sluice::ggml {
 
@@ -67,6 +67,6 @@ struct Footprint {
 // Reads no weight, and ignores the pools' sizes in `limits`. Like `compile`, it throws Unsupported.
 Footprint footprint(const Graph& graph, const Limits& limits, const Options& options);
 
-std::unique_ptr<Program> compile(const Graph& graph, const Limits& limits, const Options& options);
+std::unique_ptr<ModelRunner> compile(const Graph& graph, const Limits& limits, const Options& options);
 
 }  // namespace sluice::ggml

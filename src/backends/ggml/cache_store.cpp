@@ -15,19 +15,19 @@ CacheStore::CacheStore(const Graph& graph, const Placement& placement, const Lim
   for (size_t index = 0; index < graph.caches().size(); ++index) {
     const KvCache& cache = graph.caches()[index];
     const auto pool = static_cast<int>(
-        std::ranges::find(groups, cache.window, &CacheLayout::PageGroup::window) - groups.begin());
+        std::ranges::find(groups, cache.window, &CacheLayout::KvGroup::window) - groups.begin());
     if (pool == std::ssize(groups)) {
       groups.push_back({.window = cache.window});
-      const int pages = pool < std::ssize(limits.pages) ? limits.pages[pool] : 1;
+      const int pages = pool < std::ssize(limits.blocks) ? limits.blocks[pool] : 1;
       pool_pages_.push_back((pages + kPageStep - 1) / kPageStep * kPageStep);
     }
     const bool is_int8 = int8 && cache.head_dim % ggml_blck_size(GGML_TYPE_Q8_0) == 0;
     const auto add = [&] {
       return add_part(pool, placement.of_cache[index], is_int8 ? GGML_TYPE_Q8_0 : GGML_TYPE_F16,
-                      cache.heads * cache.head_dim, kPageTokens, pool_pages_[pool]);
+                      cache.heads * cache.head_dim, kBlockTokens, pool_pages_[pool]);
     };
     kv_.push_back({pool, add(), add()});
-    groups[pool].page_bytes = block_bytes(pool);
+    groups[pool].block_bytes = block_bytes(pool);
   }
 
   parts_.resize(state_pool() + 1);

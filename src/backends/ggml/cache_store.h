@@ -6,14 +6,14 @@
 #include <vector>
 
 #include "backends/ggml/placement.h"
-#include "graph/program.h"
+#include "executor/model_runner.h"
 
 namespace sluice::ggml {
 
 // Pools are numbered as the layout's groups, and the pool of state slots comes last.
 class CacheStore {
  public:
-  // Each is [heads * head_dim, cells]. Page `i` is the cells from `i * kPageTokens`.
+  // Each is [heads * head_dim, cells]. Page `i` is the cells from `i * kBlockTokens`.
   struct Kv {
     int pool = 0;
     ggml_tensor* keys = nullptr;

@@ -31,7 +31,7 @@ size_t step_bytes(const Device& device, const Step& step) {
 void add_attention_notes(const Model& model, std::vector<std::string>& notes) {
   std::set<std::string> found;
   for (int index = 0; index < std::ssize(model.graph.nodes()); ++index) {
-    const auto* attend = std::get_if<op::Attend>(&model.graph.nodes()[index].op);
+    const auto* attend = std::get_if<op::Attention>(&model.graph.nodes()[index].op);
     if (attend == nullptr) continue;
     const std::string heads = "heads of size " + std::to_string(model.graph.caches()[attend->cache].head_dim);
     if (model.options.int8_cache) {
@@ -50,7 +50,7 @@ void add_attention_notes(const Model& model, std::vector<std::string>& notes) {
 
 Footprint footprint(const Graph& graph, const Limits& limits, const Options& options) {
   Limits without_pools = limits;
-  without_pools.pages.clear();
+  without_pools.blocks.clear();
   without_pools.state_slots = 0;
   Model model(graph, without_pools, options);
   const Placement& placement = model.placement;

@@ -43,7 +43,7 @@ class Lowering {
         has_all_rows_(with_sources(nodes_,
                                    [](const Node& node) {
                                      return writes_cache(node) ||
-                                            is_one_of<op::Embed, op::Rope, op::Attend>(node);
+                                            is_one_of<op::Embed, op::Rope, op::Attention>(node);
                                    })),
         results_(nodes_.size()) {}
 
@@ -73,7 +73,7 @@ class Lowering {
   ggml_tensor* operator()(const op::Glu& op) { return glu(b_, op.gating, input(0), input(1)); }
   ggml_tensor* operator()(const op::Add&) { return ggml_add(b_.context, input(0), input(1)); }
   ggml_tensor* operator()(const op::Scale& op) { return ggml_scale(b_.context, input(0), op.factor); }
-  ggml_tensor* operator()(const op::Attend& op) { return attend(b_, op, input(0)); }
+  ggml_tensor* operator()(const op::Attention& op) { return attend(b_, op, input(0)); }
   ggml_tensor* operator()(const op::CausalConv& op) { return causal_conv(b_, op, input(0)); }
   ggml_tensor* operator()(const op::GatedDelta& op) {
     return gated_delta(b_, op, input(0), input(1), input(2));
@@ -85,13 +85,15 @@ class Lowering {
   }
 
   // These two have no value in ggml. Each is part of the op that uses it.
-  ggml_tensor* operator()(const op::Angles&) { return nullptr; }
-  ggml_tensor* operator()(const op::Route&) { return nullptr; }
+  ggml_tensor* operator()(const op::RopeCosSin&) { return nullptr; }
+  ggml_tensor* operator()(const op::TopKRouter&) { return nullptr; }
 
-  ggml_tensor* operator()(const op::Rope& op) { return rope(b_, op, second_source<op::Angles>(), input(0)); }
+  ggml_tensor* operator()(const op::Rope& op) {
+    return rope(b_, op, second_source<op::RopeCosSin>(), input(0));
+  }
 
   ggml_tensor* operator()(const op::Experts& op) {
-    const op::Route& route = second_source<op::Route>();
+    const op::TopKRouter& route = second_source<op::TopKRouter>();
     const Value logits = nodes_[nodes_[b_.node].inputs[1].node].inputs[0];
     return experts(b_, op, route, input(0), value_of(logits.node, has_all_rows_[b_.node]));
   }
@@ -150,11 +152,11 @@ std::string operand_text(const ggml_tensor* tensor) {
 
 PassLimits pass_limits(const Model& model) {
   PassLimits limits{.pool_pages = model.cache.pool_pages(), .max_cells = kMaxCells};
-  for (const CacheLayout::PageGroup& group : model.cache.layout().groups)
+  for (const CacheLayout::KvGroup& group : model.cache.layout().groups)
     limits.windows.push_back(group.window);
   for (int index = 0; index < std::ssize(model.graph.nodes()); ++index) {
     const Node& node = model.graph.nodes()[index];
-    const auto* attention = std::get_if<op::Attend>(&node.op);
+    const auto* attention = std::get_if<op::Attention>(&node.op);
     if (attention == nullptr || has_flash_attention(model, index)) continue;
     // Each cell then has a score for each head, of twice its size.
     const int heads = node.width / model.graph.caches()[attention->cache].head_dim;
@@ -167,7 +169,7 @@ size_t most_tensors(const Graph& graph) {
   size_t count = 0;
   for (const Node& node : graph.nodes()) {
     count += kTensorsPerNode;
-    if (is_one_of<op::Attend, op::GatedDelta, op::CausalConv>(node)) count += kTensorsPerLane * kMaxLanes;
+    if (is_one_of<op::Attention, op::GatedDelta, op::CausalConv>(node)) count += kTensorsPerLane * kMaxLanes;
     if (is_one_of<op::Experts>(node)) count += kTensorsPerMixture + node.inputs[1].width;
   }
   return count;

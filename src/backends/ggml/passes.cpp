@@ -25,7 +25,7 @@ int padded_pages(int pages) {
 // An upper bound that does not waver as a window slides over the pages' borders.
 int pages_read(const Run& run, int window) {
   const int all = run.end_entry();
-  return padded_pages(window == 0 ? all : std::min(all, divide_up(window + run.rows - 1, kPageTokens) + 1));
+  return padded_pages(window == 0 ? all : std::min(all, divide_up(window + run.rows - 1, kBlockTokens) + 1));
 }
 
 int widest_read(const Run& run, const PassLimits& limits) {
@@ -34,7 +34,7 @@ int widest_read(const Run& run, const PassLimits& limits) {
   return pages;
 }
 
-int64_t cells(int64_t rows, int pages) { return rows * pages * kPageTokens; }
+int64_t cells(int64_t rows, int pages) { return rows * pages * kBlockTokens; }
 
 int most_rows(const Run& run, const PassLimits& limits) {
   const int64_t fitting = limits.max_cells / cells(1, widest_read(run, limits));
@@ -60,8 +60,8 @@ Reach choose_reach(const Pass& pass, int pool, const PassLimits& limits) {
   int highest = 0;
   for (const Run& run : pass.runs) {
     for (int entry = run.first_entry(window); entry < run.end_entry(); ++entry) {
-      lowest = std::min(lowest, run.sequence->page_tables[pool][entry]);
-      highest = std::max(highest, run.sequence->page_tables[pool][entry]);
+      lowest = std::min(lowest, run.sequence->block_tables[pool][entry]);
+      highest = std::max(highest, run.sequence->block_tables[pool][entry]);
     }
   }
   lowest -= lowest % kPageStep;
@@ -71,7 +71,7 @@ Reach choose_reach(const Pass& pass, int pool, const PassLimits& limits) {
   return {.first_page = std::min(lowest, limits.pool_pages[pool] - pages), .pages = pages};
 }
 
-void pick_logit_rows(const Batch& batch, Pass& pass) {
+void pick_logit_rows(const StepInput& batch, Pass& pass) {
   std::vector<int> pass_rows(batch.tokens.size(), -1);
   int row = 0;
   for (const Run& run : pass.runs) {
@@ -128,13 +128,13 @@ Shape uniform_shape(int count, int sequences, const Run& run, const Limits& limi
 }  // namespace
 
 int Run::first_entry(int window) const {
-  return window == 0 ? 0 : std::max(0, position + 1 - window) / kPageTokens;
+  return window == 0 ? 0 : std::max(0, position + 1 - window) / kBlockTokens;
 }
 
-std::vector<Pass> plan_passes(const Batch& batch, const PassLimits& limits) {
+std::vector<Pass> plan_passes(const StepInput& batch, const PassLimits& limits) {
   std::vector<Run> left;
   left.reserve(batch.sequences.size());
-  for (const BatchSequence& sequence : batch.sequences)
+  for (const StepSequence& sequence : batch.sequences)
     left.push_back({&sequence, sequence.first_row, sequence.position, sequence.rows});
 
   std::vector<Pass> passes;
@@ -166,7 +166,7 @@ std::vector<Shape> largest_shapes(const Limits& limits, const PassLimits& pass_l
   deepest.position = std::max(0, limits.max_context - deepest.rows);
 
   const int sequences = std::min(limits.max_sequences, kMaxLaneSequences);
-  const Run decoding{.position = std::min(limits.max_context, kMaxLanePages / sequences * kPageTokens) - 1,
+  const Run decoding{.position = std::min(limits.max_context, kMaxLanePages / sequences * kBlockTokens) - 1,
                      .rows = 1};
   const int full_lanes = std::min(kMaxLanes, divide_up(limits.max_sequences, sequences));
   return {uniform_shape(1, 1, widest, limits, pass_limits), uniform_shape(1, 1, deepest, limits, pass_limits),

@@ -4,15 +4,15 @@
 #include <cstdint>
 #include <vector>
 
-#include "graph/program.h"
+#include "executor/model_runner.h"
 
 namespace sluice::ggml {
 
 // CUDA's fast attention kernels want a multiple of 256 keys.
-inline constexpr int kPageStep = 256 / kPageTokens;
+inline constexpr int kPageStep = 256 / kBlockTokens;
 inline constexpr int kMaxLanes = 16;
 inline constexpr int kMaxLaneSequences = 64;
-inline constexpr int kMaxLanePages = 65536 / kPageTokens;  // unless one sequence has more
+inline constexpr int kMaxLanePages = 65536 / kBlockTokens;  // unless one sequence has more
 
 // Sequences with as many rows each, and of similar lengths, which one call can take together.
 struct Lane {
@@ -47,14 +47,14 @@ struct Shape {
 
 // Consecutive rows of one sequence.
 struct Run {
-  const BatchSequence* sequence = nullptr;
+  const StepSequence* sequence = nullptr;
   int batch_row = 0;
   int position = 0;
   int rows = 0;
 
   // The entries of its page table that it reads.
   int first_entry(int window) const;
-  int end_entry() const { return (position + rows - 1) / kPageTokens + 1; }
+  int end_entry() const { return (position + rows - 1) / kBlockTokens + 1; }
 };
 
 // One run of a ggml graph. Nearly every batch is a single pass.
@@ -71,7 +71,7 @@ struct PassLimits {
   int64_t max_cells = 0;        // rows times keys, which is the size of the masks
 };
 
-std::vector<Pass> plan_passes(const Batch& batch, const PassLimits& limits);
+std::vector<Pass> plan_passes(const StepInput& batch, const PassLimits& limits);
 
 // Shapes that between them take as much memory, and as many nodes, as any that `limits` allow.
 std::vector<Shape> largest_shapes(const Limits& limits, const PassLimits& pass_limits);

@@ -54,7 +54,7 @@ Placement::Placement(const Graph& graph, const std::vector<std::string>& names)
   for (size_t index = 0; index < nodes.size(); ++index) {
     if (const auto* write = std::get_if<op::KvWrite>(&nodes[index].op))
       of_cache[write->cache] = of_node[index];
-    if (const auto* attend = std::get_if<op::Attend>(&nodes[index].op))
+    if (const auto* attend = std::get_if<op::Attention>(&nodes[index].op))
       of_node[index] = of_cache[attend->cache];
   }
 }

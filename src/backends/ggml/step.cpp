@@ -21,7 +21,7 @@ ggml_tensor* StepBuilder::indices(const InputKey& key, int64_t count,
                                   std::function<void(const Pass&, std::vector<int32_t>&)> list) {
   return input(key, GGML_TYPE_I32, {count, 1, 1, 1},
                [count, list = std::move(list), numbers = std::vector<int32_t>()](
-                   const Batch&, const Pass& pass, void* out) mutable {
+                   const StepInput&, const Pass& pass, void* out) mutable {
                  numbers.clear();
                  list(pass, numbers);
                  if (std::ssize(numbers) != count) throw std::logic_error("a pass does not fit its graph");

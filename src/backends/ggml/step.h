@@ -31,7 +31,7 @@ struct Model {
 };
 
 // Writes an input's contents for a pass.
-using Fill = std::function<void(const Batch&, const Pass&, void* out)>;
+using Fill = std::function<void(const StepInput&, const Pass&, void* out)>;
 
 struct Step {
   struct Input {

@@ -42,7 +42,7 @@ MatrixPtr Weights::prepared(int node, MatrixPtr source) const {
   if (options_.quantization_bits != 0 && source->encoding().is_plain()) {
     const std::span later = std::span(graph_.nodes()).subspan(node + 1);
     const bool is_router = std::ranges::any_of(later, [&](const Node& user) {
-      return std::holds_alternative<op::Route>(user.op) && user.inputs[0].node == node;
+      return std::holds_alternative<op::TopKRouter>(user.op) && user.inputs[0].node == node;
     });
     const bool is_output = std::ranges::none_of(
         later, [](const Node& next) { return std::holds_alternative<op::Linear>(next.op); });

@@ -4,7 +4,7 @@
 
 #include "chat/parse.h"
 #include "chat/white_space.h"
-#include "conversation/error.h"
+#include "sluice/error.h"
 
 namespace sluice::chat {
 namespace {

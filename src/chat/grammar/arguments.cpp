@@ -4,7 +4,7 @@
 #include <algorithm>
 #include <set>
 
-#include "conversation/error.h"
+#include "sluice/error.h"
 
 namespace sluice::chat {
 namespace {

@@ -6,7 +6,7 @@
 #include "chat/grammar/calls.h"
 #include "chat/grammar/gbnf.h"
 #include "chat/white_space.h"
-#include "conversation/error.h"
+#include "sluice/error.h"
 #include "text/utf8.h"
 
 namespace sluice::chat {

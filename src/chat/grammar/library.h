@@ -7,7 +7,7 @@
 #include <string>
 
 #include "chat/dialects/dialect.h"
-#include "conversation/conversation.h"
+#include "sluice/conversation.h"
 #include "text/grammar.h"
 #include "text/recent.h"
 

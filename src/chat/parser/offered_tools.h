@@ -10,7 +10,7 @@
 #include <vector>
 
 #include "chat/schema.h"
-#include "conversation/conversation.h"
+#include "sluice/conversation.h"
 
 namespace sluice::chat {
 

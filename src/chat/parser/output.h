@@ -6,7 +6,7 @@
 #include <string_view>
 #include <vector>
 
-#include "conversation/event.h"
+#include "sluice/event.h"
 #include "text/utf8.h"
 
 namespace sluice::chat {

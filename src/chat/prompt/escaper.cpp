@@ -28,16 +28,16 @@ Escaper::Escaper(const text::Tokenizer& tokenizer, const Dialect& dialect, std::
     if (enabled && is_control && end_of_character(token.text, 0) < token.text.size())
       spellings.push_back(token.text);
   }
-  control_ = text::Spellings(spellings);
+  control_ = text::MultiStringMatcher(spellings);
   if (!dialect.is_harmony() && !dialect.reasoning.open.empty()) {
     reasoning_markers_ = {dialect.reasoning.open[0], dialect.reasoning.close[0]};
   }
   std::erase_if(spellings, [&](const std::string& spelling) { return dialect.uses(spelling); });
-  all_but_dialect_ = text::Spellings(spellings);
+  all_but_dialect_ = text::MultiStringMatcher(spellings);
 }
 
 // The start of a spelling at the text's end is marked too: the template may put more text right after it.
-std::string Escaper::mark(std::string_view text, const text::Spellings& spellings) {
+std::string Escaper::mark(std::string_view text, const text::MultiStringMatcher& spellings) {
   std::string marked;
   size_t copied = 0;
   for (size_t at = spellings.find_whole_or_cut(text, 0); at != std::string_view::npos;
@@ -51,7 +51,7 @@ std::string Escaper::mark(std::string_view text, const text::Spellings& spelling
 
 // The parts are marked one by one, since the template may join those around the reasoning.
 std::string Escaper::answer(std::string_view text) const {
-  const text::Spellings markers(reasoning_markers_);
+  const text::MultiStringMatcher markers(reasoning_markers_);
   std::string marked;
   for (size_t at = markers.find(text, 0); at != std::string_view::npos; at = markers.find(text, 0)) {
     const std::string& marker =

@@ -7,7 +7,7 @@
 
 #include "chat/dialects/dialect.h"
 #include "chat/schema.h"
-#include "text/spellings.h"
+#include "text/multi_string_matcher.h"
 #include "text/tokenizer.h"
 
 namespace sluice::chat {
@@ -27,11 +27,11 @@ class Escaper {
   std::string prefill(std::string_view text) const { return mark(text, all_but_dialect_); }
 
  private:
-  static std::string mark(std::string_view text, const text::Spellings& spellings);
+  static std::string mark(std::string_view text, const text::MultiStringMatcher& spellings);
 
-  text::Spellings control_;
+  text::MultiStringMatcher control_;
   std::vector<std::string> reasoning_markers_;
-  text::Spellings all_but_dialect_;
+  text::MultiStringMatcher all_but_dialect_;
 };
 
 std::string without_marks(std::string_view marked);

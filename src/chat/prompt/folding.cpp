@@ -21,7 +21,7 @@ bool takes_results(const Messages& before) {
 
 }  // namespace
 
-Messages fold_unsupported(Messages messages, const TemplateHabits& habits) {
+Messages fold_unsupported(Messages messages, const TemplateCapabilities& habits) {
   Messages out;
   std::string for_next;  // never given to the assistant, who did not say it
   for (size_t i = 0; i < messages.size(); ++i) {

@@ -4,21 +4,21 @@
 
 #include <vector>
 
-#include "conversation/conversation.h"
+#include "sluice/conversation.h"
 
 namespace sluice::chat {
 
 using Messages = std::vector<Message>;
 
 // What a template renders in place.
-struct TemplateHabits {
+struct TemplateCapabilities {
   bool first_system = true;
   bool later_system = true;
   bool stray_results = true;  // of calls that are not just before them
 };
 
 // Folds what `habits` rules out into a neighbour. Developer messages become system messages.
-Messages fold_unsupported(Messages messages, const TemplateHabits& habits);
+Messages fold_unsupported(Messages messages, const TemplateCapabilities& habits);
 
 // The three below are for a template that raises an error, and are tried in this order, each on top of the
 // last. A user turn comes first, and no two turns in a row have one role.

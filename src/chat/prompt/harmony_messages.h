@@ -2,7 +2,7 @@
 #pragma once
 
 #include "chat/schema.h"
-#include "conversation/conversation.h"
+#include "sluice/conversation.h"
 
 namespace sluice::chat {
 

@@ -7,7 +7,7 @@
 #include <string_view>
 #include <vector>
 
-#include "conversation/conversation.h"
+#include "sluice/conversation.h"
 
 namespace sluice::chat {
 

@@ -7,7 +7,7 @@
 
 #include "chat/assets.h"
 #include "chat/prompt/escaper.h"
-#include "conversation/conversation.h"
+#include "sluice/conversation.h"
 
 namespace sluice::chat {
 

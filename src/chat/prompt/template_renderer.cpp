@@ -4,7 +4,7 @@
 #include "chat/prompt/renderer.h"
 #include "chat/prompt/variables.h"
 #include "chat/white_space.h"
-#include "conversation/error.h"
+#include "sluice/error.h"
 #include "text/template.h"
 #include "text/utf8.h"
 
@@ -34,7 +34,7 @@ class TemplateRenderer final : public Renderer {
   const Dialect& dialect_;
   const Escaper& escaper_;
   VariableStyle style_;
-  TemplateHabits habits_;
+  TemplateCapabilities habits_;
 };
 
 TemplateRenderer::TemplateRenderer(std::string_view source, const Assets& assets, const Dialect& dialect,

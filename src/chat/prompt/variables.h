@@ -4,7 +4,7 @@
 #include <span>
 
 #include "chat/prompt/escaper.h"
-#include "conversation/conversation.h"
+#include "sluice/conversation.h"
 
 namespace sluice::chat {
 

@@ -1,6 +1,7 @@
 #include "chat/reply/guided_reply.h"
 
 #include <algorithm>
+#include <climits>
 #include <utility>
 
 #include "chat/dialects/harmony.h"
@@ -25,6 +26,7 @@ class GuidedReply final : public Reply {
   GuidedReply(const Language& language, ReplyPlan plan, const ReplyOptions& options);
 
   bool mask(std::span<uint32_t> allowed) override;
+  bool mask_is_costly() const override { return closing_.empty() && constraint_.active(); }
   Verdict accept(Token token) override;
   std::vector<Event> take_events() override { return std::exchange(transcript_.events(), {}); }
   void finish(FinishReason reason, std::string error) override;
@@ -64,8 +66,9 @@ GuidedReply::GuidedReply(const Language& language, ReplyPlan plan, const ReplyOp
       options_(options),
       transcript_(std::move(plan_.parser), plan_.prefill, plan_.end_markers, options, plan_.parallel_calls),
       constraint_(plan_.grammars),
-      reasoning_(plan_.reasoning_budget, plan_.close_runaway_reasoning, options.max_tokens),
-      patterns_(options.repetition) {
+      reasoning_(plan_.reasoning_budget, plan_.close_runaway_reasoning,
+                 options.sampling.max_tokens.value_or(INT_MAX)),
+      patterns_(options.sampling.repetition) {
   look_ahead();
   const bool must_hold = plan_.holds_answer && !constraint_.active() && !in_reasoning();
   if (must_hold && !language.dialect.is_harmony()) constraint_.begin_answer(plan_.prefill, false);
@@ -124,12 +127,14 @@ Verdict GuidedReply::accept(Token token) {
   if (stopped_) return Verdict::kStop;
   ++generated_;
   raw_ += language_.tokenizer.bytes(token);
-  transcript_.heed_stop_strings(generated_ > options_.min_tokens);
+  transcript_.heed_stop_strings(generated_ > options_.sampling.min_tokens);
 
-  const bool is_eos = !options_.ignore_eos && contains(language_.markers.stops, token);
-  if (is_eos || contains(options_.stop_token_ids, token)) {
+  const bool is_eos = !options_.sampling.ignore_eos && (contains(language_.markers.stops, token) ||
+                                                        contains(options_.model_stop_tokens, token));
+  if (is_eos || contains(options_.sampling.stop_token_ids, token)) {
     if (!is_eos) finished_.stop_reason = token;
-    if (options_.include_stop_str_in_output && !constraint_.active()) transcript_.parse(visible_bytes(token));
+    if (options_.sampling.include_stop_str_in_output && !constraint_.active())
+      transcript_.parse(visible_bytes(token));
     stopped_ = true;
     return Verdict::kStop;
   }
@@ -138,7 +143,7 @@ Verdict GuidedReply::accept(Token token) {
   closing_ = !closing_.empty() && closing_[0] == token ? closing_.subspan(1) : std::span<const Token>();
   take_in(token, visible_bytes(token));
   stopped_ |= transcript_.ended();
-  if (!stopped_ && patterns_.repeats_with(token) && generated_ >= options_.min_tokens) {
+  if (!stopped_ && patterns_.repeats_with(token) && generated_ >= options_.sampling.min_tokens) {
     finished_.reason = FinishReason::kRepetition;
     finished_.stop_reason = "repetition_detected";
     stopped_ = true;
@@ -149,7 +154,7 @@ Verdict GuidedReply::accept(Token token) {
 }
 
 std::string_view GuidedReply::visible_bytes(Token token) {
-  if (options_.skip_special_tokens && language_.tokenizer.is_special(token)) {
+  if (options_.sampling.skip_special_tokens && language_.tokenizer.is_special(token)) {
     const bool is_read = transcript_.parser() != nullptr || constraint_.active();
     if (!is_read || !contains(language_.markers.parsed_specials, token)) return {};
   }

@@ -5,7 +5,7 @@
 
 #include "chat/dialects/harmony.h"
 #include "chat/grammar/lark.h"
-#include "conversation/error.h"
+#include "sluice/error.h"
 
 namespace sluice::chat {
 namespace {
@@ -86,16 +86,16 @@ ReplyPlan plan_chat_reply(const Language& language, const GrammarLibrary& librar
 
   ReplyPlan plan;
   plan.prefill = prompt.prefill;
-  if (!options.ignore_eos) plan.end_markers = language.markers.spelled_stops;
+  if (!options.sampling.ignore_eos) plan.end_markers = language.markers.spelled_stops;
   plan.bans_calls = mode == Mode::kNone && !conversation.tools.empty();
   plan.has_strict_tools = std::ranges::any_of(tools, &Tool::strict);
   plan.parallel_calls = conversation.tool_choice.parallel && mode != Mode::kNamed;
-  plan.holds_answer =
-      must_call || has_format || (dialect.is_harmony() && flags.constrain_tool_calls && !options.ignore_eos);
+  plan.holds_answer = must_call || has_format ||
+                      (dialect.is_harmony() && flags.constrain_tool_calls && !options.sampling.ignore_eos);
   plan.calls_end_turn = must_call || has_format || dialect.one_call;
   plan.may_open_reasoning = prompt.may_open_reasoning && (!dialect.is_harmony() || budget != 0);
   plan.reasoning_budget = budget >= 0 ? budget : std::nullopt;
-  plan.close_runaway_reasoning = flags.close_runaway_reasoning && !options.ignore_eos;
+  plan.close_runaway_reasoning = flags.close_runaway_reasoning && !options.sampling.ignore_eos;
   plan.drops_first_space = language.tokenizer.drops_first_space() && prompt.prefill.empty();
 
   const bool speaks_of_calls = dialect.name != "none" || !tools.empty();

@@ -4,7 +4,7 @@
 #include <optional>
 
 #include "chat/reply/repetition.h"
-#include "conversation/event.h"
+#include "sluice/event.h"
 
 namespace sluice::chat {
 

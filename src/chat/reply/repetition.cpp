@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <string>
 
-#include "conversation/error.h"
+#include "sluice/error.h"
 
 namespace sluice::chat {
 

@@ -5,7 +5,7 @@
 #include <unordered_map>
 #include <vector>
 
-#include "conversation/conversation.h"
+#include "sluice/sampling_params.h"
 #include "text/tokenizer.h"
 
 namespace sluice::chat {

@@ -8,8 +8,8 @@ Transcript::Transcript(std::unique_ptr<Parser> parser, std::string prefill,
     : parser_(std::move(parser)),
       parsed_bytes_(std::move(prefill)),
       end_markers_(end_markers),
-      stop_strings_(options.stop),
-      include_stop_string_(options.include_stop_str_in_output),
+      stop_strings_(options.sampling.stop),
+      include_stop_string_(options.sampling.include_stop_str_in_output),
       parallel_calls_(parallel_calls),
       verbatim_(!parser_) {}
 

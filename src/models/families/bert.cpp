@@ -26,7 +26,7 @@ Value embeddings(Builder& b, int segments) {
   const MatrixPtr positions = b.weights.ordered_matrix("embeddings.position_embeddings", {rows, width});
   const MatrixPtr kinds =
       transposed_matrix(b.weights.tensor("embeddings.token_type_embeddings.weight", {segments, width}));
-  Value x = b.apply({{widened(kinds)}}, b.graph.add(op::Given{0, segments}));
+  Value x = b.apply({{widened(kinds)}}, b.graph.add(op::InputEmbeds{0, segments}));
   x = b.add(b.embed("embeddings.word_embeddings", width), x);
   x = b.add(x, b.graph.add(op::Embed{slice_rows(positions, first, b.max_context), true}));
   return layer_norm(b, x, "embeddings.");

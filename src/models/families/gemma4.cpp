@@ -46,7 +46,7 @@ class Gemma4 {
   void build() {
     Value x = b_.embed();
     x = b_.scale(x, std::sqrt(x.width));
-    if (b_.takes_images) x = b_.graph.add(op::Splice{}, {x});
+    if (b_.takes_images) x = b_.graph.add(op::MergeEmbeddings{}, {x});
     const Value inputs = input_width_ > 0 ? per_layer_inputs(x) : Value{};
     for (int i = 0; i < layers_; ++i) {
       const std::string layer = layer_prefix(i);
@@ -111,10 +111,10 @@ class Gemma4 {
       config_.refuse("num_kv_shared_layers", "small enough to leave a layer of each type with its own cache");
     }
     queries = b_.rope(b_.rms_norm(queries, prefix + "q_norm", heads.dim), rotary);
-    const op::Attend attend{*type.last_cache};
+    const op::Attention attend{*type.last_cache};
     const bool sees_whole_images =
         b_.takes_images && !is_full && config_.word("use_bidirectional_attention") == "vision";
-    return b_.linear(b_.graph.add(sees_whole_images ? Op(op::AttendSpan{attend}) : attend, {queries}),
+    return b_.linear(b_.graph.add(sees_whole_images ? Op(op::MaskedAttention{attend}) : attend, {queries}),
                      prefix + "o_proj", x.width);
   }
 
@@ -136,8 +136,8 @@ class Gemma4 {
     const Value logits =
         b_.linear(b_.graph.add(b_.rms(x.width, std::move(weight)), {x}), layer + "router.proj", count);
     const Value route = b_.graph.add(
-        op::Route{.top_k = config_.integer("top_k_experts", 1, count),
-                  .expert_scales = b_.weights.floats(layer + "router.per_expert_scale", {count})},
+        op::TopKRouter{.top_k = config_.integer("top_k_experts", 1, count),
+                       .expert_scales = b_.weights.floats(layer + "router.per_expert_scale", {count})},
         {logits});
     auto experts = b_.experts(layer + "experts.", count, config_.size("moe_intermediate_size"), x.width);
     const Value normed = b_.rms_norm(x, layer + "pre_feedforward_layernorm_2");

@@ -55,9 +55,10 @@ Value mlp(Builder& b, Value x, const std::string& prefix) {
 
 void build_encoder(Builder& b, int width, int patch, const Heads& heads) {
   const int pixels = 3 * patch * patch;
-  Value x = b.linear(b.graph.add(op::Given{0, pixels}), "vision_tower.patch_embedder.input_proj", width);
-  x = b.add(x, b.graph.add(op::Given{pixels, width}));
-  const Rotary rotary{b.graph.add(op::Given{pixels + width, heads.dim}), {heads.dim, heads.dim / 2}};
+  Value x =
+      b.linear(b.graph.add(op::InputEmbeds{0, pixels}), "vision_tower.patch_embedder.input_proj", width);
+  x = b.add(x, b.graph.add(op::InputEmbeds{pixels, width}));
+  const Rotary rotary{b.graph.add(op::InputEmbeds{pixels + width, heads.dim}), {heads.dim, heads.dim / 2}};
   for (int i = 0; i < b.layer_count(); ++i) {
     const std::string layer = "vision_tower.encoder." + layer_prefix(i);
     const Value mixed =
@@ -81,8 +82,8 @@ Dense standardizer(const Weights& weights, int width) {
 }
 
 void build_merger(Builder& b, int width, int patches, int outputs) {
-  Value x = b.graph.add(op::Given{0, width});
-  for (int i = 1; i < patches; ++i) x = b.add(x, b.graph.add(op::Given{i * width, width}));
+  Value x = b.graph.add(op::InputEmbeds{0, width});
+  for (int i = 1; i < patches; ++i) x = b.add(x, b.graph.add(op::InputEmbeds{i * width, width}));
   x = b.scale(x, std::sqrt(width) / patches);
   if (b.config.flag("standardize")) x = b.apply(standardizer(b.weights, width), x);
   b.linear(b.graph.add(b.rms(width), {x}), "embed_vision.embedding_projection", outputs);
@@ -110,7 +111,7 @@ std::shared_ptr<const Vision> gemma4_tower(const TowerFiles& files) {
       .placeholder = files.whole.integer("image_token_id", 0, last_token),
       .close = files.whole.integer("eoi_token_id", 0, last_token),
       .filler = files.text.has("pad_token_id") ? files.text.integer("pad_token_id", 0, last_token) : 0,
-      .whole = files.text.word("use_bidirectional_attention") == "vision"};
+      .bidirectional = files.text.word("use_bidirectional_attention") == "vision"};
 
   Builder encoder(config, *weights, 0);
   const Heads heads = encoder.heads();

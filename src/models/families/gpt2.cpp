@@ -31,7 +31,7 @@ Value attention(Builder& b, Value x, const std::string& prefix, int layer) {
   const Value values = b.apply(fused.outputs(2 * width, width), x);
   float scale = b.config.flag("scale_attn_weights", true) ? 1 / std::sqrt(static_cast<float>(heads.dim)) : 1;
   if (b.config.flag("scale_attn_by_inverse_layer_idx")) scale /= static_cast<float>(layer + 1);
-  const Value mixed = b.graph.add(op::Attend{b.write_cache(keys, values, heads, 0), scale}, {queries});
+  const Value mixed = b.graph.add(op::Attention{b.write_cache(keys, values, heads, 0), scale}, {queries});
   return b.apply(conv1d(b, prefix + "c_proj", width, width), mixed);
 }
 

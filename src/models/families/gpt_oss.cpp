@@ -47,7 +47,7 @@ std::vector<op::Experts::Expert> read_experts(const Builder& b, const std::strin
 Value mixture(Builder& b, Value x, const std::string& prefix) {
   const Config& config = b.config;
   const int count = config.size(config.has("num_local_experts") ? "num_local_experts" : "num_experts");
-  const Value route = b.graph.add(op::Route{config.integer("num_experts_per_tok", 1, count)},
+  const Value route = b.graph.add(op::TopKRouter{config.integer("num_experts_per_tok", 1, count)},
                                   {b.linear(x, prefix + "router", count, Bias::kRequired)});
   const Gating gating{.limit = static_cast<float>(config.positive("swiglu_limit"))};
   return b.graph.add(op::Experts{read_experts(b, prefix + "experts.", count, x.width), gating}, {x, route});

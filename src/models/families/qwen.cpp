@@ -32,9 +32,9 @@ Value feed_forward(Builder& b, Value x, int layer) {
   const Activation activation = b.activation("hidden_act");
   const int count = expert_count(config, layer);
   if (count == 0) return b.mlp(x, prefix, config.size("intermediate_size"), activation);
-  const Value route =
-      b.graph.add(op::Route{config.integer("num_experts_per_tok", 1, count), config.flag("norm_topk_prob")},
-                  {b.linear(x, prefix + "gate", count)});
+  const Value route = b.graph.add(
+      op::TopKRouter{config.integer("num_experts_per_tok", 1, count), config.flag("norm_topk_prob")},
+      {b.linear(x, prefix + "gate", count)});
   auto experts = b.experts(prefix + "experts.", count, config.size("moe_intermediate_size"), x.width);
   return b.graph.add(op::Experts{std::move(experts), {activation}}, {x, route});
 }

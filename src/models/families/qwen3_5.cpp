@@ -25,8 +25,8 @@ Value gated_attention(Builder& b, Value x, const std::string& prefix, const Rota
   const Value values = b.linear(x, prefix + "v_proj", heads.kv * heads.dim);
   queries = b.rope(b.rms_norm(queries, prefix + "q_norm", heads.dim), rotary);
   keys = b.rope(b.rms_norm(keys, prefix + "k_norm", heads.dim), rotary);
-  const op::Attend attend{b.write_cache(keys, values, heads, 0),
-                          1 / std::sqrt(static_cast<float>(heads.dim))};
+  const op::Attention attend{b.write_cache(keys, values, heads, 0),
+                             1 / std::sqrt(static_cast<float>(heads.dim))};
   return b.linear(b.glu(Activation::kSigmoid, gate, b.graph.add(attend, {queries})), prefix + "o_proj",
                   x.width);
 }
@@ -126,7 +126,7 @@ Value feed_forward(Builder& b, Value x, const std::string& prefix) {
   Value shared =
       b.mlp(x, prefix + "shared_expert.", config.size("shared_expert_intermediate_size"), activation);
   shared = b.glu(Activation::kSigmoid, shared_gate, shared);
-  const Value route = b.graph.add(op::Route{config.integer("num_experts_per_tok", 1, count)}, {logits});
+  const Value route = b.graph.add(op::TopKRouter{config.integer("num_experts_per_tok", 1, count)}, {logits});
   auto experts = b.experts(prefix + "experts.", count, config.size("moe_intermediate_size"), x.width);
   return b.add(b.graph.add(op::Experts{std::move(experts), {activation}}, {x, route}), shared);
 }
@@ -139,9 +139,9 @@ Rotary grid_rotary(Builder& b) {
   const std::vector<double> sections =
       parameters.has("mrope_section") ? parameters.numbers("mrope_section") : std::vector<double>{11, 11, 10};
   if (sections.size() != 3) parameters.refuse("mrope_section", "three numbers");
-  op::GridAngles angles{std::move(settings.angles)};
+  op::MRope angles{std::move(settings.angles)};
   for (int pair = 0; pair < std::ssize(angles.angles.frequencies); ++pair)
-    angles.axes.push_back(static_cast<op::GridAngles::Axis>(pair < 3 * sections[pair % 3] ? pair % 3 : 0));
+    angles.axes.push_back(static_cast<op::MRope::Axis>(pair < 3 * sections[pair % 3] ? pair % 3 : 0));
   return {b.graph.add(std::move(angles)), settings.rope};
 }
 
@@ -151,7 +151,7 @@ void build(Builder& b) {
       b.full_layers("linear_attention", b.config.size("full_attention_interval", 4));
   const Rotary rotary = b.takes_images ? grid_rotary(b) : b.rotary(b.heads().dim);
   Value x = b.embed();
-  if (b.takes_images) x = b.graph.add(op::Splice{}, {x});
+  if (b.takes_images) x = b.graph.add(op::MergeEmbeddings{}, {x});
   for (int i = 0; i < b.layer_count(); ++i) {
     const std::string layer = layer_prefix(i);
     const Value normed = b.rms_norm(x, layer + "input_layernorm");

@@ -91,9 +91,9 @@ Dense patch_projection(const Builder& b, int width, int patch) {
 
 void build_encoder(Builder& b, int width, int patch, const Heads& heads) {
   const int pixels = kColours * patch * patch;
-  Value x = b.apply(patch_projection(b, width, patch), b.graph.add(op::Given{0, pixels}));
-  x = b.add(x, b.graph.add(op::Given{pixels, width}));
-  const Rotary rotary{b.graph.add(op::Given{pixels + width, heads.dim}), {heads.dim, heads.dim / 2}};
+  Value x = b.apply(patch_projection(b, width, patch), b.graph.add(op::InputEmbeds{0, pixels}));
+  x = b.add(x, b.graph.add(op::InputEmbeds{pixels, width}));
+  const Rotary rotary{b.graph.add(op::InputEmbeds{pixels + width, heads.dim}), {heads.dim, heads.dim / 2}};
   for (int i = 0; i < b.config.integer("depth", 1, 1024); ++i) {
     const std::string block = "blocks." + std::to_string(i) + ".";
     const Value normed = b.layer_norm(x, block + "norm1", kEpsilon);
@@ -148,7 +148,7 @@ std::shared_ptr<const Vision> qwen3_5_tower(const TowerFiles& files) {
   vision.encoder = std::move(encoder.graph);
 
   Builder merger(config, *weights, 0);
-  Value x = merger.graph.add(op::Given{0, width * vision.merge * vision.merge});
+  Value x = merger.graph.add(op::InputEmbeds{0, width * vision.merge * vision.merge});
   x = merger.activate(Activation::kGeluErf, merger.linear(x, "merger.linear_fc1", x.width));
   merger.linear(x, "merger.linear_fc2", files.text.size("hidden_size"));
   vision.merger = std::move(merger.graph);

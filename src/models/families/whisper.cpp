@@ -10,7 +10,7 @@
 namespace sluice::models {
 namespace {
 
-using Sight = op::AttendSpan::Sight;
+using AttentionMask = op::MaskedAttention::AttentionMask;
 
 constexpr int kTaps = 3;
 // What the two convolutions together make one row of.
@@ -78,9 +78,9 @@ class Whisper {
     const Dense first = taps("encoder.conv1", bands, 0, kTaps);
     Value sum;
     for (int tap = 0; tap < kTaps; ++tap) {
-      Value x = b_.apply(first, b_.graph.add(op::Given{tap * bands, kTaps * bands}));
+      Value x = b_.apply(first, b_.graph.add(op::InputEmbeds{tap * bands, kTaps * bands}));
       x = b_.activate(Activation::kGeluErf, x);
-      if (tap == 0) x = b_.glu(Activation::kRelu, b_.graph.add(op::Given{kFramesSeen * bands, 1}), x);
+      if (tap == 0) x = b_.glu(Activation::kRelu, b_.graph.add(op::InputEmbeds{kFramesSeen * bands, 1}), x);
       x = b_.apply(taps("encoder.conv2", width_, tap, 1), x);
       sum = tap == 0 ? x : b_.add(sum, x);
     }
@@ -114,16 +114,16 @@ class Whisper {
   }
 
   Value decoder_layer(Value x, const std::string& layer, int cache) {
-    const auto attend = [&](Value queries, Sight sight, const std::string& module) {
-      const Value mixed = b_.graph.add(op::AttendSpan{{cache, scale_of(heads_)}, sight}, {queries});
+    const auto attend = [&](Value queries, AttentionMask sight, const std::string& module) {
+      const Value mixed = b_.graph.add(op::MaskedAttention{{cache, scale_of(heads_)}, sight}, {queries});
       return b_.linear(mixed, layer + module + ".out_proj", width_);
     };
     const auto [queries, keys, values] = project(x, layer);
     b_.graph.add(op::KvWrite{cache}, {keys, values});
-    x = b_.add(x, attend(queries, Sight::kAfterFirstSpan, "self_attn"));
+    x = b_.add(x, attend(queries, AttentionMask::kAfterFirstSpan, "self_attn"));
     const Value asked =
         b_.linear(norm(x, layer + "encoder_attn_layer_norm"), layer + "encoder_attn.q_proj", width_);
-    x = b_.add(x, attend(asked, Sight::kFirstSpan, "encoder_attn"));
+    x = b_.add(x, attend(asked, AttentionMask::kFirstSpan, "encoder_attn"));
     return add_mlp(x, layer, config_.size("decoder_ffn_dim"));
   }
 
@@ -171,7 +171,7 @@ SpeechRules read_rules(const Config& config, const Config& generation) {
 }  // namespace
 
 // A row is its five frames, then a 1 unless the second convolution's first tap lies before the window.
-GivenSpan SpeechRules::window(std::span<const float> frames) const {
+InputEmbeds SpeechRules::window(std::span<const float> frames) const {
   const int width = kFramesSeen * bands + 1;
   auto values = std::make_shared<std::vector<float>>(static_cast<size_t>(audio_rows) * width);
   for (int row = 0; row < audio_rows; ++row) {
@@ -181,7 +181,7 @@ GivenSpan SpeechRules::window(std::span<const float> frames) const {
     for (int64_t at = std::max<int64_t>(first, 0); at < end; ++at) out[at - first] = frames[at];
     out[width - 1] = row > 0 ? 1 : 0;
   }
-  return {.rows = audio_rows, .width = width, .values = std::move(values), .whole = true};
+  return {.rows = audio_rows, .width = width, .values = std::move(values), .bidirectional = true};
 }
 
 SpeechModel load_speech(const std::filesystem::path& folder, const LoadOptions& options) {

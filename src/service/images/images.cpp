@@ -4,9 +4,9 @@
 
 #include <algorithm>
 
-#include "conversation/error.h"
-#include "engine/cache/digest.h"
+#include "engine/kv_cache/digest.h"
 #include "media/image.h"
+#include "sluice/error.h"
 
 namespace sluice::service {
 namespace {
@@ -141,12 +141,12 @@ Prompt Images::render(const chat::Processor& processor, const Conversation& conv
     next = tokens.insert(std::find(next, tokens.end(), vision.placeholder), rows - 1, vision.placeholder);
     const auto position = static_cast<int>(next - tokens.begin());
     next += rows;
-    for (int& hint : prompt.checkpoint_hints) hint += hint > position ? rows - 1 : 0;
+    for (int& hint : prompt.snapshot_hints) hint += hint > position ? rows - 1 : 0;
     prompt.media.spans.push_back({.position = position,
                                   .rows = rows,
                                   .width = vision.merger.nodes().back().width,
                                   .grid_columns = picture.grid.columns,
-                                  .whole = vision.whole});
+                                  .bidirectional = vision.bidirectional});
     prompt.media.keys.push_back(picture.key);
   }
   return prompt;
@@ -171,8 +171,8 @@ void keep_tokens(Prompt& prompt, int first, int count) {
   const engine::Media media = std::exchange(prompt.media, {.filler = prompt.media.filler});
   const auto pictures = std::exchange(prompt.pictures, {});
   int end = first + count;
-  if (const GivenSpan* cut = span_at(media.spans, end)) end = cut->position;
-  if (const GivenSpan* cut = span_at(media.spans, first); cut != nullptr && cut->position < first)
+  if (const InputEmbeds* cut = embeds_at(media.spans, end)) end = cut->position;
+  if (const InputEmbeds* cut = embeds_at(media.spans, first); cut != nullptr && cut->position < first)
     first = cut->end();
   end = std::max(first, end);
   prompt.tokens = {prompt.tokens.begin() + first, prompt.tokens.begin() + end};

@@ -6,10 +6,10 @@
 #include <boost/beast/core/detail/base64.hpp>
 #include <fstream>
 
-#include "conversation/error.h"
+#include "base/log.h"
 #include "net/http.h"
 #include "service/images/addresses.h"
-#include "service/log.h"
+#include "sluice/error.h"
 #include "text/utf8.h"
 
 namespace sluice::service {

@@ -5,7 +5,7 @@
 #include <filesystem>
 #include <vector>
 
-#include "conversation/conversation.h"
+#include "sluice/conversation.h"
 
 namespace sluice::service {
 

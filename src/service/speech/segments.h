@@ -1,8 +1,8 @@
 // Cuts what Whisper wrote for one window into timed segments.
 #pragma once
 
-#include "conversation/speech.h"
 #include "models/speech.h"
+#include "sluice/speech.h"
 
 namespace sluice::service {
 

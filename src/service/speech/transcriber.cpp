@@ -6,12 +6,12 @@
 #include <algorithm>
 #include <random>
 
-#include "conversation/error.h"
 #include "media/audio.h"
 #include "media/mel.h"
 #include "service/held_bytes.h"
 #include "service/speech/segments.h"
 #include "service/speech/window_guide.h"
+#include "sluice/error.h"
 #include "text/utf8.h"
 
 namespace sluice::service {
@@ -28,7 +28,7 @@ double compression_ratio(const std::string& text) {
   return static_cast<double>(text.size()) / static_cast<double>(size);
 }
 
-std::optional<Token> language_token(const models::SpeechRules& rules, const Speech& speech) {
+std::optional<Token> language_token(const models::SpeechRules& rules, const TranscriptionRequest& speech) {
   if (speech.translates && rules.languages.empty())
     throw RequestError("model", "this model knows English alone, and cannot translate");
   // Browsers and phones add a region, as in "en-GB".
@@ -69,7 +69,7 @@ struct Transcriber::Model {
 // Once its first window is submitted, only the engine thread calls it, but for `cancel`.
 class Transcriber::Hearing final : public engine::Listener, public std::enable_shared_from_this<Hearing> {
  public:
-  Hearing(std::shared_ptr<Model> model, const Speech& speech, SpeechListener listener)
+  Hearing(std::shared_ptr<Model> model, const TranscriptionRequest& speech, SpeechListener listener)
       : model_(std::move(model)),
         rules_(model_->rules),
         tokenizer_(model_->submitter.service().processor().tokenizer()),
@@ -111,9 +111,9 @@ class Transcriber::Hearing final : public engine::Listener, public std::enable_s
     model_->submitter.cancel(id_);
   }
 
-  void on_prompt(int /*cached_tokens*/, std::vector<engine::PositionLogprobs> /*logprobs*/) override {}
+  void on_prompt(int /*cached_tokens*/, std::vector<PositionLogprobs> /*logprobs*/) override {}
 
-  bool on_token(Token token, std::optional<engine::PositionLogprobs> logprobs) override {
+  bool on_token(Token token, std::optional<PositionLogprobs> logprobs) override {
     if (!guide_->past_header()) return true;
     ++heard_.output_tokens;
     if (logprobs) logprob_sum_ += logprobs->chosen.logprob;
@@ -146,13 +146,13 @@ class Transcriber::Hearing final : public engine::Listener, public std::enable_s
     return (spectrogram_.size() + kWindowCopies * rules_.window_frames() * rules_.bands) * sizeof(float);
   }
 
-  engine::SamplingParams sampling() const {
+  SamplingParams sampling() const {
     return {.temperature = speech_.temperature,
             .top_k = speech_.top_k,
             .top_p = speech_.top_p,
             .min_p = speech_.min_p,
-            .seed = (speech_.seed ? static_cast<uint64_t>(*speech_.seed) : std::random_device()()) + seek_,
             .repetition_penalty = speech_.repetition_penalty,
+            .seed = (speech_.seed ? static_cast<uint64_t>(*speech_.seed) : std::random_device()()) + seek_,
             .max_tokens = guide_->header_length() +
                           std::min(speech_.max_tokens.value_or(rules_.text_tokens), rules_.text_tokens),
             .logprobs = speech_.wants_scores ? std::optional(0) : std::nullopt};
@@ -202,7 +202,7 @@ class Transcriber::Hearing final : public engine::Listener, public std::enable_s
   std::shared_ptr<Model> model_;
   const models::SpeechRules& rules_;
   const text::Tokenizer& tokenizer_;
-  Speech speech_;
+  TranscriptionRequest speech_;
   SpeechListener listener_;
   std::optional<Token> language_;
   std::vector<Token> earlier_;
@@ -216,7 +216,7 @@ class Transcriber::Hearing final : public engine::Listener, public std::enable_s
   std::shared_ptr<WindowGuide> guide_;
   double logprob_sum_ = 0;
   text::Utf8Stream characters_;
-  Heard heard_;
+  TranscriptionOutput heard_;
 
   std::mutex mutex_;
   engine::RequestId id_ = 0;
@@ -226,7 +226,7 @@ class Transcriber::Hearing final : public engine::Listener, public std::enable_s
 Transcriber::Transcriber(Submitter submitter, models::SpeechRules rules, int max_seconds)
     : model_(new Model{submitter, std::move(rules), max_seconds}) {}
 
-std::shared_ptr<void> Transcriber::start(const Speech& speech, SpeechListener listener) const {
+std::shared_ptr<void> Transcriber::start(const TranscriptionRequest& speech, SpeechListener listener) const {
   model_->submitter.check_room(1);
   model_->held.check_room();
   try {

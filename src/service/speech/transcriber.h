@@ -4,16 +4,16 @@
 
 #include <functional>
 
-#include "conversation/speech.h"
 #include "models/speech.h"
 #include "service/submitter.h"
+#include "sluice/speech.h"
 
 namespace sluice::service {
 
 // Both are called on the engine thread.
 struct SpeechListener {
   std::function<void(std::string_view text)> on_text;  // the pieces join to the segments' texts
-  std::function<void(const Heard& heard, const std::string& error)> on_end;
+  std::function<void(const TranscriptionOutput& heard, const std::string& error)> on_end;
 };
 
 // Any thread may use it. It must outlive its jobs.
@@ -23,7 +23,7 @@ class Transcriber {
 
   // Decodes the sound, so it may take a while. Throws RequestError. Letting go of the result cancels what is
   // left.
-  std::shared_ptr<void> start(const Speech& speech, SpeechListener listener) const;
+  std::shared_ptr<void> start(const TranscriptionRequest& speech, SpeechListener listener) const;
 
  private:
   struct Model;

@@ -17,6 +17,7 @@ class WindowGuide final : public Guide {
 
   bool mask(std::span<uint32_t> /*allowed*/) override { return false; }
   void adjust(std::span<float> logits) override;
+  bool adjusts_logits() const override { return true; }
   Verdict accept(Token token) override;
 
   int header_length() const { return static_cast<int>(header_.size()); }

@@ -3,15 +3,15 @@
 #include <algorithm>
 #include <atomic>
 
-#include "conversation/error.h"
-#include "service/log.h"
+#include "base/log.h"
+#include "sluice/error.h"
 
 namespace sluice::service {
 namespace {
 
 class Loop : public std::enable_shared_from_this<Loop> {
  public:
-  Loop(Generation generation, StartTurn start_turn, const ToolServers& servers, WorkerPool& threads,
+  Loop(GenerateRequest generation, StartTurn start_turn, const ToolServers& servers, WorkerPool& threads,
        std::atomic<int>& open_sequences)
       : generation_(std::move(generation)),
         conversation_(std::get<Conversation>(generation_.inputs.front())),
@@ -35,12 +35,12 @@ class Loop : public std::enable_shared_from_this<Loop> {
     if (turn_) turn_->watch(wake_);
   }
 
-  void take(std::vector<Update>& updates) {
+  void take(std::vector<RequestOutput>& updates) {
     const std::lock_guard lock(mutex_);
     updates = std::exchange(ready_, {});
     if (!turn_) return;
     bool calls = false;
-    for (Update& update : turn_->take()) {
+    for (RequestOutput& update : turn_->take()) {
       calls = read(update);
       updates.push_back(std::move(update));
     }
@@ -70,7 +70,7 @@ class Loop : public std::enable_shared_from_this<Loop> {
 
   // Holds back a hosted call's end, and all that follows it. True if the turn is over and that call is to
   // run.
-  bool read(Update& update) {
+  bool read(RequestOutput& update) {
     if (std::optional<int>& left = generation_.sampling.max_tokens)
       *left -= static_cast<int>(update.tokens.size());
     for (Event& event : std::exchange(update.events, {})) {
@@ -106,8 +106,8 @@ class Loop : public std::enable_shared_from_this<Loop> {
   void call_tool() {
     std::shared_ptr<void> place_in_queue(nullptr, [this](void* /*null*/) { --open_sequences_; });
     if (cancelled_) return;
-    Update update;
-    std::unique_ptr<Job> turn;
+    RequestOutput update;
+    std::unique_ptr<RequestStream> turn;
     Finished end{.reason = FinishReason::kLength, .reasoning_tokens = reasoning_tokens_};
     try {
       const CallResult result = sessions_.call(said_.tool_calls.back());
@@ -149,7 +149,7 @@ class Loop : public std::enable_shared_from_this<Loop> {
     has_call_ = false;
   }
 
-  Generation generation_;
+  GenerateRequest generation_;
   Conversation& conversation_;
   StartTurn start_turn_;
   WorkerPool& threads_;
@@ -162,12 +162,12 @@ class Loop : public std::enable_shared_from_this<Loop> {
   ToolSessions sessions_;
 
   std::mutex mutex_;
-  std::unique_ptr<Job> turn_;
-  std::vector<Update> ready_;
+  std::unique_ptr<RequestStream> turn_;
+  std::vector<RequestOutput> ready_;
   std::function<void()> wake_;
 };
 
-class LoopJob final : public Job {
+class LoopJob final : public RequestStream {
  public:
   explicit LoopJob(std::shared_ptr<Loop> loop) : loop_(std::move(loop)) {}
   ~LoopJob() override { Loop::cancel(std::move(loop_)); }
@@ -175,27 +175,28 @@ class LoopJob final : public Job {
   std::vector<RenderedPrompt> take_prompts() override { return loop_->take_prompts(); }
   void watch(std::function<void()> wake) override { loop_->watch(std::move(wake)); }
 
-  std::vector<Update>& take() override {
+  std::vector<RequestOutput>& take() override {
     loop_->take(taken_);
     return taken_;
   }
 
  private:
   std::shared_ptr<Loop> loop_;
-  std::vector<Update> taken_;
+  std::vector<RequestOutput> taken_;
 };
 
 }  // namespace
 
-bool offers_hosted_tools(const Generation& generation) {
+bool offers_hosted_tools(const GenerateRequest& generation) {
   const auto* conversation =
       generation.inputs.empty() ? nullptr : std::get_if<Conversation>(generation.inputs.data());
   return conversation != nullptr &&
          std::ranges::any_of(conversation->tools, [](const Tool& tool) { return tool.hosted.has_value(); });
 }
 
-std::unique_ptr<Job> start_tool_loop(Generation generation, StartTurn start_turn, const ToolServers& servers,
-                                     WorkerPool& threads, std::atomic<int>& open_sequences) {
+std::unique_ptr<RequestStream> start_tool_loop(GenerateRequest generation, StartTurn start_turn,
+                                               const ToolServers& servers, WorkerPool& threads,
+                                               std::atomic<int>& open_sequences) {
   return std::make_unique<LoopJob>(
       std::make_shared<Loop>(std::move(generation), std::move(start_turn), servers, threads, open_sequences));
 }

@@ -7,9 +7,9 @@
 #include <mutex>
 #include <thread>
 
+#include "base/log.h"
 #include "chat/schema.h"
 #include "net/http.h"
-#include "service/log.h"
 
 namespace sluice::service {
 

@@ -5,8 +5,8 @@
 #include <algorithm>
 #include <boost/json/serialize.hpp>
 
+#include "base/log.h"
 #include "chat/schema.h"
-#include "service/log.h"
 #include "service/tools/mcp.h"
 #include "text/utf8.h"
 

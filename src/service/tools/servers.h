@@ -5,8 +5,8 @@
 #include <map>
 #include <memory>
 
-#include "conversation/conversation.h"
-#include "conversation/event.h"
+#include "sluice/conversation.h"
+#include "sluice/event.h"
 
 namespace sluice::service {
 

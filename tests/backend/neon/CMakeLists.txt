@@ -11,7 +11,9 @@ set(CMAKE_CXX_STANDARD 20)
 set(PROJECT_SOURCE_DIR ${SLUICE_ROOT})
 include(${SLUICE_ROOT}/cmake/targets.cmake)
 find_package(Threads REQUIRED)
+add_subdirectory(${SLUICE_ROOT}/src/base base)
 add_subdirectory(${SLUICE_ROOT}/src/graph graph)
+add_subdirectory(${SLUICE_ROOT}/src/executor executor)
 add_subdirectory(${SLUICE_ROOT}/src/backends/cpu cpu)
 
 # The distribution has GoogleTest's source, but its library only for the host.

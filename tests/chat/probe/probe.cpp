@@ -111,7 +111,7 @@ json::value answer(const json::value& command, std::optional<Processor>& process
   const double seconds = static_cast<double>(std::clock() - start) / CLOCKS_PER_SEC;
   return json::object{{"text", prompt.text},
                       {"tokens", json::value_from(prompt.tokens)},
-                      {"hints", json::value_from(prompt.checkpoint_hints)},
+                      {"hints", json::value_from(prompt.snapshot_hints)},
                       {"starts_in_reasoning", prompt.starts_in_reasoning},
                       {"seconds", seconds}};
 }

@@ -20,12 +20,12 @@ class Batches : public OnDevice {
     Value hidden = input(graph, kVocabulary, kHidden);
     const auto normed = [&] { return graph.add(op::Norm{kHidden, 1e-5F}, {hidden}); };
     const auto add = [&](Value change) { hidden = graph.add(op::Add{}, {hidden, change}); };
-    const Value angles = graph.add(op::Angles{{1, 0.1F, 0.01F, 0.001F}});
+    const Value angles = graph.add(op::RopeCosSin{{1, 0.1F, 0.01F, 0.001F}});
     const auto turned = [&](Value x) { return graph.add(op::Rope{64, 4}, {x, angles}); };
     const auto attention = [&](int cache, bool writes) {
       const Value x = normed();
       if (writes) graph.add(op::KvWrite{cache}, {turned(linear(x, 64)), linear(x, 64)});
-      add(linear(graph.add(op::Attend{cache, 0.2F, normal(2)}, {turned(linear(x, 128))}), kHidden));
+      add(linear(graph.add(op::Attention{cache, 0.2F, normal(2)}, {turned(linear(x, 128))}), kHidden));
     };
 
     const int full = graph.add_cache({1, 64});
@@ -109,10 +109,10 @@ TEST_P(Batches, NotANumberInOneSequenceStaysThere) {
       2, 64, [](int row, int column) { return row == 0 ? 0.05F * static_cast<float>(column) : NAN; })});
   op::Experts mixture{{3, {{weights(64, 64)}, {weights(64, 64)}, {weights(64, 64)}}}};
   const Value mixed =
-      graph.add(mixture, {x, graph.add(op::Route{2}, {graph.add(op::Columns{{0, 1, 2}}, {x})})});
+      graph.add(mixture, {x, graph.add(op::TopKRouter{2}, {graph.add(op::Columns{{0, 1, 2}}, {x})})});
   const int cache = graph.add_cache({1, 64});
   graph.add(op::KvWrite{cache}, {mixed, mixed});
-  graph.add(op::Attend{cache}, {mixed});
+  graph.add(op::Attention{cache}, {mixed});
 
   for (const bool float32 : {true, false}) {
     Runner runner(compiler(graph, options(float32)), {{0, 0, 0}, {1, 1, 1}});
@@ -136,7 +136,7 @@ TEST_P(Batches, AFaultyBatchIsAnException) {
   const Graph graph = hybrid_model();
   Runner runner(compiler(graph, options()), {{kVocabulary}});
   EXPECT_THROW(runner.step({{0, 1}}), std::out_of_range);
-  const std::vector<PageId> table = {1000};
+  const std::vector<BlockId> table = {1000};
   EXPECT_THROW(runner.program().run({{0}, {{0, 1, 0, {table, table}}}, {0}}), std::out_of_range);
   EXPECT_THROW(runner.program().copy_state(0, 1000), std::out_of_range);
 }

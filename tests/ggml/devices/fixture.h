@@ -22,7 +22,8 @@ class OnDevice : public WithRandomWeights {
 
   static Runner::Compile compiler(const Graph& graph, const ggml::Options& chosen) {
     return [&graph, chosen](Limits limits) {
-      limits.pages.resize(ggml::footprint(graph, limits, chosen).layout.groups.size(), limits.pages.front());
+      limits.blocks.resize(ggml::footprint(graph, limits, chosen).layout.groups.size(),
+                           limits.blocks.front());
       return ggml::compile(graph, limits, chosen);
     };
   }

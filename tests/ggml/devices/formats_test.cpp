@@ -94,7 +94,7 @@ TEST_P(Formats, OfExpertsWithScalesForRows) {
     mixture.experts.push_back(
         {{matrix_for(nvfp4, 64, 128)}, {matrix_for(nvfp4, 64, 128)}, {matrix_for(nvfp4, 128, 64)}});
   Graph graph;
-  graph.add(mixture, {input(graph, 12, 128), graph.add(op::Route{2}, {input(graph, 12, 4)})});
+  graph.add(mixture, {input(graph, 12, 128), graph.add(op::TopKRouter{2}, {input(graph, 12, 4)})});
   EXPECT_LT(relative_error(graph, options(false), 11), 0.03);
 }
 

@@ -35,7 +35,7 @@ class Ops : public OnDevice {
     const int width = shape.heads * shape.head_dim;
     graph_.add(op::KvWrite{cache}, {input(width), input(width)});
     const float scale = 1 / std::sqrt(static_cast<float>(shape.head_dim));
-    graph_.add(op::Attend{cache, scale, sinks ? normal(heads, 2) : std::vector<float>()},
+    graph_.add(op::Attention{cache, scale, sinks ? normal(heads, 2) : std::vector<float>()},
                {input(heads * shape.head_dim)});
   }
 
@@ -59,7 +59,7 @@ TEST_P(Ops, Norm) {
 
 TEST_P(Ops, RopeOverAllOrPartOfAHead) {
   for (const auto& [pairs, distance] : {std::pair{21, 21}, {5, 5}, {5, 21}}) {
-    graph_.add(op::Rope{42, distance}, {input(126), graph_.add(op::Angles{normal(pairs), 1.3F})});
+    graph_.add(op::Rope{42, distance}, {input(126), graph_.add(op::RopeCosSin{normal(pairs), 1.3F})});
     EXPECT_LT(error(), bound(2e-5, 1e-3)) << pairs << " pairs at " << distance;
   }
 }
@@ -107,8 +107,8 @@ TEST_P(Ops, AttentionOverAnInt8Cache) {
       ggml::Options chosen = options(float32);
       chosen.int8_cache = true;
       attend({1, 64, 50}, 2, true);
-      const size_t page_bytes = ggml::footprint(graph_, {1, 1, 1, 1}, chosen).layout.groups[0].page_bytes;
-      EXPECT_EQ(page_bytes, 2 * kPageTokens * (64 + 2 * 2));
+      const size_t block_bytes = ggml::footprint(graph_, {1, 1, 1, 1}, chosen).layout.groups[0].block_bytes;
+      EXPECT_EQ(block_bytes, 2 * kBlockTokens * (64 + 2 * 2));
       EXPECT_LT(error(70, 30, chosen, spread), 0.04);
     }
   }
@@ -130,7 +130,8 @@ TEST_P(Ops, GatedDelta) {
 }
 
 TEST_P(Ops, Experts) {
-  for (const op::Route& route : {op::Route{1}, op::Route{3, false}, op::Route{2, true, normal(6)}}) {
+  for (const op::TopKRouter& route :
+       {op::TopKRouter{1}, op::TopKRouter{3, false}, op::TopKRouter{2, true, normal(6)}}) {
     op::Experts mixture{.gating = {.limit = 1.5F}};
     for (int i = 0; i < 6; ++i) {
       mixture.experts.push_back(
@@ -143,7 +144,7 @@ TEST_P(Ops, Experts) {
 
 TEST_P(Ops, WhatCannotRunIsRefusedByName) {
   const auto load = [&] { ggml::footprint(graph_, {4, 1, 1, 4}, options()); };
-  graph_.add(op::Scale{2}, {graph_.add(op::Route{2}, {input(6)})});
+  graph_.add(op::Scale{2}, {graph_.add(op::TopKRouter{2}, {input(6)})});
   EXPECT_THAT(load, ThrowsMessage<ggml::Unsupported>(HasSubstr("Route op")));
   graph_ = {};
   graph_.add(op::GatedDelta{1, 1, 16, 32, {1}, {0}}, {input(64), input(1), input(1)});

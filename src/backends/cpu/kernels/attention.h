@@ -18,7 +18,7 @@ SLUICE_INLINE Lookahead pages_after(const AttentionTile& tile, int page) {
       head += tile.head_bytes;
     }
     lookahead.streams[quarter] =
-        head + tile.pages[page] * tile.page_bytes + quarter * tile.head_bytes / kPlanes;
+        head + tile.pages[page] * tile.block_bytes + quarter * tile.head_bytes / kPlanes;
   }
   return lookahead;
 }

@@ -31,10 +31,10 @@ template <typename Source, int kRows>
 __attribute__((noinline)) void attend_float_rows(const AttentionTile& tile, int page, int first_query,
                                                  float* softmaxes, Lookahead& lookahead) {
   const int first = greater(first_seen(tile, first_query, page), 0);
-  const int end = lesser(end_seen(tile, first_query + kRows - 1, page), kPageTokens);
+  const int end = lesser(end_seen(tile, first_query + kRows - 1, page), kBlockTokens);
   if (first >= end) return;
 
-  alignas(Floats) float scores[kRows][kPageTokens];
+  alignas(Floats) float scores[kRows][kBlockTokens];
   const float* queries[kRows];
   const float* weights[kRows];
   for (int r = 0; r < kRows; ++r) {
@@ -43,11 +43,11 @@ __attribute__((noinline)) void attend_float_rows(const AttentionTile& tile, int 
   }
 
   constexpr int kWidest = widest_tile(kRows);
-  constexpr size_t kKeyLine = kPageTokens * Source::kBytes;
-  const uint8_t* keys = tile.head + tile.pages[page] * tile.page_bytes;
+  constexpr size_t kKeyLine = kBlockTokens * Source::kBytes;
+  const uint8_t* keys = tile.head + tile.pages[page] * tile.block_bytes;
   multiply_lines<Source, false, kRows, (kWidest < kPageVectors ? kWidest : kPageVectors)>(
-      queries, {keys, kKeyLine, kPlanes * kKeyLine}, 0, tile.padded_dim, kPageVectors, scores[0], kPageTokens,
-      lookahead);
+      queries, {keys, kKeyLine, kPlanes * kKeyLine}, 0, tile.padded_dim, kPageVectors, scores[0],
+      kBlockTokens, lookahead);
 
   const size_t stride = tile.padded_dim + kSoftmaxExtra;
   softmaxes += first_query * stride;

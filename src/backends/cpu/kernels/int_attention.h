@@ -81,18 +81,18 @@ template <int kRows>
 __attribute__((noinline)) void attend_int_rows(const AttentionTile& tile, int page, int first_query,
                                                float* softmaxes, Lookahead& lookahead) {
   const int first = greater(first_seen(tile, first_query, page), 0);
-  const int end = lesser(end_seen(tile, first_query + kRows - 1, page), kPageTokens);
+  const int end = lesser(end_seen(tile, first_query + kRows - 1, page), kBlockTokens);
   if (first >= end) return;
 
   constexpr int kWidest = widest_tile(kRows);
-  constexpr size_t kKeyLine = kPageTokens * sizeof(uint32_t);
+  constexpr size_t kKeyLine = kBlockTokens * sizeof(uint32_t);
   const int dim = tile.padded_dim;
-  const uint8_t* keys = tile.head + tile.pages[page] * tile.page_bytes;
+  const uint8_t* keys = tile.head + tile.pages[page] * tile.block_bytes;
   const uint8_t* values = keys + dim / 2 * kKeyLine;
-  const auto* key_scales = reinterpret_cast<const float*>(tile.scales + tile.pages[page] * tile.page_bytes);
+  const auto* key_scales = reinterpret_cast<const float*>(tile.scales + tile.pages[page] * tile.block_bytes);
   const float* queries = tile.queries + first_query * dim;
 
-  alignas(Floats) float scores[kRows][kPageTokens];
+  alignas(Floats) float scores[kRows][kBlockTokens];
   multiply_pairs<kRows, (kWidest < kPageVectors ? kWidest : kPageVectors)>(
       queries, dim, {keys, kKeyLine, kPlanes * kKeyLine}, 0, dim / 2, 0, kPageVectors, lookahead,
       [&](int r, int v, Floats sum) SLUICE_LAMBDA {
@@ -106,10 +106,10 @@ __attribute__((noinline)) void attend_int_rows(const AttentionTile& tile, int pa
     weigh(scores[r], first_seen(tile, first_query + r, page), end_seen(tile, first_query + r, page), dim,
           softmaxes + r * stride);
   }
-  for (int r = 0; r < kRows; ++r) weight_scales[r] = round_weights(scores[r], key_scales + kPageTokens);
+  for (int r = 0; r < kRows; ++r) weight_scales[r] = round_weights(scores[r], key_scales + kBlockTokens);
 
   const size_t value_line = dim * sizeof(uint32_t);
-  multiply_pairs<kRows, kWidest>(scores[0], kPageTokens, {values, value_line, kPlanes * value_line},
+  multiply_pairs<kRows, kWidest>(scores[0], kBlockTokens, {values, value_line, kPlanes * value_line},
                                  first / 2 / kPlanes * kPlanes, whole_rounds((end + 1) / 2), 0, dim / kLanes,
                                  lookahead, [&](int r, int v, Floats sum) SLUICE_LAMBDA {
                                    float* total = softmaxes + r * stride + v * kLanes;
@@ -120,7 +120,7 @@ __attribute__((noinline)) void attend_int_rows(const AttentionTile& tile, int pa
 inline void attend_int_page(const AttentionTile& tile, int page, float* softmaxes, Lookahead lookahead) {
   const bool is_last = page + 1 == tile.end_page;
   const uint8_t* next_scales =
-      tile.scales + tile.pages[is_last ? tile.first_page : page + 1] * tile.page_bytes;
+      tile.scales + tile.pages[is_last ? tile.first_page : page + 1] * tile.block_bytes;
   for (size_t byte = 0; byte < kPageScaleBytes; byte += 64)
     fetch(next_scales + (is_last ? kPageScaleBytes : 0) + byte);
   for_each_tile<kQueryRows>(tile.count, [&](int first_query, auto rows) SLUICE_LAMBDA {

@@ -5,18 +5,18 @@
 
 namespace sluice::cpu::SLUICE_ISA {
 
-inline constexpr int kPageVectors = kPageTokens / kLanes;
+inline constexpr int kPageVectors = kBlockTokens / kLanes;
 
 // The widest tile of `rows` rows that leaves registers for its operands.
 constexpr int widest_tile(int rows) { return rows == 1 ? 8 : rows == 2 ? 2 * kQueryVectors : kQueryVectors; }
 
 // A query sees the slots of a page from first_seen to end_seen, either of which may lie outside it.
 SLUICE_INLINE int first_seen(const AttentionTile& tile, int query, int page) {
-  return tile.window == 0 ? 0 : tile.positions[query] + 1 - tile.window - page * kPageTokens;
+  return tile.window == 0 ? 0 : tile.positions[query] + 1 - tile.window - page * kBlockTokens;
 }
 
 SLUICE_INLINE int end_seen(const AttentionTile& tile, int query, int page) {
-  return tile.positions[query] + 1 - page * kPageTokens;
+  return tile.positions[query] + 1 - page * kBlockTokens;
 }
 
 inline void rescale_softmax(float* softmax, int padded_dim, float new_score) {
@@ -28,8 +28,8 @@ inline void rescale_softmax(float* softmax, int padded_dim, float new_score) {
 
 // Turns a page's scores into weights, of which [first, end) may be seen, and counts them in the softmax.
 SLUICE_INLINE void weigh(float* scores, int first, int end, int padded_dim, float* softmax) {
-  if (first > 0 || end < kPageTokens) {
-    for (int i = 0; i < kPageTokens; ++i) scores[i] = i >= first && i < end ? scores[i] : -__builtin_inff();
+  if (first > 0 || end < kBlockTokens) {
+    for (int i = 0; i < kBlockTokens; ++i) scores[i] = i >= first && i < end ? scores[i] : -__builtin_inff();
   }
   Floats highest = load(scores);
   SLUICE_UNROLL for (int v = 1; v < kPageVectors; ++v) highest = greater(highest, load(scores + v * kLanes));

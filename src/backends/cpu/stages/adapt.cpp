@@ -53,19 +53,19 @@ class PackedAdapter final : public Adapter {
 
 class AdaptStage final : public Stage {
  public:
-  AdaptStage(const op::Adapt& op, int width, Operands operands, int input_width, Workshop& workshop,
+  AdaptStage(const op::Lora& op, int width, Operands operands, int input_width, Workspace& workspace,
              int max_rows)
       : site_(op.site),
         width_(width),
         input_width_(input_width),
         stride_(round_up(std::max({width, input_width, LowRank::kMaxRank}), kBlock)),
         operands_(std::move(operands)),
-        workshop_(workshop) {
-    workshop.need_scratch(2 * sizeof(float) * kTileRows * stride_);
+        workspace_(workspace) {
+    workspace.need_scratch(2 * sizeof(float) * kTileRows * stride_);
     tiles_.reserve(max_rows);
   }
 
-  void run(const Batch&, std::span<const Row> rows) override {
+  void run(const StepInput&, std::span<const Row> rows) override {
     tiles_.clear();
     const bool in_place = operands_.output->data == operands_.inputs[0]->data;
     for (int index = 0; index < std::ssize(rows); ++index) {
@@ -77,8 +77,8 @@ class AdaptStage final : public Stage {
       }
       ++tiles_.back().rows;
     }
-    workshop_.pool.run_each(static_cast<int>(tiles_.size()),
-                            [&](int item, int worker) { run_tile(tiles_[item], worker); });
+    workspace_.pool.run_each(static_cast<int>(tiles_.size()),
+                             [&](int item, int worker) { run_tile(tiles_[item], worker); });
   }
 
  private:
@@ -104,7 +104,7 @@ class AdaptStage final : public Stage {
       std::fill(inputs + matrix.columns, inputs + matrix.blocks * kBlock, 0.0F);
       starts[row] = reinterpret_cast<const uint8_t*>(inputs);
     }
-    workshop_.kernels.multiply({&matrix, starts.data(), rows, outputs, stride_}, 0, matrix.panels, nullptr);
+    workspace_.kernels.multiply({&matrix, starts.data(), rows, outputs, stride_}, 0, matrix.panels, nullptr);
   }
 
   void run_tile(const Tile& tile, int worker) const {
@@ -115,15 +115,15 @@ class AdaptStage final : public Stage {
         std::copy_n(y.floats(row), width_, out.floats(row));
       return;
     }
-    auto* wide = workshop_.scratch<float>(worker);
+    auto* wide = workspace_.scratch<float>(worker);
     float* narrow = wide + kTileRows * stride_;
     for (int row = 0; row < tile.rows; ++row)
       std::copy_n(operands_.inputs[1]->floats(tile.first + row), input_width_, wide + row * stride_);
     multiply(tile.site->down, wide, tile.rows, narrow);
     multiply(tile.site->up, narrow, tile.rows, wide);
     for (int row = 0; row < tile.rows; ++row)
-      workshop_.kernels.add(y.floats(tile.first + row), wide + row * stride_, width_,
-                            out.floats(tile.first + row));
+      workspace_.kernels.add(y.floats(tile.first + row), wide + row * stride_, width_,
+                             out.floats(tile.first + row));
   }
 
   int site_;
@@ -131,7 +131,7 @@ class AdaptStage final : public Stage {
   int input_width_;
   size_t stride_;
   Operands operands_;
-  Workshop& workshop_;
+  Workspace& workspace_;
   std::vector<Tile> tiles_;
 };
 
@@ -141,9 +141,9 @@ std::shared_ptr<const Adapter> packed_adapter(const std::vector<LowRank>& sites,
   return std::make_shared<PackedAdapter>(sites, kernels);
 }
 
-std::unique_ptr<Stage> adapt_stage(const op::Adapt& op, int width, const Operands& operands, int input_width,
-                                   Workshop& workshop, int max_rows) {
-  return std::make_unique<AdaptStage>(op, width, operands, input_width, workshop, max_rows);
+std::unique_ptr<Stage> adapt_stage(const op::Lora& op, int width, const Operands& operands, int input_width,
+                                   Workspace& workspace, int max_rows) {
+  return std::make_unique<AdaptStage>(op, width, operands, input_width, workspace, max_rows);
 }
 
 }  // namespace sluice::cpu

@@ -11,7 +11,7 @@ namespace sluice::cpu {
 std::shared_ptr<const Adapter> packed_adapter(const std::vector<LowRank>& sites, const Kernels& kernels);
 
 // The output may be either input.
-std::unique_ptr<Stage> adapt_stage(const op::Adapt& op, int width, const Operands& operands, int input_width,
-                                   Workshop& workshop, int max_rows);
+std::unique_ptr<Stage> adapt_stage(const op::Lora& op, int width, const Operands& operands, int input_width,
+                                   Workspace& workspace, int max_rows);
 
 }  // namespace sluice::cpu

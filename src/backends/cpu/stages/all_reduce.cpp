@@ -7,13 +7,13 @@ namespace {
 
 class AllReduceStage final : public Stage {
  public:
-  AllReduceStage(op::AllReduce op, int width, Operands operands, Workshop& workshop)
-      : op_(std::move(op)), width_(width), operands_(std::move(operands)), workshop_(workshop) {}
+  AllReduceStage(op::AllReduce op, int width, Operands operands, Workspace& workspace)
+      : op_(std::move(op)), width_(width), operands_(std::move(operands)), workspace_(workspace) {}
 
   // A buffer's rows are padded, so they are put side by side first.
-  void run(const Batch&, std::span<const Row> rows) override {
+  void run(const StepInput&, std::span<const Row> rows) override {
     const int count = static_cast<int>(rows.size());
-    float* dense = workshop_.shared();
+    float* dense = workspace_.shared();
     for (int row = 0; row < count; ++row)
       std::copy_n(operands_.inputs[0]->floats(row), width_, dense + row * width_);
     op_.sum({dense, count * width_});
@@ -25,15 +25,15 @@ class AllReduceStage final : public Stage {
   op::AllReduce op_;
   size_t width_;
   Operands operands_;
-  Workshop& workshop_;
+  Workspace& workspace_;
 };
 
 }  // namespace
 
 std::unique_ptr<Stage> all_reduce_stage(const op::AllReduce& op, int width, const Operands& operands,
-                                        Workshop& workshop, int max_rows) {
-  workshop.need_shared(sizeof(float) * width * max_rows);
-  return std::make_unique<AllReduceStage>(op, width, operands, workshop);
+                                        Workspace& workspace, int max_rows) {
+  workspace.need_shared(sizeof(float) * width * max_rows);
+  return std::make_unique<AllReduceStage>(op, width, operands, workspace);
 }
 
 }  // namespace sluice::cpu

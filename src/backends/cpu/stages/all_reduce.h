@@ -8,6 +8,6 @@
 namespace sluice::cpu {
 
 std::unique_ptr<Stage> all_reduce_stage(const op::AllReduce& op, int width, const Operands& operands,
-                                        Workshop& workshop, int max_rows);
+                                        Workspace& workspace, int max_rows);
 
 }  // namespace sluice::cpu

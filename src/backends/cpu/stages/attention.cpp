@@ -15,7 +15,7 @@ constexpr int kTileQueries = 48;
 constexpr size_t kSharedFloats = size_t{4} << 20;
 constexpr size_t kMaxSplitSpans = 1024;
 
-using Sight = op::AttendSpan::Sight;
+using AttentionMask = op::MaskedAttention::AttentionMask;
 
 // The positions that a row sees: `window` of them up to `last`, or with no window all up to there.
 struct View {
@@ -25,51 +25,51 @@ struct View {
   int first() const { return window == 0 ? 0 : std::max(0, last + 1 - window); }
 };
 
-View view_of(const Row& row, std::optional<Sight> sight, int window) {
+View view_of(const Row& row, std::optional<AttentionMask> sight, int window) {
   const View causal{row.position, window};
-  const std::span<const GivenSpan> given = row.sequence->given;
+  const std::span<const InputEmbeds> given = row.sequence->inputs_embeds;
   if (!sight || given.empty()) return causal;
   const auto between = [](int first, int last) { return View{last, first == 0 ? 0 : last + 1 - first}; };
-  if (sight == Sight::kFirstSpan) return between(given.front().position, given.front().end() - 1);
-  if (sight == Sight::kAfterFirstSpan)
+  if (sight == AttentionMask::kFirstSpan) return between(given.front().position, given.front().end() - 1);
+  if (sight == AttentionMask::kAfterFirstSpan)
     return between(std::max(causal.first(), given.front().end()), row.position);
-  const GivenSpan* span = span_at(given, row.position);
+  const InputEmbeds* span = embeds_at(given, row.position);
   return span == nullptr ? causal : between(causal.first(), span->end() - 1);
 }
 
 class AttentionStage final : public Stage {
  public:
-  AttentionStage(const op::Attend& op, std::optional<Sight> sight, int width, Operands operands,
-                 Workshop& workshop, int max_rows)
+  AttentionStage(const op::Attention& op, std::optional<AttentionMask> sight, int width, Operands operands,
+                 Workspace& workspace, int max_rows)
       : op_(op),
         sight_(sight),
         operands_(std::move(operands)),
-        workshop_(workshop),
-        place_(workshop.cache.kv_place(op.cache)),
+        workspace_(workspace),
+        place_(workspace.cache.kv_place(op.cache)),
         heads_(place_.shape.heads),
         head_dim_(place_.shape.head_dim),
         group_size_(width / (heads_ * head_dim_)),
         tile_rows_(std::max(1, kTileQueries / group_size_)),
         max_queries_(padded_length(tile_rows_ * group_size_)),
         stride_(place_.padded_dim + kSoftmaxExtra) {
-    workshop.need_scratch(max_queries_ * (2 * stride_ + place_.padded_dim + 1) * sizeof(float));
-    workshop.need_shared(kSharedFloats * sizeof(float));
+    workspace.need_scratch(max_queries_ * (2 * stride_ + place_.padded_dim + 1) * sizeof(float));
+    workspace.need_shared(kSharedFloats * sizeof(float));
     tiles_.reserve(max_rows);
     pieces_.reserve(max_rows + kMaxSplitSpans);
     split_tiles_.reserve(max_rows);
   }
 
-  void run(const Batch&, std::span<const Row> rows) override {
+  void run(const StepInput&, std::span<const Row> rows) override {
     rows_ = rows;
     cut_tiles();
     cut_pieces();
     // A thread that goes on to the next head finds its first pages fetched.
-    workshop_.pool.run(heads_ * static_cast<int>(pieces_.size()), {.most = heads_},
-                       [&](int first, int end, int worker) {
-                         for (int item = first; item < end; ++item)
-                           run_piece(pieces_[item / heads_], item % heads_, worker);
-                       });
-    workshop_.pool.run_each(heads_ * static_cast<int>(split_tiles_.size()), [&](int item, int worker) {
+    workspace_.pool.run(heads_ * static_cast<int>(pieces_.size()), {.most = heads_},
+                        [&](int first, int end, int worker) {
+                          for (int item = first; item < end; ++item)
+                            run_piece(pieces_[item / heads_], item % heads_, worker);
+                        });
+    workspace_.pool.run_each(heads_ * static_cast<int>(split_tiles_.size()), [&](int item, int worker) {
       const Tile& tile = *split_tiles_[item / heads_];
       combine(tile, item % heads_, worker,
               [&](int span) { return shared_softmaxes(tile, item % heads_, span); });
@@ -108,10 +108,10 @@ class AttentionStage final : public Stage {
       if (index == 0 || rows_[index].sequence != rows_[index - 1].sequence ||
           tiles_.back().rows == tile_rows_ || tiles_.back().window != seen.window) {
         tiles_.push_back(
-            {.first_row = index, .window = seen.window, .first_page = seen.first() / kPageTokens});
+            {.first_row = index, .window = seen.window, .first_page = seen.first() / kBlockTokens});
       }
       ++tiles_.back().rows;
-      tiles_.back().end_page = seen.last / kPageTokens + 1;
+      tiles_.back().end_page = seen.last / kBlockTokens + 1;
     }
   }
 
@@ -127,8 +127,8 @@ class AttentionStage final : public Stage {
     // Later rows see more, and the longest pieces should start first.
     for (auto tile = tiles_.rbegin(); tile != tiles_.rend(); ++tile) {
       const size_t floats = tile->spans() * heads_ * softmax_floats(*tile);
-      const bool is_large =
-          workshop_.pool.size() > 1 && tile->spans() > 1 && cost(*tile) * 16 * workshop_.pool.size() > total;
+      const bool is_large = workspace_.pool.size() > 1 && tile->spans() > 1 &&
+                            cost(*tile) * 16 * workspace_.pool.size() > total;
       if (!is_large || shared_floats + floats > kSharedFloats ||
           split_spans + tile->spans() > kMaxSplitSpans) {
         pieces_.push_back({&*tile, Piece::kAllSpans});
@@ -145,11 +145,11 @@ class AttentionStage final : public Stage {
   size_t softmax_floats(const Tile& tile) const { return stride_ * tile.rows * group_size_; }
 
   float* shared_softmaxes(const Tile& tile, int head, int span) const {
-    return workshop_.shared() + tile.shared_at + (head * tile.spans() + span) * softmax_floats(tile);
+    return workspace_.shared() + tile.shared_at + (head * tile.spans() + span) * softmax_floats(tile);
   }
 
   // A worker's scratch is its total softmaxes, one span's, the queries, and their positions.
-  float* total_softmaxes(int worker) const { return workshop_.scratch<float>(worker); }
+  float* total_softmaxes(int worker) const { return workspace_.scratch<float>(worker); }
   float* span_softmaxes(int worker) const { return total_softmaxes(worker) + max_queries_ * stride_; }
 
   float* head_in(const Buffer* buffer, const Tile& tile, int head, int query) const {
@@ -166,18 +166,18 @@ class AttentionStage final : public Stage {
     const float scale = op_.scale * std::numbers::log2e_v<float> * shortfall();
     for (int query = 0; query < count; ++query) {
       float* scaled = queries + query * place_.padded_dim;
-      workshop_.kernels.scale(head_in(operands_.inputs[0], tile, head, query), scale, head_dim_, scaled);
+      workspace_.kernels.scale(head_in(operands_.inputs[0], tile, head, query), scale, head_dim_, scaled);
       std::fill(scaled + head_dim_, scaled + place_.padded_dim, 0.0F);
       if (place_.format == KvFormat::kInt16)
         scaled[place_.padded_dim / 2] =
-            workshop_.kernels.to_int16(scaled, place_.padded_dim, Bound::kLength, scaled);
+            workspace_.kernels.to_int16(scaled, place_.padded_dim, Bound::kLength, scaled);
       positions[query] = view(tile.first_row + query / group_size_).last;
     }
-    return {.head = workshop_.cache.page(place_.group, 0) + place_.offset + head * place_.head_bytes(),
-            .scales = workshop_.cache.page(place_.group, 0) + place_.scales_offset + head * kPageScaleBytes,
+    return {.head = workspace_.cache.page(place_.group, 0) + place_.offset + head * place_.head_bytes(),
+            .scales = workspace_.cache.page(place_.group, 0) + place_.scales_offset + head * kPageScaleBytes,
             .head_bytes = place_.head_bytes(),
-            .page_bytes = workshop_.cache.layout().groups[place_.group].page_bytes,
-            .pages = rows_[tile.first_row].sequence->page_tables[place_.group].data(),
+            .block_bytes = workspace_.cache.layout().groups[place_.group].block_bytes,
+            .pages = rows_[tile.first_row].sequence->block_tables[place_.group].data(),
             .format = place_.format,
             .padded_dim = place_.padded_dim,
             .window = tile.window,
@@ -194,12 +194,12 @@ class AttentionStage final : public Stage {
     if (piece.span != Piece::kAllSpans) {
       queries.first_page = tile.page_of(piece.span);
       queries.end_page = tile.page_of(piece.span + 1);
-      workshop_.kernels.attend(queries, queries.first_page, queries.end_page,
-                               shared_softmaxes(tile, head, piece.span));
+      workspace_.kernels.attend(queries, queries.first_page, queries.end_page,
+                                shared_softmaxes(tile, head, piece.span));
       return;
     }
     combine(tile, head, worker, [&](int span) {
-      workshop_.kernels.attend(queries, tile.page_of(span), tile.page_of(span + 1), span_softmaxes(worker));
+      workspace_.kernels.attend(queries, tile.page_of(span), tile.page_of(span + 1), span_softmaxes(worker));
       return span_softmaxes(worker);
     });
   }
@@ -219,21 +219,21 @@ class AttentionStage final : public Stage {
     for (int span = 0; span < tile.spans(); ++span) {
       const float* parts = softmaxes_of_span(span);
       for (int query = 0; query < count; ++query) {
-        workshop_.kernels.merge_softmax(parts + query * stride_, padded_dim, totals + query * stride_);
+        workspace_.kernels.merge_softmax(parts + query * stride_, padded_dim, totals + query * stride_);
       }
     }
     for (int query = 0; query < count; ++query) {
       const float* total = totals + query * stride_;
       const float sum = std::accumulate(total + padded_dim, total + padded_dim + kMaxLanes, 0.0F);
-      workshop_.kernels.scale(total, shortfall() / sum, head_dim_,
-                              head_in(operands_.output, tile, head, query));
+      workspace_.kernels.scale(total, shortfall() / sum, head_dim_,
+                               head_in(operands_.output, tile, head, query));
     }
   }
 
-  op::Attend op_;
-  std::optional<Sight> sight_;
+  op::Attention op_;
+  std::optional<AttentionMask> sight_;
   Operands operands_;
-  Workshop& workshop_;
+  Workspace& workspace_;
   const KvPlace& place_;
   int heads_;
   int head_dim_;
@@ -249,9 +249,9 @@ class AttentionStage final : public Stage {
 
 }  // namespace
 
-std::unique_ptr<Stage> attention_stage(const op::Attend& op, std::optional<Sight> sight, int width,
-                                       const Operands& operands, Workshop& workshop, int max_rows) {
-  return std::make_unique<AttentionStage>(op, sight, width, operands, workshop, max_rows);
+std::unique_ptr<Stage> attention_stage(const op::Attention& op, std::optional<AttentionMask> sight, int width,
+                                       const Operands& operands, Workspace& workspace, int max_rows) {
+  return std::make_unique<AttentionStage>(op, sight, width, operands, workspace, max_rows);
 }
 
 }  // namespace sluice::cpu

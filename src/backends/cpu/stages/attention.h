@@ -8,10 +8,11 @@
 
 namespace sluice::cpu {
 
-RowFunction kv_write_function(const op::KvWrite& op, const Operands& operands, Workshop& workshop);
+RowFunction kv_write_function(const op::KvWrite& op, const Operands& operands, Workspace& workspace);
 
 // With no `sight` it is causal.
-std::unique_ptr<Stage> attention_stage(const op::Attend& op, std::optional<op::AttendSpan::Sight> sight,
-                                       int width, const Operands& operands, Workshop& workshop, int max_rows);
+std::unique_ptr<Stage> attention_stage(const op::Attention& op,
+                                       std::optional<op::MaskedAttention::AttentionMask> sight, int width,
+                                       const Operands& operands, Workspace& workspace, int max_rows);
 
 }  // namespace sluice::cpu

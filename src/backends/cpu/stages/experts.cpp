@@ -12,12 +12,12 @@ namespace {
 class ExpertsStage final : public Stage {
  public:
   ExpertsStage(const op::Experts& op, int top_k, Operands operands, const Weights& weights,
-               Workshop& workshop, int max_rows)
+               Workspace& workspace, int max_rows)
       : gating_(op.gating),
         top_k_(top_k),
         operands_(std::move(operands)),
-        workshop_(workshop),
-        job_(workshop, 2 * static_cast<int>(op.experts.size()), 2 * max_rows * top_k),
+        workspace_(workspace),
+        job_(workspace, 2 * static_cast<int>(op.experts.size()), 2 * max_rows * top_k),
         first_visits_(op.experts.size() + 2),
         visits_(size_t{1} * max_rows * top_k),
         gate_inputs_(visits_.size()),
@@ -38,21 +38,21 @@ class ExpertsStage final : public Stage {
     const size_t result_bytes = round_up(down.matrix.rows * sizeof(float), kCacheLine);
     down_input_at_ = std::max(2 * inner_bytes_, result_bytes);
     stride_ = padded_stride(down_input_at_ + down.input.row_bytes(down.matrix.columns));
-    workshop.need_shared(visits_.size() * stride_);
+    workspace.need_shared(visits_.size() * stride_);
   }
 
-  void run(const Batch&, std::span<const Row> rows) override {
+  void run(const StepInput&, std::span<const Row> rows) override {
     const int count = static_cast<int>(rows.size());
     sort_visits(count);
     add_products(&Expert::gate, gate_inputs_, 0);
     add_products(&Expert::up, up_inputs_, inner_bytes_);
     job_.run();
-    workshop_.pool.run(count * top_k_, {}, [&](int first, int end, int) {
+    workspace_.pool.run(count * top_k_, {}, [&](int first, int end, int) {
       for (int visit = first; visit < end; ++visit) gate(visit);
     });
     add_products(&Expert::down, down_inputs_, 0);
     job_.run();
-    workshop_.pool.run(count, {}, [&](int first, int end, int) {
+    workspace_.pool.run(count, {}, [&](int first, int end, int) {
       for (int row = first; row < end; ++row) mix(row);
     });
   }
@@ -66,7 +66,7 @@ class ExpertsStage final : public Stage {
 
   // A visit's memory holds its gate and up, which its result later replaces, and then the input of `down`.
   uint8_t* bytes(int visit, size_t offset) const {
-    return reinterpret_cast<uint8_t*>(workshop_.shared()) + visit * stride_ + offset;
+    return reinterpret_cast<uint8_t*>(workspace_.shared()) + visit * stride_ + offset;
   }
   float* floats(int visit, size_t offset) const { return reinterpret_cast<float*>(bytes(visit, offset)); }
   const float* route(int row) const { return operands_.inputs[2]->floats(row); }
@@ -100,8 +100,8 @@ class ExpertsStage final : public Stage {
   void gate(int visit) const {
     const PackedProjection& down = *experts_.front().down;
     float* inner = floats(visit, 0);
-    workshop_.kernels.glu(gating_, inner, floats(visit, inner_bytes_), down.matrix.columns, inner);
-    down.input.convert(workshop_.kernels, inner, down.matrix.columns, bytes(visit, down_input_at_));
+    workspace_.kernels.glu(gating_, inner, floats(visit, inner_bytes_), down.matrix.columns, inner);
+    down.input.convert(workspace_.kernels, inner, down.matrix.columns, bytes(visit, down_input_at_));
   }
 
   void mix(int row) const {
@@ -109,15 +109,15 @@ class ExpertsStage final : public Stage {
     float* out = operands_.output->floats(row);
     std::fill_n(out, width, 0.0F);
     for (int rank = 0; rank < top_k_; ++rank) {
-      workshop_.kernels.add_scaled(floats(visits_[row * top_k_ + rank], 0), route(row)[top_k_ + rank], width,
-                                   out);
+      workspace_.kernels.add_scaled(floats(visits_[row * top_k_ + rank], 0), route(row)[top_k_ + rank], width,
+                                    out);
     }
   }
 
   Gating gating_;
   int top_k_;
   Operands operands_;
-  Workshop& workshop_;
+  Workspace& workspace_;
   ProductJob job_;
   std::vector<Expert> experts_;
   std::vector<int> first_visits_;
@@ -133,8 +133,8 @@ class ExpertsStage final : public Stage {
 }  // namespace
 
 std::unique_ptr<Stage> experts_stage(const op::Experts& op, int top_k, const Operands& operands,
-                                     const Weights& weights, Workshop& workshop, int max_rows) {
-  return std::make_unique<ExpertsStage>(op, top_k, operands, weights, workshop, max_rows);
+                                     const Weights& weights, Workspace& workspace, int max_rows) {
+  return std::make_unique<ExpertsStage>(op, top_k, operands, weights, workspace, max_rows);
 }
 
 }  // namespace sluice::cpu

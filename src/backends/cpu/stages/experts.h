@@ -10,6 +10,6 @@ namespace sluice::cpu {
 
 // The inputs are x in the form that the gates take, x in the form that the ups take, and the route.
 std::unique_ptr<Stage> experts_stage(const op::Experts& op, int top_k, const Operands& operands,
-                                     const Weights& weights, Workshop& workshop, int max_rows);
+                                     const Weights& weights, Workspace& workspace, int max_rows);
 
 }  // namespace sluice::cpu

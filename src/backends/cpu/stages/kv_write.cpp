@@ -32,7 +32,7 @@ void write_floats(const Kernels& kernels, const Entry& entry) {
   auto* values = reinterpret_cast<Element*>(entry.head + entry.place.key_bytes());
   auto* key = reinterpret_cast<Element*>(entry.scratch);
   encode(kernels, entry.key, head_dim, key);
-  for (int i = 0; i < head_dim; ++i) keys[i * kPageTokens + entry.slot] = key[i];
+  for (int i = 0; i < head_dim; ++i) keys[i * kBlockTokens + entry.slot] = key[i];
   encode(kernels, entry.value, head_dim, values + entry.slot * entry.place.padded_dim);
 }
 
@@ -46,28 +46,29 @@ void write_int16(const Kernels& kernels, const Entry& entry) {
   auto* rounded = reinterpret_cast<int16_t*>(entry.scratch);
   rounded[head_dim] = 0;  // completes the last pair of an odd length
   scales[0] = kernels.to_int16(entry.key, head_dim, Bound::kLength, rounded);
-  for (int i = 0; i < head_dim; i += 2) std::memcpy(keys + i * kPageTokens, rounded + i, 2 * sizeof(int16_t));
-  scales[kPageTokens] = kernels.to_int16(entry.value, head_dim, Bound::kLargestElement, rounded);
+  for (int i = 0; i < head_dim; i += 2)
+    std::memcpy(keys + i * kBlockTokens, rounded + i, 2 * sizeof(int16_t));
+  scales[kBlockTokens] = kernels.to_int16(entry.value, head_dim, Bound::kLargestElement, rounded);
   for (int i = 0; i < head_dim; ++i) values[2 * i] = rounded[i];
 }
 
 }  // namespace
 
-RowFunction kv_write_function(const op::KvWrite& op, const Operands& operands, Workshop& workshop) {
-  const KvPlace& place = workshop.cache.kv_place(op.cache);
+RowFunction kv_write_function(const op::KvWrite& op, const Operands& operands, Workspace& workspace) {
+  const KvPlace& place = workspace.cache.kv_place(op.cache);
   const auto write = place.format == KvFormat::kInt16  ? write_int16
                      : place.format == KvFormat::kE4M3 ? write_floats<uint8_t>
                                                        : write_floats<uint16_t>;
-  workshop.need_scratch((place.shape.head_dim + 1) * place.element_bytes());
-  return [&place, &workshop, write, inputs = operands.inputs](int index, const Row& row, int worker) {
-    uint8_t* page =
-        workshop.cache.page(place.group, row.sequence->page_tables[place.group][row.position / kPageTokens]);
+  workspace.need_scratch((place.shape.head_dim + 1) * place.element_bytes());
+  return [&place, &workspace, write, inputs = operands.inputs](int index, const Row& row, int worker) {
+    uint8_t* page = workspace.cache.page(
+        place.group, row.sequence->block_tables[place.group][row.position / kBlockTokens]);
     for (int head = 0; head < place.shape.heads; ++head) {
       const int column = head * place.shape.head_dim;
-      write(workshop.kernels, {place, inputs[0]->floats(index) + column, inputs[1]->floats(index) + column,
-                               page + place.offset + head * place.head_bytes(),
-                               page + place.scales_offset + head * kPageScaleBytes,
-                               row.position % kPageTokens, workshop.scratch<uint8_t>(worker)});
+      write(workspace.kernels, {place, inputs[0]->floats(index) + column, inputs[1]->floats(index) + column,
+                                page + place.offset + head * place.head_bytes(),
+                                page + place.scales_offset + head * kPageScaleBytes,
+                                row.position % kBlockTokens, workspace.scratch<uint8_t>(worker)});
     }
   };
 }

@@ -12,12 +12,12 @@ constexpr int kStripRowUnit = 24;
 
 class LinearStage final : public Stage {
  public:
-  LinearStage(std::vector<LinearPart> parts, Workshop& workshop, int max_rows)
+  LinearStage(std::vector<LinearPart> parts, Workspace& workspace, int max_rows)
       : parts_(std::move(parts)),
-        job_(workshop, static_cast<int>(parts_.size()), static_cast<int>(parts_.size()) * max_rows),
+        job_(workspace, static_cast<int>(parts_.size()), static_cast<int>(parts_.size()) * max_rows),
         inputs_(parts_.size() * max_rows) {}
 
-  void run(const Batch&, std::span<const Row> rows) override {
+  void run(const StepInput&, std::span<const Row> rows) override {
     const uint8_t** inputs = inputs_.data();
     for (const LinearPart& part : parts_) {
       for (int row = 0; row < std::ssize(rows); ++row) inputs[row] = part.input->bytes(row);
@@ -35,7 +35,7 @@ class LinearStage final : public Stage {
 
 }  // namespace
 
-ProductJob::ProductJob(Workshop& workshop, int max_products, int max_rows) : workshop_(workshop) {
+ProductJob::ProductJob(Workspace& workspace, int max_products, int max_rows) : workspace_(workspace) {
   strips_.reserve(max_products + max_rows / kLeastStripRows);
 }
 
@@ -53,20 +53,20 @@ void ProductJob::add(const PackedProjection& projection, std::span<const uint8_t
 }
 
 void ProductJob::run() {
-  workshop_.pool.run(strips_.back().end_item, {}, [&](int first, int end, int worker) {
+  workspace_.pool.run(strips_.back().end_item, {}, [&](int first, int end, int worker) {
     for (auto strip = std::ranges::upper_bound(strips_, first, {}, &Strip::end_item); first < end; ++strip) {
       const int first_item = strip->end_item - strip->product.matrix->panels;
       const int last = std::min(end, strip->end_item);
-      workshop_.kernels.multiply(strip->product, first - first_item, last - first_item,
-                                 workshop_.scratch<uint8_t>(worker));
+      workspace_.kernels.multiply(strip->product, first - first_item, last - first_item,
+                                  workspace_.scratch<uint8_t>(worker));
       first = last;
     }
   });
   strips_.clear();
 }
 
-std::unique_ptr<Stage> linear_stage(std::vector<LinearPart> parts, Workshop& workshop, int max_rows) {
-  return std::make_unique<LinearStage>(std::move(parts), workshop, max_rows);
+std::unique_ptr<Stage> linear_stage(std::vector<LinearPart> parts, Workspace& workspace, int max_rows) {
+  return std::make_unique<LinearStage>(std::move(parts), workspace, max_rows);
 }
 
 }  // namespace sluice::cpu

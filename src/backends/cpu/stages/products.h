@@ -11,7 +11,7 @@ namespace sluice::cpu {
 class ProductJob {
  public:
   // For up to `max_products` products that have up to `max_rows` rows in all.
-  ProductJob(Workshop& workshop, int max_products, int max_rows);
+  ProductJob(Workspace& workspace, int max_products, int max_rows);
 
   // Row `r` of the result goes to `output + r * output_stride` bytes. `inputs` must last until run().
   void add(const PackedProjection& projection, std::span<const uint8_t* const> inputs, float* output,
@@ -26,7 +26,7 @@ class ProductJob {
     int end_item;
   };
 
-  Workshop& workshop_;
+  Workspace& workspace_;
   std::vector<Strip> strips_;
 };
 
@@ -37,6 +37,6 @@ struct LinearPart {
   const Buffer* output;
 };
 
-std::unique_ptr<Stage> linear_stage(std::vector<LinearPart> parts, Workshop& workshop, int max_rows);
+std::unique_ptr<Stage> linear_stage(std::vector<LinearPart> parts, Workspace& workspace, int max_rows);
 
 }  // namespace sluice::cpu

@@ -9,22 +9,22 @@ namespace {
 // Runs each of a sequence's independent parts through all its rows.
 class RecurrentStage : public Stage {
  public:
-  RecurrentStage(int parts, size_t state_offset, Operands operands, Workshop& workshop)
-      : operands_(std::move(operands)), workshop_(workshop), parts_(parts), state_offset_(state_offset) {}
+  RecurrentStage(int parts, size_t state_offset, Operands operands, Workspace& workspace)
+      : operands_(std::move(operands)), workspace_(workspace), parts_(parts), state_offset_(state_offset) {}
 
-  void run(const Batch& batch, std::span<const Row>) final {
-    workshop_.pool.run_each(static_cast<int>(batch.sequences.size()) * parts_, [&](int item, int worker) {
-      const BatchSequence& sequence = batch.sequences[item / parts_];
-      auto* state = reinterpret_cast<float*>(workshop_.cache.slot(sequence.state_slot) + state_offset_);
+  void run(const StepInput& batch, std::span<const Row>) final {
+    workspace_.pool.run_each(static_cast<int>(batch.sequences.size()) * parts_, [&](int item, int worker) {
+      const StepSequence& sequence = batch.sequences[item / parts_];
+      auto* state = reinterpret_cast<float*>(workspace_.cache.slot(sequence.state_slot) + state_offset_);
       run_part(sequence, item % parts_, state, worker);
     });
   }
 
  protected:
-  virtual void run_part(const BatchSequence& sequence, int part, float* state, int worker) const = 0;
+  virtual void run_part(const StepSequence& sequence, int part, float* state, int worker) const = 0;
 
   Operands operands_;
-  Workshop& workshop_;
+  Workspace& workspace_;
 
  private:
   int parts_;
@@ -35,8 +35,8 @@ class RecurrentStage : public Stage {
 class CausalConvStage final : public RecurrentStage {
  public:
   CausalConvStage(const op::CausalConv& op, int channels, size_t state_offset, const Operands& operands,
-                  Workshop& workshop)
-      : RecurrentStage(divide_up(channels, kPartChannels), state_offset, operands, workshop),
+                  Workspace& workspace)
+      : RecurrentStage(divide_up(channels, kPartChannels), state_offset, operands, workspace),
         taps_(op.taps),
         channels_(channels),
         weights_(op.weight.size()) {
@@ -46,7 +46,7 @@ class CausalConvStage final : public RecurrentStage {
  private:
   static constexpr int kPartChannels = 512;
 
-  void run_part(const BatchSequence& sequence, int part, float* state, int) const override {
+  void run_part(const StepSequence& sequence, int part, float* state, int) const override {
     const int first = part * kPartChannels;
     const int count = std::min(kPartChannels, channels_ - first);
     const int kept = taps_ - 1;
@@ -63,7 +63,7 @@ class CausalConvStage final : public RecurrentStage {
     for (int row = 0; row < sequence.rows; ++row) {
       for (int tap = 0; tap < taps_; ++tap) inputs[tap] = input(row - kept + tap);
       float* out = operands_.output->floats(sequence.first_row + row) + first;
-      workshop_.kernels.convolve(inputs.data(), weights.data(), taps_, count, out);
+      workspace_.kernels.convolve(inputs.data(), weights.data(), taps_, count, out);
     }
     for (int row = -kept; row < 0; ++row)
       std::memcpy(input(row), input(row + sequence.rows), count * sizeof(float));
@@ -76,9 +76,10 @@ class CausalConvStage final : public RecurrentStage {
 
 class GatedDeltaStage final : public RecurrentStage {
  public:
-  GatedDeltaStage(const op::GatedDelta& op, size_t state_offset, const Operands& operands, Workshop& workshop)
-      : RecurrentStage(op.value_heads, state_offset, operands, workshop), op_(op) {
-    workshop.need_scratch(2 * sizeof(float) * op.key_dim);
+  GatedDeltaStage(const op::GatedDelta& op, size_t state_offset, const Operands& operands,
+                  Workspace& workspace)
+      : RecurrentStage(op.value_heads, state_offset, operands, workspace), op_(op) {
+    workspace.need_scratch(2 * sizeof(float) * op.key_dim);
   }
 
  private:
@@ -87,12 +88,12 @@ class GatedDeltaStage final : public RecurrentStage {
   // x / sqrt(sum(x * x) + 1e-6) * factor, by way of the kernel for RMSNorm.
   void normalise(const float* x, float factor, float* out) const {
     const auto length = static_cast<float>(op_.key_dim);
-    workshop_.kernels.norm(x, op_.key_dim, 1e-6F / length, false, nullptr, nullptr, out);
-    workshop_.kernels.scale(out, factor / std::sqrt(length), op_.key_dim, out);
+    workspace_.kernels.norm(x, op_.key_dim, 1e-6F / length, false, nullptr, nullptr, out);
+    workspace_.kernels.scale(out, factor / std::sqrt(length), op_.key_dim, out);
   }
 
-  void run_part(const BatchSequence& sequence, int head, float* state, int worker) const override {
-    auto* query = workshop_.scratch<float>(worker);
+  void run_part(const StepSequence& sequence, int head, float* state, int worker) const override {
+    auto* query = workspace_.scratch<float>(worker);
     float* key = query + op_.key_dim;
     const int padded_dim = padded_length(op_.value_dim);
     const int state_floats = op_.key_dim * padded_dim;
@@ -110,7 +111,7 @@ class GatedDeltaStage final : public RecurrentStage {
                             softplus(operands_.inputs[1]->floats(row)[head] + op_.dt_bias[head]));
       step.beta = 1 / (1 + std::exp(-operands_.inputs[2]->floats(row)[head]));
       step.output = operands_.output->floats(row) + head * op_.value_dim;
-      workshop_.kernels.delta_step(step);
+      workspace_.kernels.delta_step(step);
     }
   }
 
@@ -120,14 +121,14 @@ class GatedDeltaStage final : public RecurrentStage {
 }  // namespace
 
 std::unique_ptr<Stage> causal_conv_stage(const op::CausalConv& op, size_t state_offset,
-                                         const Operands& operands, Workshop& workshop) {
+                                         const Operands& operands, Workspace& workspace) {
   const int channels = static_cast<int>(op.weight.size()) / op.taps;
-  return std::make_unique<CausalConvStage>(op, channels, state_offset, operands, workshop);
+  return std::make_unique<CausalConvStage>(op, channels, state_offset, operands, workspace);
 }
 
 std::unique_ptr<Stage> gated_delta_stage(const op::GatedDelta& op, size_t state_offset,
-                                         const Operands& operands, Workshop& workshop) {
-  return std::make_unique<GatedDeltaStage>(op, state_offset, operands, workshop);
+                                         const Operands& operands, Workspace& workspace) {
+  return std::make_unique<GatedDeltaStage>(op, state_offset, operands, workspace);
 }
 
 }  // namespace sluice::cpu

@@ -8,9 +8,9 @@
 namespace sluice::cpu {
 
 std::unique_ptr<Stage> causal_conv_stage(const op::CausalConv& op, size_t state_offset,
-                                         const Operands& operands, Workshop& workshop);
+                                         const Operands& operands, Workspace& workspace);
 
 std::unique_ptr<Stage> gated_delta_stage(const op::GatedDelta& op, size_t state_offset,
-                                         const Operands& operands, Workshop& workshop);
+                                         const Operands& operands, Workspace& workspace);
 
 }  // namespace sluice::cpu

@@ -37,7 +37,7 @@ class TableReader {
   std::atomic<unsigned> reads_ = 0;
 };
 
-void route(const op::Route& op, const float* logits, int experts, int* order, float* out) {
+void route(const op::TopKRouter& op, const float* logits, int experts, int* order, float* out) {
   // A NaN must not break the ordering: the numbers chosen here index the weights.
   const auto key = [&](int expert) { return std::isnan(logits[expert]) ? -INFINITY : logits[expert]; };
   std::iota(order, order + experts, 0);
@@ -55,16 +55,16 @@ void route(const op::Route& op, const float* logits, int experts, int* order, fl
 
 // Null if none is given for it.
 const float* given_row(const Row& row, int least_width) {
-  const GivenSpan* span = span_at(row.sequence->given, row.position);
+  const InputEmbeds* span = embeds_at(row.sequence->inputs_embeds, row.position);
   if (span == nullptr) return nullptr;
   if (span->width < least_width) throw std::out_of_range("a span has fewer columns than the model reads");
   return span->values->data() + static_cast<size_t>(row.position - span->position) * span->width;
 }
 
-// By op::GridAngles::Axis.
+// By op::MRope::Axis.
 std::array<int, 3> grid_positions(const Row& row) {
   int skipped = 0;
-  for (const GivenSpan& span : row.sequence->given) {
+  for (const InputEmbeds& span : row.sequence->inputs_embeds) {
     if (span.grid_columns == 0 || row.position < span.position) continue;
     const int start = span.position - skipped;
     const int cell = row.position - span.position;
@@ -75,7 +75,7 @@ std::array<int, 3> grid_positions(const Row& row) {
 }
 
 template <typename PositionOf>
-void write_angles(const op::Angles& op, PositionOf position_of, float* out) {
+void write_angles(const op::RopeCosSin& op, PositionOf position_of, float* out) {
   const size_t pairs = op.frequencies.size();
   for (size_t i = 0; i < pairs; ++i) {
     const float angle = static_cast<float>(position_of(i)) * op.frequencies[i];
@@ -86,15 +86,15 @@ void write_angles(const op::Angles& op, PositionOf position_of, float* out) {
 
 class Lowering {
  public:
-  Lowering(const Node& node, const Operands& operands, Workshop& workshop)
+  Lowering(const Node& node, const Operands& operands, Workspace& workspace)
       : node_(node),
         operands_(operands),
-        workshop_(workshop),
-        kernels_(workshop.kernels),
+        workspace_(workspace),
+        kernels_(workspace.kernels),
         width_(node.width) {}
 
   RowFunction operator()(const op::Embed& op) const {
-    auto reader = std::make_shared<TableReader>(op.table, workshop_.pool.size());
+    auto reader = std::make_shared<TableReader>(op.table, workspace_.pool.size());
     return [reader, by_position = op.by_position, out = operands_.output](int index, const Row& row,
                                                                           int worker) {
       reader->read(by_position ? row.position : row.token, worker, out->floats(index));
@@ -115,20 +115,20 @@ class Lowering {
     });
   }
 
-  RowFunction operator()(const op::Angles& op) const {
+  RowFunction operator()(const op::RopeCosSin& op) const {
     return [op, out = operands_.output](int index, const Row& row, int) {
       write_angles(op, [&](size_t) { return row.position; }, out->floats(index));
     };
   }
 
-  RowFunction operator()(const op::GridAngles& op) const {
+  RowFunction operator()(const op::MRope& op) const {
     return [op, out = operands_.output](int index, const Row& row, int) {
       const std::array<int, 3> positions = grid_positions(row);
       write_angles(op.angles, [&](size_t i) { return positions[op.axes[i]]; }, out->floats(index));
     };
   }
 
-  RowFunction operator()(const op::Given& op) const {
+  RowFunction operator()(const op::InputEmbeds& op) const {
     return [op, out = operands_.output](int index, const Row& row, int) {
       const float* given = given_row(row, op.first + op.width);
       if (given == nullptr) throw std::out_of_range("no row is given for a position that needs one");
@@ -136,7 +136,7 @@ class Lowering {
     };
   }
 
-  RowFunction operator()(const op::Splice&) const {
+  RowFunction operator()(const op::MergeEmbeddings&) const {
     return [x = operands_.inputs[0], out = operands_.output, width = width_](int index, const Row& row, int) {
       const float* given = given_row(row, width);
       const float* source = given != nullptr ? given : x->floats(index);
@@ -192,13 +192,13 @@ class Lowering {
     });
   }
 
-  RowFunction operator()(const op::KvWrite& op) const { return kv_write_function(op, operands_, workshop_); }
+  RowFunction operator()(const op::KvWrite& op) const { return kv_write_function(op, operands_, workspace_); }
 
-  RowFunction operator()(const op::Route& op) const {
+  RowFunction operator()(const op::TopKRouter& op) const {
     const int experts = node_.inputs[0].width;
-    workshop_.need_scratch(experts * sizeof(int));
-    return [op, experts, &workshop = workshop_, operands = operands_](int index, const Row&, int worker) {
-      route(op, operands.inputs[0]->floats(index), experts, workshop.scratch<int>(worker),
+    workspace_.need_scratch(experts * sizeof(int));
+    return [op, experts, &workspace = workspace_, operands = operands_](int index, const Row&, int worker) {
+      route(op, operands.inputs[0]->floats(index), experts, workspace.scratch<int>(worker),
             operands.output->floats(index));
     };
   }
@@ -224,15 +224,15 @@ class Lowering {
 
   const Node& node_;
   const Operands& operands_;
-  Workshop& workshop_;
+  Workspace& workspace_;
   const Kernels& kernels_;
   int width_;
 };
 
 }  // namespace
 
-void RowwiseStage::run(const Batch&, std::span<const Row> rows) {
-  workshop_.pool.run(static_cast<int>(rows.size()), {}, [&](int first, int end, int worker) {
+void RowwiseStage::run(const StepInput&, std::span<const Row> rows) {
+  workspace_.pool.run(static_cast<int>(rows.size()), {}, [&](int first, int end, int worker) {
     for (int index = first; index < end; ++index) {
       for (const RowFunction& function : functions_) function(index, rows[index], worker);
     }
@@ -243,11 +243,11 @@ bool works_in_place(const Op& op) {
   return std::holds_alternative<op::Norm>(op) || std::holds_alternative<op::Activate>(op) ||
          std::holds_alternative<op::Glu>(op) || std::holds_alternative<op::Add>(op) ||
          std::holds_alternative<op::Scale>(op) || std::holds_alternative<op::Clamp>(op) ||
-         std::holds_alternative<op::Splice>(op) || std::holds_alternative<op::Adapt>(op);
+         std::holds_alternative<op::MergeEmbeddings>(op) || std::holds_alternative<op::Lora>(op);
 }
 
-RowFunction row_function(const Node& node, const Operands& operands, Workshop& workshop) {
-  return std::visit(Lowering(node, operands, workshop), node.op);
+RowFunction row_function(const Node& node, const Operands& operands, Workspace& workspace) {
+  return std::visit(Lowering(node, operands, workspace), node.op);
 }
 
 }  // namespace sluice::cpu

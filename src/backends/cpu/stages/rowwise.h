@@ -12,20 +12,20 @@ using RowFunction = std::function<void(int index, const Row& row, int worker)>;
 
 class RowwiseStage final : public Stage {
  public:
-  explicit RowwiseStage(Workshop& workshop) : workshop_(workshop) {}
+  explicit RowwiseStage(Workspace& workspace) : workspace_(workspace) {}
 
   void append(RowFunction function) { functions_.push_back(std::move(function)); }
-  void run(const Batch& batch, std::span<const Row> rows) override;
+  void run(const StepInput& batch, std::span<const Row> rows) override;
 
  private:
-  Workshop& workshop_;
+  Workspace& workspace_;
   std::vector<RowFunction> functions_;
 };
 
 // Whether row_function's output may be an input of the same width.
 bool works_in_place(const Op& op);
 
-// For every op but Linear, Attend, AttendSpan, CausalConv, GatedDelta, Experts and Adapt.
-RowFunction row_function(const Node& node, const Operands& operands, Workshop& workshop);
+// For every op but Linear, Attention, MaskedAttention, CausalConv, GatedDelta, Experts and Lora.
+RowFunction row_function(const Node& node, const Operands& operands, Workspace& workspace);
 
 }  // namespace sluice::cpu

@@ -9,21 +9,21 @@
 #include "backends/cpu/activations.h"
 #include "backends/cpu/cache_store.h"
 #include "backends/cpu/kernels.h"
-#include "backends/cpu/thread_pool.h"
+#include "base/thread_pool.h"
 
 namespace sluice::cpu {
 
 struct Row {
-  const BatchSequence* sequence = nullptr;
+  const StepSequence* sequence = nullptr;
   int position = 0;
   Token token = 0;
   int token_row = 0;
 };
 
 // What the stages of one program share.
-class Workshop {
+class Workspace {
  public:
-  Workshop(const Kernels& instruction_set, int threads, CacheStore store)
+  Workspace(const Kernels& instruction_set, int threads, CacheStore store)
       : kernels(instruction_set), pool(threads), cache(std::move(store)) {}
 
   // While stages are made: each worker will need this much to itself, or all of them this much together.
@@ -52,7 +52,7 @@ class Stage {
  public:
   virtual ~Stage() = default;
   // `rows` are those of the stage's RowSpace, and never none.
-  virtual void run(const Batch& batch, std::span<const Row> rows) = 0;
+  virtual void run(const StepInput& batch, std::span<const Row> rows) = 0;
 };
 
 // What a node is computed from, and into.

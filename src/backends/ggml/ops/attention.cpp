@@ -17,13 +17,13 @@ void fill_mask(std::span<const Run> runs, int window, size_t pages, void* mask, 
   auto* row = static_cast<uint16_t*>(mask);
   for (const Run& run : runs) {
     for (int position = run.position; position < run.position + run.rows; ++position) {
-      std::fill_n(row, pages * kPageTokens, kHidden);
+      std::fill_n(row, pages * kBlockTokens, kHidden);
       for (int at = window == 0 ? 0 : std::max(0, position + 1 - window); at <= position;) {
-        const int count = std::min(position + 1 - at, kPageTokens - at % kPageTokens);
-        std::fill_n(row + place(run, at / kPageTokens) * kPageTokens + at % kPageTokens, count, kSeen);
+        const int count = std::min(position + 1 - at, kBlockTokens - at % kBlockTokens);
+        std::fill_n(row + place(run, at / kBlockTokens) * kBlockTokens + at % kBlockTokens, count, kSeen);
         at += count;
       }
-      row += pages * kPageTokens;
+      row += pages * kBlockTokens;
     }
   }
 }
@@ -47,7 +47,7 @@ ggml_tensor* retyped(ggml_context* context, ggml_tensor* x, ggml_type type, int6
 // gathers to f32 unless they are integers, and on Vulkan copies only the first 512 of those. So pages are
 // gathered as short rows of integers.
 ggml_tensor* gather(StepBuilder& b, ggml_tensor* cells, int pool, int window, int lane_index) {
-  const auto page_words = static_cast<int>(cells->nb[1] * kPageTokens / sizeof(int32_t));
+  const auto page_words = static_cast<int>(cells->nb[1] * kBlockTokens / sizeof(int32_t));
   int row_words = std::min(page_words, 512);
   while (page_words % row_words != 0) --row_words;
   const int page_rows = page_words / row_words;
@@ -56,8 +56,8 @@ ggml_tensor* gather(StepBuilder& b, ggml_tensor* cells, int pool, int window, in
   const auto list = [=](const Pass& pass, std::vector<int32_t>& out) {
     for (const Run& run : runs_of(pass, lane)) {
       for (int i = 0; i < pages; ++i) {
-        const PageId page =
-            run.sequence->page_tables[pool][std::min(run.first_entry(window) + i, run.end_entry() - 1)];
+        const BlockId page =
+            run.sequence->block_tables[pool][std::min(run.first_entry(window) + i, run.end_entry() - 1)];
         for (int row = 0; row < page_rows; ++row) out.push_back(page * page_rows + row);
       }
     }
@@ -112,10 +112,10 @@ ggml_tensor* plain_attention(ggml_context* context, const Operands& in) {
 bool has_flash_attention(const Model& model, int node) {
   if (model.options.float32) return false;
   const Node& attention = model.graph.nodes()[node];
-  const auto& op = std::get<op::Attend>(attention.op);
+  const auto& op = std::get<op::Attention>(attention.op);
   const ggml_tensor* pool = model.cache.kv(op.cache).keys;
   const int head_dim = model.graph.caches()[op.cache].head_dim;
-  constexpr int kKeys = kPageStep * kPageTokens;
+  constexpr int kKeys = kPageStep * kBlockTokens;
   const Owned<ggml_context> context = new_context(16);
   const auto tensor = [&](ggml_type type, int64_t width, int64_t rows) {
     return ggml_new_tensor_4d(context.get(), type, width, rows, 1, 1);
@@ -132,7 +132,8 @@ void kv_write(StepBuilder& b, const op::KvWrite& op, ggml_tensor* keys, ggml_ten
   ggml_tensor* cells = b.indices({"cells", kv.pool}, b.shape().rows, [&kv](const Pass& pass, auto& out) {
     for (const Run& run : pass.runs) {
       for (int at = run.position; at < run.position + run.rows; ++at)
-        out.push_back(run.sequence->page_tables[kv.pool][at / kPageTokens] * kPageTokens + at % kPageTokens);
+        out.push_back(run.sequence->block_tables[kv.pool][at / kBlockTokens] * kBlockTokens +
+                      at % kBlockTokens);
     }
   });
   // Other sequences multiply these cells by zero, so a NaN here would spread to them.
@@ -140,7 +141,7 @@ void kv_write(StepBuilder& b, const op::KvWrite& op, ggml_tensor* keys, ggml_ten
   b.add(ggml_set_rows(b.context, kv.values, finite(b, values), cells));
 }
 
-ggml_tensor* attend(StepBuilder& b, const op::Attend& op, ggml_tensor* queries) {
+ggml_tensor* attend(StepBuilder& b, const op::Attention& op, ggml_tensor* queries) {
   const CacheStore::Kv& kv = b.model.cache.kv(op.cache);
   const int pool = kv.pool;
   const int window = b.model.graph.caches()[op.cache].window;
@@ -159,25 +160,25 @@ ggml_tensor* attend(StepBuilder& b, const op::Attend& op, ggml_tensor* queries) 
   };
 
   if (reach.in_place()) {
-    const int64_t cells = int64_t{reach.pages} * kPageTokens;
+    const int64_t cells = int64_t{reach.pages} * kBlockTokens;
     ggml_tensor* mask =
         b.input({"mask", pool}, GGML_TYPE_F16, {cells, b.shape().rows, 1, 1},
-                [=](const Batch&, const Pass& pass, void* out) {
+                [=](const StepInput&, const Pass& pass, void* out) {
                   fill_mask(pass.runs, window, reach.pages, out, [&](const Run& run, int entry) {
-                    return run.sequence->page_tables[pool][entry] - reach.first_page;
+                    return run.sequence->block_tables[pool][entry] - reach.first_page;
                   });
                 });
     return mix(queries, mask, [&](ggml_tensor* all) {
       return ggml_view_2d(b.context, all, all->ne[0], cells, all->nb[1],
-                          all->nb[1] * kPageTokens * reach.first_page);
+                          all->nb[1] * kBlockTokens * reach.first_page);
     });
   }
 
   return b.by_lane([&](int index, const Lane& lane) {
     const int pages = reach.gathered[index];
     ggml_tensor* mask =
-        b.input({"mask", pool, index}, GGML_TYPE_F16, {pages * kPageTokens, lane.rows, 1, lane.sequences},
-                [=](const Batch&, const Pass& pass, void* out) {
+        b.input({"mask", pool, index}, GGML_TYPE_F16, {pages * kBlockTokens, lane.rows, 1, lane.sequences},
+                [=](const StepInput&, const Pass& pass, void* out) {
                   fill_mask(runs_of(pass, lane), window, pages, out,
                             [&](const Run& run, int entry) { return entry - run.first_entry(window); });
                 });

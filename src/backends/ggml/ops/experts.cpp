@@ -13,7 +13,8 @@ ggml_tensor* rows_for(StepBuilder& b, ggml_tensor* table, ggml_tensor* chosen) {
 }
 
 // [1, top_k, rows]
-ggml_tensor* route_weights(StepBuilder& b, const op::Route& route, ggml_tensor* logits, ggml_tensor* chosen) {
+ggml_tensor* route_weights(StepBuilder& b, const op::TopKRouter& route, ggml_tensor* logits,
+                           ggml_tensor* chosen) {
   const int64_t count = logits->ne[0];
   const int64_t rows = logits->ne[1];
   ggml_tensor* all = route.renormalise ? logits : ggml_soft_max(b.context, logits);
@@ -28,7 +29,7 @@ ggml_tensor* route_weights(StepBuilder& b, const op::Route& route, ggml_tensor* 
 
 }  // namespace
 
-ggml_tensor* experts(StepBuilder& b, const op::Experts& op, const op::Route& route, ggml_tensor* x,
+ggml_tensor* experts(StepBuilder& b, const op::Experts& op, const op::TopKRouter& route, ggml_tensor* x,
                      ggml_tensor* logits) {
   // A sort of NaNs can name an expert that does not exist.
   logits = finite(b, logits);

@@ -23,7 +23,7 @@ ggml_tensor* embed(StepBuilder& b, const op::Embed& op) {
   EncodedRow encoded;
   encoded.resize(op.table->encoding(), op.table->columns());
   return b.input({"embeddings", b.node}, GGML_TYPE_F32, {op.table->columns(), b.shape().rows, 1, 1},
-                 [&op, width, encoded](const Batch& batch, const Pass& pass, void* out) mutable {
+                 [&op, width, encoded](const StepInput& batch, const Pass& pass, void* out) mutable {
                    auto* row = static_cast<float*>(out);
                    for (const Run& run : pass.runs) {
                      for (int i = 0; i < run.rows; ++i, row += width) {
@@ -61,7 +61,7 @@ ggml_tensor* norm(StepBuilder& b, const op::Norm& op, ggml_tensor* x) {
 }
 
 // With a base of 1, ggml's angle is the position over a divisor, which can then stand for any frequency.
-ggml_tensor* rope(StepBuilder& b, const op::Rope& op, const op::Angles& angles, ggml_tensor* x) {
+ggml_tensor* rope(StepBuilder& b, const op::Rope& op, const op::RopeCosSin& angles, ggml_tensor* x) {
   constexpr float kStill = 1e30F;
   const auto pairs = std::ssize(angles.frequencies);
   ggml_tensor* divisors = b.model.weights.floats({b.node, 0}, [&] {

@@ -1,0 +1,81 @@
+// What a client asks, with no trace of the wire protocol it came by. JSON is carried as text, so that this
+// layer needs no library.
+#pragma once
+
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+namespace sluice {
+
+enum class Role { kSystem, kDeveloper, kUser, kAssistant, kTool };
+
+struct ToolCall {
+  std::string id;
+  std::string name;
+  std::string arguments;  // as the client sent it: usually a JSON object, but not always valid
+};
+
+struct Message {
+  Role role = Role::kUser;
+  std::string content;  // parts joined; what the model cannot take is a placeholder by now
+  std::string name;
+  std::string reasoning;             // assistant
+  std::vector<ToolCall> tool_calls;  // assistant
+  std::string tool_call_id;          // tool
+};
+
+struct Tool {
+  std::string name;
+  std::string description;
+  std::string parameters;  // a JSON schema; empty when the client gave none
+  bool strict = false;
+  bool deferred = false;  // callable, but defined inside a message rather than in the list of tools
+  // A tool that this server runs is named SPACE or SPACE.FUNCTION, and has this description of its space.
+  std::optional<std::string> hosted;
+};
+
+// gpt-oss sends this hosted tool plain code, which is the argument `code` everywhere else.
+inline constexpr std::string_view kPythonTool = "python";
+
+struct Image {
+  std::string marker;  // stands for it in a message's content, and is text that no client can guess
+  std::string url;     // data:, file:, http: or https:
+  std::string field;   // where in the request it was, for error messages
+};
+
+struct ToolChoice {
+  enum class Mode { kAuto, kNone, kRequired, kNamed };
+  Mode mode = Mode::kAuto;
+  std::string name;  // with kNamed
+  bool parallel = true;
+};
+
+// A form that the answer must have. It applies after reasoning.
+struct OutputFormat {
+  enum class Kind { kText, kJsonObject, kJsonSchema, kRegex, kChoice, kGrammar };
+  Kind kind = Kind::kText;
+  std::string definition;  // the schema, pattern or grammar
+  std::vector<std::string> choices;
+  std::string field;  // the request field it came from, for error messages
+};
+
+struct Thinking {
+  std::optional<bool> enabled;
+  std::string effort;  // empty when not given
+  std::optional<int> token_budget;
+};
+
+struct Conversation {
+  std::vector<Message> messages;
+  std::vector<Tool> tools;
+  ToolChoice tool_choice;
+  Thinking thinking;
+  std::string template_kwargs;  // a JSON object, or empty
+  bool add_generation_prompt = true;
+  bool continue_final_message = false;
+  std::vector<Image> images;
+};
+
+}  // namespace sluice

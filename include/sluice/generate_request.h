@@ -1,0 +1,43 @@
+// One request for output, as every API hands it to the service.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <utility>
+#include <variant>
+#include <vector>
+
+#include "sluice/conversation.h"
+#include "sluice/sampling_params.h"
+
+namespace sluice {
+
+struct TextInput {
+  std::string text;
+  bool add_special_tokens = true;
+};
+
+using Input = std::variant<Conversation, TextInput, std::vector<int32_t>>;
+
+struct Truncation {
+  int tokens = 0;  // 0 keeps the whole prompt; -1 keeps as much as fits
+  bool keep_start = false;
+};
+
+// Choice `i` continues input `i / n`.
+struct GenerateRequest {
+  std::vector<Input> inputs;
+  int n = 1;
+  SamplingParams sampling;
+  OutputFormat format;
+  Truncation truncation;
+  std::string adapter;  // a LoRA adapter's name, or empty
+  std::string cache_salt;
+  int priority = 0;
+  std::optional<int> max_tool_calls;  // of hosted tools
+  std::optional<int> stream_interval;
+  bool wants_transcript = false;  // fills the Transcript of each prompt and choice
+};
+
+}  // namespace sluice

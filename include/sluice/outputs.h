@@ -1,0 +1,52 @@
+// What the service reports about a GenerateRequest: its prompts once, then each choice's progress.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "sluice/event.h"
+
+namespace sluice {
+
+// Tokens as the model saw or wrote them, markers included.
+struct Transcript {
+  std::string text;
+  std::string harmony_messages;  // a JSON array for gpt-oss, else empty
+};
+
+struct RenderedPrompt {
+  std::vector<int32_t> tokens;
+  Transcript transcript;
+};
+
+struct TokenScore {
+  int32_t token = 0;
+  float logprob = 0;
+  int rank = 0;
+  std::string bytes;  // may be part of a character
+};
+
+struct ScoredPosition {
+  TokenScore chosen;
+  std::vector<TokenScore> top;  // likeliest first
+};
+
+struct PromptResult {
+  int cached_tokens = 0;
+  // When asked for, one for each prompt token. Nothing predicts the first, so it has only its id and bytes.
+  std::vector<ScoredPosition> scores;
+};
+
+struct RequestOutput {
+  int choice = 0;
+  std::optional<PromptResult> prompt;  // in a choice's first update, unless it ended sooner
+  int further_prompt_tokens = 0;       // of the turn that follows a hosted tool's result
+  std::vector<int32_t> tokens;
+  std::vector<ScoredPosition> scores;  // when asked for, one for each of `tokens`
+  std::vector<Event> events;
+  std::optional<Transcript> transcript;  // beside Finished
+};
+
+}  // namespace sluice

@@ -1,0 +1,38 @@
+// One request for vectors, classes or scores.
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "sluice/generate_request.h"
+
+namespace sluice {
+
+enum class PoolingTask { kEmbed, kClassify, kScore, kTokenEmbed, kTokenClassify };
+
+struct PoolingInput {
+  Input input;
+  std::string field;   // where in the request it was, for error messages
+  int max_tokens = 0;  // of its own text, with kScore; 0 for no limit
+};
+
+struct PoolingRequest {
+  PoolingTask task = PoolingTask::kEmbed;
+  std::vector<PoolingInput> inputs;
+  std::vector<PoolingInput> queries;  // with kScore: one for all the inputs, or one for each
+  Truncation truncation;
+  std::optional<bool> use_activation;
+  std::optional<int> dimensions;
+  std::string cache_salt;
+  int priority = 0;
+};
+
+struct PoolingOutput {
+  // For each input. A task on tokens has a row of `width` for each token.
+  std::vector<std::vector<float>> values;
+  int width = 0;
+  int64_t prompt_tokens = 0;
+};
+
+}  // namespace sluice

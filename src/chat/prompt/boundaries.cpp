@@ -1,0 +1,122 @@
+#include "chat/prompt/boundaries.h"
+
+#include <algorithm>
+
+#include "chat/dialects/harmony.h"
+#include "chat/white_space.h"
+#include "sluice/error.h"
+#include "text/utf8.h"
+
+namespace sluice::chat {
+namespace {
+
+constexpr size_t kNone = std::string_view::npos;
+constexpr size_t kLongestGenerationPrompt = 96;
+
+using text::character_start;
+
+}  // namespace
+
+PromptBoundaries::PromptBoundaries(const Renderer& renderer, const Dialect& dialect, const Escaper& escaper)
+    : dialect_(dialect), escaper_(escaper) {
+  const Message first{.content = "#first#"};
+  const Message second{.content = "#second#"};
+  std::string short_one;
+  std::string long_one;
+  try {
+    short_one = renderer.render({.messages = {first}}, {});
+    long_one =
+        renderer.render({.messages = {first, {.role = Role::kAssistant, .content = "#answer#"}, second}}, {});
+  } catch (const RequestError&) {
+    return;  // such a template gets the last hint only
+  }
+  const size_t alone = short_one.find(first.content);
+  const size_t first_at = long_one.find(first.content);
+  const size_t second_at = long_one.find(second.content);
+  if (alone == kNone || first_at == kNone || second_at == kNone) return;
+  size_t size = 0;
+  while (size < std::min(first_at, second_at) &&
+         long_one[first_at - size - 1] == long_one[second_at - size - 1])
+    ++size;
+  before_user_ = long_one.substr(first_at - size, size);
+  const std::string_view after = std::string_view(short_one).substr(alone + first.content.size());
+  const std::string_view in_history = std::string_view(long_one).substr(first_at + first.content.size());
+  before_assistant_ =
+      after.substr(0, character_start(after, std::ranges::mismatch(after, in_history).in1 - after.begin()));
+}
+
+std::string PromptBoundaries::first_words(const Message& message) const {
+  const std::string marked = escaper_.text(trim(message.content).substr(0, 256));
+  return marked.substr(0, character_start(marked, 128));
+}
+
+// Where the marker is that opens a block at the end of `text`.
+size_t PromptBoundaries::open_reasoning_at(std::string_view text) const {
+  text = trim_end(text);
+  if (text.ends_with(dialect_.reasoning.label)) text.remove_suffix(dialect_.reasoning.label.size());
+  for (const std::string& opener : dialect_.reasoning.open) {
+    if (text.ends_with(opener)) return text.size() - opener.size();
+  }
+  return kNone;
+}
+
+std::vector<size_t> PromptBoundaries::shared_prefixes(std::string_view text,
+                                                      const Conversation& conversation) const {
+  std::vector<size_t> offsets;
+  const std::vector<Message>& messages = conversation.messages;
+  const auto is_user = [](const Message& message) { return message.role == Role::kUser; };
+  const auto first_user = std::ranges::find_if(messages, is_user);
+  if (first_user != messages.end() && !before_assistant_.empty()) {
+    const std::string first = first_words(*first_user);
+    const size_t opened = text.find(before_user_ + first);
+    offsets.push_back(opened != kNone ? opened + before_user_.size()
+                                      : text.find(first, text.find(before_user_)));
+
+    const std::string last = first_words(*std::find_if(messages.rbegin(), messages.rend(), is_user));
+    size_t at = text.rfind(before_user_ + last);
+    if (at == kNone) at = text.rfind(last);
+    at = text.find(before_assistant_, at);
+    if (at != kNone) offsets.push_back(at + before_assistant_.size());
+  }
+  const size_t tail =
+      text.size() - std::min(text.size(), kLongestGenerationPrompt + before_assistant_.size());
+  const size_t opener = before_assistant_.empty() ? kNone : text.substr(tail).rfind(before_assistant_);
+  offsets.push_back(opener != kNone ? tail + opener + before_assistant_.size()
+                                    : std::min(open_reasoning_at(text), text.size()));
+  std::erase(offsets, kNone);
+  std::ranges::sort(offsets);
+  return offsets;
+}
+
+void PromptBoundaries::find_reply_start(std::string_view text, const Conversation& conversation,
+                                        Prompt& prompt) const {
+  size_t start = text.size();
+  const Message& last = conversation.messages.back();
+  if (dialect_.is_harmony()) {
+    const size_t opener = text.rfind(harmony::kAssistant);
+    if (conversation.continue_final_message && last.role == Role::kAssistant && opener != kNone)
+      start = opener + harmony::kAssistant.size();
+  } else if (conversation.continue_final_message && last.role == Role::kAssistant) {
+    // The template may have trimmed the message, or moved its reasoning.
+    const std::string written = escaper_.prefill(trim(last.content));
+    const std::string_view kept = trim_end(text);
+    start = kept.size() - (std::mismatch(kept.rbegin(), kept.rend(), written.rbegin(), written.rend()).first -
+                           kept.rbegin());
+    if (written.empty()) start = text.size();
+  } else {
+    // A template may open a call for the model.
+    for (const CallForm& form : dialect_.forms) {
+      const std::string opener = std::string(form.section_open).append(form.open);
+      const size_t at = text.rfind(form.trigger());
+      if (form.trust == Trust::kMarked && at != kNone && opener.starts_with(trim_end(text.substr(at))))
+        start = at;
+    }
+  }
+  const std::string_view before = text.substr(0, character_start(text, start));
+  prompt.prefill = without_marks(text.substr(before.size()));
+  prompt.starts_in_reasoning = open_reasoning_at(before) != kNone;
+  const auto closes = [&](const std::string& closer) { return trim_end(before).ends_with(closer); };
+  prompt.may_open_reasoning = dialect_.is_harmony() || std::ranges::none_of(dialect_.reasoning.close, closes);
+}
+
+}  // namespace sluice::chat

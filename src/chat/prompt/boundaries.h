@@ -1,0 +1,35 @@
+// Finds places in a rendered prompt: those that later prompts are likely to share, and where the reply
+// begins.
+#pragma once
+
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "chat/processor.h"
+#include "chat/prompt/renderer.h"
+
+namespace sluice::chat {
+
+class PromptBoundaries {
+ public:
+  // Learns how the renderer opens turns.
+  PromptBoundaries(const Renderer& renderer, const Dialect& dialect, const Escaper& escaper);
+
+  // Ascending offsets: the end of system prompt and tools, of the last user message, and of the history.
+  std::vector<size_t> shared_prefixes(std::string_view text, const Conversation& conversation) const;
+
+  // Fills in the state in which the prompt leaves the model.
+  void find_reply_start(std::string_view text, const Conversation& conversation, Prompt& prompt) const;
+
+ private:
+  size_t open_reasoning_at(std::string_view text) const;
+  std::string first_words(const Message& message) const;
+
+  const Dialect& dialect_;
+  const Escaper& escaper_;
+  std::string before_user_;       // what precedes any user message
+  std::string before_assistant_;  // what follows one, both in history and in the generation prompt
+};
+
+}  // namespace sluice::chat

@@ -1,2 +1,0 @@
-add_library(sluice_conversation INTERFACE)
-target_link_libraries(sluice_conversation INTERFACE sluice_options)

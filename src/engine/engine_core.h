@@ -1,0 +1,73 @@
+// The engine without its thread. A step is: schedule, forward, grammar masks meanwhile, sample, update.
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "engine/output_processor.h"
+#include "engine/scheduler.h"
+#include "engine/spec_decode/drafter.h"
+
+namespace sluice::engine {
+
+double steady_seconds();
+
+// A failure of a guide, a listener or one row of logits ends that request, and a failed forward pass ends
+// those in it. Any other exception is thrown, and `fail_all` must then be the next call.
+class EngineCore {
+ public:
+  // The runners must outlive it; `draft` may be null. `clock` gives seconds. `wake` is called, on another
+  // thread, when a late grammar mask is ready, which gives `step` or `notify_finished` something to do.
+  EngineCore(ModelRunner& runner, const Options& options, ModelRunner* draft = nullptr,
+             std::function<double()> clock = steady_seconds, std::function<void()> wake = {});
+
+  // Ids must rise from 1: they give the order of arrival.
+  void add(std::unique_ptr<Sequence> sequence) { scheduler_.add(std::move(sequence)); }
+  void cancel(RequestId id);
+  void cancel_all();
+  // Fails every request and empties the caches in memory, which an exception may have left inconsistent.
+  void fail_all(const std::string& error);
+  void resume(RequestId id);
+  void reset_prefix_cache() { cache_.reset(); }
+
+  // Returns whether there was anything to do. Without `admit_new`, only requests that have started advance.
+  // `on_scheduled` is called before the forward pass, which may take long.
+  bool step(bool admit_new = true, const std::function<void()>& on_scheduled = {});
+  // Calls on_finish for the sequences that have ended, but for those whose guide is still computing a mask.
+  // It is apart from `step` so that stats can be published first.
+  void notify_finished();
+  bool has_unnotified() const { return !finished_.empty(); }
+  void wait_for_masks() { outputs_.wait_for_masks(); }
+  // Passes new cache blocks on to the disk's writer. Returns whether some must wait for a later call.
+  bool save_to_disk() { return cache_.disk() != nullptr && cache_.disk()->submit_writes(); }
+
+  bool is_drained() const { return scheduler_.is_drained(); }
+  Stats stats() const;
+  // Throws std::logic_error if a block or state slot is lost, miscounted or wrongly shared.
+  void audit() const { scheduler_.audit(); }
+
+ private:
+  bool execute(std::span<ScheduledSequence> batch);
+  void add_drafts(std::span<ScheduledSequence> batch);
+  void commit(const ScheduledSequence& scheduled);
+  void record_draft(Sequence& sequence, int drafted, int accepted);
+  void end_step(const std::vector<Sequence*>& sequences);
+  void finish(Sequence& sequence);
+
+  ModelRunner& runner_;
+  const int max_draft_;
+  const SchedulerHints hints_;
+  const std::function<double()> clock_;
+  Cache cache_;
+  PrefillBudget prefill_budget_;
+  Scheduler scheduler_;
+  std::unique_ptr<Drafter> drafter_;  // may be null
+  std::vector<std::unique_ptr<Sequence>> finished_;
+  Stats stats_;
+  OutputProcessor outputs_;  // last, so that its workers end before the sequences that they use
+};
+
+}  // namespace sluice::engine

@@ -1,0 +1,51 @@
+// Turns a step's logits into tokens: samples them, verifies drafts, and appends the tokens that a grammar
+// forces.
+#pragma once
+
+#include <chrono>
+#include <functional>
+#include <span>
+#include <vector>
+
+#include "engine/grammar_mask.h"
+#include "engine/sequence.h"
+#include "executor/model_runner.h"
+
+namespace sluice::engine {
+
+// A sequence that ends here gets its `outcome`, and the caller removes it. A failure of one row, guide or
+// listener ends that sequence alone. Only a failure of the runner is thrown.
+class OutputProcessor {
+ public:
+  // `wake` is called, on another thread, when a late mask is ready.
+  OutputProcessor(ModelRunner& runner, std::function<void()> wake)
+      : runner_(runner), masks_(std::move(wake)) {}
+
+  // Call before the forward pass, so that grammar masks are computed while it runs.
+  void request_masks(std::span<const ScheduledSequence> batch);
+  // Samples exactly as decoding without drafts would: an accepted draft token only makes the next row valid.
+  // A sequence whose mask is late keeps its logits, and is blocked until `sample_late` has used them.
+  void process(StepId step, std::span<ScheduledSequence> batch, double forward_seconds);
+  // Gives a token to each blocked sequence whose mask is now ready, and returns them.
+  std::vector<Sequence*> sample_late();
+  // Appends tokens for as long as the grammar allows only one.
+  void jump_forward(std::vector<Sequence*> sequences);
+
+  // The sequence has ended. Its guide and listener may be used again once its mask is no longer pending.
+  void forget(Sequence& sequence);
+  void wait_for_masks() { masks_.wait_for_all(); }
+
+ private:
+  void pool(StepId step, std::span<const ScheduledSequence> batch);
+  void score_prompts(StepId step, std::span<const ScheduledSequence> batch);
+  void sample(StepId step, std::span<Sequence* const> sequences, std::span<const int> rows);
+  void verify_drafts(StepId step, std::vector<ScheduledSequence*> active);
+  void wait_briefly_for_masks(std::span<Sequence* const> sequences);
+
+  ModelRunner& runner_;
+  std::vector<Sequence*> late_;  // those with retained logits
+  std::chrono::duration<double> patience_{};
+  MaskWorkers masks_;
+};
+
+}  // namespace sluice::engine

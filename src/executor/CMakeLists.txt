@@ -1,0 +1,1 @@
+sluice_layer(executor USES sluice_graph sluice_threads)

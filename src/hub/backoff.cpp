@@ -1,0 +1,46 @@
+#include "hub/backoff.h"
+
+#include <algorithm>
+#include <charconv>
+
+namespace sluice::hub {
+namespace {
+
+using std::chrono::seconds;
+
+// Twice the window of the hub's rate limits. A longer wait would pass for a hang.
+constexpr seconds kLongestPause{600};
+
+std::optional<seconds> whole_seconds(std::string_view text) {
+  uint32_t count = 0;
+  if (std::from_chars(text.data(), text.data() + text.size(), count).ec != std::errc()) return std::nullopt;
+  return seconds(count);
+}
+
+}  // namespace
+
+std::optional<seconds> asked_pause(const net::Response& response) {
+  std::string limit = response.header("ratelimit");  // "resolvers";r=0;t=55
+  std::erase(limit, ' ');
+  constexpr std::string_view kNoneLeft = ";r=0;t=";
+  if (const size_t at = limit.find(kNoneLeft); response.status == 429 && at != std::string::npos)
+    return whole_seconds(limit.substr(at + kNoneLeft.size()));
+  return whole_seconds(response.header("retry-after"));
+}
+
+bool Backoff::retries_after(const net::Response& response) {
+  const bool may_pass = response.status == 408 || response.status == 429 || response.status >= 500;
+  return may_pass && pause(asked_pause(response), "HTTP " + std::to_string(response.status));
+}
+
+bool Backoff::retries_after(const net::ConnectionError& error) { return pause(std::nullopt, error.what()); }
+
+bool Backoff::pause(std::optional<seconds> asked, const std::string& cause) {
+  if (failures_ == retries_ || asked.value_or(seconds(0)) > kLongestPause) return false;
+  // The server rounds its figure down.
+  pause_(asked ? *asked + seconds(1) : seconds(1 << std::min(failures_, 3)), cause);
+  ++failures_;
+  return true;
+}
+
+}  // namespace sluice::hub

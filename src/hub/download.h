@@ -1,0 +1,27 @@
+// Fetches one large file so that no interruption, even kill -9, costs more than the bytes in flight.
+#pragma once
+
+#include <filesystem>
+#include <system_error>
+
+#include "hub/hub_options.h"
+#include "net/http.h"
+
+namespace sluice::hub {
+
+struct RemoteFile {
+  net::Request request;
+  std::string name;  // for messages
+  std::string etag;
+  std::optional<uint64_t> size;  // without it, every attempt starts from the first byte
+};
+
+// Resumes from TARGET.incomplete, and renames that once it is whole and checked. The caller keeps other
+// writers away. Returns the answer if the server refused. Throws net::ConnectionError when several attempts
+// in a row got no further.
+std::optional<net::Response> download(const RemoteFile& file, const std::filesystem::path& target,
+                                      const HubOptions& options);
+
+[[noreturn]] void throw_unwritable(const std::filesystem::path& file, const std::error_code& cause);
+
+}  // namespace sluice::hub

@@ -1,0 +1,112 @@
+#include "engine/fake_model_runner.h"
+
+#include <gtest/gtest.h>
+
+#include <algorithm>
+#include <cstring>
+
+namespace sluice::engine {
+namespace {
+
+constexpr uint64_t kJunk = 0xdeadbeef;
+
+uint64_t hash(uint64_t a, uint64_t b) {
+  const uint64_t bits = (a ^ a >> 29) * 0xbf58476d1ce4e5b9 + b + 1;
+  return (bits ^ bits >> 32) * 0x94d049bb133111eb;
+}
+
+}  // namespace
+
+CacheLayout fake_layout(const std::vector<int>& windows, bool recurrent) {
+  CacheLayout layout{.state_bytes = recurrent ? sizeof(uint64_t) : 0};
+  for (const int window : windows) layout.groups.push_back({window, kBlockTokens * sizeof(uint64_t)});
+  return layout;
+}
+
+FakeModelRunner::FakeModelRunner(CacheLayout layout, Limits limits, uint64_t weights, int threads)
+    : HostModelRunner(std::make_shared<ThreadPool>(threads)),
+      layout_(std::move(layout)),
+      limits_(std::move(limits)),
+      weights_(weights),
+      states_(limits_.state_slots, kJunk) {
+  for (const int blocks : limits_.blocks) cells_.emplace_back(blocks * kBlockTokens, kJunk);
+}
+
+std::span<float> FakeModelRunner::execute(const StepInput& batch) {
+  EXPECT_LE(std::ssize(batch.tokens), limits_.max_batch_tokens);
+  EXPECT_LE(std::ssize(batch.sequences), limits_.max_sequences);
+  EXPECT_LE(std::ssize(batch.logit_rows), limits_.max_logit_rows);
+  std::vector<uint64_t> outputs;
+  for (const StepSequence& sequence : batch.sequences) {
+    EXPECT_EQ(sequence.first_row, std::ssize(outputs));
+    EXPECT_GT(sequence.rows, 0);
+    EXPECT_LE(sequence.position + sequence.rows, limits_.max_context);
+    for (int row = 0; row < sequence.rows; ++row) {
+      outputs.push_back(step(sequence, sequence.position + row, batch.tokens.at(sequence.first_row + row)));
+    }
+  }
+  EXPECT_EQ(outputs.size(), batch.tokens.size());
+  rows_computed += static_cast<int>(outputs.size());
+
+  logits_.clear();
+  for (const int row : batch.logit_rows) {
+    const uint64_t output = outputs.at(row);
+    const bool is_regular = (output >> 40) % 8 != 0;
+    for (Token token = 0; token < kFakeVocab; ++token) {
+      const bool is_next = is_regular && token == (batch.tokens[row] + 1) % kFakeVocab;
+      logits_.push_back(static_cast<float>(hash(output, token) >> 44) * 0x1p-19F + (is_next ? 6.0F : 0.0F));
+    }
+  }
+  if (after_run) after_run(batch, logits_);
+  return logits_;
+}
+
+uint64_t FakeModelRunner::step(const StepSequence& sequence, int position, Token token) {
+  uint64_t value = hash(hash(weights_, token), position);
+  if (layout_.state_bytes > 0) {
+    uint64_t& state = states_.at(sequence.state_slot);
+    value = state = hash(position == 0 ? 0 : state, value);
+  }
+  for (size_t group = 0; group < layout_.groups.size(); ++group) {
+    const int window = layout_.groups[group].window;
+    const int first = window == 0 ? 0 : std::max(0, position - window + 1);
+    const std::span<const BlockId> table = sequence.block_tables.at(group);
+    if (position / kBlockTokens >= std::ssize(table)) throw std::logic_error("a block table is too short");
+    cells_[group].at(table[position / kBlockTokens] * kBlockTokens + position % kBlockTokens) = value;
+    for (int start = first / kBlockTokens * kBlockTokens; start <= position; start += kBlockTokens) {
+      const BlockId block = table[start / kBlockTokens];
+      highest_block = std::max(highest_block, block);
+      const uint64_t* cells = &cells_[group].at(block * kBlockTokens);
+      const int end = std::min(kBlockTokens, position + 1 - start);
+      for (int i = std::max(0, first - start); i < end; ++i) value = value * 0x9e3779b97f4a7c15 + cells[i];
+    }
+    value = hash(value, group);
+  }
+  return value;
+}
+
+void FakeModelRunner::read_block(int group, BlockId block, std::span<std::byte> out) const {
+  if (before_block_access) before_block_access();
+  std::memcpy(out.data(), &cells_[group].at(block * kBlockTokens), out.size());
+}
+
+void FakeModelRunner::write_block(int group, BlockId block, std::span<const std::byte> in) {
+  std::memcpy(&cells_[group].at(block * kBlockTokens), in.data(), in.size());
+}
+
+void FakeModelRunner::copy_block(int group, BlockId from, BlockId to) {
+  if (before_block_access) before_block_access();
+  std::copy_n(&cells_[group].at(from * kBlockTokens), kBlockTokens, &cells_[group].at(to * kBlockTokens));
+}
+
+void FakeModelRunner::read_state(StateSlot slot, std::span<std::byte> out) const {
+  std::memcpy(out.data(), &states_.at(slot), out.size());
+}
+
+void FakeModelRunner::write_state(StateSlot slot, std::span<const std::byte> in) {
+  std::memcpy(&states_.at(slot), in.data(), in.size());
+}
+
+void FakeModelRunner::copy_state(StateSlot from, StateSlot to) { states_.at(to) = states_.at(from); }
+
+}  // namespace sluice::engine

@@ -1,0 +1,51 @@
+// A model made of hashes. Its logits depend on every byte of cache that a real model would read, so a wrong,
+// stale or missing block changes them.
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <vector>
+
+#include "executor/host_model_runner.h"
+
+namespace sluice::engine {
+
+inline constexpr int kFakeVocab = 40;
+
+// One group for each window, where 0 is full attention.
+CacheLayout fake_layout(const std::vector<int>& windows, bool recurrent);
+
+class FakeModelRunner final : public HostModelRunner {
+ public:
+  // Mostly the token after `t` is `t + 1`, which lets drafts come true. `weights` decides the exceptions.
+  FakeModelRunner(CacheLayout layout, Limits limits, uint64_t weights = 0, int threads = 1);
+
+  int vocab_size() const override { return kFakeVocab; }
+  const CacheLayout& cache_layout() const override { return layout_; }
+  const Limits& limits() const override { return limits_; }
+  // Fails the test if the batch is malformed or beyond the limits.
+  std::span<float> execute(const StepInput& batch) override;
+  void read_block(int group, BlockId block, std::span<std::byte> out) const override;
+  void write_block(int group, BlockId block, std::span<const std::byte> in) override;
+  void copy_block(int group, BlockId from, BlockId to) override;
+  void read_state(StateSlot slot, std::span<std::byte> out) const override;
+  void write_state(StateSlot slot, std::span<const std::byte> in) override;
+  void copy_state(StateSlot from, StateSlot to) override;
+
+  int rows_computed = 0;
+  int highest_block = 0;
+  std::function<void(const StepInput&, std::span<float>)> after_run;
+  std::function<void()> before_block_access;  // in read_block and copy_block
+
+ private:
+  uint64_t step(const StepSequence& sequence, int position, Token token);
+
+  CacheLayout layout_;
+  Limits limits_;
+  uint64_t weights_;
+  std::vector<std::vector<uint64_t>> cells_;  // one for each position of each group's blocks
+  std::vector<uint64_t> states_;
+  std::vector<float> logits_;
+};
+
+}  // namespace sluice::engine

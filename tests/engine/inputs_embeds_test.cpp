@@ -1,0 +1,64 @@
+// Prompts with input embeddings, and pooling requests.
+#include "engine/rig.h"
+
+namespace sluice::engine {
+namespace {
+
+Request with_embeds(Request request, int position, int rows, const std::string& key) {
+  request.media = {
+      {{.position = position, .rows = rows, .bidirectional = true}}, {key}, request.prompt[position]};
+  std::fill_n(request.prompt.begin() + position, rows, request.media.filler);
+  return request;
+}
+
+TEST_P(EveryFamily, NoChunkEndsInsideBidirectionalEmbedsEvenInTheSmallestCache) {
+  Rig rig(layout(), Rig::options(), least_cache_bytes(layout(), Rig::options()));
+  rig.runner.after_run = [](const StepInput& batch, auto) {
+    for (const StepSequence& chunk : batch.sequences) {
+      const InputEmbeds* embeds = embeds_at(chunk.inputs_embeds, chunk.position + chunk.rows);
+      EXPECT_TRUE(embeds == nullptr || embeds->position == chunk.position + chunk.rows);
+    }
+  };
+  std::vector<std::pair<Request, std::shared_ptr<Reply>>> open;
+  for (int seed = 0; seed < 12; ++seed) {
+    Request request = with_embeds(make_request(random_tokens(300, seed), 30), 17 * seed, 100, "same");
+    open.emplace_back(request, rig.submit(request));
+    rig.step();
+  }
+  rig.drain();
+  for (const auto& [request, reply] : open) rig.expect_exact(*reply, request);
+}
+
+TEST(InputsEmbeds, TheCacheTellsThemApartByTheirKeys) {
+  Rig rig(fake_layout({0}, false));
+  const auto cached = [&](const std::string& key) {
+    return rig.complete(with_embeds(make_request(random_tokens(200, 1), 2), 50, 100, key)).cached_tokens;
+  };
+  EXPECT_EQ(cached("a cat"), 0);
+  EXPECT_EQ(cached("a dog"), 50);
+  EXPECT_EQ(cached("a cat"), 199);
+}
+
+TEST(Outputs, OnlyTheRowsThatWereAskedForAreGiven) {
+  struct Rows : Reply {
+    void on_output(std::span<const float> row) override { rows.emplace_back(row.begin(), row.end()); }
+    std::vector<std::vector<float>> rows;
+  };
+  const auto rows_of = [](Outputs outputs) {
+    Rig rig(fake_layout({0}, false));
+    const auto listener = std::make_shared<Rows>();
+    Request request{.prompt = random_tokens(300, 1), .listener = listener, .outputs = outputs};
+    rig.core.add(std::make_unique<Sequence>(1, std::move(request), kFakeVocab, 1024, 0));
+    rig.drain();
+    EXPECT_TRUE(listener->outcome && listener->tokens.empty());
+    return listener->rows;
+  };
+  const auto all = rows_of({0, 300});
+  ASSERT_EQ(all.size(), 300);
+  EXPECT_EQ(rows_of({0, 1}), std::vector(all.begin(), all.begin() + 1));
+  EXPECT_EQ(rows_of({120, 20}), std::vector(all.begin() + 120, all.begin() + 140));
+  EXPECT_EQ(rows_of({299, 1}), std::vector(all.end() - 1, all.end()));
+}
+
+}  // namespace
+}  // namespace sluice::engine
