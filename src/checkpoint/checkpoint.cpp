@@ -84,7 +84,7 @@ Tensors open_weights(const fs::path& folder) {
   Tensors tensors;
   for (const fs::path& file : paths) {
     Tensors shard = open_safetensors(file);
-    tensors.merge(shard);  // leaves behind the names that were already there
+    tensors.merge(shard);  // `shard` keeps only the duplicate names
     for (const auto& [name, tensor] : shard) {
       const std::string listed = index ? index->file_of(name) : "";
       if (listed.empty()) {

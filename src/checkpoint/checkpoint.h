@@ -1,4 +1,4 @@
-// A model's folder: its settings files and its weights.
+// A model's folder: its config files and its weights.
 #pragma once
 
 #include <filesystem>
@@ -14,7 +14,7 @@ using Tensors = std::map<std::string, Tensor, std::less<>>;
 
 // Everything here throws std::runtime_error with one line that names the cause and the remedy.
 
-// A settings file's text without its byte-order mark, or nothing when the file is absent.
+// A config file's text without its byte-order mark, or nothing when the file is absent.
 std::optional<std::string> read_text(const std::filesystem::path& file);
 
 // Maps the folder's safetensors, sharded or not, and checks every tensor's extent against its file.

@@ -68,9 +68,9 @@ class Cursor {
     return value;
   }
 
-  uint64_t count(const char* what, uint64_t most) {
+  uint64_t count(const char* what, uint64_t limit) {
     const auto value = read<uint64_t>();
-    if (value > most) refuse("it claims " + std::to_string(value) + " " + what);
+    if (value > limit) refuse("it claims " + std::to_string(value) + " " + what);
     return value;
   }
 
@@ -140,7 +140,7 @@ void read_signature(Cursor& cursor, const std::string& file) {
                            "; use a little-endian file of version 2 or 3");
 }
 
-// Passes over `count` values of one type, which belong to `key`.
+// Skips `count` values of one type, which belong to `key`.
 void skip_values(Cursor& cursor, std::string_view key, Type type, uint64_t count, int depth) {
   if (type > Type::kF64) {
     cursor.refuse(std::string(key) + " has the unknown type " + std::to_string(static_cast<uint32_t>(type)));
@@ -216,8 +216,8 @@ size_t read_alignment(const std::map<std::string_view, GgufValue>& metadata, con
   return static_cast<size_t>(alignment);
 }
 
-// Tensors that shared their bytes would let a small file ask for any amount of memory.
-void require_apart(std::vector<TensorEntry>& entries, size_t alignment, const Cursor& cursor) {
+// Overlapping tensors would let a small file demand any amount of memory.
+void require_no_overlap(std::vector<TensorEntry>& entries, size_t alignment, const Cursor& cursor) {
   std::ranges::sort(entries, {},
                     [](const TensorEntry& entry) { return std::tie(entry.offset, entry.tensor.name); });
   const TensorEntry* last = nullptr;
@@ -317,7 +317,7 @@ void GgufFile::read_part(const fs::path& file, size_t index) {
   while (entries.size() < tensor_count) entries.push_back(read_tensor(cursor, name));
 
   const size_t alignment = read_alignment(metadata, cursor);
-  require_apart(entries, alignment, cursor);
+  require_no_overlap(entries, alignment, cursor);
   const size_t start = (bytes.size() - cursor.rest().size() + alignment - 1) / alignment * alignment;
   const auto data = bytes.subspan(std::min(start, bytes.size()));
   for (auto& [tensor, offset, length] : entries) {
@@ -329,7 +329,7 @@ void GgufFile::read_part(const fs::path& file, size_t index) {
     tensor.storage = mapping;
     if (!tensors_.emplace(tensor.name, tensor).second) cursor.refuse("it repeats tensor " + tensor.name);
   }
-  // A lone part is reported once its split.count is known.
+  // The constructor reports a shard opened without the others, from split.count.
   const auto place = metadata.find("split.no");
   if (index > 0 && place != metadata.end() && place->second.number() != static_cast<double>(index)) {
     throw std::runtime_error(name + ": split.no is not the " + std::to_string(index) +

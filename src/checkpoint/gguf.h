@@ -69,7 +69,7 @@ class GgufValue {
   std::span<const std::byte> bytes_;
 };
 
-// Views into it last as long as it does; its tensors keep their own file mapped.
+// Metadata views are valid while it lives. Each tensor keeps its file mapped, and may outlive it.
 class GgufFile {
  public:
   // Any part of a split model opens them all. Checks every length and extent against the files, and throws

@@ -15,23 +15,23 @@ namespace {
 
 namespace json = boost::json;
 
-// Kinds of token.
+// Values of tokenizer.ggml.token_type.
 constexpr int kNormal = 1;
 constexpr int kUnknown = 2;
 constexpr int kControl = 3;
 constexpr int kUserDefined = 4;
 
-// A file names its way of splitting words, and leaves the pattern to the reader.
-struct Splitter {
+// tokenizer.ggml.pre only names the pre-tokenizer, so the reader must know its regex.
+struct PreTokenizer {
   std::vector<std::string_view> names;
   std::string pattern;  // empty for GPT-2's
   bool splits_digits = false;
-  bool composes = false;       // NFC
-  bool prefers_whole = false;  // a word that is a token is not built from merges
+  bool normalizes_nfc = false;
+  bool ignore_merges = false;  // a word that is a token is not built from merges
   bool adds_bos = false;       // where the file does not say
 };
 
-std::vector<Splitter> splitters() {
+std::vector<PreTokenizer> pre_tokenizers() {
   const std::string endings = R"((?i:'s|'t|'re|'ve|'m|'ll|'d))";
   const std::string lead = R"([^\r\n\p{L}\p{N}]?)";
   const std::string spaces = R"(|\s*[\r\n]+|\s+(?!\S)|\s+)";
@@ -47,28 +47,28 @@ std::vector<Splitter> splitters() {
       {.names = {"smollm"}, .splits_digits = true},
       {.names = {"llama-bpe", "llama3", "llama-v3", "falcon3"},
        .pattern = endings + "|" + lead + R"(\p{L}+|\p{N}{1,3})" + symbols,
-       .prefers_whole = true,
+       .ignore_merges = true,
        .adds_bos = true},
       {.names = {"qwen2", "deepseek-r1-qwen"},
        .pattern = endings + "|" + lead + R"(\p{L}+|\p{N})" + symbols,
-       .composes = true},
+       .normalizes_nfc = true},
       {.names = {"qwen35"},
        .pattern = endings + "|" + lead + R"([\p{L}\p{M}]+|\p{N}| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*)" + spaces,
-       .composes = true},
+       .normalizes_nfc = true},
       {.names = {"tekken", "pixtral"},
        .pattern = cased("") + R"(|\p{N})" + paths,
-       .prefers_whole = true,
+       .ignore_merges = true,
        .adds_bos = true},
       {.names = {"gpt-4o"},
        .pattern = cased(endings + "?") + R"(|\p{N}{1,3})" + paths,
-       .prefers_whole = true},
+       .ignore_merges = true},
   };
 }
 
 class Vocabulary {
  public:
   explicit Vocabulary(const GgufFile& file) : file_(file), pieces_(file.at("tokenizer.ggml.tokens").texts()) {
-    kinds_ = per_token("tokenizer.ggml.token_type", kNormal);
+    token_types_ = per_token("tokenizer.ggml.token_type", kNormal);
   }
 
   std::string_view piece(int32_t id) const { return pieces_[id]; }
@@ -80,7 +80,7 @@ class Vocabulary {
     return std::nullopt;
   }
 
-  // A file has room for few of the ids in generation_config.json, so the rest are known by their spelling.
+  // A file has room for few of the ids in generation_config.json, so the rest are recognised by their text.
   std::vector<int32_t> stop_tokens() const {
     const std::unordered_set<std::string_view> endings = {"<|eot_id|>", "<|eom_id|>",    "<|end_of_text|>",
                                                           "<|im_end|>", "<|endoftext|>", "<end_of_turn>",
@@ -90,7 +90,7 @@ class Vocabulary {
       if (const auto id = special(name)) stops.push_back(*id);
     }
     for (int32_t id = 0; id < std::ssize(pieces_); ++id) {
-      if (kinds_[id] == kControl && endings.contains(pieces_[id]) && std::ranges::count(stops, id) == 0)
+      if (token_types_[id] == kControl && endings.contains(pieces_[id]) && std::ranges::count(stops, id) == 0)
         stops.push_back(id);
     }
     return stops;
@@ -112,9 +112,9 @@ class Vocabulary {
     ids.reserve(pieces_.size());
     for (size_t id = 0; id < pieces_.size(); ++id) {
       // The converter's padding stands for no text.
-      if (pieces_[id].empty() || (kinds_[id] != kNormal && pieces_[id].starts_with("[PAD"))) continue;
-      const bool is_special = kinds_[id] == kControl || kinds_[id] == kUnknown;
-      if (!ids.emplace(pieces_[id], id).second || !(is_special || kinds_[id] == kUserDefined)) continue;
+      if (pieces_[id].empty() || (token_types_[id] != kNormal && pieces_[id].starts_with("[PAD"))) continue;
+      const bool is_special = token_types_[id] == kControl || token_types_[id] == kUnknown;
+      if (!ids.emplace(pieces_[id], id).second || !(is_special || token_types_[id] == kUserDefined)) continue;
       added.push_back({{"id", id},
                        {"content", pieces_[id]},
                        {"special", is_special},
@@ -145,7 +145,7 @@ class Vocabulary {
                              " does not have a number for each token; convert the model again");
   }
 
-  json::array stated_merges() const {
+  json::array stored_merges() const {
     json::array merges;
     for (const std::string_view merge : file_.at("tokenizer.ggml.merges").texts()) {
       const size_t space = merge.find(' ', 1);
@@ -155,21 +155,21 @@ class Vocabulary {
     return merges;
   }
 
-  // SentencePiece joins whichever neighbours make the best-scored token, so each way to split a token is a
-  // merge.
-  json::array scored_merges() const {
+  // SentencePiece merges the adjacent pair that forms the highest-scoring token, so every way to split a
+  // token in two becomes a BPE merge.
+  json::array merges_from_scores() const {
     const std::vector<double> scores = per_token("tokenizer.ggml.scores", 0);
     std::unordered_set<std::string_view> normal;
     for (size_t id = 0; id < pieces_.size(); ++id) {
-      if (kinds_[id] == kNormal) normal.insert(pieces_[id]);
+      if (token_types_[id] == kNormal) normal.insert(pieces_[id]);
     }
     // Files made from a tokenizer.json score every token alike, and then the order of ids is the best guide.
     const bool is_scored = std::ranges::adjacent_find(scores, std::not_equal_to()) != scores.end();
-    constexpr size_t kLongestPiece = 256;
+    constexpr size_t kMaxPieceLength = 256;
     std::vector<std::tuple<double, ptrdiff_t, size_t>> splits;  // rank, the left part's length negated, id
     for (size_t id = 0; id < pieces_.size(); ++id) {
       const std::string_view piece = pieces_[id];
-      if (kinds_[id] != kNormal || piece.size() > kLongestPiece) continue;
+      if (token_types_[id] != kNormal || piece.size() > kMaxPieceLength) continue;
       for (ptrdiff_t left = 1; left < std::ssize(piece); ++left) {
         if (!normal.contains(piece.substr(0, left)) || !normal.contains(piece.substr(left))) continue;
         splits.emplace_back(is_scored ? -scores[id] : static_cast<double>(id), -left, id);
@@ -183,8 +183,8 @@ class Vocabulary {
     return merges;
   }
 
-  // Puts the first and last tokens around a text.
-  json::value framing(bool adds_bos) const {
+  // The post-processor that adds BOS and EOS.
+  json::value post_processor(bool adds_bos) const {
     json::array single;
     json::object tokens;
     const auto add = [&](const std::string& name, bool fallback) {
@@ -203,29 +203,29 @@ class Vocabulary {
 
   json::object byte_level() const {
     const std::string_view name = file_.text("tokenizer.ggml.pre", "missing");
-    const std::vector<Splitter> known = splitters();
-    const auto splitter =
-        std::ranges::find_if(known, [&](const Splitter& s) { return std::ranges::count(s.names, name) > 0; });
-    if (splitter == known.end()) refuse("tokenizer.ggml.pre", name);
+    const std::vector<PreTokenizer> known = pre_tokenizers();
+    const auto pre_tokenizer = std::ranges::find_if(
+        known, [&](const PreTokenizer& s) { return std::ranges::count(s.names, name) > 0; });
+    if (pre_tokenizer == known.end()) refuse("tokenizer.ggml.pre", name);
     const json::object bytes{{"type", "ByteLevel"},
                              {"add_prefix_space", false},
                              {"trim_offsets", false},
-                             {"use_regex", splitter->pattern.empty()}};
+                             {"use_regex", pre_tokenizer->pattern.empty()}};
     json::array steps;
-    if (splitter->splits_digits) steps.push_back({{"type", "Digits"}, {"individual_digits", true}});
-    if (!splitter->pattern.empty()) {
+    if (pre_tokenizer->splits_digits) steps.push_back({{"type", "Digits"}, {"individual_digits", true}});
+    if (!pre_tokenizer->pattern.empty()) {
       steps.push_back({{"type", "Split"},
-                       {"pattern", json::object{{"Regex", splitter->pattern}}},
+                       {"pattern", json::object{{"Regex", pre_tokenizer->pattern}}},
                        {"behavior", "Isolated"},
                        {"invert", false}});
     }
     steps.push_back(bytes);
     json::object tokenizer{{"pre_tokenizer", {{"type", "Sequence"}, {"pretokenizers", steps}}},
-                           {"post_processor", framing(splitter->adds_bos)},
+                           {"post_processor", post_processor(pre_tokenizer->adds_bos)},
                            {"decoder", bytes},
-                           {"model", {{"type", "BPE"}, {"ignore_merges", splitter->prefers_whole}}}};
-    if (splitter->composes) tokenizer["normalizer"] = json::object{{"type", "NFC"}};
-    tokenizer["model"].as_object()["merges"] = stated_merges();
+                           {"model", {{"type", "BPE"}, {"ignore_merges", pre_tokenizer->ignore_merges}}}};
+    if (pre_tokenizer->normalizes_nfc) tokenizer["normalizer"] = json::object{{"type", "NFC"}};
+    tokenizer["model"].as_object()["merges"] = stored_merges();
     return tokenizer;
   }
 
@@ -242,9 +242,9 @@ class Vocabulary {
     }
     json::object model{{"type", "BPE"}, {"byte_fallback", true}, {"fuse_unk", true}};
     if (const auto unknown = special("unknown")) model["unk_token"] = piece(*unknown);
-    model["merges"] = is_gemma4 ? stated_merges() : scored_merges();
+    model["merges"] = is_gemma4 ? stored_merges() : merges_from_scores();
     json::object tokenizer{{"normalizer", {{"type", "Sequence"}, {"normalizers", normalizers}}},
-                           {"post_processor", framing(true)},
+                           {"post_processor", post_processor(true)},
                            {"decoder", {{"type", "Sequence"}, {"decoders", decoders}}}};
     tokenizer["model"] = std::move(model);
     return tokenizer;
@@ -252,16 +252,16 @@ class Vocabulary {
 
   const GgufFile& file_;
   std::vector<std::string_view> pieces_;
-  std::vector<double> kinds_;
+  std::vector<double> token_types_;
 };
 
 std::string generation_config(const GgufFile& file) {
   json::object config;
-  for (const auto& [key, own] : {std::pair{"temperature", "temp"},
-                                 {"top_p", "top_p"},
-                                 {"min_p", "min_p"},
-                                 {"repetition_penalty", "penalty_repeat"}}) {
-    const double value = file.number(std::string("general.sampling.") + own, NAN);
+  for (const auto& [key, gguf_key] : {std::pair{"temperature", "temp"},
+                                      {"top_p", "top_p"},
+                                      {"min_p", "min_p"},
+                                      {"repetition_penalty", "penalty_repeat"}}) {
+    const double value = file.number(std::string("general.sampling.") + gguf_key, NAN);
     // They are stored as f32, which would show 0.6 as 0.60000002.
     if (std::isfinite(value)) config[key] = std::round(value * 1e6) / 1e6;
   }
@@ -275,17 +275,17 @@ std::string generation_config(const GgufFile& file) {
 GgufText read_gguf_text(const std::filesystem::path& path) {
   const GgufFile file(path);
   const Vocabulary vocabulary(file);
-  const GgufValue* whole = file.find("tokenizer.huggingface.json");
-  GgufText text{.tokenizer_json = whole ? std::string(whole->text()) : vocabulary.tokenizer_json(),
+  const GgufValue* embedded = file.find("tokenizer.huggingface.json");
+  GgufText text{.tokenizer_json = embedded ? std::string(embedded->text()) : vocabulary.tokenizer_json(),
                 .chat_template = std::string(file.text("tokenizer.chat_template", "")),
                 .tool_template = std::string(file.text("tokenizer.chat_template.tool_use", "")),
                 .stop_tokens = vocabulary.stop_tokens(),
                 .generation_config = generation_config(file)};
-  for (const auto& [key, own] : {std::pair{"bos_token", "bos"},
-                                 {"eos_token", "eos"},
-                                 {"unk_token", "unknown"},
-                                 {"pad_token", "padding"}}) {
-    if (const auto id = vocabulary.special(own)) text.special_tokens[key] = vocabulary.piece(*id);
+  for (const auto& [key, gguf_key] : {std::pair{"bos_token", "bos"},
+                                      {"eos_token", "eos"},
+                                      {"unk_token", "unknown"},
+                                      {"pad_token", "padding"}}) {
+    if (const auto id = vocabulary.special(gguf_key)) text.special_tokens[key] = vocabulary.piece(*id);
   }
   return text;
 }

@@ -1,4 +1,4 @@
-// What a GGUF file says about its text, in the forms that a model's folder has.
+// Converts a GGUF file's tokenizer, chat template and sampling defaults to their Hugging Face formats.
 #pragma once
 
 #include <cstdint>

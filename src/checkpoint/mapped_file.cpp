@@ -25,7 +25,7 @@ MappedFile::MappedFile(const std::filesystem::path& file) : path_(file) {
     data_ = static_cast<std::byte*>(mapping);
   }
   if (descriptor >= 0) ::close(descriptor);
-  // It has no size, and would pass for an empty file.
+  // A pipe has size 0, and would be mistaken for an empty file.
   if (S_ISFIFO(status.st_mode)) throw std::runtime_error(file.string() + " is a pipe; save it as a file");
   if (error != 0) {
     throw std::runtime_error("cannot read " + file.string() + ": " + std::generic_category().message(error) +

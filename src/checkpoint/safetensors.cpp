@@ -103,9 +103,9 @@ Tensor read_entry(const std::filesystem::path& file, const json::key_value_pair&
   return tensor;
 }
 
-// Tensors that shared their bytes would let a small file ask for any amount of memory.
-void require_filled(const std::filesystem::path& file, const Tensors& tensors,
-                    std::span<const std::byte> data) {
+// Overlapping tensors would let a small file demand any amount of memory.
+void require_contiguous(const std::filesystem::path& file, const Tensors& tensors,
+                        std::span<const std::byte> data) {
   std::vector<const Tensor*> in_order;
   for (const auto& [name, tensor] : tensors) in_order.push_back(&tensor);
   std::ranges::sort(in_order, {},
@@ -139,7 +139,7 @@ Tensors open_safetensors(const std::filesystem::path& file) {
     if (entry.key() == "__metadata__") continue;
     tensors.emplace(entry.key(), read_entry(file, entry, mapping, data_start));
   }
-  require_filled(file, tensors, mapping->bytes().subspan(data_start));
+  require_contiguous(file, tensors, mapping->bytes().subspan(data_start));
   return tensors;
 }
 

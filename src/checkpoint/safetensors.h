@@ -7,7 +7,7 @@
 
 namespace sluice::checkpoint {
 
-// As the format demands, the tensors must fill the file: no byte is in two of them, or in none.
+// As the format demands, the tensors must fill the file without gaps or overlaps.
 Tensors open_safetensors(const std::filesystem::path& file);
 
 }  // namespace sluice::checkpoint

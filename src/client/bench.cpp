@@ -31,7 +31,7 @@ double seconds_since(Clock::time_point start) {
   return std::chrono::duration<double>(Clock::now() - start).count();
 }
 
-// Random prompts: as token ids, whose count is exact, if the server can say which ids it has, or else as
+// Random prompts: as token ids, whose count is exact, if the server has /tokenize, or else as
 // words.
 class Prompts {
  public:
@@ -95,9 +95,9 @@ Measurement measure(const Connection& connection, const json::object& body, int6
 }
 
 void check(const BenchOptions& options) {
-  const auto require = [](const char* flag, int value, int least) {
-    if (value >= least) return;
-    throw std::runtime_error(flag + (" must be at least " + std::to_string(least)) + ", not " +
+  const auto require = [](const char* flag, int value, int minimum) {
+    if (value >= minimum) return;
+    throw std::runtime_error(flag + (" must be at least " + std::to_string(minimum)) + ", not " +
                              std::to_string(value));
   };
   require("--num-prompts", options.num_prompts, 1);

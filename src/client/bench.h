@@ -1,4 +1,4 @@
-// `sluice bench serve`: load on any OpenAI-compatible server, and what it achieved.
+// `sluice bench serve`: a serving benchmark for any OpenAI-compatible server.
 #pragma once
 
 #include <cstdint>

@@ -8,8 +8,8 @@ namespace {
 
 using std::chrono::seconds;
 
-// Twice the window of the hub's rate limits. A longer wait would pass for a hang.
-constexpr seconds kLongestPause{600};
+// Twice the window of the hub's rate limits. A longer wait would look like a hang.
+constexpr seconds kMaxDelay{600};
 
 std::optional<seconds> whole_seconds(std::string_view text) {
   uint32_t count = 0;
@@ -19,7 +19,7 @@ std::optional<seconds> whole_seconds(std::string_view text) {
 
 }  // namespace
 
-std::optional<seconds> asked_pause(const net::Response& response) {
+std::optional<seconds> retry_after(const net::Response& response) {
   std::string limit = response.header("ratelimit");  // "resolvers";r=0;t=55
   std::erase(limit, ' ');
   constexpr std::string_view kNoneLeft = ";r=0;t=";
@@ -29,14 +29,14 @@ std::optional<seconds> asked_pause(const net::Response& response) {
 }
 
 bool Backoff::retries_after(const net::Response& response) {
-  const bool may_pass = response.status == 408 || response.status == 429 || response.status >= 500;
-  return may_pass && pause(asked_pause(response), "HTTP " + std::to_string(response.status));
+  const bool is_transient = response.status == 408 || response.status == 429 || response.status >= 500;
+  return is_transient && pause(retry_after(response), "HTTP " + std::to_string(response.status));
 }
 
 bool Backoff::retries_after(const net::ConnectionError& error) { return pause(std::nullopt, error.what()); }
 
 bool Backoff::pause(std::optional<seconds> asked, const std::string& cause) {
-  if (failures_ == retries_ || asked.value_or(seconds(0)) > kLongestPause) return false;
+  if (failures_ == retries_ || asked.value_or(seconds(0)) > kMaxDelay) return false;
   // The server rounds its figure down.
   pause_(asked ? *asked + seconds(1) : seconds(1 << std::min(failures_, 3)), cause);
   ++failures_;

@@ -1,4 +1,4 @@
-// When to repeat a request to the hub.
+// When to retry a request to the hub.
 #pragma once
 
 #include "hub/progress.h"
@@ -6,18 +6,18 @@
 
 namespace sluice::hub {
 
-// How long the server asks to be left alone, by RateLimit or Retry-After.
-std::optional<std::chrono::seconds> asked_pause(const net::Response& response);
+// The delay that the server requests in its RateLimit or Retry-After header.
+std::optional<std::chrono::seconds> retry_after(const net::Response& response);
 
 // Follows huggingface_hub's schedule: 1, 2, 4, 8 and 8 seconds, unless the server names a time.
 class Backoff {
  public:
-  static constexpr int kUsualRetries = 5;
+  static constexpr int kDefaultRetries = 5;
 
-  explicit Backoff(PauseHandler pause, int retries = kUsualRetries)
+  explicit Backoff(PauseHandler pause, int retries = kDefaultRetries)
       : pause_(std::move(pause)), retries_(retries) {}
 
-  // These pause and return true if another attempt is worth making.
+  // These sleep and return true if another attempt is worth making.
   bool retries_after(const net::Response& response);
   bool retries_after(const net::ConnectionError& error);
 

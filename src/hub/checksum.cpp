@@ -12,8 +12,8 @@ namespace {
 
 namespace fs = std::filesystem;
 
-// The hub keeps larger files outside Git, so the SHA-1 that a mirror gives for one may be its pointer's.
-constexpr uint64_t kLargestGitFile = 10 << 20;
+// The hub keeps larger files in LFS, so the SHA-1 that a mirror gives for one may be that of its LFS pointer.
+constexpr uint64_t kMaxGitFileBytes = 10 << 20;
 
 std::string digest(const EVP_MD* kind, std::string_view prefix, const fs::path& file) {
   const std::unique_ptr<EVP_MD_CTX, decltype(&EVP_MD_CTX_free)> context(EVP_MD_CTX_new(), EVP_MD_CTX_free);
@@ -41,7 +41,7 @@ bool is_hex(std::string_view text, size_t digits) {
 bool matches_etag(const fs::path& file, const std::string& etag) {
   if (is_hex(etag, 64)) return digest(EVP_sha256(), "", file) == etag;
   const uint64_t size = fs::file_size(file);
-  if (!is_hex(etag, 40) || size > kLargestGitFile) return true;
+  if (!is_hex(etag, 40) || size > kMaxGitFileBytes) return true;
   // Git hashes a header too. A mirror that makes its own ETags does not.
   return digest(EVP_sha1(), "blob " + std::to_string(size) + '\0', file) == etag ||
          digest(EVP_sha1(), "", file) == etag;

@@ -48,7 +48,7 @@ class PartialFile {
   uint64_t size_ = 0;
 };
 
-void require_room(const RemoteFile& file, const PartialFile& partial) {
+void require_disk_space(const RemoteFile& file, const PartialFile& partial) {
   std::error_code error;
   const fs::space_info space = fs::space(partial.path(), error);
   // Some network file systems cannot tell, and report a size of zero.
@@ -60,7 +60,7 @@ void require_room(const RemoteFile& file, const PartialFile& partial) {
                            std::to_string(space.available >> 20) + " MiB free; " + kMakeRoom);
 }
 
-// Asks for what `partial` lacks, and appends it.
+// Requests the remaining byte range, and appends it to `partial`.
 net::Response fetch_rest(const RemoteFile& file, PartialFile& partial, const ProgressHandler& on_progress) {
   if (!file.size) partial.clear();
   net::Request request = file.request;
@@ -102,8 +102,9 @@ std::optional<net::Response> download(const RemoteFile& file, const fs::path& ta
                                       const HubOptions& options) {
   PartialFile partial(target);
   if (partial.size() > file.size.value_or(0)) partial.clear();
-  require_room(file, partial);
-  // What an earlier run left may be the damaged part, so that earns one fresh try.
+  require_disk_space(file, partial);
+  // If a resumed download fails its checksum, the old bytes may be at fault, so it is retried once from the
+  // start.
   for (bool may_retry = partial.size() > 0;; may_retry = false) {
     if (std::optional<net::Response> refusal = complete(file, partial, options)) return refusal;
     if (matches_etag(partial.path(), file.etag)) break;

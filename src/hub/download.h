@@ -16,9 +16,9 @@ struct RemoteFile {
   std::optional<uint64_t> size;  // without it, every attempt starts from the first byte
 };
 
-// Resumes from TARGET.incomplete, and renames that once it is whole and checked. The caller keeps other
-// writers away. Returns the answer if the server refused. Throws net::ConnectionError when several attempts
-// in a row got no further.
+// Resumes from TARGET.incomplete, and renames that once it is complete and verified. The caller must hold
+// the blob's lock. Returns the response if it is an HTTP error. Throws net::ConnectionError after several
+// attempts in a row without progress.
 std::optional<net::Response> download(const RemoteFile& file, const std::filesystem::path& target,
                                       const HubOptions& options);
 

@@ -130,7 +130,7 @@ std::vector<std::string> choose_gguf(const std::vector<std::string>& listed, con
     throw ModelUnavailable(source + " has no " + wanted + " file; give " + source + ":QUANT for one of " +
                            names);
   }
-  // Of NAME-Q4_K_M and NAME-UD-Q4_K_M, the plainer is meant.
+  // Of NAME-Q4_K_M and NAME-UD-Q4_K_M, the shorter name wins.
   return parts_of(std::ranges::min(matches, {}, [](const std::string& path) { return path.size(); }));
 }
 

@@ -1,4 +1,4 @@
-// Finds the GGUF file that a user means.
+// Resolves a MODEL argument to a GGUF file.
 #pragma once
 
 #include <filesystem>

@@ -13,7 +13,7 @@ namespace {
 namespace fs = std::filesystem;
 
 // Repositories also hold training logs and the same weights in other formats, which can be far larger.
-constexpr auto kSettingsFiles = std::to_array<std::string_view>(
+constexpr auto kConfigFiles = std::to_array<std::string_view>(
     {"config.json", "generation_config.json", "hf_quant_config.json", "quantize_config.json",
      "quant_config.json", "tokenizer.json", "tokenizer_config.json", "special_tokens_map.json",
      "added_tokens.json", "chat_template.json", "modules.json", "sentence_bert_config.json",
@@ -61,7 +61,7 @@ fs::path locate_model(const std::string& model, const HubOptions& options) {
                                        : "choose a release that has them"));
   }
   for (const std::string& name : repository.files()) {
-    if (std::ranges::count(kSettingsFiles, name) > 0 || name.ends_with(".jinja") || is_module_file(name))
+    if (std::ranges::count(kConfigFiles, name) > 0 || name.ends_with(".jinja") || is_module_file(name))
       repository.fetch(name);
   }
   for (const std::string& name : weights) repository.fetch(name);

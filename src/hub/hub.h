@@ -11,7 +11,7 @@
 
 namespace sluice::hub {
 
-// The model cannot be had: the hub refused it, does not know it, or is out of reach with no copy cached.
+// The hub denied access to the model, does not have it, or is unreachable and no copy is cached.
 class ModelUnavailable : public std::runtime_error {
  public:
   using std::runtime_error::runtime_error;

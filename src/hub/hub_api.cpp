@@ -13,19 +13,18 @@ namespace {
 
 namespace json = boost::json;
 
-// With a copy at hand, a slow hub should not hold up the start.
-constexpr int kPatienceWithCopySeconds = 3;
-// Until the hub has answered once, the fault is more likely a wrong address, which a user should hear of
-// soon.
+// With a cached copy, a slow hub should not delay start-up.
+constexpr int kTimeoutWhenCachedSeconds = 3;
+// Until the hub has answered once, a failure probably means a wrong endpoint, so it is reported early.
 constexpr int kListingRetries = 2;
 constexpr int kMaxRedirects = 10;  // as net::send
-constexpr size_t kLongestName = 96;
-constexpr size_t kLongestEtag = 200;  // leaves room for ".incomplete" in a file's name
+constexpr size_t kMaxNameLength = 96;
+constexpr size_t kMaxEtagLength = 200;  // leaves room for ".incomplete" in a file's name
 
 bool is_word_character(unsigned char c) { return std::isalnum(c) != 0 || c == '_'; }
 
 bool is_name(std::string_view text) {
-  return !text.empty() && text.size() <= kLongestName && is_word_character(text.front()) &&
+  return !text.empty() && text.size() <= kMaxNameLength && is_word_character(text.front()) &&
          is_word_character(text.back()) &&
          std::ranges::all_of(text, [](char c) { return is_word_character(c) || c == '-' || c == '.'; });
 }
@@ -37,7 +36,7 @@ bool is_repository_id(std::string_view text) {
 }
 
 bool is_blob_name(std::string_view etag) {
-  return !etag.empty() && etag.size() <= kLongestEtag &&
+  return !etag.empty() && etag.size() <= kMaxEtagLength &&
          std::ranges::all_of(etag, [](char c) { return is_word_character(c) || c == '-'; });
 }
 
@@ -70,7 +69,7 @@ std::string without_password(std::string address) {
   return at == std::string::npos || at < host ? address : address.erase(host, at + 1 - host);
 }
 
-// False if the answer leads nowhere. The token stays with the host that it was given for.
+// False if the redirect has no valid Location. The token is never sent to another origin.
 bool follow(const net::Response& redirect, net::Request& request) {
   const std::optional<net::Url> from = net::parse_url(request.url);
   const std::optional<net::Url> to = net::parse_url(redirect.header("location"), request.url);
@@ -95,28 +94,28 @@ HubApi::HubApi(std::string id, HubOptions options) : id_(std::move(id)), options
   while (options_.endpoint.ends_with('/')) options_.endpoint.pop_back();
 }
 
-Listing HubApi::list(bool has_copy) const {
+Listing HubApi::list(bool is_cached) const {
   net::Request ask = request("/api/models/" + id_ + "/revision/" + net::escape(options_.revision),
                              options_.metadata_timeout_seconds);
-  if (has_copy)
-    ask.connect_seconds = ask.stall_seconds = std::min(ask.stall_seconds, kPatienceWithCopySeconds);
+  if (is_cached)
+    ask.connect_seconds = ask.stall_seconds = std::min(ask.stall_seconds, kTimeoutWhenCachedSeconds);
   net::Response response;
   try {
-    Backoff backoff(options_.pause, has_copy ? 0 : kListingRetries);
+    Backoff backoff(options_.pause, is_cached ? 0 : kListingRetries);
     do {
       response = net::send(ask);
     } while (backoff.retries_after(response));
   } catch (const net::ConnectionError& error) {
     throw_unreachable(id_, error);
   }
-  if (!response.ok()) throw_refusal(id_, response);
+  if (!response.ok()) throw_http_error(id_, response);
 
   json::error_code error;
   const json::value info = json::parse(response.body, error);
   const json::value* siblings = info.is_object() ? info.get_object().if_contains("siblings") : nullptr;
   Listing listing{text_at(info, "sha")};
   if (!is_hex(listing.commit, 40) || siblings == nullptr || !siblings->is_array())
-    throw_no_hub("did not answer like a Hugging Face hub");
+    throw_bad_endpoint("did not answer like a Hugging Face hub");
   for (const json::value& sibling : siblings->get_array()) {
     if (std::string name = text_at(sibling, "rfilename"); checkpoint::is_contained_path(name))
       listing.files.push_back(std::move(name));
@@ -124,32 +123,33 @@ Listing HubApi::list(bool has_copy) const {
   return listing;
 }
 
-RemoteFile HubApi::describe(const std::string& commit, const std::string& name) const {
+RemoteFile HubApi::file_metadata(const std::string& commit, const std::string& name) const {
   const std::string path = "/" + id_ + "/resolve/" + commit + "/" + net::escape(name, "/");
   RemoteFile file{.request = request(path, options_.timeout_seconds), .name = name};
   net::Request head = request(path, options_.metadata_timeout_seconds);
   head.head = true;
   head.follow_redirects = false;
-  // The hub describes a file in the headers of a redirect. They outrank those of its storage, whose ETag is
-  // a hash of another kind.
+  // The hub gives a file's ETag and size in the X-Linked headers of its redirect. They take precedence over
+  // the CDN's headers, whose ETag is a different hash.
   for (int hops = 0;; ++hops) {
-    const net::Response response = send_patiently(head, name + " of " + id_);
-    if (response.status >= 400) throw_refusal(name + " of " + id_, response);
+    const net::Response response = send_with_retries(head, name + " of " + id_);
+    if (response.status >= 400) throw_http_error(name + " of " + id_, response);
     if (file.etag.empty()) file.etag = bare_etag(response.header("x-linked-etag"));
     if (file.etag.empty() && response.ok()) file.etag = bare_etag(response.header("etag"));
     if (!file.size) file.size = byte_count(response.header("x-linked-size"));
     if (!file.size && response.ok()) file.size = byte_count(response.header("content-length"));
     if (response.ok() || (file.size && !file.etag.empty())) break;
-    if (hops == kMaxRedirects || !follow(response, head)) throw_no_hub("redirects " + name + " to no file");
+    if (hops == kMaxRedirects || !follow(response, head))
+      throw_bad_endpoint("redirects " + name + " to no file");
   }
-  if (!is_blob_name(file.etag)) throw_no_hub("gave no usable ETag for " + name);
+  if (!is_blob_name(file.etag)) throw_bad_endpoint("gave no usable ETag for " + name);
   return file;
 }
 
 void HubApi::fetch(const RemoteFile& file, const std::filesystem::path& target) const {
   const std::string what = file.name + " of " + id_;
   try {
-    if (const auto refusal = download(file, target, options_)) throw_refusal(what, *refusal);
+    if (const auto refusal = download(file, target, options_)) throw_http_error(what, *refusal);
   } catch (const net::ConnectionError& error) {
     throw_unreachable(what, error);
   }
@@ -163,7 +163,7 @@ net::Request HubApi::request(const std::string& path, int timeout_seconds) const
           .stall_seconds = timeout_seconds};
 }
 
-net::Response HubApi::send_patiently(const net::Request& request, const std::string& what) const {
+net::Response HubApi::send_with_retries(const net::Request& request, const std::string& what) const {
   for (Backoff backoff(options_.pause);;) {
     try {
       net::Response response = net::send(request);
@@ -186,11 +186,11 @@ std::string HubApi::remedy(const net::Response& refusal) const {
     return "the token is wrong or has expired, so replace or unset HF_TOKEN and the token file";
   if (refusal.status == 401 || refusal.status == 403 || refusal.status == 404)
     return "check the name; for a gated or private model, set HF_TOKEN to a token that has access";
-  const std::optional<std::chrono::seconds> pause = asked_pause(refusal);
+  const std::optional<std::chrono::seconds> pause = retry_after(refusal);
   return pause ? "try again in " + std::to_string(pause->count()) + " seconds" : "try again later";
 }
 
-void HubApi::throw_refusal(const std::string& what, const net::Response& response) const {
+void HubApi::throw_http_error(const std::string& what, const net::Response& response) const {
   std::string said = response.header("x-error-message");
   if (said.empty() && !response.body.starts_with('<')) said = response.body;
   const std::string message = "the hub refused " + what + " (HTTP " + std::to_string(response.status) +
@@ -204,8 +204,8 @@ void HubApi::throw_unreachable(const std::string& what, const net::ConnectionErr
                          error.what() + "); check the network and try again, which resumes the download");
 }
 
-void HubApi::throw_no_hub(const std::string& sign) const {
-  throw ModelUnavailable(without_password(options_.endpoint) + " " + sign + "; check HF_ENDPOINT");
+void HubApi::throw_bad_endpoint(const std::string& symptom) const {
+  throw ModelUnavailable(without_password(options_.endpoint) + " " + symptom + "; check HF_ENDPOINT");
 }
 
 }  // namespace sluice::hub

@@ -1,4 +1,4 @@
-// What the hub says about one repository. Everything here throws ModelUnavailable when it will not say.
+// The hub's HTTP API for one repository. A request that fails throws ModelUnavailable.
 #pragma once
 
 #include <string>
@@ -17,7 +17,7 @@ class UnknownRevision : public ModelUnavailable {
 
 struct Listing {
   std::string commit;
-  std::vector<std::string> files;  // each stays inside a folder that it is joined to
+  std::vector<std::string> files;  // relative paths, checked against path traversal
 };
 
 class HubApi {
@@ -28,19 +28,19 @@ class HubApi {
   const std::string& id() const { return id_; }
   const HubOptions& options() const { return options_; }
 
-  // With a copy at hand, it gives up soon.
-  Listing list(bool has_copy) const;
-  // The ETag is fit to be a file's name.
-  RemoteFile describe(const std::string& commit, const std::string& name) const;
+  // With a cached copy to fall back on, it uses a short timeout and does not retry.
+  Listing list(bool is_cached) const;
+  // The result's ETag is safe to use as a file name.
+  RemoteFile file_metadata(const std::string& commit, const std::string& name) const;
   void fetch(const RemoteFile& file, const std::filesystem::path& target) const;
 
  private:
   net::Request request(const std::string& path, int timeout_seconds) const;
-  net::Response send_patiently(const net::Request& request, const std::string& what) const;
+  net::Response send_with_retries(const net::Request& request, const std::string& what) const;
   std::string remedy(const net::Response& refusal) const;
-  [[noreturn]] void throw_refusal(const std::string& what, const net::Response& response) const;
+  [[noreturn]] void throw_http_error(const std::string& what, const net::Response& response) const;
   [[noreturn]] void throw_unreachable(const std::string& what, const net::ConnectionError& error) const;
-  [[noreturn]] void throw_no_hub(const std::string& sign) const;
+  [[noreturn]] void throw_bad_endpoint(const std::string& symptom) const;
 
   std::string id_;
   HubOptions options_;

@@ -14,7 +14,7 @@ namespace {
 namespace fs = std::filesystem;
 
 // The first of the variables that is set.
-std::string variable(std::initializer_list<const char*> names, const std::string& fallback = "") {
+std::string env_value(std::initializer_list<const char*> names, const std::string& fallback = "") {
   for (const char* name : names) {
     const char* value = std::getenv(name);
     if (value != nullptr && *value != '\0') return value;
@@ -22,14 +22,14 @@ std::string variable(std::initializer_list<const char*> names, const std::string
   return fallback;
 }
 
-bool is_switched_on(std::initializer_list<const char*> names) {
-  std::string value = variable(names);
+bool env_flag(std::initializer_list<const char*> names) {
+  std::string value = env_value(names);
   std::ranges::transform(value, value.begin(), [](unsigned char c) { return std::tolower(c); });
   return value == "1" || value == "on" || value == "yes" || value == "true";
 }
 
 int seconds(const char* name, int fallback) {
-  const long value = std::strtol(variable({name}).c_str(), nullptr, 10);
+  const long value = std::strtol(env_value({name}).c_str(), nullptr, 10);
   return value > 0 ? static_cast<int>(std::min(value, 86'400L)) : fallback;
 }
 
@@ -51,13 +51,13 @@ std::string expand_variables(std::string text) {
   return text;
 }
 
-fs::path path_variable(std::initializer_list<const char*> names, const std::string& fallback) {
-  return expand_variables(checkpoint::expand_home(variable(names, fallback)));
+fs::path env_path(std::initializer_list<const char*> names, const std::string& fallback) {
+  return expand_variables(checkpoint::expand_home(env_value(names, fallback)));
 }
 
 std::string stored_token(const fs::path& home) {
-  std::string token = variable({"HF_TOKEN", "HUGGING_FACE_HUB_TOKEN"});
-  const fs::path file = path_variable({"HF_TOKEN_PATH"}, home / "token");
+  std::string token = env_value({"HF_TOKEN", "HUGGING_FACE_HUB_TOKEN"});
+  const fs::path file = env_path({"HF_TOKEN_PATH"}, home / "token");
   if (token.empty() && ::access(file.c_str(), R_OK) == 0) token = checkpoint::read_text(file).value_or("");
   std::erase_if(token, [](unsigned char c) { return std::isspace(c) != 0; });
   return token;
@@ -67,15 +67,15 @@ std::string stored_token(const fs::path& home) {
 
 HubOptions HubOptions::from_environment() {
   HubOptions options;
-  const fs::path home = path_variable({"HF_HOME"}, variable({"XDG_CACHE_HOME"}, "~/.cache") + "/huggingface");
-  options.endpoint = variable({"HF_ENDPOINT"}, options.endpoint);
-  options.cache = path_variable({"HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE"}, home / "hub");
-  options.offline = is_switched_on({"HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE"});
-  options.symlinks = !is_switched_on({"HF_HUB_DISABLE_SYMLINKS"});
-  if (!is_switched_on({"HF_HUB_DISABLE_IMPLICIT_TOKEN"})) options.token = stored_token(home);
+  const fs::path home = env_path({"HF_HOME"}, env_value({"XDG_CACHE_HOME"}, "~/.cache") + "/huggingface");
+  options.endpoint = env_value({"HF_ENDPOINT"}, options.endpoint);
+  options.cache = env_path({"HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE"}, home / "hub");
+  options.offline = env_flag({"HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE"});
+  options.symlinks = !env_flag({"HF_HUB_DISABLE_SYMLINKS"});
+  if (!env_flag({"HF_HUB_DISABLE_IMPLICIT_TOKEN"})) options.token = stored_token(home);
   options.timeout_seconds = seconds("HF_HUB_DOWNLOAD_TIMEOUT", options.timeout_seconds);
   options.metadata_timeout_seconds = seconds("HF_HUB_ETAG_TIMEOUT", options.timeout_seconds);
-  if (!is_switched_on({"HF_HUB_DISABLE_PROGRESS_BARS"})) options.on_progress = print_progress();
+  if (!env_flag({"HF_HUB_DISABLE_PROGRESS_BARS"})) options.on_progress = print_progress();
   return options;
 }
 

@@ -14,10 +14,10 @@ struct HubOptions {
   std::string token;            // vLLM's --hf-token
   bool offline = false;
   bool symlinks = true;               // false puts the files themselves in a snapshot
-  int timeout_seconds = 30;           // the longest silence while a file is fetched
-  int metadata_timeout_seconds = 30;  // and while one is listed or described
+  int timeout_seconds = 30;           // the read timeout for downloads
+  int metadata_timeout_seconds = 30;  // the read timeout for listings and HEAD requests
   std::string revision = "main";      // a branch, tag or commit
-  bool weights = true;                // false fetches the settings and tokenizer alone
+  bool weights = true;                // false fetches only the configs and the tokenizer
   ProgressHandler on_progress;        // may be empty
   PauseHandler pause = announce_pause;
 

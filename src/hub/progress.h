@@ -1,4 +1,4 @@
-// What a user sees of a download, on standard error.
+// Download progress, on standard error.
 #pragma once
 
 #include <chrono>
@@ -21,7 +21,7 @@ ProgressHandler print_progress();
 // Returns when it is time for the next attempt.
 using PauseHandler = std::function<void(std::chrono::seconds length, const std::string& cause)>;
 
-// Says why, and sleeps.
+// Prints the cause, and sleeps.
 void announce_pause(std::chrono::seconds length, const std::string& cause);
 
 }  // namespace sluice::hub

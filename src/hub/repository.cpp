@@ -26,7 +26,7 @@ void make_folder_for(const fs::path& file) {
   if (error) throw_unwritable(file, error);
 }
 
-// Keeps others who share the cache from one blob. The system frees it when its holder dies.
+// An exclusive lock on one blob, among processes that share the cache. The kernel releases it on exit.
 class BlobLock {
  public:
   explicit BlobLock(const fs::path& file) {
@@ -47,7 +47,7 @@ class BlobLock {
   int descriptor_ = -1;
 };
 
-// A reader sees the old text or the new, whenever the writer dies.
+// Atomic: a reader sees the old text or the new, even if the writer crashes.
 std::error_code replace_file(const fs::path& file, std::string_view text, const fs::path& scratch_folder) {
   std::error_code error;
   fs::create_directories(file.parent_path(), error);
@@ -74,7 +74,7 @@ void exclude_from_backups(const fs::path& cache) {
 }
 
 // A user who is told to delete a truncated file deletes the link, and its blob is still there.
-bool is_whole(const fs::path& blob, const RemoteFile& file) {
+bool is_complete(const fs::path& blob, const RemoteFile& file) {
   std::error_code error;
   const uint64_t size = fs::file_size(blob, error);
   return !error && size == file.size.value_or(size);
@@ -86,7 +86,7 @@ void link_blob(const fs::path& blob, const fs::path& link, bool symlinks) {
   fs::remove(link, error);  // a link whose blob was deleted
   if (symlinks) fs::create_symlink(blob.lexically_relative(link.parent_path()), link, error);
   if (symlinks && !error) return;
-  // Other snapshots may have links to the blob, so it moves only where the file system has none.
+  // Other snapshots may have links to the blob, so it is moved only if the file system has no links.
   if (!symlinks) fs::create_hard_link(fs::canonical(blob), link, error);
   if (error && error != std::errc::no_space_on_device) fs::rename(blob, link, error);
   if (error) throw_unwritable(link, error);
@@ -120,21 +120,22 @@ void Repository::fetch(const std::string& name) const {
   const fs::path link = folder() / name;
   if (fs::exists(link)) return;
   if (!offline_cause_.empty()) throw ModelUnavailable(offline_cause_);
-  const RemoteFile file = hub_.describe(listing_.commit, name);
+  const RemoteFile file = hub_.file_metadata(listing_.commit, name);
   const fs::path cache = root_.parent_path();
   const BlobLock lock(cache / ".locks" / root_.filename() / (file.etag + ".lock"));
   if (fs::exists(link)) return;
   exclude_from_backups(cache);
   const fs::path blob = root_ / "blobs" / file.etag;
   make_folder_for(blob);
-  if (!is_whole(blob, file)) hub_.fetch(file, blob);
+  if (!is_complete(blob, file)) hub_.fetch(file, blob);
   link_blob(blob, link, hub_.options().symlinks);
 }
 
 void Repository::record_revision() const {
   if (!offline_cause_.empty() || cached_commit() == listing_.commit) return;
   const fs::path ref = root_ / "refs" / hub_.options().revision;
-  // A cache that is mounted read-only still serves. A full one must not pass for ready to serve offline.
+  // A read-only cache still works. A full disk is an error, since without the ref an offline start would
+  // fail.
   const std::error_code error = replace_file(ref, listing_.commit, root_);
   if (error == std::errc::no_space_on_device || error.value() == EDQUOT) throw_unwritable(ref, error);
 }

@@ -11,7 +11,7 @@ namespace sluice::hub {
 
 class Repository {
  public:
-  // Asks the hub what the revision holds. If it may not or cannot, the cached copy stands in.
+  // Lists the revision's files on the hub. Offline, or if that fails, it lists the cached snapshot.
   Repository(std::string id, HubOptions options);
 
   const std::vector<std::string>& files() const { return listing_.files; }
@@ -21,7 +21,7 @@ class Repository {
 
   // Puts one of `files` in `folder`, unless it is there.
   void fetch(const std::string& name) const;
-  // Points the revision's name at this commit. It comes last, so that a broken update leaves the old copy.
+  // Points refs/REVISION at this commit. Call it last, so that an interrupted update keeps the old snapshot.
   void record_revision() const;
 
  private:

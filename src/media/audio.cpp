@@ -15,13 +15,13 @@
 namespace sluice::media {
 namespace {
 
-constexpr int kLowestRate = 1000;
-constexpr int kHighestRate = 768000;
+constexpr int kMinSampleRate = 1000;
+constexpr int kMaxSampleRate = 768000;
 constexpr int kBlockFrames = 4096;
-// What a file may hold for each second that is allowed. Silence in many channels packs into very few bytes.
-constexpr int64_t kMostSamplesASecond = int64_t{48000} * 8;
+// Bounds the decoding work per allowed second, since silence in many channels compresses to very few bytes.
+constexpr int64_t kMaxSamplesPerSecond = int64_t{48000} * 8;
 // Float files may hold anything, and the square of this is still finite.
-constexpr float kLoudest = 1e6F;
+constexpr float kMaxAmplitude = 1e6F;
 
 struct Source {
   std::string_view bytes;
@@ -54,7 +54,7 @@ class Resampler {
       throw BadMedia("has a rate that cannot be converted: " + std::to_string(from));
   }
 
-  // An `input` with no data gives what is still held back.
+  // An empty `input` flushes the resampler.
   void add(std::span<const float> input, std::vector<float>& output) {
     if (!handle_) {
       output.insert(output.end(), input.begin(), input.end());
@@ -76,8 +76,8 @@ class Resampler {
   std::unique_ptr<soxr, decltype(&soxr_delete)> handle_;
 };
 
-// libsndfile has parsers for some thirty kinds of file, most of them rare and little tested. It is kept from
-// seeing those at all.
+// libsndfile has parsers for some thirty kinds of file, most of them rare and little tested. Checking the
+// magic bytes first keeps untrusted input away from those.
 bool looks_supported(std::string_view file) {
   constexpr size_t kTagHeaderBytes = 10;
   while (file.starts_with("ID3") && file.size() >= kTagHeaderBytes) {
@@ -108,7 +108,7 @@ void check_length(const SF_INFO& info, sf_count_t frames, int max_seconds) {
     throw BadMedia("holds at least " + std::to_string(frames / info.samplerate) +
                    " seconds, but the limit (--max-audio-seconds) is " + std::to_string(max_seconds));
   }
-  if (frames > max_seconds * kMostSamplesASecond / info.channels) {
+  if (frames > max_seconds * kMaxSamplesPerSecond / info.channels) {
     throw BadMedia("is too long for its " + std::to_string(info.channels) + " channels at " +
                    std::to_string(info.samplerate) + " Hz; mix it down");
   }
@@ -124,9 +124,9 @@ std::vector<float> decode_audio(std::string_view file, int rate, int max_seconds
       looks_supported(file) ? sf_open_virtual(&access, SFM_READ, &info, &source) : nullptr, sf_close);
   if (!sound) throw BadMedia("is damaged, or is not wav, flac, mp3 or ogg audio");
   check_codec(info);
-  if (info.samplerate < kLowestRate || info.samplerate > kHighestRate) {
+  if (info.samplerate < kMinSampleRate || info.samplerate > kMaxSampleRate) {
     throw BadMedia("has " + std::to_string(info.samplerate) + " samples a second, but must have " +
-                   std::to_string(kLowestRate) + " to " + std::to_string(kHighestRate));
+                   std::to_string(kMinSampleRate) + " to " + std::to_string(kMaxSampleRate));
   }
   // A file that was written as a stream does not know its length.
   if (info.frames != SF_COUNT_MAX) check_length(info, info.frames, max_seconds);
@@ -141,7 +141,7 @@ std::vector<float> decode_audio(std::string_view file, int rate, int max_seconds
     for (sf_count_t frame = 0; frame < frames; ++frame) {
       const float* channels = &block[frame * info.channels];
       block[frame] = std::accumulate(channels, channels + info.channels, 0.0F) / info.channels;
-      if (!(std::abs(block[frame]) <= kLoudest))
+      if (!(std::abs(block[frame]) <= kMaxAmplitude))
         throw BadMedia("is damaged: it holds the sample " + std::to_string(block[frame]));
     }
     resampler.add(std::span(block).first(frames), samples);

@@ -1,4 +1,4 @@
-// Sound files, as samples.
+// Decodes audio files.
 #pragma once
 
 #include <string_view>
@@ -8,8 +8,8 @@
 
 namespace sluice::media {
 
-// The mean of the channels, at `rate` samples a second. Throws BadMedia: from the header where that tells,
-// and else as soon as the fault is reached.
+// Downmixes to mono and resamples to `rate` Hz. Throws BadMedia as early as it can: from the header, or else
+// at the first bad block.
 std::vector<float> decode_audio(std::string_view file, int rate, int max_seconds);
 
 }  // namespace sluice::media

@@ -15,26 +15,25 @@ namespace {
 
 using Bytes = std::span<const uint8_t>;
 
-constexpr int64_t kMostPixels = 64'000'000;
-constexpr int kLongestSide = 65535;
+constexpr int64_t kMaxPixels = 64'000'000;
+constexpr int kMaxSide = 65535;
 constexpr int kChannels = Pixels::kChannels;
 
 bool fits(int64_t height, int64_t width) {
-  return std::min(height, width) >= 1 && std::max(height, width) <= kLongestSide &&
-         height * width <= kMostPixels;
+  return std::min(height, width) >= 1 && std::max(height, width) <= kMaxSide && height * width <= kMaxPixels;
 }
 
-Pixels blank(int64_t height, int64_t width, int channels) {
+Pixels allocate_pixels(int64_t height, int64_t width, int channels) {
   if (!fits(height, width)) {
     throw BadMedia("has " + std::to_string(width) + " by " + std::to_string(height) +
-                   " pixels, but the limit is " + std::to_string(kMostPixels) + " in all and " +
-                   std::to_string(kLongestSide) + " on a side");
+                   " pixels, but the limit is " + std::to_string(kMaxPixels) + " in all and " +
+                   std::to_string(kMaxSide) + " on a side");
   }
   return {static_cast<int>(height), static_cast<int>(width), std::vector<uint8_t>(height * width * channels)};
 }
 
-// `image` has a fourth channel so far.
-Pixels on_white(Pixels image) {
+// Converts RGBA to RGB.
+Pixels composite_on_white(Pixels image) {
   std::vector<uint8_t>& bytes = image.rgb;
   size_t out = 0;
   for (size_t in = 0; in < bytes.size(); in += kChannels + 1) {
@@ -54,9 +53,9 @@ uint32_t big_endian(std::string_view bytes) {
 
 bool has_png_header(std::string_view file) { return file.size() >= 24 && file.substr(12, 4) == "IHDR"; }
 
-// libpng would unpack and keep a thousand chunks of text, each 8 MB from 8 kB of file. It would also apply a
-// gamma, which Pillow does not.
-std::string with_pixels_only(std::string_view file) {
+// libpng would inflate and keep up to 1,000 text chunks, each 8 MB from 8 kB of file. It would also apply
+// gamma correction, which Pillow does not.
+std::string strip_ancillary_chunks(std::string_view file) {
   constexpr size_t kSignatureBytes = 8;
   constexpr size_t kFrameBytes = 12;  // a chunk's length, type and checksum
   std::string kept(file.substr(0, kSignatureBytes));
@@ -72,18 +71,18 @@ std::string with_pixels_only(std::string_view file) {
 
 Pixels decode_png(std::string_view whole_file) {
   if (!has_png_header(whole_file)) throw BadMedia("is a damaged PNG file: it does not begin with its header");
-  const std::string file = with_pixels_only(whole_file);
+  const std::string file = strip_ancillary_chunks(whole_file);
   png_image png{.version = PNG_IMAGE_VERSION};
   const std::unique_ptr<png_image, decltype(&png_image_free)> owner(&png, png_image_free);
   const auto check = [&](int succeeded) {
     if (succeeded == 0) throw BadMedia(std::string("is a damaged PNG file: ") + png.message);
   };
   check(png_image_begin_read_from_memory(&png, file.data(), file.size()));
-  Pixels image = blank(png.height, png.width, kChannels + 1);
+  Pixels image = allocate_pixels(png.height, png.width, kChannels + 1);
   png.format = PNG_FORMAT_RGBA;
   png.flags |= PNG_IMAGE_FLAG_16BIT_sRGB;
   check(png_image_finish_read(&png, nullptr, image.rgb.data(), 0, nullptr));
-  return on_white(std::move(image));
+  return composite_on_white(std::move(image));
 }
 
 Pixels decode_webp(Bytes file) {
@@ -91,15 +90,15 @@ Pixels decode_webp(Bytes file) {
   if (WebPGetFeatures(file.data(), file.size(), &features) != VP8_STATUS_OK)
     throw BadMedia("is a damaged WebP file");
   if (features.has_animation != 0) throw BadMedia("is an animation; send one frame of it");
-  Pixels image = blank(features.height, features.width, kChannels + 1);
+  Pixels image = allocate_pixels(features.height, features.width, kChannels + 1);
   if (WebPDecodeRGBAInto(file.data(), file.size(), image.rgb.data(), image.rgb.size(),
                          image.width * (kChannels + 1)) == nullptr) {
     throw BadMedia("is a damaged WebP file");
   }
-  return on_white(std::move(image));
+  return composite_on_white(std::move(image));
 }
 
-// Exif's number, from 1 to 8.
+// The Exif orientation, from 1 to 8.
 int orientation_of(Bytes file) {
   const std::unique_ptr<ExifData, decltype(&exif_data_unref)> exif(
       exif_data_new_from_data(file.data(), file.size()), exif_data_unref);
@@ -110,12 +109,13 @@ int orientation_of(Bytes file) {
   return orientation >= 1 && orientation <= 8 ? orientation : 1;
 }
 
-Pixels upright(Pixels stored, int orientation) {
+Pixels exif_transpose(Pixels stored, int orientation) {
   if (orientation == 1) return stored;
   const bool swaps = orientation >= 5;
   const bool mirrors_columns = orientation == 2 || orientation == 3 || orientation >= 7;
   const bool mirrors_rows = orientation == 3 || orientation == 4 || orientation == 6 || orientation == 7;
-  Pixels image = blank(swaps ? stored.width : stored.height, swaps ? stored.height : stored.width, kChannels);
+  Pixels image =
+      allocate_pixels(swaps ? stored.width : stored.height, swaps ? stored.height : stored.width, kChannels);
   uint8_t* out = image.rgb.data();
   for (int y = 0; y < image.height; ++y) {
     for (int x = 0; x < image.width; ++x) {
@@ -133,7 +133,7 @@ Pixels decode_jpeg(Bytes file) {
   const std::unique_ptr<void, decltype(&tjDestroy)> decoder(tjInitDecompress(), tjDestroy);
   const auto check = [&](int result) {
     const std::string message = result == 0 ? "" : tjGetErrorStr2(decoder.get());
-    // Many cameras leave stray bytes between the parts of a sound file.
+    // Many cameras leave stray bytes between the segments of an otherwise valid file.
     const bool is_harmless =
         tjGetErrorCode(decoder.get()) == TJERR_WARNING && message.find("extraneous") != std::string::npos;
     if (result != 0 && !is_harmless) throw BadMedia("is a JPEG file that cannot be read: " + message);
@@ -143,10 +143,10 @@ Pixels decode_jpeg(Bytes file) {
   int sampling = 0;
   int colours = 0;
   check(tjDecompressHeader3(decoder.get(), file.data(), file.size(), &width, &height, &sampling, &colours));
-  Pixels image = blank(height, width, kChannels);
+  Pixels image = allocate_pixels(height, width, kChannels);
   check(tjDecompress2(decoder.get(), file.data(), file.size(), image.rgb.data(), width, 0, height, TJPF_RGB,
                       TJFLAG_LIMITSCANS));
-  return upright(std::move(image), orientation_of(file));
+  return exif_transpose(std::move(image), orientation_of(file));
 }
 
 bool is_png(std::string_view file) { return file.starts_with("\x89PNG"); }

@@ -1,4 +1,4 @@
-// Image files, as pixels.
+// Decodes and resizes images.
 #pragma once
 
 #include <cstdint>
@@ -17,8 +17,8 @@ struct Pixels {
   std::vector<uint8_t> rgb;  // row by row
 };
 
-// Reads a PNG, JPEG or WebP file, whatever it was called. The result is on white where the file is clear, and
-// a photograph is turned upright. Throws BadMedia, for too many pixels before any is decoded.
+// Decodes PNG, JPEG or WebP, detected by content. Transparency is composited on white, and a JPEG's Exif
+// orientation is applied. Throws BadMedia; the pixel limit is checked before decoding.
 Pixels decode_image(std::string_view file);
 
 // How many pixels `decode_image` would decode, from the header alone. 0 if it would refuse that.

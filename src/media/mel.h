@@ -9,7 +9,7 @@ namespace sluice::media {
 inline constexpr int kSpeechRate = 16000;
 inline constexpr int kFrameSamples = 160;
 
-// [frames, bands], with a frame for each kFrameSamples. Silence is added to make up `least_frames`.
-std::vector<float> log_mel(std::span<const float> samples, int bands, int least_frames);
+// Returns [frames, num_mel_bins], with a hop length of kFrameSamples. Pads with silence to `min_frames`.
+std::vector<float> log_mel(std::span<const float> samples, int num_mel_bins, int min_frames);
 
 }  // namespace sluice::media

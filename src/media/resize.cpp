@@ -14,8 +14,8 @@ double cubic(double distance) {
   return x < 1 ? (1.5 * x - 2.5) * x * x + 1 : x < 2 ? ((x - 5) * x + 8) * x * -0.5 + 2 : 0;
 }
 
-// For each new pixel along one axis, the weights of the old ones. They are rounded to 16 bits as torchvision
-// rounds them, which makes the results equal.
+// The bicubic weights for each output pixel along one axis. They are rounded to 16 bits as in torchvision,
+// so that the results are identical.
 class Filter {
  public:
   Filter(int from, int to) {

@@ -1,4 +1,4 @@
-// The pieces that families are made of. Names are transformers', as in Weights.
+// The layers that model families are built from. Module names are transformers', as in Weights.
 #pragma once
 
 #include <optional>
@@ -13,67 +13,68 @@
 
 namespace sluice::models {
 
-// A projection before it joins the graph.
-struct Dense {
+// A linear layer's weights, loaded but not yet added to the graph.
+struct LinearWeights {
   Projection projection;
   std::vector<int> column_order;  // as in StoredMatrix
-  AdapterSite site;               // with no module if no adapter can name it
+  LoraTarget lora;                // its module is empty if LoRA cannot target the layer
 
-  // Output `i` of the result is output `rows[i]` of this.
-  Dense outputs(const std::vector<int>& rows) const;
-  Dense outputs(int first, int count, int step = 1) const;
-  // As `outputs`, where that undoes a file's own order and gives transformers'.
-  Dense restored(const std::vector<int>& rows) const;
+  // Splits a fused layer: output feature `i` of the result is feature `rows[i]` of this one.
+  LinearWeights select_outputs(const std::vector<int>& rows) const;
+  LinearWeights select_outputs(int first, int count, int step = 1) const;
+  // As select_outputs, to undo a GGUF permutation. LoRA weights are in transformers' order already, so the
+  // LoRA target's rows do not change.
+  LinearWeights unpermuted(const std::vector<int>& rows) const;
 };
 
 // A bias is applied whenever the checkpoint has one; this says whether it may be absent.
 enum class Bias { kOptional, kRequired };
 
-struct Rotary {
-  Value angles;
+struct RotaryEmbedding {
+  Value cos_sin;
   op::Rope rope;
 };
 
-struct Heads {
-  int query = 0;
-  int kv = 0;
-  int dim = 0;
+struct AttentionHeads {
+  int num_heads = 0;
+  int num_kv_heads = 0;
+  int head_dim = 0;
 };
 
-// Attention as Llama has it, with what its relatives add.
+// Llama-style grouped-query attention (GQA), with the options that related families add.
 struct SelfAttention {
-  Heads heads;
-  Rotary rotary;
-  int window = 0;
-  float scale = 0;  // 0 for 1 / sqrt(heads.dim)
+  AttentionHeads heads;
+  RotaryEmbedding rotary;
+  int window = 0;   // the sliding window; 0 for full attention
+  float scale = 0;  // 0 for 1 / sqrt(head_dim)
   Bias bias = Bias::kOptional;
-  bool norms_heads = false;        // q_norm and k_norm
-  bool interleaves_pairs = false;  // the stored rows of each head put rope's pairs side by side
+  bool qk_norm = false;           // q_norm and k_norm
+  bool interleaved_rope = false;  // q and k are stored for GPT-J-style RoPE, not NeoX-style
   std::vector<float> sinks;
 };
 
 class Builder {
  public:
-  Builder(const Config& config, const Weights& weights, int context);
+  Builder(const Config& config, const Weights& weights, int max_model_len);
 
   const Config& config;
   const Weights& weights;
-  const int context;  // LoadOptions::context
+  const int max_model_len;  // as in LoadOptions
 
   Graph graph;
-  int max_context = 0;    // a family leaves 0 for max_position_embeddings
-  float norm_offset = 0;  // added to the weights of rms_norm
-  bool pools = false;     // as in LoadOptions
-  bool takes_images = false;
-  std::vector<std::pair<int, AdapterSite>> adapter_sites;  // by the node of each one's projection
+  int max_context = 0;      // a family leaves 0 for max_position_embeddings
+  float norm_offset = 0;    // added to the weights of rms_norm
+  bool is_pooling = false;  // no lm_head
+  bool is_multimodal = false;
+  std::vector<std::pair<int, LoraTarget>> lora_targets;  // keyed by the linear layer's node
 
-  int layer_count() const;
-  Heads heads(const Config& overrides) const;
-  Heads heads() const { return heads(config); }
+  int num_layers() const;
+  AttentionHeads heads(const Config& overrides) const;
+  AttentionHeads heads() const { return heads(config); }
   Activation activation(std::string_view key) const;
   // For each layer, whether "layer_types" says "full_attention" rather than `other_type`. Without that list,
   // every `period`th layer does.
-  std::vector<bool> full_layers(std::string_view other_type, int period) const;
+  std::vector<bool> full_attention_layers(std::string_view other_type, int period) const;
 
   Value add(Value a, Value b) { return graph.add(op::Add{}, {a, b}); }
   Value scale(Value x, double factor);
@@ -81,8 +82,9 @@ class Builder {
     return graph.add(op::Glu{{activation}}, {gate, up});
   }
 
-  Dense dense(const std::string& module, int outputs, int inputs, Bias bias = Bias::kOptional) const;
-  Value apply(Dense dense, Value x);
+  LinearWeights load_linear(const std::string& module, int outputs, int inputs,
+                            Bias bias = Bias::kOptional) const;
+  Value apply(LinearWeights layer, Value x);
   Value linear(Value x, const std::string& module, int outputs, Bias bias = Bias::kOptional);
 
   op::Norm rms(int width, std::vector<float> weight = {}) const;
@@ -92,29 +94,30 @@ class Builder {
   // With a weight and a bias.
   Value layer_norm(Value x, const std::string& module, double epsilon);
   Value activate(Activation activation, Value x) { return graph.add(op::Activate{activation}, {x}); }
-  // Attention in which each row sees all of its span. It needs its keys and values only for the step, so all
-  // such layers share one cache.
-  Value attend_whole(Value queries, Value keys, Value values, const Heads& heads, float scale);
-  // `count` heads that divide `width`, by the setting `key`.
-  Heads even_heads(std::string_view key, int width) const;
+  // Bidirectional attention within one InputEmbeds. Its keys and values are needed only during the step, so
+  // all such layers share one KV cache.
+  Value encoder_attention(Value queries, Value keys, Value values, const AttentionHeads& heads, float scale);
+  // Plain multi-head attention: the config's `key` gives the number of heads, which must divide `width`.
+  AttentionHeads mha_heads(std::string_view key, int width) const;
 
-  Rotary rotary(int head_dim, std::string_view layer_type = "");
-  Value rope(Value x, const Rotary& rotary) { return graph.add(rotary.rope, {x, rotary.angles}); }
-  // Gives the new cache's number.
-  int write_cache(Value keys, Value values, const Heads& heads, int window);
+  RotaryEmbedding rotary(int head_dim, std::string_view layer_type = "");
+  Value rope(Value x, const RotaryEmbedding& rotary) { return graph.add(rotary.rope, {x, rotary.cos_sin}); }
+  // Adds a KV cache for the layer, and returns its index.
+  int write_kv_cache(Value keys, Value values, const AttentionHeads& heads, int window);
   Value self_attention(Value x, const std::string& prefix, const SelfAttention& attention);
 
-  Value mlp(Value x, const std::string& prefix, int inner, Activation activation);
-  // From a module for each expert, or from stacks of all their matrices.
-  std::vector<op::Experts::Expert> experts(const std::string& prefix, int count, int inner, int outer,
-                                           Bias bias = Bias::kOptional) const;
-  // A stack of `count` projections as one, with the biases in the tensor `bias` if that is not empty.
-  Dense stack(const std::string& module, const std::string& bias, int count, int outputs, int inputs) const;
+  Value mlp(Value x, const std::string& prefix, int intermediate_size, Activation activation);
+  // Loads MoE experts, stored as one module each or as stacked 3-D tensors.
+  std::vector<op::Experts::Expert> load_experts(const std::string& prefix, int count, int intermediate_size,
+                                                int hidden_size, Bias bias = Bias::kOptional) const;
+  // Loads a [count, outputs, inputs] tensor as one linear layer. `bias` names its bias tensor, or is empty.
+  LinearWeights load_stacked(const std::string& module, const std::string& bias, int count, int outputs,
+                             int inputs) const;
 
   Value embed() { return embed("embed_tokens", config.size("hidden_size")); }
   Value embed(const std::string& module, int width);
-  // Ends the graph with lm_head, or the embeddings where they are tied, and any soft cap.
-  void logits(Value x);
+  // Ends the graph with lm_head, or the embeddings where they are tied, and any logit soft-capping.
+  void lm_head(Value x);
 
  private:
   MatrixPtr embeddings_;
@@ -123,7 +126,7 @@ class Builder {
     int source = -1;
     std::vector<int> order;
     Value result;
-  } last_reordering_;
+  } last_permutation_;
 };
 
 // "layers.3."

@@ -12,7 +12,7 @@ namespace {
 
 namespace json = boost::json;
 
-// Whatever lies within these is an ordinary f32.
+// Values in this range are normal, finite f32 numbers.
 constexpr double kSmallest = 1e-30;
 constexpr double kLargest = 1e30;
 
@@ -84,7 +84,7 @@ std::vector<std::string> Config::keys() const {
 
 void Config::refuse(std::string_view key, std::string_view needed, std::string_view remedy) const {
   const json::value* value = find(key);
-  std::string name = path_ + std::string(key);  // which the file may have chosen
+  std::string name = path_ + std::string(key);  // the key may come from the file
   std::ranges::replace_if(name, [](unsigned char c) { return c < ' '; }, ' ');
   throw std::runtime_error(source_ + ": " + name + " is " + (value ? shown(*value) : "missing") +
                            ", but must be " + std::string(needed) + "; " + std::string(remedy));

@@ -1,4 +1,4 @@
-// A model's settings, in config.json's words.
+// Checked access to a model's config.json and similar files.
 #pragma once
 
 #include <memory>
@@ -14,7 +14,7 @@ class value;
 namespace sluice::models {
 
 // A JSON object whose readers check each value. They treat null as absent, and throw std::runtime_error
-// naming the file, the key and its value. A reader without a fallback needs the key.
+// naming the file, the key and its value. A reader without a fallback requires the key.
 class Config {
  public:
   static constexpr int kMaxSize = 1 << 27;

@@ -16,7 +16,7 @@ void apply_overrides(const LoadOptions& options, Config& config) {
   const Config overrides(options.config_overrides, "--hf-overrides");
   config.override_with(overrides);
   config.override_with(overrides.child("text_config"));
-  // The newer place for it would otherwise win over the override.
+  // rope_parameters.rope_theta would otherwise take precedence over a top-level override.
   if (Config parameters = config.child("rope_parameters"); parameters.has("rope_theta")) {
     parameters.copy("rope_theta", overrides, "rope_theta");
     config.set_child("rope_parameters", parameters);
@@ -24,19 +24,19 @@ void apply_overrides(const LoadOptions& options, Config& config) {
 }
 
 FolderConfig read_folder_config(const fs::path& folder, const LoadOptions& options) {
-  const std::optional<Config> whole = read_config(folder / "config.json");
-  if (!whole) {
+  const std::optional<Config> root = read_config(folder / "config.json");
+  if (!root) {
     throw std::runtime_error(folder.string() +
                              " has no config.json; give a model's folder, a GGUF file or a hub id");
   }
-  Config config = *whole;
-  if (whole->has("text_config")) {
-    config = whole->child("text_config");
-    for (const char* key : {"tie_word_embeddings", "architectures"}) config.copy(key, *whole, key);
-    if (!config.has("model_type")) config.set_word("model_type", whole->word("model_type") + "_text");
+  Config config = *root;
+  if (root->has("text_config")) {
+    config = root->child("text_config");
+    for (const char* key : {"tie_word_embeddings", "architectures"}) config.copy(key, *root, key);
+    if (!config.has("model_type")) config.set_word("model_type", root->word("model_type") + "_text");
   }
   apply_overrides(options, config);
-  return {*whole, config};
+  return {*root, config};
 }
 
 bool has_architecture(const Config& config, std::string_view ending) {

@@ -1,4 +1,4 @@
-// The settings files in a model's folder. Everything here throws std::runtime_error with one line.
+// The config files in a model's folder. Everything here throws std::runtime_error with one line.
 #pragma once
 
 #include <filesystem>
@@ -17,8 +17,8 @@ std::optional<Config> read_config(const std::filesystem::path& file);
 void apply_overrides(const LoadOptions& options, Config& config);
 
 struct FolderConfig {
-  Config whole;  // config.json
-  Config text;   // its part for the text model, with the overrides
+  Config root;  // config.json
+  Config text;  // its text_config, or the root, with --hf-overrides applied
 };
 
 FolderConfig read_folder_config(const std::filesystem::path& folder, const LoadOptions& options);
@@ -26,9 +26,9 @@ FolderConfig read_folder_config(const std::filesystem::path& folder, const LoadO
 // `ending` is in lower case, such as "forcausallm".
 bool has_architecture(const Config& config, std::string_view ending);
 
-// Calls `build`. What a graph then refuses is the fault of these settings.
+// Calls `build`, and reports a shape error from the graph as an error in `config`.
 template <typename Build>
-void blaming(const Config& config, const Build& build) {
+void with_config_errors(const Config& config, const Build& build) {
   try {
     build();
   } catch (const std::invalid_argument& error) {

@@ -6,12 +6,12 @@
 namespace sluice::models {
 namespace {
 
-using Renaming = std::pair<const char*, const char*>;  // transformers' key, then GGUF's
+using KeyMapping = std::pair<const char*, const char*>;  // transformers' key, then GGUF's
 
-// A list has an entry for each layer at most.
-constexpr size_t kLongestList = 1 << 12;
+// No list is longer than the number of layers.
+constexpr size_t kMaxListLength = 1 << 12;
 
-constexpr Renaming kSettings[] = {
+constexpr KeyMapping kConfigKeys[] = {
     {"max_position_embeddings", "context_length"},
     {"hidden_size", "embedding_length"},
     {"intermediate_size", "feed_forward_length"},
@@ -28,7 +28,7 @@ constexpr Renaming kSettings[] = {
     {"moe_intermediate_size", "expert_feed_forward_length"},
 };
 
-constexpr Renaming kRopeScaling[] = {
+constexpr KeyMapping kRopeScaling[] = {
     {"rope_type", "rope.scaling.type"},
     {"factor", "rope.scaling.factor"},
     {"original_max_position_embeddings", "rope.scaling.original_context_length"},
@@ -38,14 +38,14 @@ constexpr Renaming kRopeScaling[] = {
     {"truncate", "rope.scaling.yarn_truncate"},
 };
 
-void copy_own_keys(const checkpoint::GgufFile& file, Config& config) {
+void copy_gguf_keys(const checkpoint::GgufFile& file, Config& config) {
   const std::string prefix = std::string(file.at("general.architecture").text()) + ".";
   for (const auto& [name, value] : file.metadata()) {
     if (!name.starts_with(prefix)) continue;
     const std::string_view key = name.substr(prefix.size());
     if (value.is_array()) {
       if (value.is_text() || value.is_nested()) continue;
-      if (value.size() > kLongestList) {
+      if (value.size() > kMaxListLength) {
         throw std::runtime_error(file.name() + ": " + std::string(name) + " has " +
                                  std::to_string(value.size()) +
                                  " entries, more than any model has layers; convert the model again");
@@ -78,7 +78,7 @@ void read_rope_scaling(Config& config) {
   config.set_word("rope.scaling.type", config.word("rope.scaling.type", is_scaled ? "linear" : "none"));
   if (config.word("rope.scaling.type") == "none") return;
   Config scaling("{}", config.source());
-  for (const auto& [key, own] : kRopeScaling) scaling.copy(key, config, own);
+  for (const auto& [key, gguf_key] : kRopeScaling) scaling.copy(key, config, gguf_key);
   config.set_child("rope_scaling", scaling);
 }
 
@@ -90,18 +90,18 @@ Config gguf_config(const checkpoint::GgufFile& file) {
                              " holds rotated weights, which are not supported; use another quantization");
   }
   Config config("{}", file.name());
-  copy_own_keys(file, config);
-  for (const auto& [key, own] : kSettings) config.copy(key, config, own);
-  // The last blocks of some files predict further tokens, and are no part of the model proper.
+  copy_gguf_keys(file, config);
+  for (const auto& [key, gguf_key] : kConfigKeys) config.copy(key, config, gguf_key);
+  // Some files count their multi-token prediction (MTP) layers in block_count.
   const int blocks = config.size("block_count");
-  const int further =
+  const int mtp_layers =
       config.has("nextn_predict_layers") ? config.integer("nextn_predict_layers", 0, blocks - 1) : 0;
-  config.set_number("num_hidden_layers", blocks - further);
+  config.set_number("num_hidden_layers", blocks - mtp_layers);
   read_layer_types(config);
   read_rope_scaling(config);
   const auto embeddings = file.tensors().find("token_embd.weight");
   if (embeddings == file.tensors().end())
-    naming_file(file.name(), [] { refuse_missing("token_embd.weight"); });
+    with_file_in_errors(file.name(), [] { refuse_missing("token_embd.weight"); });
   config.set_number("vocab_size", static_cast<double>(embeddings->second.shape.front()));
   config.set_flag("tie_word_embeddings", !file.tensors().contains("output.weight"));
   return config;

@@ -1,4 +1,4 @@
-// Presents a GGUF file in transformers' words, so that a family builds from either.
+// Maps a GGUF file to transformers' config keys and tensor names, so that a family builds from either format.
 #pragma once
 
 #include <memory>
@@ -9,10 +9,10 @@
 
 namespace sluice::models {
 
-// The settings that families have in common, beside the file's own keys without their architecture.
+// Translates the keys that all families share. The GGUF keys are kept too, without their architecture prefix.
 Config gguf_config(const checkpoint::GgufFile& file);
 
-// The result refers to `file`; the matrices that it gives do not.
+// The result refers to `file`; the matrices that it returns may outlive it.
 std::unique_ptr<Weights> gguf_weights(const checkpoint::GgufFile& file);
 
 }  // namespace sluice::models

@@ -9,7 +9,7 @@
 namespace sluice::models {
 namespace {
 
-// Which rows of a stored tensor are meant, where the converter joined several.
+// Which slice of a fused tensor, such as attn_qkv, holds the module.
 enum class Rows { kAll, kFirst, kBeforeLast, kLast };
 
 struct Name {
@@ -31,7 +31,7 @@ constexpr Name kModelNames[] = {
     {"ln_f", "output_norm"},
 };
 
-// Where a module has several entries, the first that the file holds counts.
+// Where a module has several entries, the first that is in the file is used.
 constexpr Name kLayerNames[] = {
     {"input_layernorm", "attn_norm"},
     {"post_attention_layernorm", "post_attention_norm"},
@@ -49,7 +49,7 @@ constexpr Name kLayerNames[] = {
     {"mlp.gate_proj", "ffn_gate"},
     {"mlp.up_proj", "ffn_up"},
     {"mlp.down_proj", "ffn_down"},
-    // Experts
+    // MoE
     {"mlp.gate", "ffn_gate_inp"},
     {"mlp.router", "ffn_gate_inp"},
     {"mlp.experts.gate_proj", "ffn_gate_exps"},
@@ -133,11 +133,11 @@ class GgufWeights final : public Weights {
   bool has(const std::string& name) const override { return find(name) || find(name + ".weight"); }
 
   Tensor tensor(const std::string& name, const Shape& shape) const override {
-    return naming_file(file_.name(), [&] { return plain_tensor(part(name, shape)); });
+    return with_file_in_errors(file_.name(), [&] { return plain_tensor(part(name, shape)); });
   }
 
   StoredMatrix matrix(const std::string& module, const Shape& shape) const override {
-    return {naming_file(file_.name(), [&] { return gguf_matrix(part(module + ".weight", shape)); })};
+    return {with_file_in_errors(file_.name(), [&] { return gguf_matrix(part(module + ".weight", shape)); })};
   }
 
  private:

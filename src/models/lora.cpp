@@ -11,29 +11,29 @@
 namespace sluice::models {
 namespace {
 
-constexpr std::string_view kMerge = "merge the adapter into the model, and serve the result";
-constexpr std::string_view kPeftRoot = "base_model.model.";
-constexpr std::string_view kDown = ".lora_A.weight";
-constexpr std::string_view kUp = ".lora_B.weight";
+constexpr std::string_view kMergeAdvice = "merge the adapter into the model, and serve the result";
+constexpr std::string_view kPeftPrefix = "base_model.model.";
+constexpr std::string_view kLoraA = ".lora_A.weight";
+constexpr std::string_view kLoraB = ".lora_B.weight";
 
-Config read_settings(const std::filesystem::path& folder) {
+Config read_adapter_config(const std::filesystem::path& folder) {
   std::optional<Config> config = read_config(folder / "adapter_config.json");
   if (!config) throw std::runtime_error(folder.string() + " has no adapter_config.json; give a PEFT adapter");
-  if (config->word("peft_type", "lora") != "lora") config->refuse("peft_type", "LORA", kMerge);
-  if (config->flag("use_dora")) config->refuse("use_dora", "false", kMerge);
+  if (config->word("peft_type", "lora") != "lora") config->refuse("peft_type", "LORA", kMergeAdvice);
+  if (config->flag("use_dora")) config->refuse("use_dora", "false", kMergeAdvice);
   for (const char* key : {"layer_replication", "alora_invocation_tokens", "arrow_config"}) {
-    if (config->has(key)) config->refuse(key, "null", kMerge);
+    if (config->has(key)) config->refuse(key, "null", kMergeAdvice);
   }
-  // These take the adapter's first weights out of the model's own.
+  // These initialisations modify the base weights, so the adapter is wrong on the original model.
   const std::string start = config->has_text("init_lora_weights") ? config->word("init_lora_weights") : "";
   for (const char* method : {"pissa", "olora", "corda", "loftq", "lora_ga"}) {
     if (start.starts_with(method))
-      config->refuse("init_lora_weights", "one that leaves the model's weights alone", kMerge);
+      config->refuse("init_lora_weights", "one that leaves the model's weights alone", kMergeAdvice);
   }
   return std::move(*config);
 }
 
-// `module` is in PEFT's words. It takes the first key that matches, as a pattern, the end of the name.
+// `module` is PEFT's name for it. PEFT uses the first key of alpha_pattern that matches the end of the name.
 double alpha_of(const Config& config, const std::string& module) {
   const Config pattern = config.child("alpha_pattern");
   for (const std::string& key : pattern.keys()) {
@@ -46,22 +46,22 @@ double alpha_of(const Config& config, const std::string& module) {
   return config.has("lora_alpha") ? config.number("lora_alpha") : 8;
 }
 
-// As AdapterSite names it.
-std::string_view without_roots(std::string_view module) {
+// The module's name in the form that LoraTarget has.
+std::string_view strip_prefixes(std::string_view module) {
   for (const std::string_view root : {"model.", "language_model.", "model.", "transformer."}) {
     if (module.starts_with(root)) module.remove_prefix(root.size());
   }
   return module;
 }
 
-bool is_of_tower(std::string_view name) {
+bool is_tower_tensor(std::string_view name) {
   return std::ranges::any_of(
       std::initializer_list<std::string_view>{".visual.", ".vision_tower.", ".audio_tower."},
       [&](std::string_view tower) { return name.find(tower) != std::string_view::npos; });
 }
 
-// The rows and columns that a projection has of its module's, times `scale`. Empty lists stand for all.
-MatrixPtr part_of(const Tensor& tensor, std::vector<int> rows, std::vector<int> columns, double scale) {
+// The given rows and columns of `tensor`, times `scale`. An empty list selects all.
+MatrixPtr slice_scaled(const Tensor& tensor, std::vector<int> rows, std::vector<int> columns, double scale) {
   const auto width = static_cast<int>(tensor.shape[1]);
   if (rows.empty()) rows = index_range(0, static_cast<int>(tensor.shape[0]));
   if (columns.empty()) columns = index_range(0, width);
@@ -76,33 +76,33 @@ MatrixPtr part_of(const Tensor& tensor, std::vector<int> rows, std::vector<int> 
   return float_matrix(static_cast<int>(rows.size()), static_cast<int>(columns.size()), std::move(part));
 }
 
-LowRank read_site(const Config& config, const checkpoint::Tensors& tensors, const std::string& stem,
-                  const AdapterSite& site) {
+LowRank read_target(const Config& config, const checkpoint::Tensors& tensors, const std::string& stem,
+                    const LoraTarget& target) {
   const auto tensor = [&](std::string_view ending) -> const Tensor& {
     const auto found = tensors.find(stem + std::string(ending));
     if (found == tensors.end()) refuse_missing(stem + std::string(ending));
     return found->second;
   };
-  const Tensor& down = tensor(kDown);
-  const Tensor& up = tensor(kUp);
-  const int64_t rank = down.shape.empty() ? 0 : down.shape[0];
+  const Tensor& lora_a = tensor(kLoraA);
+  const Tensor& lora_b = tensor(kLoraB);
+  const int64_t rank = lora_a.shape.empty() ? 0 : lora_a.shape[0];
   if (rank < 1 || rank > LowRank::kMaxRank)
-    refuse_shape(down.name, down.shape, "a rank of 1 to " + std::to_string(LowRank::kMaxRank));
+    refuse_shape(lora_a.name, lora_a.shape, "a rank of 1 to " + std::to_string(LowRank::kMaxRank));
   for (const auto& [found, needed] :
-       {std::pair{&down, Shape{rank, site.inputs}}, std::pair{&up, Shape{site.outputs, rank}}}) {
+       {std::pair{&lora_a, Shape{rank, target.inputs}}, std::pair{&lora_b, Shape{target.outputs, rank}}}) {
     if (found->shape != needed) refuse_shape(found->name, found->shape, shape_text(needed));
   }
   if (config.has("r") && config.child("rank_pattern").keys().empty() && config.size("r") != rank)
-    config.refuse("r", std::to_string(rank) + ", the rank of " + down.name);
-  const double alpha = alpha_of(config, stem.substr(stem.starts_with(kPeftRoot) ? kPeftRoot.size() : 0));
+    config.refuse("r", std::to_string(rank) + ", the rank of " + lora_a.name);
+  const double alpha = alpha_of(config, stem.substr(stem.starts_with(kPeftPrefix) ? kPeftPrefix.size() : 0));
   const double scale = alpha / (config.flag("use_rslora") ? std::sqrt(rank) : static_cast<double>(rank));
-  return {part_of(down, {}, site.column_order, 1), part_of(up, site.rows, {}, scale)};
+  return {slice_scaled(lora_a, {}, target.column_order, 1), slice_scaled(lora_b, target.rows, {}, scale)};
 }
 
 }  // namespace
 
-Lora read_lora(const std::filesystem::path& folder, std::span<const AdapterSite> sites) {
-  const Config config = read_settings(folder);
+Lora read_lora(const std::filesystem::path& folder, std::span<const LoraTarget> targets) {
+  const Config config = read_adapter_config(folder);
   const std::filesystem::path file = folder / "adapter_model.safetensors";
   if (!std::filesystem::exists(file) && std::filesystem::exists(folder / "adapter_model.bin")) {
     throw std::runtime_error(folder.string() +
@@ -110,34 +110,36 @@ Lora read_lora(const std::filesystem::path& folder, std::span<const AdapterSite>
                              "convert them to safetensors, for example with save_pretrained in PEFT");
   }
   const checkpoint::Tensors tensors = checkpoint::open_safetensors(file);
-  Lora lora{std::vector<LowRank>(sites.size())};
+  Lora lora{std::vector<LowRank>(targets.size())};
   std::set<std::string> stems;
   for (const auto& [name, tensor] : tensors) {
-    if (is_of_tower(name)) {
+    if (is_tower_tensor(name)) {
       ++lora.tower_tensors;
-    } else if (name.ends_with(kDown) || name.ends_with(kUp)) {
-      stems.insert(name.substr(0, name.size() - kDown.size()));
-    } else if (!name.ends_with("lm_head.base_layer.weight")) {  // PEFT saves a copy of the model's own
+    } else if (name.ends_with(kLoraA) || name.ends_with(kLoraB)) {
+      stems.insert(name.substr(0, name.size() - kLoraA.size()));
+    } else if (!name.ends_with("lm_head.base_layer.weight")) {  // PEFT's copy of the base weight
       throw std::runtime_error(file.string() + ": tensor " + name +
-                               " is not one of a projection's two LoRA matrices; " + std::string(kMerge));
+                               " is not one of a projection's two LoRA matrices; " +
+                               std::string(kMergeAdvice));
     }
   }
   if (stems.empty()) throw std::runtime_error(folder.string() + " has no LoRA weights for the text model");
 
   for (const std::string& stem : stems) {
     const std::string_view module =
-        without_roots(std::string_view(stem).substr(stem.starts_with(kPeftRoot) ? kPeftRoot.size() : 0));
+        strip_prefixes(std::string_view(stem).substr(stem.starts_with(kPeftPrefix) ? kPeftPrefix.size() : 0));
     bool found = false;
-    for (size_t index = 0; index < sites.size(); ++index) {
-      if (sites[index].module != module) continue;
-      lora.sites[index] = naming_file(file, [&] { return read_site(config, tensors, stem, sites[index]); });
+    for (size_t index = 0; index < targets.size(); ++index) {
+      if (targets[index].module != module) continue;
+      lora.sites[index] =
+          with_file_in_errors(file, [&] { return read_target(config, tensors, stem, targets[index]); });
       found = true;
     }
     if (!found) {
       throw std::runtime_error(file.string() + " changes " + std::string(module) +
                                ", which is no plain projection of this model; check that it was made for "
                                "this model, or " +
-                               std::string(kMerge));
+                               std::string(kMergeAdvice));
     }
   }
   return lora;

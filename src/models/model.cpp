@@ -6,12 +6,12 @@
 
 #include "checkpoint/checkpoint.h"
 #include "checkpoint/gguf.h"
-#include "models/adapter_sites.h"
 #include "models/families/bert.h"
 #include "models/families/family.h"
-#include "models/families/towers.h"
+#include "models/families/vision_towers.h"
 #include "models/folder.h"
 #include "models/gguf_model.h"
+#include "models/lora_ops.h"
 #include "models/safetensors_weights.h"
 
 namespace sluice::models {
@@ -37,8 +37,8 @@ Family find_family(Config& config, std::string_view key, std::vector<std::string
   config.refuse(key, "one of " + known, kOtherModel);
 }
 
-// A classifier or an encoder has its family's type and most of its tensors, but no use as a generator.
-bool generates(const Config& config) {
+// Classifiers and encoders share a model_type with the generative model, so `architectures` decides.
+bool is_generative(const Config& config) {
   return config.words("architectures").empty() || has_architecture(config, "forcausallm") ||
          has_architecture(config, "forconditionalgeneration") || has_architecture(config, "lmheadmodel");
 }
@@ -47,50 +47,51 @@ Model build(const Family& family, Config config, const Weights& weights, const L
             std::shared_ptr<const Vision> vision = nullptr) {
   config.default_to(Config(family.defaults, "the family's defaults"));
   Builder builder(config, weights, options.context);
-  builder.pools = options.pools;
-  builder.takes_images = vision != nullptr;
-  blaming(config, [&] { family.build(builder); });
+  builder.is_pooling = options.pools;
+  builder.is_multimodal = vision != nullptr;
+  with_config_errors(config, [&] { family.build(builder); });
   Model model{
       .graph = std::move(builder.graph),
       .type = config.word("model_type"),
       .max_context = builder.max_context > 0 ? builder.max_context : config.size("max_position_embeddings"),
       .stop_tokens = family.stop_tokens,
       .vision = std::move(vision)};
-  if (options.adapters) add_adapter_sites(model, builder.adapter_sites);
+  if (options.adapters) insert_lora_ops(model, builder.lora_targets);
   return model;
 }
 
-// Null for a checkpoint that was saved for text alone.
-std::shared_ptr<const Vision> load_tower(const Family& family, const fs::path& folder, TowerFiles files) {
-  const std::optional<Config> both = read_config(folder / "processor_config.json");
-  std::optional<Config> processor = both && both->has("image_processor")
-                                        ? both->child("image_processor")
+// Null for a text-only checkpoint.
+std::shared_ptr<const Vision> load_vision_tower(const Family& family, const fs::path& folder,
+                                                VisionCheckpoint files) {
+  const std::optional<Config> combined = read_config(folder / "processor_config.json");
+  std::optional<Config> processor = combined && combined->has("image_processor")
+                                        ? combined->child("image_processor")
                                         : read_config(folder / "preprocessor_config.json");
-  if (!processor || !files.whole.has("vision_config")) return nullptr;
+  if (!processor || !files.root.has("vision_config")) return nullptr;
   files.processor.default_to(*processor);
   try {
-    return family.load_tower(files);
+    return family.load_vision_tower(files);
   } catch (const std::exception& error) {
     throw BadTower(error.what());
   }
 }
 
 Model load_folder(const fs::path& folder, const LoadOptions& options) {
-  auto [whole, config] = read_folder_config(folder, options);
+  auto [root, config] = read_folder_config(folder, options);
   const Family family = find_family(config, "model_type", &Family::types);
-  if (!options.pools && !generates(config))
+  if (!options.pools && !is_generative(config))
     config.refuse("architectures", "a model that generates text", kOtherModel);
-  const Quantization quantization = read_quantization(folder, whole);
+  const Quantization quantization = read_quantization(folder, root);
   const checkpoint::Tensors tensors = checkpoint::open_weights(folder);
   std::shared_ptr<const Vision> vision;
-  if (options.images && family.load_tower != nullptr) {
-    const Config asked(options.image_settings.empty() ? "{}" : options.image_settings,
-                       "--mm-processor-kwargs");
-    for (const std::string& key : asked.keys()) {
+  if (options.images && family.load_vision_tower != nullptr) {
+    const Config kwargs(options.image_settings.empty() ? "{}" : options.image_settings,
+                        "--mm-processor-kwargs");
+    for (const std::string& key : kwargs.keys()) {
       if (key != "min_pixels" && key != "max_pixels" && key != "max_soft_tokens")
-        asked.refuse(key, "left out", "use min_pixels, max_pixels or max_soft_tokens");
+        kwargs.refuse(key, "left out", "use min_pixels, max_pixels or max_soft_tokens");
     }
-    vision = load_tower(family, folder, {whole, config, asked, tensors, quantization});
+    vision = load_vision_tower(family, folder, {root, config, kwargs, tensors, quantization});
   }
   Model model = build(family, config, *safetensors_weights(tensors, quantization), options, vision);
   model.quantization = quantization.method;
@@ -107,7 +108,7 @@ Model load_gguf(const fs::path& path, const LoadOptions& options) {
   if (!config.flag("attention.causal", true))
     config.refuse("attention.causal", "true", "use a model that generates text");
   const auto weights = gguf_weights(file);
-  if (family.adapt_gguf != nullptr) family.adapt_gguf(config, *weights);
+  if (family.translate_gguf_config != nullptr) family.translate_gguf_config(config, *weights);
   apply_overrides(options, config);
   Model model = build(family, config, *weights, options);
   model.quantization = "gguf";
@@ -120,7 +121,7 @@ RunnerType runner_type_of(const fs::path& path, const LoadOptions& options) {
   if (fs::is_regular_file(path)) return RunnerType::kGenerate;
   const Config config = read_folder_config(path, options).text;
   if (config.word("model_type") == "whisper") return RunnerType::kTranscription;
-  const bool pools = is_bert(config) || !generates(config) || fs::exists(path / "modules.json");
+  const bool pools = is_bert(config) || !is_generative(config) || fs::exists(path / "modules.json");
   return pools ? RunnerType::kPooling : RunnerType::kGenerate;
 }
 

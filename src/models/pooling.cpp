@@ -3,7 +3,7 @@
 #include "models/families/bert.h"
 #include "models/folder.h"
 #include "models/safetensors_weights.h"
-#include "models/sentence_modules.h"
+#include "models/sentence_transformers.h"
 
 namespace sluice::models {
 namespace {
@@ -27,35 +27,36 @@ std::vector<std::string> read_labels(const Config& config) {
   return labels;
 }
 
-// Cross-encoders name theirs in one of three places, by the release of sentence-transformers that saved them.
-Finish classifier_finish(const fs::path& folder, const Config& config, size_t labels) {
+// A cross-encoder's activation is in one of three places, depending on the version of sentence-transformers.
+Finish classifier_activation(const fs::path& folder, const Config& config, size_t labels) {
   const std::optional<Config> own = read_config(folder / "config_sentence_transformers.json");
   std::string name = own ? own->word("activation_fn") : "";
   if (name.empty()) name = config.child("sentence_transformers").word("activation_fn");
   if (name.empty()) name = config.word("sbert_ce_default_activation_function");
   const std::string problem = config.word("problem_type");
   if (name.ends_with("identity") || (name.empty() && problem == "regression")) return Finish::kNone;
-  const bool apart = name.ends_with("sigmoid") || labels == 1 || problem == "multi_label_classification";
-  return apart ? Finish::kSigmoid : Finish::kSoftmax;
+  const bool is_multi_label =
+      name.ends_with("sigmoid") || labels == 1 || problem == "multi_label_classification";
+  return is_multi_label ? Finish::kSigmoid : Finish::kSoftmax;
 }
 
 void add_classifier(const fs::path& folder, const Config& config, const Weights& weights,
                     PoolingModel& model) {
   PoolingRules& rules = model.rules;
-  const bool by_token = has_architecture(config, "fortokenclassification");
-  rules.output = by_token ? Output::kTokenClasses : Output::kClasses;
+  const bool per_token = has_architecture(config, "fortokenclassification");
+  rules.output = per_token ? Output::kTokenClasses : Output::kClasses;
   const int labels = label_count(config);
   Builder b(config, weights, 0);
   const Value x = b.graph.add(op::InputEmbeds{0, model.body.graph.nodes().back().width});
   if (is_bert(config)) {
-    build_bert_classifier(b, x, labels, by_token);
+    build_bert_classifier(b, x, labels, per_token);
   } else {
     b.linear(x, weights.has("score") ? "score" : "classifier", labels);
   }
   model.head = std::move(b.graph);
-  // Only now have the weights confirmed the count.
+  // Allocated only now that the weights' shape has validated the number of labels.
   rules.labels = read_labels(config);
-  rules.finish = classifier_finish(folder, config, rules.labels.size());
+  rules.finish = classifier_activation(folder, config, rules.labels.size());
 }
 
 PoolingModel load_decoder(const fs::path& path, LoadOptions options) {
@@ -67,10 +68,10 @@ PoolingModel load_decoder(const fs::path& path, LoadOptions options) {
 
 PoolingModel load_encoder(const Config& config, const checkpoint::Tensors& tensors,
                           const Quantization& quantization) {
-  const auto weights = safetensors_weights(tensors, quantization, bert_root(tensors));
+  const auto weights = safetensors_weights(tensors, quantization, bert_prefix(tensors));
   Builder builder(config, *weights, 0);
   PoolingRules rules{.reductions = {Reduction::kFirst}};
-  blaming(config, [&] { build_bert(builder, rules); });
+  with_config_errors(config, [&] { build_bert(builder, rules); });
   return {.body = {std::move(builder.graph),
                    config.word("model_type"),
                    builder.max_context,
@@ -79,7 +80,7 @@ PoolingModel load_encoder(const Config& config, const checkpoint::Tensors& tenso
           .rules = rules};
 }
 
-void take_body_defaults(PoolingModel& model) {
+void set_default_pooling(PoolingModel& model) {
   model.rules.finish = Finish::kUnitLength;
   model.rules.usual_length = model.body.max_context;
   for (const Node& node : model.body.graph.nodes()) {
@@ -91,14 +92,14 @@ void take_body_defaults(PoolingModel& model) {
 }
 
 PoolingModel load_folder(const fs::path& folder, const PoolingOptions& options) {
-  const auto [whole, config] = read_folder_config(folder, options.load);
+  const auto [root, config] = read_folder_config(folder, options.load);
   if (!config.flag("is_causal", true) && !is_bert(config))
     config.refuse("is_causal", "true", "use an encoder, or a decoder with causal attention");
-  const Quantization quantization = read_quantization(folder, whole);
+  const Quantization quantization = read_quantization(folder, root);
   PoolingModel model = is_bert(config) ? load_encoder(config, checkpoint::open_weights(folder), quantization)
                                        : load_decoder(folder, options.load);
-  take_body_defaults(model);
-  read_sentence_settings(folder, model.rules);
+  set_default_pooling(model);
+  read_sentence_bert_config(folder, model.rules);
   const bool classifies = has_architecture(config, "forsequenceclassification") ||
                           has_architecture(config, "fortokenclassification");
   if (!classifies) {
@@ -115,7 +116,7 @@ PoolingModel load_folder(const fs::path& folder, const PoolingOptions& options) 
 PoolingModel load_pooling(const fs::path& path, const PoolingOptions& options) {
   const bool is_gguf = fs::is_regular_file(path);
   PoolingModel model = is_gguf ? load_decoder(path, options.load) : load_folder(path, options);
-  if (is_gguf) take_body_defaults(model);
+  if (is_gguf) set_default_pooling(model);
   if (!options.reduction) return model;
   if (model.head && model.rules.reductions.size() > 1)
     throw std::runtime_error("the model's head takes several poolings at once; leave pooling_type out");

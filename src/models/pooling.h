@@ -1,4 +1,4 @@
-// A model that gives vectors or classes, and how its hidden states become those.
+// Loads pooling models: embedding models, classifiers and rerankers.
 #pragma once
 
 #include <filesystem>
@@ -10,7 +10,7 @@
 
 namespace sluice::models {
 
-// How a sequence's hidden states become one.
+// How a sequence's hidden states are pooled into one vector.
 enum class Reduction { kFirst, kLast, kMean, kMax, kRootMean, kWeightedMean };
 
 struct PoolingRules {
@@ -18,27 +18,27 @@ struct PoolingRules {
   enum class Finish { kNone, kUnitLength, kSigmoid, kSoftmax };
 
   Output output = Output::kEmbedding;
-  std::vector<Reduction> reductions;  // their results are put side by side
-  Finish finish = Finish::kNone;      // comes after the head
+  std::vector<Reduction> reductions;  // their results are concatenated
+  Finish finish = Finish::kNone;      // applied after the head
   std::vector<std::string> labels;
   bool lower_case = false;
   int vocab_size = 0;
-  int usual_length = 0;  // the most tokens that it was trained on
-  // An encoder is given a whole span, with a 1 in the column of each token's segment. 0 for a decoder.
+  int usual_length = 0;  // the longest input that it was trained on
+  // An encoder takes its token_type_ids as one-hot input embeddings of this width. 0 for a decoder.
   int segments = 0;
-  int pair_separators = 0;  // how often the closing token stands between the texts of a pair
+  int pair_separators = 0;  // the number of SEP tokens between the texts of a pair
 };
 
 struct PoolingModel {
   Model body;                 // ends at the hidden states
-  std::optional<Graph> head;  // is given a reduced row, or for kTokenClasses each hidden state
+  std::optional<Graph> head;  // takes the pooled vector, or each hidden state to classify tokens
   PoolingRules rules;
 };
 
 struct PoolingOptions {
   LoadOptions load;
   bool drops_classifier = false;
-  std::optional<Reduction> reduction;  // in place of the model's
+  std::optional<Reduction> reduction;  // overrides the model's
 };
 
 // Throws as models::load does.

@@ -1,4 +1,4 @@
-// Rotary position settings, with the scalings that transformers knows.
+// RoPE settings, with the rope_scaling types that transformers supports.
 #pragma once
 
 #include <string_view>
@@ -9,12 +9,13 @@
 namespace sluice::models {
 
 struct RopeSettings {
-  op::RopeCosSin angles;
+  op::RopeCosSin cos_sin;
   op::Rope rope;
   int max_context = 0;  // a scaling may stretch it beyond max_position_embeddings
 };
 
-// `layer_type` picks from a "rope_parameters" that is keyed by it. `context` is LoadOptions::context.
-RopeSettings read_rope(const Config& config, int head_dim, int context, std::string_view layer_type = "");
+// `layer_type` selects from a "rope_parameters" that is keyed by it. `max_model_len` is as in LoadOptions.
+RopeSettings read_rope(const Config& config, int head_dim, int max_model_len,
+                       std::string_view layer_type = "");
 
 }  // namespace sluice::models

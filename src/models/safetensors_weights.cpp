@@ -7,61 +7,61 @@
 namespace sluice::models {
 namespace {
 
-// Where checkpoints keep the text model. Multimodal ones nest it, and a bare model has no prefix.
-constexpr std::array kRoots = {"model.", "model.language_model.", "language_model.model.", "transformer.",
-                               ""};
+// Prefixes of the text model's tensors. Multimodal ones nest it, and a bare model has no prefix.
+constexpr std::array kPrefixes = {"model.", "model.language_model.", "language_model.model.", "transformer.",
+                                  ""};
 constexpr std::array kMatrixSuffixes = {"", ".weight", ".weight_packed", ".qweight", "_blocks"};
 
 class SafetensorsWeights final : public Weights {
  public:
   SafetensorsWeights(checkpoint::Tensors tensors, Quantization quantization)
       : tensors_(std::move(tensors)), quantization_(std::move(quantization)) {
-    const auto root = std::ranges::find_if(kRoots, [&](const std::string& prefix) {
-      return holds(prefix + "embed_tokens") || holds(prefix + "wte");
+    const auto found = std::ranges::find_if(kPrefixes, [&](const std::string& prefix) {
+      return has_stored(prefix + "embed_tokens") || has_stored(prefix + "wte");
     });
-    root_ = root == kRoots.end() ? kRoots.front() : *root;
-    head_root_ = holds("language_model.lm_head") ? "language_model." : "";
+    prefix_ = found == kPrefixes.end() ? kPrefixes.front() : *found;
+    lm_head_prefix_ = has_stored("language_model.lm_head") ? "language_model." : "";
   }
 
-  SafetensorsWeights(checkpoint::Tensors tensors, Quantization quantization, std::string root)
-      : tensors_(std::move(tensors)), quantization_(std::move(quantization)), root_(std::move(root)) {}
+  SafetensorsWeights(checkpoint::Tensors tensors, Quantization quantization, std::string prefix)
+      : tensors_(std::move(tensors)), quantization_(std::move(quantization)), prefix_(std::move(prefix)) {}
 
   bool is_gguf() const override { return false; }
 
-  bool has(const std::string& name) const override { return holds(stored_name(name)); }
+  bool has(const std::string& name) const override { return has_stored(stored_name(name)); }
 
   Tensor tensor(const std::string& name, const Shape& shape) const override {
     const Module module(tensors_, stored_name(name));
-    return naming_file(place_of(module), [&] { return module.plain_part("", shape); });
+    return with_file_in_errors(file_of(module), [&] { return module.plain_part("", shape); });
   }
 
   StoredMatrix matrix(const std::string& name, const Shape& shape) const override {
     const Module module(tensors_, stored_name(name));
-    return naming_file(place_of(module), [&] { return read_matrix(module, shape, quantization_); });
+    return with_file_in_errors(file_of(module), [&] { return read_matrix(module, shape, quantization_); });
   }
 
  private:
   // The file that has the module, or else the checkpoint's folder.
-  std::filesystem::path place_of(const Module& module) const {
+  std::filesystem::path file_of(const Module& module) const {
     for (const char* suffix : kMatrixSuffixes) {
       if (const Tensor* tensor = module.find(suffix)) return checkpoint::file_of(*tensor);
     }
     return tensors_.empty() ? "an empty file" : checkpoint::file_of(tensors_.begin()->second).parent_path();
   }
 
-  bool holds(const std::string& name) const {
+  bool has_stored(const std::string& name) const {
     return std::ranges::any_of(kMatrixSuffixes,
                                [&](const char* suffix) { return tensors_.contains(name + suffix); });
   }
 
   std::string stored_name(const std::string& name) const {
-    return (name.starts_with("lm_head") ? head_root_ : root_) + name;
+    return (name.starts_with("lm_head") ? lm_head_prefix_ : prefix_) + name;
   }
 
   checkpoint::Tensors tensors_;
   Quantization quantization_;
-  std::string root_;
-  std::string head_root_;
+  std::string prefix_;
+  std::string lm_head_prefix_;
 };
 
 }  // namespace
@@ -71,8 +71,8 @@ std::unique_ptr<Weights> safetensors_weights(checkpoint::Tensors tensors, Quanti
 }
 
 std::unique_ptr<Weights> safetensors_weights(checkpoint::Tensors tensors, Quantization quantization,
-                                             std::string root) {
-  return std::make_unique<SafetensorsWeights>(std::move(tensors), std::move(quantization), std::move(root));
+                                             std::string prefix) {
+  return std::make_unique<SafetensorsWeights>(std::move(tensors), std::move(quantization), std::move(prefix));
 }
 
 }  // namespace sluice::models

@@ -11,8 +11,8 @@ namespace sluice::models {
 
 std::unique_ptr<Weights> safetensors_weights(checkpoint::Tensors tensors, Quantization quantization);
 
-// For a part of the checkpoint other than the text model, whose names begin with `root`.
+// For a part of the checkpoint other than the text model, whose names begin with `prefix`.
 std::unique_ptr<Weights> safetensors_weights(checkpoint::Tensors tensors, Quantization quantization,
-                                             std::string root);
+                                             std::string prefix);
 
 }  // namespace sluice::models

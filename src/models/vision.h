@@ -1,4 +1,4 @@
-// An image encoder: from pixels to the rows that stand for them in a prompt.
+// A vision tower: from pixels to the input embeddings that replace an image's placeholder tokens.
 #pragma once
 
 #include <functional>
@@ -10,7 +10,7 @@
 
 namespace sluice::models {
 
-// The checkpoint's image encoder cannot be read, though its text model may be sound.
+// The checkpoint's vision tower cannot be loaded, though its text model may still work.
 class BadTower : public std::runtime_error {
  public:
   using std::runtime_error::runtime_error;
@@ -24,25 +24,25 @@ struct Grid {
   int cells() const { return rows * columns; }
 };
 
-// A token is a square of `merge` by `merge` patches.
+// One image token covers a square of patches, which the merger (the multimodal projector) combines.
 struct Vision {
-  Graph encoder;  // is given a row for each patch, token by token
-  Graph merger;   // is given each token's rows of the encoder side by side
+  Graph encoder;  // takes one input row per patch, grouped by image token
+  Graph merger;   // takes the encoder's outputs for one image token, concatenated
   int patch = 0;  // pixels on a side
   int merge = 0;
   int max_tokens = 0;  // of one image
 
-  // An image is `open`, then `placeholder` for each cell, then `close`.
+  // In a prompt, an image is the start token, a placeholder for each cell of its grid, and the end token.
   Token open = 0;
   Token placeholder = 0;
   Token close = 0;
-  Token filler = 0;            // as in engine::Media
+  Token filler = 0;            // replaces placeholders in embedding lookups
   bool bidirectional = false;  // as in InputEmbeds
 
-  // What an image is resized to. It has from 1 to `max_tokens` cells.
+  // The grid that an image is resized to. It has from 1 to `max_tokens` cells.
   std::function<Grid(int height, int width)> grid_for;
-  // Appends the encoder's input for one patch. `rgb` has its pixels, row by row, and `patches` counts
-  // patches.
+  // Appends the encoder's input for one patch. `rgb` has its pixels, row by row, and `patches` is the image's
+  // size in patches.
   std::function<void(std::span<const uint8_t> rgb, int row, int column, Grid patches,
                      std::vector<float>& out)>
       add_patch;

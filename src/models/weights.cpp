@@ -10,7 +10,7 @@ std::vector<float> Weights::floats(const std::string& name, const Shape& shape) 
   return read_floats(tensor(name, shape));
 }
 
-MatrixPtr Weights::ordered_matrix(const std::string& module, const Shape& shape) const {
+MatrixPtr Weights::unpermuted_matrix(const std::string& module, const Shape& shape) const {
   StoredMatrix stored = matrix(module, shape);
   if (stored.column_order.empty()) return std::move(stored.matrix);
   throw std::runtime_error(
@@ -41,7 +41,7 @@ void refuse_missing(const std::string& tensor) {
       "; check that the settings and the weights are of one model, or download it again");
 }
 
-void refuse_in(const std::filesystem::path& file, const std::runtime_error& error) {
+void rethrow_with_file(const std::filesystem::path& file, const std::runtime_error& error) {
   std::string message = error.what();
   throw std::runtime_error(
       message.insert(std::min(message.rfind("; "), message.size()), " (in " + file.string() + ")"));

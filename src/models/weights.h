@@ -16,7 +16,7 @@ using Shape = std::vector<int64_t>;
 
 struct StoredMatrix {
   MatrixPtr matrix;
-  std::vector<int> column_order;  // the input that each column multiplies; empty when in order
+  std::vector<int> column_order;  // each column's input feature (act-order); empty if not permuted
 };
 
 // Readers throw std::runtime_error for a tensor that is missing or has another shape.
@@ -34,8 +34,8 @@ class Weights {
   virtual StoredMatrix matrix(const std::string& module, const Shape& shape) const = 0;
 
   std::vector<float> floats(const std::string& name, const Shape& shape) const;
-  // For ops that cannot reorder their input.
-  MatrixPtr ordered_matrix(const std::string& module, const Shape& shape) const;
+  // Rejects act-order weights, for ops that cannot permute their input.
+  MatrixPtr unpermuted_matrix(const std::string& module, const Shape& shape) const;
 };
 
 // Dimensions of size 1 do not count, since formats disagree about them.
@@ -44,16 +44,16 @@ void require_shape(const std::string& tensor, const Shape& found, const Shape& n
 [[noreturn]] void refuse_shape(const std::string& tensor, const Shape& found, const std::string& needed);
 [[noreturn]] void refuse_missing(const std::string& tensor);
 
-// Throws `error` again, with `file` named after its cause.
-[[noreturn]] void refuse_in(const std::filesystem::path& file, const std::runtime_error& error);
+// Rethrows `error` with the file's name inserted between its cause and its remedy.
+[[noreturn]] void rethrow_with_file(const std::filesystem::path& file, const std::runtime_error& error);
 
-// Calls `read`, whose messages name a tensor but not where it is.
+// Calls `read`, and adds the file's name to its errors, which name only the tensor.
 template <typename Read>
-auto naming_file(const std::filesystem::path& file, const Read& read) {
+auto with_file_in_errors(const std::filesystem::path& file, const Read& read) {
   try {
     return read();
   } catch (const std::runtime_error& error) {
-    refuse_in(file, error);
+    rethrow_with_file(file, error);
   }
 }
 

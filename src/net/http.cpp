@@ -62,7 +62,7 @@ size_t callback(char* data, size_t size, size_t count, void* state) {
   }
 }
 
-int ask_cancelled(void* state, curl_off_t, curl_off_t, curl_off_t, curl_off_t) {
+int poll_cancelled(void* state, curl_off_t, curl_off_t, curl_off_t, curl_off_t) {
   return static_cast<Transfer*>(state)->request.is_cancelled() ? 1 : 0;
 }
 
@@ -146,7 +146,7 @@ Response send(const Request& request) {
   curl_easy_setopt(handle, CURLOPT_TIMEOUT, static_cast<long>(request.total_seconds));
   if (request.is_cancelled) {
     curl_easy_setopt(handle, CURLOPT_NOPROGRESS, 0L);
-    curl_easy_setopt(handle, CURLOPT_XFERINFOFUNCTION, ask_cancelled);
+    curl_easy_setopt(handle, CURLOPT_XFERINFOFUNCTION, poll_cancelled);
     curl_easy_setopt(handle, CURLOPT_XFERINFODATA, &transfer);
   }
   if (request.may_connect) {

@@ -11,7 +11,7 @@
 
 namespace sluice::net {
 
-// No whole answer came: the host is unknown or down, or the connection broke or stalled.
+// No complete response arrived: the host is unknown or down, or the connection broke or stalled.
 class ConnectionError : public std::runtime_error {
  public:
   using std::runtime_error::runtime_error;
@@ -32,24 +32,24 @@ struct Request {
   std::vector<std::string> headers;
   std::optional<std::string> body;  // makes it a POST
   std::string content_type = "application/json";
-  bool http2 = false;  // without asking the server first; trailers join the headers
+  bool http2 = false;  // with prior knowledge; trailers are merged into the headers
   bool head = false;
   bool deletes = false;
   bool follow_redirects = true;
   int connect_seconds = 10;
-  int stall_seconds = 0;               // the longest silence; 0 waits for ever
-  int total_seconds = 0;               // 0 waits for ever
-  std::function<bool()> is_cancelled;  // asked about once a second
-  // Asked before each connection, with the numeric address that it would go to: a proxy's, if one is used.
+  int stall_seconds = 0;               // the read timeout; 0 for none
+  int total_seconds = 0;               // 0 for no timeout
+  std::function<bool()> is_cancelled;  // polled about once a second
+  // Called before each connection, with the IP address that it would go to: a proxy's, if one is used.
   std::function<bool(const std::string& address)> may_connect;
-  // Takes the body of a 2xx answer as it comes, in place of Response::body. What it throws passes through.
+  // Streams the body of a 2xx response, in place of Response::body. Its exceptions propagate to the caller.
   std::function<void(const Response&, std::string_view)> on_body;
 };
 
 // Blocks, and may be called from several threads.
 Response send(const Request& request);
 
-// As `send` would read it.
+// A URL, parsed as `send` parses it.
 struct Url {
   std::string text;
   std::string scheme;  // in lower case
@@ -63,7 +63,7 @@ std::optional<Url> parse_url(const std::string& text, const std::string& base = 
 // Percent-encodes all but letters, digits, "-._~" and the characters of `keep`.
 std::string escape(std::string_view text, std::string_view keep = "");
 
-// The start of what a server said, as one line that is safe to print.
+// The start of a server's message, as one line that is safe to print.
 std::string excerpt(std::string_view text);
 
 }  // namespace sluice::net

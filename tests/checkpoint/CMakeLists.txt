@@ -1,1 +1,1 @@
-sluice_suite(checkpoint sluice_hub)
+sluice_suite(checkpoint sluice_checkpoint)

@@ -3,10 +3,7 @@
 #include <gmock/gmock.h>
 
 #include "checkpoint/gguf_tokenizer.h"
-#include "hub/gguf_source.h"
-#include "scoped_variables.h"
 #include "support/gguf_writer.h"
-#include "support/mock_server.h"
 #include "support/temporary_folder.h"
 
 namespace sluice::checkpoint {
@@ -37,9 +34,9 @@ class Gguf : public testing::Test {
     return writer.tensor("weights", {2, 32}, GgufWriter::kQ8, std::string(68, 'q'));
   }
 
-  static GgufWriter vocabulary(const std::string& splitter) {
+  static GgufWriter vocabulary(const std::string& pre_tokenizer) {
     GgufWriter writer;
-    writer.text("tokenizer.ggml.model", "gpt2").text("tokenizer.ggml.pre", splitter);
+    writer.text("tokenizer.ggml.model", "gpt2").text("tokenizer.ggml.pre", pre_tokenizer);
     writer.texts("tokenizer.ggml.tokens", {"a", "b", "ab", "</s>", "<|im_end|>", "<think>", "[PAD6]"});
     writer.numbers("tokenizer.ggml.token_type", {1, 1, 1, 3, 3, 4, 5})
         .texts("tokenizer.ggml.merges", {"a b"});
@@ -99,7 +96,7 @@ TEST_F(Gguf, NamesWhatIsWrong) {
   expect_refusal(sample().add("deep", 9, deep).bytes(), "deep nests arrays too deeply");
 }
 
-TEST_F(Gguf, ReadsWhatTheFormatAllowsAndModelsRarelyHave) {
+TEST_F(Gguf, ReadsNestedArraysLongKeysAndScalars) {
   const std::string nested = array_start(9, 2) + array_start(0, 3) + "abc" + array_start(8, 0);
   const std::string longest_key(65535, 'k');
   GgufWriter writer = sample().add("nested", 9, nested).number(longest_key, 5);
@@ -109,18 +106,11 @@ TEST_F(Gguf, ReadsWhatTheFormatAllowsAndModelsRarelyHave) {
   EXPECT_THAT(file.tensors().at("scalar").shape, ElementsAre(1));
 }
 
-TEST_F(Gguf, RefusesPartsThatChangedPlaces) {
+TEST_F(Gguf, RejectsSwappedParts) {
   write(GgufWriter().number("split.no", 1).bytes(), "m-00001-of-00002.gguf");
   const fs::path second = write(sample().number("split.no", 0).bytes(), "m-00002-of-00002.gguf");
   EXPECT_THAT([&] { GgufFile(second).name(); },
               ThrowsMessage<std::runtime_error>(HasSubstr("m-00002-of-00002.gguf: split.no is not the 1")));
-}
-
-TEST_F(Gguf, FindsAFileUnderTheHomeFolder) {
-  const ScopedVariables variables({{"HOME", folder.path()}});
-  const fs::path file = write("");
-  EXPECT_TRUE(hub::is_gguf("~"));
-  EXPECT_EQ(hub::locate_gguf("~/model.gguf", {.offline = true}), file);
 }
 
 TEST_F(Gguf, JoinsTheParts) {
@@ -132,12 +122,9 @@ TEST_F(Gguf, JoinsTheParts) {
   const GgufFile file(second);
   EXPECT_EQ(file.number("count", 0), 7);
   EXPECT_EQ(file.tensors().size(), 2);
-  const std::string fingerprint = hub::gguf_fingerprint(first);
-  write(GgufWriter().bytes(), "m-00002-of-00002.gguf");
-  EXPECT_NE(hub::gguf_fingerprint(first), fingerprint);
 }
 
-TEST_F(Gguf, GivesTheTextSettings) {
+TEST_F(Gguf, ConvertsTheTokenizerTemplatesAndSamplingDefaults) {
   GgufWriter writer = vocabulary("qwen2");
   writer.text("tokenizer.chat_template", "plain").text("tokenizer.chat_template.tool_use", "tools");
   const GgufText text = read_gguf_text(write(writer.number("general.sampling.top_k", 20).bytes()));
@@ -151,71 +138,10 @@ TEST_F(Gguf, GivesTheTextSettings) {
                     HasSubstr(R"("content":"<think>","special":false)"), Not(HasSubstr("PAD"))));
 }
 
-TEST_F(Gguf, RefusesAnUnknownWayOfSplittingWords) {
+TEST_F(Gguf, RejectsAnUnknownPreTokenizer) {
   EXPECT_THAT(
       [&] { read_gguf_text(write(vocabulary("novel").bytes())); },
       ThrowsMessage<std::runtime_error>(AllOf(HasSubstr(R"(pre is "novel")"), HasSubstr("--tokenizer"))));
-}
-
-TEST(ChooseGguf, FindsTheQuantizationThatIsMeant) {
-  const std::vector<std::string> listed = {"README.md",
-                                           "mmproj-F16.gguf",
-                                           "m-BF16.gguf",
-                                           "m.f16.GGUF",
-                                           "m-Q4_K_M.gguf",
-                                           "m-UD-Q4_K_M.gguf",
-                                           "m-UD-Q4_K_XL.gguf",
-                                           "m-IQ4_NL.gguf",
-                                           "Q8_0/m-Q8_0-00002-of-00002.gguf",
-                                           "Q8_0/m-Q8_0-00001-of-00002.gguf"};
-  const auto choose = [&](const std::string& quantization) {
-    return hub::choose_gguf(listed, quantization, "org/m");
-  };
-  EXPECT_THAT(choose("F16"), ElementsAre("m.f16.GGUF"));
-  EXPECT_THAT(choose("q4_k_m"), ElementsAre("m-Q4_K_M.gguf"));
-  EXPECT_THAT(choose(""), ElementsAre("m-Q4_K_M.gguf"));
-  EXPECT_THAT(choose("UD-Q4_K_M"), ElementsAre("m-UD-Q4_K_M.gguf"));
-  EXPECT_THAT(choose("Q4_K_XL"), ElementsAre("m-UD-Q4_K_XL.gguf"));
-  EXPECT_THAT(choose("Q8_0"),
-              ElementsAre("Q8_0/m-Q8_0-00001-of-00002.gguf", "Q8_0/m-Q8_0-00002-of-00002.gguf"));
-  for (const std::string absent : {"Q4_K", "Q4_NL"}) {
-    EXPECT_THAT([&] { choose(absent); }, ThrowsMessage<hub::ModelUnavailable>(
-                                             AllOf(HasSubstr("no " + absent), HasSubstr("m-BF16.gguf"))));
-  }
-  EXPECT_THAT(hub::choose_gguf({"only.gguf", "mmproj.gguf"}, "", "org/m"), ElementsAre("only.gguf"));
-}
-
-TEST_F(Gguf, TellsGgufFromOtherModels) {
-  for (const char* model : {"org/m:Q8_0", "org/m-GGUF", "org/m/file.gguf", "absent.GGUF"})
-    EXPECT_TRUE(hub::is_gguf(model));
-  EXPECT_FALSE(hub::is_gguf("org/m"));
-  EXPECT_FALSE(hub::is_gguf(folder.path()));
-  write("");
-  EXPECT_TRUE(hub::is_gguf(folder.path()));
-  write("{}", "config.json");
-  EXPECT_FALSE(hub::is_gguf(folder.path()));
-}
-
-TEST_F(Gguf, DownloadsOnlyTheChosenPartsAndFindsThemOffline) {
-  const std::string commit(40, 'c');
-  const MockServer hub([&](const MockRequest& request) {
-    if (request.path.starts_with("/api/")) {
-      return http_answer(200, R"({"sha":")" + commit + R"(","siblings":[{"rfilename":"m-Q4_K_M.gguf"},
-          {"rfilename":"Q8/m-Q8_0-00001-of-00002.gguf"},{"rfilename":"Q8/m-Q8_0-00002-of-00002.gguf"}]})");
-    }
-    const std::string bytes =
-        request.path.ends_with("00002-of-00002.gguf") ? GgufWriter().bytes() : sample().bytes();
-    return http_answer(200, bytes, "ETag: \"" + std::to_string(bytes.size()) + "\"\r\n");
-  });
-  hub::HubOptions options{.endpoint = hub.url(), .cache = folder.path()};
-  const fs::path file = hub::locate_gguf("org/m:q8_0", options);
-  EXPECT_EQ(GgufFile(file).number("count", 0), 7);
-  for (const MockRequest& request : hub.requests()) EXPECT_THAT(request.path, Not(HasSubstr("Q4_K_M")));
-  EXPECT_EQ(hub::locate_gguf("org/m/m-Q4_K_M.gguf", options).filename(), "m-Q4_K_M.gguf");
-  options.offline = true;
-  EXPECT_EQ(hub::locate_gguf("org/m:Q8_0", options), file);
-  EXPECT_THAT([&] { hub::locate_gguf("./absent.gguf", options); },
-              ThrowsMessage<hub::ModelUnavailable>(HasSubstr("no file ./absent.gguf")));
 }
 
 }  // namespace

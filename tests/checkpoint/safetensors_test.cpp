@@ -129,7 +129,7 @@ TEST_F(Safetensors, NamesWhatIsWrongWithAFolder) {
   EXPECT_THAT(refusal(), HasSubstr("no file of its folder"));
 }
 
-TEST_F(Safetensors, NoChangedByteLeadsOutsideTheFile) {
+TEST_F(Safetensors, NoCorruptByteCausesAnOutOfBoundsRead) {
   std::mt19937 random(1);
   int accepted = 0;
   for (int round = 0; round < 500; ++round) {
@@ -144,7 +144,7 @@ TEST_F(Safetensors, NoChangedByteLeadsOutsideTheFile) {
   EXPECT_GT(accepted, 0);
 }
 
-TEST_F(Safetensors, TheFingerprintFollowsSettingsAndWeights) {
+TEST_F(Safetensors, TheFingerprintCoversConfigAndWeights) {
   write("model.safetensors", one_tensor("x"));
   const std::string first = fingerprint(folder.path());
   EXPECT_EQ(fingerprint(folder.path()), first);
@@ -155,7 +155,7 @@ TEST_F(Safetensors, TheFingerprintFollowsSettingsAndWeights) {
   EXPECT_NE(fingerprint(folder.path()), second);
 }
 
-TEST_F(Safetensors, SettingsInUtf16AreNamed) {
+TEST_F(Safetensors, RejectsAConfigInUtf16) {
   EXPECT_EQ(read_text(folder.path() / "config.json"), std::nullopt);
   write("config.json", "\xFF\xFE{");
   EXPECT_THAT([&] { read_text(folder.path() / "config.json"); },

@@ -96,7 +96,7 @@ TEST(Bench, CountsEveryKindOfFailure) {
               testing::ThrowsMessage<std::runtime_error>(HasSubstr("--num-prompts")));
 }
 
-TEST(Bench, WorksOutTheFigures) {
+TEST(Bench, ComputesLatencyAndThroughput) {
   const std::vector<Measurement> requests{{"", {0.5, 0.75, 1.5}, 1.5, 10, 0, 5}, {"", {1.5}, 2, 30, 0, 1}};
   std::ostringstream out;
   print_report(requests, 2, true, out);
@@ -112,7 +112,7 @@ TEST(Bench, WorksOutTheFigures) {
 
 std::string delta(const std::string& fields) { return R"({"choices":[{"delta":{)" + fields + "}}]}"; }
 
-TEST(Chat, KeepsTheConversationAndOutlivesAFailedTurn) {
+TEST(Chat, KeepsTheHistoryAndSurvivesAFailedTurn) {
   const MockServer server = serving({events({delta(R"("reasoning":"hmm")"), delta(R"("content":"Hel")"),
                                              delta(R"("content":"lo")"), "[DONE]"}),
                                      http_answer(400, R"({"error":{"message":"too long"}})"),

@@ -1,5 +1,4 @@
-// What loading says about checkpoints that are unusual or wrong. tests/e2e compares sound ones with
-// transformers.
+// Loading of unusual and invalid checkpoints. tests/e2e compares valid ones with transformers.
 #include <gmock/gmock.h>
 
 #include <map>
@@ -62,7 +61,7 @@ class Loading : public testing::Test {
     tensors["model.embed_tokens.weight"] = tensors["lm_head.weight"] = {{8, 32}};
   }
 
-  // Of a key that comes twice, the later counts.
+  // A key in `more` overrides the default, since the last duplicate wins.
   static std::string config(const std::string& more = "") {
     return R"({"model_type": "llama", "hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1,
                "num_attention_heads": 2, "vocab_size": 8)" +
@@ -90,7 +89,7 @@ class Loading : public testing::Test {
     return load(folder.path(), options);
   }
 
-  // With one line that has the cause, the file or its folder, and a remedy.
+  // Matches a one-line error that has the cause, the file or its folder, and a remedy.
   auto refuses(const std::string& cause) const {
     return ThrowsMessage<std::runtime_error>(
         AllOf(HasSubstr(cause), HasSubstr(folder.path()), HasSubstr("; "), Not(HasSubstr("\n"))));
@@ -105,7 +104,7 @@ class Loading : public testing::Test {
   TemporaryFolder folder;
 };
 
-TEST_F(Loading, ReadsConfigsAsPeopleSaveThem) {
+TEST_F(Loading, AcceptsConfigsWithBomCommentsAndNulls) {
   for (const std::string& text :
        {"\xEF\xBB\xBF\r\n" + config() + "\r\n\r\n", config(R"("model_type": "LLaMA")"),
         config(R"("hidden_size": 32.0, "head_dim": null, "rope_scaling": null,)"),
@@ -174,7 +173,7 @@ TEST_F(Loading, NamesTheTensorThatIsWrong) {
   expect_refusal(config(), "is needed (in " + (folder.path() / "model.safetensors").string() + "); ");
 }
 
-TEST_F(Loading, DimensionsOfOneDoNotChangeHowAMatrixIsRead) {
+TEST_F(Loading, IgnoresDimensionsOfSizeOne) {
   tensors = {
       {"wte.weight", {{8, 4}}}, {"wpe.weight", {{1024, 4}}}, {"ln_f.weight", {{4}}}, {"ln_f.bias", {{4}}}};
   for (const std::string name : {"h.0.ln_1", "h.0.ln_2"})
@@ -189,7 +188,7 @@ TEST_F(Loading, DimensionsOfOneDoNotChangeHowAMatrixIsRead) {
   EXPECT_EQ(first_op<op::Linear>(model).projection.weight->columns(), 4);
 }
 
-TEST_F(Loading, AClassifiersWeightsMustConfirmItsLabels) {
+TEST_F(Loading, NumLabelsMustMatchTheClassifierWeights) {
   tensors["score.weight"] = {{3, 32}};
   const auto labels = [&](const std::string& count) {
     load_with(config(R"("architectures": ["LlamaForSequenceClassification"], "num_labels": )" + count),
@@ -200,7 +199,7 @@ TEST_F(Loading, AClassifiersWeightsMustConfirmItsLabels) {
   EXPECT_THAT([&] { labels("134217728"); }, refuses("score.weight has the shape [3, 32]"));
 }
 
-TEST_F(Loading, ReadsSentenceModulesAsPeopleSaveThem) {
+TEST_F(Loading, ReadsSentenceTransformersPoolingModes) {
   load_with(config());
   write_file(folder.path() / "modules.json",
              "\xEF\xBB\xBF[{\"type\": \"models.Pooling\", \"path\": \"1_Pooling\"}]\r\n// mine");
@@ -214,7 +213,7 @@ TEST_F(Loading, ReadsSentenceModulesAsPeopleSaveThem) {
               refuses("pooling_mode is a list of 7"));
 }
 
-TEST_F(Loading, NamesWhatIsWrongWithAnAdapter) {
+TEST_F(Loading, NamesWhatIsWrongWithALoraAdapter) {
   const Model model = load_with(config(), {.adapters = true});
   const auto read = [&](const std::string& settings) {
     write_file(folder.path() / "adapter_config.json", "\xEF\xBB\xBF{" + settings + "}\r\n");
@@ -233,7 +232,7 @@ TEST_F(Loading, NamesWhatIsWrongWithAnAdapter) {
   EXPECT_THAT([&] { read(""); }, refuses("lora_B.weight has the shape [31, 2]"));
 }
 
-TEST_F(Loading, TiedEmbeddingsAreOneMatrixWithOrWithoutAHead) {
+TEST_F(Loading, TiedEmbeddingsShareOneMatrixWithLmHead) {
   for (int pass = 0; pass < 2; ++pass) {
     const Model model = load_with(config(R"("tie_word_embeddings": true)"));
     EXPECT_EQ(std::get<op::Linear>(model.graph.nodes().back().op).projection.weight,
@@ -243,7 +242,7 @@ TEST_F(Loading, TiedEmbeddingsAreOneMatrixWithOrWithoutAHead) {
   expect_refusal(config(), "no tensor lm_head.weight");
 }
 
-TEST_F(Loading, ScalingsStretchTheContext) {
+TEST_F(Loading, RopeScalingExtendsTheContext) {
   const auto context = [&](const std::string& type, int asked) {
     return load_with(config(R"("rope_scaling": {"factor": 4, "rope_type": ")" + type + "\"}"),
                      {.context = asked})
@@ -256,7 +255,7 @@ TEST_F(Loading, ScalingsStretchTheContext) {
   EXPECT_EQ(context("dynamic", 9000), 8192);
 }
 
-TEST_F(Loading, AnOverriddenThetaWinsWhereverTheConfigKeepsIt) {
+TEST_F(Loading, OverridingRopeThetaAppliesToRopeParameters) {
   const Model model = load_with(config(R"("rope_parameters": {"rope_theta": 10})"),
                                 {.config_overrides = R"({"rope_theta": 256})"});
   EXPECT_FLOAT_EQ(first_op<op::RopeCosSin>(model).frequencies[1], 0.5);
@@ -268,11 +267,11 @@ TEST_F(Loading, FindsQuantizationSettingsInTheirOwnFile) {
 }
 
 // Older versions of compressed-tensors wrote this; the one that makes the other fixtures cannot.
-TEST_F(Loading, GathersTheGroupsOfWeightsInActivationOrder) {
+TEST_F(Loading, PermutesActOrderWeightsByGroupIndex) {
   std::vector<int32_t> groups(32);
   for (int i = 0; i < 32; ++i) groups[i] = i % 2;
   tensors.erase(query + ".weight");
-  tensors[query + ".weight_packed"] = {{32, 4}, "I32", std::string(512, '\xB9')};  // 1 and 3 in turn
+  tensors[query + ".weight_packed"] = {{32, 4}, "I32", std::string(512, '\xB9')};  // alternating 1 and 3
   tensors[query + ".weight_scale"] = {{1, 2}, "F32", raw_list<float>({10, 100})};
   tensors[query + ".weight_g_idx"] = {{32}, "I32", raw_list(groups)};
   const Model model = load_with(config());
@@ -331,7 +330,7 @@ TEST_F(Loading, NamesTheGgufSettingThatIsWrong) {
          "sliding_window_pattern has 5000 entries");
 }
 
-TEST_F(Loading, AGgufScalingWithoutATypeIsLinear) {
+TEST_F(Loading, GgufRopeScalingDefaultsToLinear) {
   const auto first_frequency = [&](const GgufWriter& writer) {
     return first_op<op::RopeCosSin>(load(write_file(folder.path() / "m.gguf", writer.bytes())))
         .frequencies[0];
@@ -343,7 +342,7 @@ TEST_F(Loading, AGgufScalingWithoutATypeIsLinear) {
   }
 }
 
-TEST_F(Loading, ADamagedGgufHeaderLoadsWhollyOrIsRefusedInOneLine) {
+TEST_F(Loading, ACorruptGgufHeaderLoadsOrFailsWithOneLine) {
   const GgufWriter writer = tiny_gguf("llama");
   const size_t header_bytes = writer.header().size();
   std::mt19937 random(1);

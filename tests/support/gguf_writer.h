@@ -1,4 +1,4 @@
-// Writes GGUF files, sound or not.
+// Writes GGUF files, valid or corrupt.
 #pragma once
 
 #include <cstdint>

@@ -1,4 +1,4 @@
-// BERT, RoBERTa and XLM-RoBERTa: encoders, which pool and generate nothing.
+// BERT, RoBERTa and XLM-RoBERTa: encoder-only models, for pooling.
 #pragma once
 
 #include "checkpoint/checkpoint.h"
@@ -9,13 +9,13 @@ namespace sluice::models {
 
 bool is_bert(const Config& config);
 
-// What the names of the encoder's tensors begin with.
-std::string bert_root(const checkpoint::Tensors& tensors);
+// The prefix of the encoder's tensor names.
+std::string bert_prefix(const checkpoint::Tensors& tensors);
 
-// Up to the last hidden states. Fills in the rules on segments and pairs.
+// Builds up to the last hidden states. Also sets the number of token types and of pair separators.
 void build_bert(Builder& builder, PoolingRules& rules);
 
-// From a hidden state to the logits of `labels` classes. The builder's weights have no root.
-void build_bert_classifier(Builder& builder, Value x, int labels, bool by_token);
+// From a hidden state to the logits of `labels` classes. The builder's weights must have no prefix.
+void build_bert_classifier(Builder& builder, Value x, int labels, bool per_token);
 
 }  // namespace sluice::models

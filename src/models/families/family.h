@@ -10,17 +10,18 @@
 
 namespace sluice::models {
 
-struct TowerFiles;
+struct VisionCheckpoint;
 
 struct Family {
   std::vector<std::string_view> types;               // values of "model_type"
-  std::vector<std::string_view> gguf_architectures;  // for the first types, in order
+  std::vector<std::string_view> gguf_architectures;  // parallel to `types`, and may be shorter
   std::string_view defaults;                         // JSON: what transformers assumes for absent keys
   std::vector<std::string> stop_tokens;
   void (*build)(Builder& builder) = nullptr;
-  // Fills in what gguf_config leaves to the family. The file's keys are there without their architecture.
-  void (*adapt_gguf)(Config& config, const Weights& weights) = nullptr;
-  std::shared_ptr<const Vision> (*load_tower)(const TowerFiles& files) = nullptr;
+  // Translates the GGUF keys that are specific to the family. `config` has them without the architecture
+  // prefix.
+  void (*translate_gguf_config)(Config& config, const Weights& weights) = nullptr;
+  std::shared_ptr<const Vision> (*load_vision_tower)(const VisionCheckpoint& files) = nullptr;
 };
 
 Family llama_family();

@@ -1,4 +1,5 @@
-// Gemma 3's text model: five windowed layers to each full one, and a norm on both sides of every block.
+// Gemma 3's text model: five sliding-window layers per full-attention layer, and a norm before and after
+// every attention and MLP.
 #include <cmath>
 
 #include "models/families/family.h"
@@ -15,33 +16,33 @@ void build(Builder& b) {
     config.refuse("attn_logit_softcapping", "null", "use another model");
   b.norm_offset = b.weights.is_gguf() ? 0 : 1;
   const std::vector<bool> is_full =
-      b.full_layers("sliding_attention", config.size("sliding_window_pattern", 6));
+      b.full_attention_layers("sliding_attention", config.size("sliding_window_pattern", 6));
 
   SelfAttention full{.heads = b.heads(),
                      .scale = static_cast<float>(1 / std::sqrt(config.positive("query_pre_attn_scalar"))),
-                     .norms_heads = true};
+                     .qk_norm = true};
   SelfAttention sliding = full;
-  full.rotary = b.rotary(full.heads.dim, "full_attention");
-  sliding.rotary = b.rotary(full.heads.dim, "sliding_attention");
+  full.rotary = b.rotary(full.heads.head_dim, "full_attention");
+  sliding.rotary = b.rotary(full.heads.head_dim, "sliding_attention");
   sliding.window = config.count("sliding_window");
 
   Value x = b.embed();
   x = b.scale(x, std::sqrt(x.width));
-  for (int i = 0; i < b.layer_count(); ++i) {
+  for (int i = 0; i < b.num_layers(); ++i) {
     const std::string layer = layer_prefix(i);
-    const Value attended = b.self_attention(b.rms_norm(x, layer + "input_layernorm"), layer + "self_attn.",
-                                            is_full[i] ? full : sliding);
-    x = b.add(x, b.rms_norm(attended, layer + "post_attention_layernorm"));
-    const Value fed = b.mlp(b.rms_norm(x, layer + "pre_feedforward_layernorm"), layer + "mlp.",
-                            config.size("intermediate_size"), b.activation("hidden_activation"));
-    x = b.add(x, b.rms_norm(fed, layer + "post_feedforward_layernorm"));
+    const Value attn_output = b.self_attention(b.rms_norm(x, layer + "input_layernorm"), layer + "self_attn.",
+                                               is_full[i] ? full : sliding);
+    x = b.add(x, b.rms_norm(attn_output, layer + "post_attention_layernorm"));
+    const Value mlp_output = b.mlp(b.rms_norm(x, layer + "pre_feedforward_layernorm"), layer + "mlp.",
+                                   config.size("intermediate_size"), b.activation("hidden_activation"));
+    x = b.add(x, b.rms_norm(mlp_output, layer + "post_feedforward_layernorm"));
   }
-  b.logits(b.rms_norm(x, "norm"));
+  b.lm_head(b.rms_norm(x, "norm"));
 }
 
-void adapt_gguf(Config& config, const Weights&) {
+void translate_gguf_config(Config& config, const Weights&) {
   if (!config.has("sliding_window")) config.set_number("sliding_window_pattern", 1);
-  // The files leave this out. It is the head's size in every model but the 27B, which has 62 layers.
+  // GGUF files omit query_pre_attn_scalar. It is head_dim in every model but the 27B, which has 62 layers.
   const bool is_27b = config.size("block_count") == 62;
   config.set_number("query_pre_attn_scalar",
                     is_27b ? config.positive("embedding_length") / config.size("attention.head_count")
@@ -61,7 +62,7 @@ Family gemma3_family() {
                           "max_position_embeddings": 131072, "vocab_size": 262208, "tie_word_embeddings": true})",
       .stop_tokens = {"<end_of_turn>"},
       .build = build,
-      .adapt_gguf = adapt_gguf};
+      .translate_gguf_config = translate_gguf_config};
 }
 
 }  // namespace sluice::models

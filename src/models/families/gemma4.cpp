@@ -1,17 +1,18 @@
-// Gemma 4's text model. Windowed and full layers have heads of different sizes. The small models add an input
-// to every layer and let their last layers read earlier caches; the 26B runs experts beside each MLP.
+// Gemma 4's text model. Sliding-window and full-attention layers differ in head_dim. The small models have
+// per-layer embeddings and share earlier KV caches in their last layers; the 26B has an MoE block beside each
+// MLP.
 #include <algorithm>
 #include <cmath>
 #include <map>
 #include <optional>
 
 #include "models/families/family.h"
-#include "models/families/towers.h"
+#include "models/families/vision_towers.h"
 
 namespace sluice::models {
 namespace {
 
-// Published files give the full layers' sizes as "global" keys; transformers saves them for each layer.
+// Published configs size the full-attention layers with "global" keys; transformers saves per_layer_config.
 Config layer_overrides(const Config& config, int layer, bool is_full) {
   const Config all = config.child("per_layer_config");
   for (const std::string& key : all.keys()) {
@@ -32,12 +33,12 @@ class Gemma4 {
   explicit Gemma4(Builder& builder)
       : b_(builder),
         config_(builder.config),
-        layers_(builder.layer_count()),
-        first_shared_(layers_ - config_.integer("num_kv_shared_layers", 0, layers_ - 1)),
-        input_width_(config_.count("hidden_size_per_layer_input")),
+        layers_(builder.num_layers()),
+        first_kv_shared_layer_(layers_ - config_.integer("num_kv_shared_layers", 0, layers_ - 1)),
+        per_layer_input_size_(config_.count("hidden_size_per_layer_input")),
         activation_(builder.activation("hidden_activation")),
-        is_full_(builder.full_layers("sliding_attention", 6)) {
-    is_full_.back() = true;  // as transformers insists
+        is_full_(builder.full_attention_layers("sliding_attention", 6)) {
+    is_full_.back() = true;  // transformers forces this too
     if (config_.word("use_bidirectional_attention") == "all") {
       config_.refuse("use_bidirectional_attention", "null or \"vision\"", "use a model that generates text");
     }
@@ -46,24 +47,24 @@ class Gemma4 {
   void build() {
     Value x = b_.embed();
     x = b_.scale(x, std::sqrt(x.width));
-    if (b_.takes_images) x = b_.graph.add(op::MergeEmbeddings{}, {x});
-    const Value inputs = input_width_ > 0 ? per_layer_inputs(x) : Value{};
+    if (b_.is_multimodal) x = b_.graph.add(op::MergeEmbeddings{}, {x});
+    const Value inputs = per_layer_input_size_ > 0 ? per_layer_inputs(x) : Value{};
     for (int i = 0; i < layers_; ++i) {
       const std::string layer = layer_prefix(i);
       const Config overrides = layer_overrides(config_, i, is_full_[i]);
-      const Value attended = attention(b_.rms_norm(x, layer + "input_layernorm"), i, b_.heads(overrides));
-      x = b_.add(x, b_.rms_norm(attended, layer + "post_attention_layernorm"));
+      const Value attn_output = attention(b_.rms_norm(x, layer + "input_layernorm"), i, b_.heads(overrides));
+      x = b_.add(x, b_.rms_norm(attn_output, layer + "post_attention_layernorm"));
       x = b_.add(x, b_.rms_norm(feed_forward(x, i, overrides), layer + "post_feedforward_layernorm"));
-      if (input_width_ > 0) x = b_.add(x, gated_input(x, inputs, i));
+      if (per_layer_input_size_ > 0) x = b_.add(x, gated_input(x, inputs, i));
       x = b_.scale(x, b_.weights.floats(layer + "layer_scalar", {1}).front());
     }
-    b_.logits(b_.rms_norm(x, "norm"));
+    b_.lm_head(b_.rms_norm(x, "norm"));
   }
 
  private:
   // What layers of one type share.
   struct LayerType {
-    std::map<int, Rotary> rotaries;  // by head size
+    std::map<int, RotaryEmbedding> rotaries;  // by head size
     std::optional<int> last_cache;
   };
 
@@ -72,83 +73,86 @@ class Gemma4 {
     const int rows = config_.has("vocab_size_per_layer_input")
                          ? config_.integer("vocab_size_per_layer_input", vocabulary, Config::kMaxSize)
                          : vocabulary;
-    const MatrixPtr table =
-        b_.weights.ordered_matrix("embed_tokens_per_layer", {rows, int64_t{layers_} * input_width_});
-    const Value looked_up = b_.scale(b_.graph.add(op::Embed{table}), std::sqrt(input_width_));
+    const MatrixPtr table = b_.weights.unpermuted_matrix("embed_tokens_per_layer",
+                                                         {rows, int64_t{layers_} * per_layer_input_size_});
+    const Value looked_up = b_.scale(b_.graph.add(op::Embed{table}), std::sqrt(per_layer_input_size_));
     Value projected = b_.linear(embedded, "per_layer_model_projection", table->columns());
     projected = b_.scale(projected, 1 / std::sqrt(embedded.width));
-    projected = b_.rms_norm(projected, "per_layer_projection_norm", input_width_);
+    projected = b_.rms_norm(projected, "per_layer_projection_norm", per_layer_input_size_);
     return b_.scale(b_.add(projected, looked_up), std::sqrt(0.5));
   }
 
   Value gated_input(Value x, Value inputs, int index) {
     const std::string layer = layer_prefix(index);
-    const Value input = b_.graph.add(op::Columns{index_range(index * input_width_, input_width_)}, {inputs});
+    const Value input = b_.graph.add(
+        op::Columns{index_range(index * per_layer_input_size_, per_layer_input_size_)}, {inputs});
     const Value gated =
-        b_.glu(activation_, b_.linear(x, layer + "per_layer_input_gate", input_width_), input);
+        b_.glu(activation_, b_.linear(x, layer + "per_layer_input_gate", per_layer_input_size_), input);
     return b_.rms_norm(b_.linear(gated, layer + "per_layer_projection", x.width),
                        layer + "post_per_layer_input_norm");
   }
 
-  Value attention(Value x, int index, const Heads& heads) {
+  Value attention(Value x, int index, const AttentionHeads& heads) {
     const std::string prefix = layer_prefix(index) + "self_attn.";
     const bool is_full = is_full_[index];
     LayerType& type = is_full ? full_ : sliding_;
-    if (!type.rotaries.contains(heads.dim)) {
-      type.rotaries[heads.dim] = b_.rotary(heads.dim, is_full ? "full_attention" : "sliding_attention");
+    if (!type.rotaries.contains(heads.head_dim)) {
+      type.rotaries[heads.head_dim] =
+          b_.rotary(heads.head_dim, is_full ? "full_attention" : "sliding_attention");
     }
-    const Rotary& rotary = type.rotaries[heads.dim];
-    Value queries = b_.linear(x, prefix + "q_proj", heads.query * heads.dim);
-    if (index < first_shared_) {
-      Value keys = b_.linear(x, prefix + "k_proj", heads.kv * heads.dim);
+    const RotaryEmbedding& rotary = type.rotaries[heads.head_dim];
+    Value queries = b_.linear(x, prefix + "q_proj", heads.num_heads * heads.head_dim);
+    if (index < first_kv_shared_layer_) {
+      Value keys = b_.linear(x, prefix + "k_proj", heads.num_kv_heads * heads.head_dim);
       Value values =
           is_full && config_.flag("attention_k_eq_v") ? keys : b_.linear(x, prefix + "v_proj", keys.width);
-      values = b_.graph.add(b_.rms(heads.dim), {values});
-      keys = b_.rope(b_.rms_norm(keys, prefix + "k_norm", heads.dim), rotary);
-      type.last_cache = b_.write_cache(keys, values, heads, is_full ? 0 : config_.size("sliding_window"));
+      values = b_.graph.add(b_.rms(heads.head_dim), {values});
+      keys = b_.rope(b_.rms_norm(keys, prefix + "k_norm", heads.head_dim), rotary);
+      type.last_cache = b_.write_kv_cache(keys, values, heads, is_full ? 0 : config_.size("sliding_window"));
     }
-    if (!type.last_cache || b_.graph.caches()[*type.last_cache].head_dim != heads.dim) {
+    if (!type.last_cache || b_.graph.caches()[*type.last_cache].head_dim != heads.head_dim) {
       config_.refuse("num_kv_shared_layers", "small enough to leave a layer of each type with its own cache");
     }
-    queries = b_.rope(b_.rms_norm(queries, prefix + "q_norm", heads.dim), rotary);
+    queries = b_.rope(b_.rms_norm(queries, prefix + "q_norm", heads.head_dim), rotary);
     const op::Attention attend{*type.last_cache};
-    const bool sees_whole_images =
-        b_.takes_images && !is_full && config_.word("use_bidirectional_attention") == "vision";
-    return b_.linear(b_.graph.add(sees_whole_images ? Op(op::MaskedAttention{attend}) : attend, {queries}),
+    const bool bidirectional_images =
+        b_.is_multimodal && !is_full && config_.word("use_bidirectional_attention") == "vision";
+    return b_.linear(b_.graph.add(bidirectional_images ? Op(op::MaskedAttention{attend}) : attend, {queries}),
                      prefix + "o_proj", x.width);
   }
 
   Value feed_forward(Value x, int index, const Config& overrides) {
     const std::string layer = layer_prefix(index);
-    const int widening = index >= first_shared_ && config_.flag("use_double_wide_mlp") ? 2 : 1;
-    const int inner = overrides.size("intermediate_size", widening * config_.size("intermediate_size"));
-    Value dense =
-        b_.mlp(b_.rms_norm(x, layer + "pre_feedforward_layernorm"), layer + "mlp.", inner, activation_);
+    const int widening = index >= first_kv_shared_layer_ && config_.flag("use_double_wide_mlp") ? 2 : 1;
+    const int intermediate_size =
+        overrides.size("intermediate_size", widening * config_.size("intermediate_size"));
+    Value dense = b_.mlp(b_.rms_norm(x, layer + "pre_feedforward_layernorm"), layer + "mlp.",
+                         intermediate_size, activation_);
     if (!config_.flag("enable_moe_block")) return dense;
     dense = b_.rms_norm(dense, layer + "post_feedforward_layernorm_1");
-    return b_.add(dense, b_.rms_norm(experts(x, layer), layer + "post_feedforward_layernorm_2"));
+    return b_.add(dense, b_.rms_norm(moe_block(x, layer), layer + "post_feedforward_layernorm_2"));
   }
 
-  Value experts(Value x, const std::string& layer) {
+  Value moe_block(Value x, const std::string& layer) {
     const int count = config_.size("num_experts");
     std::vector<float> weight = b_.weights.floats(layer + "router.scale", {x.width});
     for (float& value : weight) value /= std::sqrt(static_cast<float>(x.width));
-    const Value logits =
+    const Value router_logits =
         b_.linear(b_.graph.add(b_.rms(x.width, std::move(weight)), {x}), layer + "router.proj", count);
-    const Value route = b_.graph.add(
+    const Value routing = b_.graph.add(
         op::TopKRouter{.top_k = config_.integer("top_k_experts", 1, count),
                        .expert_scales = b_.weights.floats(layer + "router.per_expert_scale", {count})},
-        {logits});
-    auto experts = b_.experts(layer + "experts.", count, config_.size("moe_intermediate_size"), x.width);
+        {router_logits});
+    auto experts = b_.load_experts(layer + "experts.", count, config_.size("moe_intermediate_size"), x.width);
     const Value normed = b_.rms_norm(x, layer + "pre_feedforward_layernorm_2");
-    return b_.graph.add(op::Experts{std::move(experts), {activation_}}, {normed, route});
+    return b_.graph.add(op::Experts{std::move(experts), {activation_}}, {normed, routing});
   }
 
   Builder& b_;
   const Config& config_;
   int layers_;
-  int first_shared_;
-  int input_width_;  // of each layer's own input; 0 for none
+  int first_kv_shared_layer_;
+  int per_layer_input_size_;  // hidden_size_per_layer_input; 0 for none
   Activation activation_;
   std::vector<bool> is_full_;
   LayerType full_;
@@ -157,7 +161,7 @@ class Gemma4 {
 
 void build(Builder& b) { Gemma4(b).build(); }
 
-// A setting that the file gives once, or for each layer.
+// A GGUF key that is either a scalar or a per-layer list.
 double layer_setting(const Config& config, std::string_view key, size_t layer) {
   if (!config.has_list(key)) return config.size(key);
   const std::vector<double> values = config.numbers(key);
@@ -165,7 +169,7 @@ double layer_setting(const Config& config, std::string_view key, size_t layer) {
   return values[layer];
 }
 
-void adapt_gguf(Config& config, const Weights& weights) {
+void translate_gguf_config(Config& config, const Weights& weights) {
   const std::vector<std::string> types = config.words("layer_types");
   if (types.empty()) config.refuse("attention.sliding_window_pattern", "a list with a flag for each layer");
   Config layers("{}", config.source());
@@ -185,7 +189,7 @@ void adapt_gguf(Config& config, const Weights& weights) {
   config.copy("top_k_experts", config, "expert_used_count");
   config.copy("num_kv_shared_layers", config, "attention.shared_kv_layers");
   config.set_number("hidden_size_per_layer_input", config.count("embedding_length_per_layer_input"));
-  // The tensor rope_freqs gives the proportion instead.
+  // In GGUF, the tensor rope_freqs carries the partial rotary factor instead.
   config.set_child("rope_parameters", Config("{}", config.source()));
 }
 
@@ -203,8 +207,8 @@ Family gemma4_family() {
                           "tie_word_embeddings": true})",
       .stop_tokens = {"<turn|>", "<|tool_response>"},
       .build = build,
-      .adapt_gguf = adapt_gguf,
-      .load_tower = gemma4_tower};
+      .translate_gguf_config = translate_gguf_config,
+      .load_vision_tower = load_gemma4_vision_tower};
 }
 
 }  // namespace sluice::models

@@ -9,31 +9,31 @@ void build_decoder(Builder& b, const std::vector<int>& windows) {
   const Config& config = b.config;
   SelfAttention attention{.heads = b.heads(),
                           .bias = config.flag("attention_bias") ? Bias::kRequired : Bias::kOptional,
-                          .interleaves_pairs = b.weights.is_gguf()};
-  attention.rotary = b.rotary(attention.heads.dim);
+                          .interleaved_rope = b.weights.is_gguf()};
+  attention.rotary = b.rotary(attention.heads.head_dim);
   Value x = b.embed();
-  for (int i = 0; i < b.layer_count(); ++i) {
+  for (int i = 0; i < b.num_layers(); ++i) {
     const std::string layer = layer_prefix(i);
     attention.window = windows[i];
     x = b.add(x, b.self_attention(b.rms_norm(x, layer + "input_layernorm"), layer + "self_attn.", attention));
     x = b.add(x, b.mlp(b.rms_norm(x, layer + "post_attention_layernorm"), layer + "mlp.",
                        config.size("intermediate_size"), b.activation("hidden_act")));
   }
-  b.logits(b.rms_norm(x, "norm"));
+  b.lm_head(b.rms_norm(x, "norm"));
 }
 
-void build_llama(Builder& b) { build_decoder(b, std::vector<int>(b.layer_count())); }
+void build_llama(Builder& b) { build_decoder(b, std::vector<int>(b.num_layers())); }
 
 void build_mistral(Builder& b) {
   std::vector<int> windows;
-  for (const bool full : b.full_layers("sliding_attention", b.layer_count() + 1)) {
+  for (const bool full : b.full_attention_layers("sliding_attention", b.num_layers() + 1)) {
     windows.push_back(full ? 0 : b.config.count("sliding_window"));
   }
   build_decoder(b, windows);
 }
 
 // Mistral's and Mixtral's files say "llama" too.
-void adapt_gguf(Config& config, const Weights&) {
+void translate_gguf_config(Config& config, const Weights&) {
   if (config.count("expert_count") > 0) config.refuse("expert_count", "0", "Mixtral is not supported");
   const int head_dim =
       config.size("head_dim", config.size("hidden_size") / config.size("num_attention_heads"));
@@ -50,7 +50,7 @@ Family llama_family() {
           .defaults = R"({"hidden_act": "silu", "rms_norm_eps": 1e-6, "rope_theta": 10000,
                           "max_position_embeddings": 2048, "vocab_size": 32000})",
           .build = build_llama,
-          .adapt_gguf = adapt_gguf};
+          .translate_gguf_config = translate_gguf_config};
 }
 
 Family mistral_family() {

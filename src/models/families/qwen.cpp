@@ -1,4 +1,4 @@
-// Qwen2; Qwen3, which drops the attention biases and normalises each head; and Qwen3 with experts.
+// Qwen2; Qwen3, which drops the attention biases and adds QK-norm; and Qwen3-MoE.
 #include <algorithm>
 
 #include "models/families/family.h"
@@ -11,7 +11,7 @@ int window_of(const Builder& b, int layer) {
   if (!config.flag("use_sliding_window")) return 0;
   bool full = false;
   if (config.has("layer_types")) {
-    full = b.full_layers("sliding_attention", 1)[layer];
+    full = b.full_attention_layers("sliding_attention", 1)[layer];
   } else if (config.word("model_type") != "qwen3_moe") {
     full = layer < config.count("max_window_layers");
   }
@@ -32,11 +32,11 @@ Value feed_forward(Builder& b, Value x, int layer) {
   const Activation activation = b.activation("hidden_act");
   const int count = expert_count(config, layer);
   if (count == 0) return b.mlp(x, prefix, config.size("intermediate_size"), activation);
-  const Value route = b.graph.add(
+  const Value routing = b.graph.add(
       op::TopKRouter{config.integer("num_experts_per_tok", 1, count), config.flag("norm_topk_prob")},
       {b.linear(x, prefix + "gate", count)});
-  auto experts = b.experts(prefix + "experts.", count, config.size("moe_intermediate_size"), x.width);
-  return b.graph.add(op::Experts{std::move(experts), {activation}}, {x, route});
+  auto experts = b.load_experts(prefix + "experts.", count, config.size("moe_intermediate_size"), x.width);
+  return b.graph.add(op::Experts{std::move(experts), {activation}}, {x, routing});
 }
 
 void build(Builder& b) {
@@ -46,19 +46,19 @@ void build(Builder& b) {
   SelfAttention attention{
       .heads = b.heads(overrides),
       .bias = type == "qwen2" || b.config.flag("attention_bias") ? Bias::kRequired : Bias::kOptional,
-      .norms_heads = type != "qwen2"};
-  attention.rotary = b.rotary(attention.heads.dim);
+      .qk_norm = type != "qwen2"};
+  attention.rotary = b.rotary(attention.heads.head_dim);
   Value x = b.embed();
-  for (int i = 0; i < b.layer_count(); ++i) {
+  for (int i = 0; i < b.num_layers(); ++i) {
     const std::string layer = layer_prefix(i);
     attention.window = window_of(b, i);
     x = b.add(x, b.self_attention(b.rms_norm(x, layer + "input_layernorm"), layer + "self_attn.", attention));
     x = b.add(x, feed_forward(b, b.rms_norm(x, layer + "post_attention_layernorm"), i));
   }
-  b.logits(b.rms_norm(x, "norm"));
+  b.lm_head(b.rms_norm(x, "norm"));
 }
 
-void adapt_gguf(Config& config, const Weights&) { config.set_flag("norm_topk_prob", true); }
+void translate_gguf_config(Config& config, const Weights&) { config.set_flag("norm_topk_prob", true); }
 
 }  // namespace
 
@@ -70,7 +70,7 @@ Family qwen_family() {
                           "max_window_layers": 28, "max_position_embeddings": 32768, "vocab_size": 151936,
                           "num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768})",
       .build = build,
-      .adapt_gguf = adapt_gguf};
+      .translate_gguf_config = translate_gguf_config};
 }
 
 }  // namespace sluice::models

@@ -1,4 +1,4 @@
-// Whisper. Each decoder layer's cache holds the encoder's keys and values, and after them the text's own.
+// Whisper. Each decoder layer has one KV cache: the cross-attention entries, then the self-attention ones.
 #include <algorithm>
 #include <cmath>
 
@@ -12,11 +12,11 @@ namespace {
 
 using AttentionMask = op::MaskedAttention::AttentionMask;
 
-constexpr int kTaps = 3;
-// What the two convolutions together make one row of.
-constexpr int kFramesSeen = 5;
-constexpr int kMostPositions = 1 << 12;
-constexpr int kMostLayers = 1 << 8;
+constexpr int kKernelSize = 3;
+// The receptive field of conv1 and conv2 together, in mel frames.
+constexpr int kReceptiveField = 5;
+constexpr int kMaxPositions = 1 << 12;
+constexpr int kMaxLayers = 1 << 8;
 
 class Whisper {
  public:
@@ -26,15 +26,15 @@ class Whisper {
         rules_(rules),
         width_(config_.size("d_model")),
         activation_(builder.activation("activation_function")),
-        heads_(builder.even_heads("decoder_attention_heads", width_)) {}
+        heads_(builder.mha_heads("decoder_attention_heads", width_)) {}
 
   void build() {
-    const Value sound = encoder();
-    std::vector<int> caches(config_.integer("decoder_layers", 1, kMostLayers));
+    const Value encoder_output = encoder();
+    std::vector<int> caches(config_.integer("decoder_layers", 1, kMaxLayers));
     for (int i = 0; i < std::ssize(caches); ++i) {
       const std::string prefix = "decoder." + layer_prefix(i) + "encoder_attn.";
-      const Value keys = b_.linear(sound, prefix + "k_proj", width_);
-      caches[i] = b_.write_cache(keys, b_.linear(sound, prefix + "v_proj", width_), heads_, 0);
+      const Value keys = b_.linear(encoder_output, prefix + "k_proj", width_);
+      caches[i] = b_.write_kv_cache(keys, b_.linear(encoder_output, prefix + "v_proj", width_), heads_, 0);
     }
     b_.graph.end_encoder();
 
@@ -43,11 +43,13 @@ class Whisper {
     x = b_.add(x, positions("decoder.", rules_.audio_rows, rules_.text_tokens));
     for (int i = 0; i < std::ssize(caches); ++i)
       x = decoder_layer(x, "decoder." + layer_prefix(i), caches[i]);
-    b_.logits(norm(x, "decoder.layer_norm"));
+    b_.lm_head(norm(x, "decoder.layer_norm"));
   }
 
  private:
-  static float scale_of(const Heads& heads) { return 1 / std::sqrt(static_cast<float>(heads.dim)); }
+  static float scale_of(const AttentionHeads& heads) {
+    return 1 / std::sqrt(static_cast<float>(heads.head_dim));
+  }
 
   Value norm(Value x, const std::string& module) { return b_.layer_norm(x, module, 1e-5); }
 
@@ -55,18 +57,18 @@ class Whisper {
   Value positions(const std::string& part, int first, int count) {
     std::vector<int> rows = index_range(-first, rules_.audio_rows + rules_.text_tokens);
     for (int& row : rows) row = std::clamp(row, 0, count - 1);
-    const MatrixPtr table = b_.weights.ordered_matrix(part + "embed_positions", {count, width_});
+    const MatrixPtr table = b_.weights.unpermuted_matrix(part + "embed_positions", {count, width_});
     return b_.graph.add(op::Embed{select_rows(table, std::move(rows)), true});
   }
 
-  // A convolution's weights for `count` taps from `first`, as a projection of frames laid side by side.
-  Dense taps(const std::string& module, int channels, int first, int count) const {
-    const std::vector<float> stored = b_.weights.floats(module + ".weight", {width_, channels, kTaps});
+  // `count` kernel positions of a Conv1d, from `first`, as a linear layer over concatenated frames.
+  LinearWeights conv_as_linear(const std::string& module, int channels, int first, int count) const {
+    const std::vector<float> stored = b_.weights.floats(module + ".weight", {width_, channels, kKernelSize});
     std::vector<float> weights;
     for (size_t output = 0; output < static_cast<size_t>(width_); ++output) {
       for (int tap = first; tap < first + count; ++tap) {
         for (int channel = 0; channel < channels; ++channel)
-          weights.push_back(stored[(output * channels + channel) * kTaps + tap]);
+          weights.push_back(stored[(output * channels + channel) * kKernelSize + tap]);
       }
     }
     return {{float_matrix(width_, count * channels, std::move(weights)),
@@ -75,13 +77,14 @@ class Whisper {
 
   Value convolutions() {
     const int bands = rules_.bands;
-    const Dense first = taps("encoder.conv1", bands, 0, kTaps);
+    const LinearWeights first = conv_as_linear("encoder.conv1", bands, 0, kKernelSize);
     Value sum;
-    for (int tap = 0; tap < kTaps; ++tap) {
-      Value x = b_.apply(first, b_.graph.add(op::InputEmbeds{tap * bands, kTaps * bands}));
+    for (int tap = 0; tap < kKernelSize; ++tap) {
+      Value x = b_.apply(first, b_.graph.add(op::InputEmbeds{tap * bands, kKernelSize * bands}));
       x = b_.activate(Activation::kGeluErf, x);
-      if (tap == 0) x = b_.glu(Activation::kRelu, b_.graph.add(op::InputEmbeds{kFramesSeen * bands, 1}), x);
-      x = b_.apply(taps("encoder.conv2", width_, tap, 1), x);
+      if (tap == 0)
+        x = b_.glu(Activation::kRelu, b_.graph.add(op::InputEmbeds{kReceptiveField * bands, 1}), x);
+      x = b_.apply(conv_as_linear("encoder.conv2", width_, tap, 1), x);
       sum = tap == 0 ? x : b_.add(sum, x);
     }
     return b_.activate(Activation::kGeluErf, sum);
@@ -94,36 +97,37 @@ class Whisper {
             b_.linear(x, layer + "self_attn.v_proj", width_)};
   }
 
-  Value add_mlp(Value x, const std::string& layer, int inner) {
-    const Value wide = b_.linear(norm(x, layer + "final_layer_norm"), layer + "fc1", inner);
-    return b_.add(x, b_.linear(b_.activate(activation_, wide), layer + "fc2", width_));
+  Value add_mlp(Value x, const std::string& layer, int intermediate_size) {
+    const Value intermediate =
+        b_.linear(norm(x, layer + "final_layer_norm"), layer + "fc1", intermediate_size);
+    return b_.add(x, b_.linear(b_.activate(activation_, intermediate), layer + "fc2", width_));
   }
 
   Value encoder() {
-    const Heads heads = b_.even_heads("encoder_attention_heads", width_);
+    const AttentionHeads heads = b_.mha_heads("encoder_attention_heads", width_);
     Value x = convolutions();
     x = b_.add(x, positions("encoder.", 0, rules_.audio_rows));
-    for (int i = 0; i < config_.integer("encoder_layers", 1, kMostLayers); ++i) {
+    for (int i = 0; i < config_.integer("encoder_layers", 1, kMaxLayers); ++i) {
       const std::string layer = "encoder." + layer_prefix(i);
       const auto [queries, keys, values] = project(x, layer);
-      const Value mixed = b_.attend_whole(queries, keys, values, heads, scale_of(heads));
-      x = b_.add(x, b_.linear(mixed, layer + "self_attn.out_proj", width_));
+      const Value attn_output = b_.encoder_attention(queries, keys, values, heads, scale_of(heads));
+      x = b_.add(x, b_.linear(attn_output, layer + "self_attn.out_proj", width_));
       x = add_mlp(x, layer, config_.size("encoder_ffn_dim"));
     }
     return norm(x, "encoder.layer_norm");
   }
 
   Value decoder_layer(Value x, const std::string& layer, int cache) {
-    const auto attend = [&](Value queries, AttentionMask sight, const std::string& module) {
-      const Value mixed = b_.graph.add(op::MaskedAttention{{cache, scale_of(heads_)}, sight}, {queries});
-      return b_.linear(mixed, layer + module + ".out_proj", width_);
+    const auto attend = [&](Value queries, AttentionMask mask, const std::string& module) {
+      const Value attn_output = b_.graph.add(op::MaskedAttention{{cache, scale_of(heads_)}, mask}, {queries});
+      return b_.linear(attn_output, layer + module + ".out_proj", width_);
     };
     const auto [queries, keys, values] = project(x, layer);
     b_.graph.add(op::KvWrite{cache}, {keys, values});
     x = b_.add(x, attend(queries, AttentionMask::kAfterFirstSpan, "self_attn"));
-    const Value asked =
+    const Value cross_queries =
         b_.linear(norm(x, layer + "encoder_attn_layer_norm"), layer + "encoder_attn.q_proj", width_);
-    x = b_.add(x, attend(asked, AttentionMask::kFirstSpan, "encoder_attn"));
+    x = b_.add(x, attend(cross_queries, AttentionMask::kFirstSpan, "encoder_attn"));
     return add_mlp(x, layer, config_.size("decoder_ffn_dim"));
   }
 
@@ -132,7 +136,7 @@ class Whisper {
   const SpeechRules& rules_;
   int width_;
   Activation activation_;
-  Heads heads_;  // the decoder's
+  AttentionHeads heads_;  // the decoder's
 };
 
 SpeechRules read_rules(const Config& config, const Config& generation) {
@@ -146,14 +150,14 @@ SpeechRules read_rules(const Config& config, const Config& generation) {
     return list;
   };
   SpeechRules rules{.bands = config.integer("num_mel_bins", 1, 256),
-                    .audio_rows = config.integer("max_source_positions", 2, kMostPositions),
-                    .text_tokens = config.integer("max_target_positions", 16, kMostPositions),
+                    .audio_rows = config.integer("max_source_positions", 2, kMaxPositions),
+                    .text_tokens = config.integer("max_target_positions", 16, kMaxPositions),
                     .end = config.integer("eos_token_id", 0, last),
                     .start = generation.integer("decoder_start_token_id", 0, last),
                     .no_timestamps = generation.integer("no_timestamps_token_id", 2, last - 1),
                     .suppressed = tokens("suppress_tokens"),
                     .suppressed_first = tokens("begin_suppress_tokens"),
-                    .latest_first_time = generation.size("max_initial_timestamp_index", kMostPositions)};
+                    .latest_first_time = generation.size("max_initial_timestamp_index", kMaxPositions)};
   rules.earlier_text = generation.has("prev_sot_token_id") ? generation.integer("prev_sot_token_id", 0, last)
                                                            : rules.no_speech() - 1;
   if (!generation.flag("is_multilingual", generation.has("lang_to_id"))) return rules;
@@ -170,14 +174,15 @@ SpeechRules read_rules(const Config& config, const Config& generation) {
 
 }  // namespace
 
-// A row is its five frames, then a 1 unless the second convolution's first tap lies before the window.
+// Each position gets the five mel frames of its receptive field, then a mask that is 0 where conv2's first
+// input is padding.
 InputEmbeds SpeechRules::window(std::span<const float> frames) const {
-  const int width = kFramesSeen * bands + 1;
+  const int width = kReceptiveField * bands + 1;
   auto values = std::make_shared<std::vector<float>>(static_cast<size_t>(audio_rows) * width);
   for (int row = 0; row < audio_rows; ++row) {
     float* out = values->data() + static_cast<size_t>(row) * width;
-    const int64_t first = int64_t{row * kFramesPerRow - kFramesSeen / 2} * bands;
-    const int64_t end = std::min<int64_t>(first + kFramesSeen * bands, std::ssize(frames));
+    const int64_t first = int64_t{row * kFramesPerRow - kReceptiveField / 2} * bands;
+    const int64_t end = std::min<int64_t>(first + kReceptiveField * bands, std::ssize(frames));
     for (int64_t at = std::max<int64_t>(first, 0); at < end; ++at) out[at - first] = frames[at];
     out[width - 1] = row > 0 ? 1 : 0;
   }
@@ -185,7 +190,7 @@ InputEmbeds SpeechRules::window(std::span<const float> frames) const {
 }
 
 SpeechModel load_speech(const std::filesystem::path& folder, const LoadOptions& options) {
-  auto [whole, config] = read_folder_config(folder, options);
+  auto [root, config] = read_folder_config(folder, options);
   config.set_flag("tie_word_embeddings", true);
   const std::optional<Config> generation = read_config(folder / "generation_config.json");
   if (!generation) {
@@ -193,10 +198,10 @@ SpeechModel load_speech(const std::filesystem::path& folder, const LoadOptions& 
                              " has no generation_config.json; copy it from the Whisper that it was made of");
   }
   const SpeechRules rules = read_rules(config, *generation);
-  const Quantization quantization = read_quantization(folder, whole);
+  const Quantization quantization = read_quantization(folder, root);
   const auto weights = safetensors_weights(checkpoint::open_weights(folder), quantization, "model.");
   Builder builder(config, *weights, 0);
-  blaming(config, [&] { Whisper(builder, rules).build(); });
+  with_config_errors(config, [&] { Whisper(builder, rules).build(); });
   return {
       {std::move(builder.graph), "whisper", rules.audio_rows + rules.text_tokens, {}, quantization.method},
       rules};

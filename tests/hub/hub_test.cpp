@@ -109,7 +109,7 @@ class Hub : public testing::Test {
       .pause = [this](std::chrono::seconds length, const std::string&) { pauses.push_back(length.count()); }};
 };
 
-TEST_F(Hub, FillsTheStandardLayoutWithWhatServingNeeds) {
+TEST_F(Hub, DownloadsOnlyNeededFilesIntoTheStandardCacheLayout) {
   std::vector<std::string> finished;
   options.on_progress = [&](const DownloadProgress& progress) {
     if (progress.done == progress.total) finished.push_back(progress.file);
@@ -170,7 +170,7 @@ TEST_F(Hub, FetchesTheShardsThatTheIndexNames) {
   EXPECT_FALSE(fs::exists(locate() / "consolidated.safetensors"));
 }
 
-TEST_F(Hub, FetchesChosenFilesOrSettingsAlone) {
+TEST_F(Hub, FetchesOnlyChosenFilesOrConfigs) {
   const auto choose = [](const std::string& name) {
     return [name](const auto&) { return std::vector{name}; };
   };
@@ -201,7 +201,7 @@ TEST_F(Hub, KeepsRevisionsApart) {
   EXPECT_THAT([&] { locate(); }, ThrowsMessage<std::runtime_error>(HasSubstr("--revision")));
 }
 
-TEST_F(Hub, ARefusalIsItsOwnErrorUnlessACopyIsCached) {
+TEST_F(Hub, AnHttpErrorIsModelUnavailableUnlessCached) {
   status = 403;
   EXPECT_THAT([&] { locate(); }, ThrowsMessage<ModelUnavailable>(
                                      AllOf(HasSubstr("403: Access is restricted"), HasSubstr("HF_TOKEN"))));
@@ -211,7 +211,7 @@ TEST_F(Hub, ARefusalIsItsOwnErrorUnlessACopyIsCached) {
   EXPECT_EQ(locate(), folder);
 }
 
-TEST_F(Hub, OfflineAndFoldersAskNothing) {
+TEST_F(Hub, OfflineModeAndLocalFoldersSendNoRequests) {
   EXPECT_EQ(locate_model(cache.path(), options), cache.path());
   EXPECT_THAT([&] { locate_model("./no/such/folder", options); },
               ThrowsMessage<std::runtime_error>(HasSubstr("neither a folder")));
@@ -220,7 +220,7 @@ TEST_F(Hub, OfflineAndFoldersAskNothing) {
   EXPECT_TRUE(hub.requests().empty());
 }
 
-TEST_F(Hub, RefusesTheIdsThatTheHubDoes) {
+TEST_F(Hub, RejectsInvalidRepositoryIds) {
   options.offline = true;
   for (const std::string& id : std::vector<std::string>{"org/-model", "org/model.", "org/model.git", "a/b/c",
                                                         "a--b", "org/", "org/" + std::string(97, 'm')}) {
@@ -230,7 +230,7 @@ TEST_F(Hub, RefusesTheIdsThatTheHubDoes) {
   EXPECT_THROW(locate_model("_org/m-1.5_" + std::string(90, 'm'), options), ModelUnavailable);
 }
 
-TEST_F(Hub, WaitsAsLongAsEachStepIsAskedTo) {
+TEST_F(Hub, HonoursRetryAfterAndRateLimitHeaders) {
   interpose(kListing, {http_answer(429, "", "RateLimit: \"api\"; r=0; t=55\r\nRetry-After: 1\r\n")});
   interpose(kConfigHead, {http_answer(503, "", "Retry-After: 20\r\n"), http_answer(408, "")});
   interpose(kWeightsGet,
@@ -239,7 +239,7 @@ TEST_F(Hub, WaitsAsLongAsEachStepIsAskedTo) {
   EXPECT_THAT(pauses, ElementsAre(56, 21, 2, 1, 2, 4));
 }
 
-TEST_F(Hub, GivesUpWithTheLastAnswer) {
+TEST_F(Hub, ReportsTheLastResponseWhenRetriesRunOut) {
   interpose(kWeightsGet, std::vector(6, http_answer(503, "")));
   expect_refusal(HasSubstr("model.safetensors of org/model (HTTP 503)"));
   EXPECT_THAT(pauses, ElementsAre(1, 2, 4, 8, 8));
@@ -248,7 +248,7 @@ TEST_F(Hub, GivesUpWithTheLastAnswer) {
   EXPECT_EQ(pauses.size(), 5);
 }
 
-TEST_F(Hub, ACachedCopyWaitsForNothing) {
+TEST_F(Hub, DoesNotRetryWhenACopyIsCached) {
   const fs::path folder = locate();
   interpose(kListing, {http_answer(429, "", "Retry-After: 20\r\n")});
   EXPECT_EQ(locate(), folder);
@@ -276,7 +276,7 @@ TEST_F(Hub, MessagesLeaveOutTheEndpointsPassword) {
   expect_refusal(testing::StartsWith(hub.url() + " did not answer like"));
 }
 
-TEST_F(Hub, FollowsEveryFormOfRedirectAndKeepsTheTokenHome) {
+TEST_F(Hub, FollowsRedirectsWithoutLeakingTheToken) {
   interpose(kConfigHead, {http_answer(307, "", "Location: ../../../../small/config.json\r\n")});
   interpose(kWeightsHead, {http_answer(302, "",
                                        "Location: " + storage.url().substr(5) + "/blob\r\nX-Linked-ETag: \"" +
@@ -299,7 +299,7 @@ TEST_F(Hub, RefusesEndlessRedirectsAndAnETagThatIsNoFileName) {
   }
 }
 
-TEST_F(Hub, ChecksSmallFilesByGitsHashOrTheirOwn) {
+TEST_F(Hub, VerifiesSmallFilesByGitBlobHashOrSha1) {
   const auto describe = [&](const std::string& etag) {
     fs::remove_all(root());
     interpose(kConfigHead, {http_answer(200, "{}", "ETag: \"" + etag + "\"\r\n")});
@@ -331,7 +331,7 @@ TEST_F(Hub, DeletingATruncatedFileFetchesItAgain) {
   EXPECT_EQ(checkpoint::read_text(locate() / "model.safetensors"), kWeights);
 }
 
-TEST_F(Hub, DownloadsAtOnceFetchEachFileOnce) {
+TEST_F(Hub, ConcurrentDownloadsFetchEachFileOnce) {
   for (const bool symlinks : {true, false}) {
     fs::remove_all(root());
     options.symlinks = symlinks;
@@ -347,7 +347,7 @@ TEST_F(Hub, DownloadsAtOnceFetchEachFileOnce) {
   }
 }
 
-TEST_F(Hub, FetchesTheSettingsOfEveryQuantizer) {
+TEST_F(Hub, FetchesEveryQuantizationConfig) {
   const std::vector<std::string> names = {"hf_quant_config.json", "quantize_config.json",
                                           "quant_config.json"};
   for (const std::string& name : names) files[name] = "{}";

@@ -1,4 +1,4 @@
-#include "models/sentence_modules.h"
+#include "models/sentence_transformers.h"
 
 #include <algorithm>
 #include <array>
@@ -17,7 +17,7 @@ namespace fs = std::filesystem;
 
 struct Mode {
   std::string_view name;
-  std::string_view flag;  // of the older form
+  std::string_view flag;  // the boolean key that older releases use
   Reduction reduction;
 };
 
@@ -89,7 +89,7 @@ void add_dense(const fs::path& folder, PoolingModel& model) {
 
 }  // namespace
 
-void read_sentence_settings(const fs::path& folder, PoolingRules& rules) {
+void read_sentence_bert_config(const fs::path& folder, PoolingRules& rules) {
   const std::optional<Config> config = read_config(folder / "sentence_bert_config.json");
   if (!config) return;
   rules.lower_case = config->flag("do_lower_case");

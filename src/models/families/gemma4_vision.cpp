@@ -1,16 +1,16 @@
-// Gemma 4's image encoder. It scales every image to about the same number of tokens.
+// Gemma 4's vision tower. It scales every image to about the same number of tokens.
 #include <algorithm>
 
-#include "models/families/towers.h"
+#include "models/families/vision_towers.h"
 #include "models/safetensors_weights.h"
 
 namespace sluice::models {
 namespace {
 
-constexpr int kMostTokens = 1120;
+constexpr int kMaxTokens = 1120;
 constexpr const char* kPositions = "vision_tower.patch_embedder.position_embedding_table";
 
-Grid fit(double height, double width, int side, int max_tokens) {
+Grid target_grid(double height, double width, int side, int max_tokens) {
   const double factor = std::sqrt(static_cast<double>(max_tokens) * side * side / (height * width));
   const auto rows = static_cast<int>(factor * height / side);
   const auto columns = static_cast<int>(factor * width / side);
@@ -19,7 +19,7 @@ Grid fit(double height, double width, int side, int max_tokens) {
   return {rows, columns};
 }
 
-// The small models hold each projection's inputs and outputs to the range that they had in training.
+// The small models clamp each linear layer's input and output to the ranges seen in training.
 Value clipped_linear(Builder& b, Value x, const std::string& module, int outputs) {
   const auto clip = [&](Value value, const std::string& end) {
     if (!b.config.flag("use_clipped_linears")) return value;
@@ -30,47 +30,50 @@ Value clipped_linear(Builder& b, Value x, const std::string& module, int outputs
   return clip(b.linear(clip(x, ".input"), module + ".linear", outputs), ".output");
 }
 
-Value attention(Builder& b, Value x, const std::string& prefix, const Heads& heads, const Rotary& rotary) {
-  // Each half of a head is turned on its own. With its middle quarters swapped, one rope does both.
-  const auto turned = [&](const std::string& name, int count) {
-    const Value projected = clipped_linear(b, x, prefix + name + "_proj", count * heads.dim);
-    const int quarter = heads.dim / 4;
+Value attention(Builder& b, Value x, const std::string& prefix, const AttentionHeads& heads,
+                const RotaryEmbedding& rotary) {
+  // 2-D RoPE rotates each half of a head separately. Swapping the middle quarters lets one op::Rope do both.
+  const auto project_and_rotate = [&](const std::string& name, int count) {
+    const Value projected = clipped_linear(b, x, prefix + name + "_proj", count * heads.head_dim);
+    const int quarter = heads.head_dim / 4;
     std::vector<int> columns = index_range(0, projected.width);
     for (int& column : columns) column += std::array{0, quarter, -quarter, 0}[column / quarter % 4];
-    const Value normed = b.rms_norm(projected, prefix + name + "_norm", heads.dim);
+    const Value normed = b.rms_norm(projected, prefix + name + "_norm", heads.head_dim);
     return b.rope(b.graph.add(op::Columns{std::move(columns)}, {normed}), rotary);
   };
-  const Value queries = turned("q", heads.query);
-  const Value keys = turned("k", heads.kv);
-  const Value values = b.graph.add(b.rms(heads.dim), {clipped_linear(b, x, prefix + "v_proj", keys.width)});
-  return clipped_linear(b, b.attend_whole(queries, keys, values, heads, 1), prefix + "o_proj", x.width);
+  const Value queries = project_and_rotate("q", heads.num_heads);
+  const Value keys = project_and_rotate("k", heads.num_kv_heads);
+  const Value values =
+      b.graph.add(b.rms(heads.head_dim), {clipped_linear(b, x, prefix + "v_proj", keys.width)});
+  return clipped_linear(b, b.encoder_attention(queries, keys, values, heads, 1), prefix + "o_proj", x.width);
 }
 
 Value mlp(Builder& b, Value x, const std::string& prefix) {
-  const int inner = b.config.size("intermediate_size");
-  const Value gate = clipped_linear(b, x, prefix + "gate_proj", inner);
-  const Value up = clipped_linear(b, x, prefix + "up_proj", inner);
+  const int intermediate_size = b.config.size("intermediate_size");
+  const Value gate = clipped_linear(b, x, prefix + "gate_proj", intermediate_size);
+  const Value up = clipped_linear(b, x, prefix + "up_proj", intermediate_size);
   return clipped_linear(b, b.glu(b.activation("hidden_activation"), gate, up), prefix + "down_proj", x.width);
 }
 
-void build_encoder(Builder& b, int width, int patch, const Heads& heads) {
+void build_encoder(Builder& b, int width, int patch, const AttentionHeads& heads) {
   const int pixels = 3 * patch * patch;
   Value x =
       b.linear(b.graph.add(op::InputEmbeds{0, pixels}), "vision_tower.patch_embedder.input_proj", width);
   x = b.add(x, b.graph.add(op::InputEmbeds{pixels, width}));
-  const Rotary rotary{b.graph.add(op::InputEmbeds{pixels + width, heads.dim}), {heads.dim, heads.dim / 2}};
-  for (int i = 0; i < b.layer_count(); ++i) {
+  const RotaryEmbedding rotary{b.graph.add(op::InputEmbeds{pixels + width, heads.head_dim}),
+                               {heads.head_dim, heads.head_dim / 2}};
+  for (int i = 0; i < b.num_layers(); ++i) {
     const std::string layer = "vision_tower.encoder." + layer_prefix(i);
-    const Value mixed =
+    const Value attn_output =
         attention(b, b.rms_norm(x, layer + "input_layernorm"), layer + "self_attn.", heads, rotary);
-    x = b.add(x, b.rms_norm(mixed, layer + "post_attention_layernorm"));
-    const Value fed = mlp(b, b.rms_norm(x, layer + "pre_feedforward_layernorm"), layer + "mlp.");
-    x = b.add(x, b.rms_norm(fed, layer + "post_feedforward_layernorm"));
+    x = b.add(x, b.rms_norm(attn_output, layer + "post_attention_layernorm"));
+    const Value mlp_output = mlp(b, b.rms_norm(x, layer + "pre_feedforward_layernorm"), layer + "mlp.");
+    x = b.add(x, b.rms_norm(mlp_output, layer + "post_feedforward_layernorm"));
   }
 }
 
-// (x - bias) * scale, as a projection, since no op scales each column by its own factor.
-Dense standardizer(const Weights& weights, int width) {
+// (x - bias) * scale, as a diagonal linear layer, since no op scales each column by its own factor.
+LinearWeights standardizer(const Weights& weights, int width) {
   std::vector<float> bias = weights.floats("vision_tower.std_bias", {width});
   const std::vector<float> scale = weights.floats("vision_tower.std_scale", {width});
   std::vector<float> diagonal(scale.size() * width);
@@ -91,43 +94,45 @@ void build_merger(Builder& b, int width, int patches, int outputs) {
 
 }  // namespace
 
-std::shared_ptr<const Vision> gemma4_tower(const TowerFiles& files) {
+std::shared_ptr<const Vision> load_gemma4_vision_tower(const VisionCheckpoint& files) {
   if (!files.tensors.contains(std::string("model.") + kPositions)) return nullptr;
-  Config config = files.whole.child("vision_config");
+  Config config = files.root.child("vision_config");
   config.default_to(
       Config(R"({"hidden_activation": "gelu_pytorch_tanh", "rms_norm_eps": 1e-6, "patch_size": 16,
                                "head_dim": 64, "pooling_kernel_size": 3, "position_embedding_size": 10240})",
              "the family's defaults"));
   const auto weights = safetensors_weights(files.tensors, files.quantization, "model.");
-  const int width = config.integer("hidden_size", 1, kMaxTowerWidth);
+  const int width = config.integer("hidden_size", 1, kMaxVisionHiddenSize);
   const int last_token = files.text.size("vocab_size", 262144) - 1;
   const Config& processor = files.processor;
   Vision vision{
       .patch = config.integer("patch_size", 1, 64),
       .merge = config.integer("pooling_kernel_size", 1, 8),
       .max_tokens =
-          processor.has("max_soft_tokens") ? processor.integer("max_soft_tokens", 1, kMostTokens) : 280,
-      .open = files.whole.integer("boi_token_id", 0, last_token),
-      .placeholder = files.whole.integer("image_token_id", 0, last_token),
-      .close = files.whole.integer("eoi_token_id", 0, last_token),
+          processor.has("max_soft_tokens") ? processor.integer("max_soft_tokens", 1, kMaxTokens) : 280,
+      .open = files.root.integer("boi_token_id", 0, last_token),
+      .placeholder = files.root.integer("image_token_id", 0, last_token),
+      .close = files.root.integer("eoi_token_id", 0, last_token),
       .filler = files.text.has("pad_token_id") ? files.text.integer("pad_token_id", 0, last_token) : 0,
       .bidirectional = files.text.word("use_bidirectional_attention") == "vision"};
 
   Builder encoder(config, *weights, 0);
-  const Heads heads = encoder.heads();
-  if (heads.dim % 4 != 0) config.refuse("head_dim", "a multiple of 4");
+  const AttentionHeads heads = encoder.heads();
+  if (heads.head_dim % 4 != 0) config.refuse("head_dim", "a multiple of 4");
   build_encoder(encoder, width, vision.patch, heads);
   vision.encoder = std::move(encoder.graph);
   Builder merger(config, *weights, 0);
   build_merger(merger, width, vision.merge * vision.merge, files.text.size("hidden_size"));
   vision.merger = std::move(merger.graph);
 
-  vision.grid_for = [side = vision.patch * vision.merge, max_tokens = vision.max_tokens](
-                        int height, int breadth) { return fit(height, breadth, side, max_tokens); };
-  const int places =
+  vision.grid_for = [side = vision.patch * vision.merge, max_tokens = vision.max_tokens](int height,
+                                                                                         int image_width) {
+    return target_grid(height, image_width, side, max_tokens);
+  };
+  const int num_positions =
       config.integer("position_embedding_size", vision.max_tokens * vision.merge, Config::kMaxSize);
-  vision.add_patch = [table = plain_matrix(weights->tensor(kPositions, {2, places, width})), places,
-                      head_dim = heads.dim,
+  vision.add_patch = [table = plain_matrix(weights->tensor(kPositions, {2, num_positions, width})),
+                      num_positions, head_dim = heads.head_dim,
                       theta = config.child("rope_parameters").positive("rope_theta", 100)](
                          std::span<const uint8_t> rgb, int row, int column, Grid, std::vector<float>& out) {
     for (const uint8_t value : rgb) out.push_back(static_cast<float>(value / 127.5 - 1));
@@ -136,12 +141,12 @@ std::shared_ptr<const Vision> gemma4_tower(const TowerFiles& files) {
     out.resize(start + entry.size());
     EncodedRow stored;
     stored.resize(table->encoding(), table->columns());
-    for (const int place : {column, places + row}) {
-      table->read_row(place, stored);
+    for (const int position : {column, num_positions + row}) {
+      table->read_row(position, stored);
       decode_row(table->encoding(), stored, entry);
       for (size_t i = 0; i < entry.size(); ++i) out[start + i] += entry[i];
     }
-    add_axial_angles(column, row, head_dim, theta, out);
+    append_2d_rope_cos_sin(column, row, head_dim, theta, out);
   };
   return std::make_shared<Vision>(std::move(vision));
 }

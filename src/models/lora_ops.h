@@ -1,0 +1,14 @@
+// A graph pass that adds the ops through which LoRA adapters apply.
+#pragma once
+
+#include <utility>
+#include <vector>
+
+#include "models/model.h"
+
+namespace sluice::models {
+
+// Inserts an op::Lora after each linear layer in `targets`, which is keyed by node index.
+void insert_lora_ops(Model& model, const std::vector<std::pair<int, LoraTarget>>& targets);
+
+}  // namespace sluice::models

@@ -1,0 +1,1 @@
+sluice_suite(hub sluice_hub)
