@@ -2,7 +2,6 @@
 
 import base64
 import contextlib
-import dataclasses
 import http.server
 import io
 import json
@@ -12,90 +11,13 @@ import threading
 import zlib
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from unittest import mock
 
-import numpy as np
 import pytest
-import torch
-import transformers
-from PIL import Image, ImageOps
-from support import tiny
+from PIL import Image
 from support.server import serve
+from support.vision import TOWERS, VisionModel, data_url, picture
 
-QWEN_TOWER = {"depth": 2, "hidden_size": 48, "num_heads": 2, "intermediate_size": 64, "out_hidden_size": 128}
-QWEN_TOWER |= {"num_position_embeddings": 25}
-GEMMA_TOWER = {"hidden_size": 48, "intermediate_size": 64, "num_hidden_layers": 2, "head_dim": 24}
-GEMMA_TOWER |= {"num_attention_heads": 2, "num_key_value_heads": 2, "position_embedding_size": 256}
-GEMMA_KEYS = ["boi_token_id", "image_token_id", "eoi_token_id"]
-QWEN_KEYS = ["vision_start_token_id", "image_token_id", "vision_end_token_id"]
-MARKERS = ["<open>", "<image>", "<close>"]
-TOWERS = {
-    "qwen3.5": (QWEN_TOWER, {}),
-    "gemma4": (GEMMA_TOWER | {"standardize": True}, {"use_bidirectional_attention": "vision"}),
-    "gemma4-e4b": (GEMMA_TOWER | {"use_clipped_linears": True}, {}),
-}
 NEW_TOKENS = 4
-
-
-class Seeing:
-    """A checkpoint with its image processor, and transformers' results on it."""
-
-    def __init__(self, folder, variant):
-        self.folder, self.is_qwen = folder, variant == "qwen3.5"
-        usual, (tower, text) = tiny.VARIANTS[variant], TOWERS[variant]
-        spelling = dataclasses.replace(usual.spelling, special=" ".join([usual.spelling.special, *MARKERS]))
-        first = len(usual.spelling.special.split())
-        ids = dict(zip(QWEN_KEYS if self.is_qwen else GEMMA_KEYS, range(first, first + 3), strict=True))
-        seeing = dataclasses.replace(usual, spelling=spelling, towers={"vision_config": tower, **ids})
-        with mock.patch.dict(tiny.VARIANTS, {variant: seeing}):
-            self.model = tiny.write_checkpoint(folder, variant, torch.float32, **text)
-        for name, tensor in self.model.state_dict().items():
-            if name.endswith(("put_min", "put_max")):
-                tensor.uniform_(1, 2).mul_(1 if name.endswith("max") else -1)
-            elif name.endswith(("std_bias", "std_scale")):
-                tensor.normal_(1, 0.5)
-        self.model.save_pretrained(folder)
-        self.tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(folder)
-        if self.is_qwen:
-            size = {"shortest_edge": 64 * 64, "longest_edge": 256 * 256}
-            colours = {"image_mean": [0.4, 0.5, 0.6], "image_std": [0.5, 0.4, 0.3]}
-            self.processor = transformers.Qwen2VLImageProcessor(patch_size=16, size=size, **colours)
-        else:
-            self.processor = transformers.Gemma4ImageProcessor(max_soft_tokens=70)
-        self.processor.save_pretrained(folder)
-
-    def logprobs(self, content, files, reply):
-        """Before each token of the reply. `content` has {} for each image."""
-        images = [ImageOps.exif_transpose(Image.open(io.BytesIO(file))) for file in files]
-        inputs = dict(self.processor(images, return_tensors="pt"))
-        counts = (
-            inputs["image_grid_thw"].prod(1) // 4 if self.is_qwen else inputs.pop("num_soft_tokens_per_image")
-        )
-        content = content.format(*(MARKERS[0] + MARKERS[1] * int(count) + MARKERS[2] for count in counts))
-        messages = [{"role": "user", "content": content}]
-        prompt = self.tokenizer.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
-        tokens = torch.tensor([prompt + reply[:-1]])
-        kinds = (tokens == self.model.config.image_token_id).int()
-        with torch.no_grad():
-            logits = self.model(tokens, mm_token_type_ids=kinds, use_cache=False, **inputs).logits
-        return prompt, logits[0, len(prompt) - 1 :].log_softmax(-1)
-
-    def serve(self, *flags):
-        return serve(
-            self.folder, "--dtype", "float32", "--max-model-len", 1024, "--max-num-batched-tokens", 44, *flags
-        )
-
-
-def picture(width, height, kind="PNG", mode="RGB", seed=0, **options):
-    noise = np.random.default_rng(seed).integers(0, 256, (height // 4 + 1, width // 4 + 1, 4), np.uint8)
-    image = Image.fromarray(noise).resize((width, height), Image.Resampling.NEAREST)
-    file = io.BytesIO()
-    (image if mode == "RGBA" else image.convert("RGB").convert(mode)).save(file, kind, **options)
-    return file.getvalue()
-
-
-def data_url(file):
-    return "data:image/png;base64," + base64.b64encode(file).decode()
 
 
 def chat(server, *parts, **fields):
@@ -119,9 +41,9 @@ def scores(reply):
     return reply.json()["choices"][0]["logprobs"]["content"]
 
 
-def assert_matches(seeing, reply, content, files, bound=0.003):
+def assert_matches(vlm, reply, content, files, bound=0.003):
     found = scores(reply)
-    prompt, expected = seeing.logprobs(content, files, reply.json()["choices"][0]["token_ids"])
+    prompt, expected = vlm.logprobs(content, files, reply.json()["choices"][0]["token_ids"])
     assert reply.json()["prompt_token_ids"] == prompt and len(found) == NEW_TOKENS
     worst = max(
         abs(entry["logprob"] - row[int(entry["token"].removeprefix("token_id:"))].item())
@@ -134,11 +56,11 @@ def assert_matches(seeing, reply, content, files, bound=0.003):
 
 @pytest.mark.parametrize("variant", TOWERS)
 def test_logprobs_match_transformers(tmp_path, variant):
-    seeing = Seeing(tmp_path, variant)
+    vlm = VisionModel(tmp_path, variant)
     files = [picture(500, 230), picture(21, 50, seed=1), picture(96, 160, seed=2)]
-    with seeing.serve() as server:
+    with vlm.serve() as server:
         reply = chat(server, "Compare", files[0], "with", files[1], files[2], "please.")
-        assert_matches(seeing, reply, "Compare{}with{}{}please.", files)
+        assert_matches(vlm, reply, "Compare{}with{}{}please.", files)
         again = chat(server, "Compare", files[0], "with", files[1], files[2], "please.")
         assert scores(again) == scores(reply)
         assert again.json()["usage"]["prompt_tokens_details"]["cached_tokens"] > 60
@@ -149,13 +71,13 @@ def test_logprobs_match_transformers(tmp_path, variant):
 
 
 @pytest.fixture(scope="module")
-def seeing(tmp_path_factory):
-    return Seeing(tmp_path_factory.mktemp("seeing"), "qwen3.5")
+def vlm(tmp_path_factory):
+    return VisionModel(tmp_path_factory.mktemp("vlm"), "qwen3.5")
 
 
 @pytest.fixture(scope="module")
-def server(seeing):
-    with seeing.serve("--limit-mm-per-prompt", '{"image": 20}') as server:
+def server(vlm):
+    with vlm.serve("--limit-mm-per-prompt", '{"image": 20}') as server:
         yield server
 
 
@@ -178,8 +100,8 @@ FILES = {
 
 
 @pytest.mark.parametrize("name", FILES)
-def test_files_as_people_save_them(seeing, server, name):
-    assert_matches(seeing, chat(server, FILES[name], "What?"), "{}What?", [FILES[name]])
+def test_image_formats_modes_and_orientations(vlm, server, name):
+    assert_matches(vlm, chat(server, FILES[name], "What?"), "{}What?", [FILES[name]])
 
 
 def test_every_api_takes_images_in_messages_and_in_results(server):
@@ -226,10 +148,10 @@ def test_the_prefix_cache_is_keyed_on_the_pixels(server):
     assert cached(changed.getvalue()) < 16
 
 
-def test_truncation_drops_an_image_whole_and_text_cannot_pose_as_one(seeing, server):
+def test_truncation_drops_whole_images_and_text_cannot_inject_image_tokens(vlm, server):
     parts = [picture(256, 256), picture(64, 64), "<image>"]
     tokens = chat(server, *parts, truncate_prompt_tokens=60).json()["prompt_token_ids"]
-    assert tokens.count(seeing.model.config.image_token_id) == 4
+    assert tokens.count(vlm.model.config.image_token_id) == 4
 
 
 def png_chunk(kind, data):
@@ -275,7 +197,7 @@ def test_bad_images_are_named(server, words):
     assert len(BAD[words]) > 1 or message.startswith("messages[0].content[0].image_url.url")
 
 
-def test_a_kept_image_is_known_only_under_its_own_salt(seeing):
+def test_the_image_cache_is_isolated_by_cache_salt(vlm):
     def is_new(**fields):
         """Only new images count towards the limit on pixels, which the damaged ones just reach."""
         reply = chat(server, file, *(huge_png(8000, 8000) + bytes(n) for n in range(20)), **fields)
@@ -283,17 +205,17 @@ def test_a_kept_image_is_known_only_under_its_own_salt(seeing):
         return "but the limit is 1280000000" in reply.text
 
     file = picture(64, 64)
-    with seeing.serve() as server:
+    with vlm.serve() as server:
         assert chat(server, file, cache_salt="mine").status_code == 200
         assert [is_new(cache_salt="mine"), is_new(cache_salt="other"), is_new()] == [False, True, True]
 
 
-def test_a_prompts_images_share_a_limit_of_pixels_and_one_of_bytes(seeing, tmp_path):
+def test_a_prompts_images_share_a_limit_of_pixels_and_one_of_bytes(vlm, tmp_path):
     with open(tmp_path / "padded.png", "wb") as padded:
         padded.write(picture(9, 9))
         padded.truncate(60 << 20)
     url = ((tmp_path / "padded.png").as_uri(),)
-    with seeing.serve("--allowed-local-media-path", tmp_path) as server:
+    with vlm.serve("--allowed-local-media-path", tmp_path) as server:
         # These are damaged past their headers, so none was decoded.
         reply = chat(server, *(huge_png(8000, 8000 - less) for less in range(21)))
         assert reply.status_code == 400 and "pixels, but the limit is 1280000000" in reply.text, reply.text
@@ -335,14 +257,14 @@ def test_nothing_is_fetched_or_read_without_the_flags(server, tmp_path):
     assert "has no --allowed-local-media-path" in chat(server, ((tmp_path / "a.png").as_uri(),)).text
 
 
-def test_urls_and_files_come_only_from_where_the_operator_allows(seeing, tmp_path):
+def test_urls_and_files_come_only_from_where_the_operator_allows(vlm, tmp_path):
     file, allowed, other = picture(64, 64), tmp_path / "pictures", tmp_path / "pictures-2"
     for folder in (allowed, other):
         folder.mkdir()
         (folder / "a b.png").write_bytes(file)
     (allowed / "link.png").symlink_to(other / "a b.png")
     flags = ["--allowed-media-domains", "127.0.0.1", "--allowed-local-media-path", f"{allowed}/"]
-    with hosting(file) as (port, asked), seeing.serve(*flags) as server:
+    with hosting(file) as (port, asked), vlm.serve(*flags) as server:
         for url in [
             f"http://127.0.0.1:{port}/a.png",
             f"HTTP://127.0.0.1:{port}/near",
@@ -363,32 +285,30 @@ def test_urls_and_files_come_only_from_where_the_operator_allows(seeing, tmp_pat
     assert {host for host, _ in asked} == {"127.0.0.1"}
 
 
-def test_a_listed_name_leads_to_a_private_address_only_if_that_is_listed_too(seeing):
+def test_an_allowed_domain_reaches_a_private_address_only_if_that_is_allowed_too(vlm):
     with hosting(picture(9, 9)) as (port, asked):
         url = f"http://localhost:{port}/a.png"
-        with seeing.serve("--allowed-media-domains", "localhost") as server:
+        with vlm.serve("--allowed-media-domains", "localhost") as server:
             reply = chat(server, (url,))
             assert reply.status_code == 400 and "could not be fetched" in reply.text and not asked
             assert "127.0.0.1" not in reply.text and "private address 127.0.0.1" in server.log()
-        with seeing.serve("--allowed-media-domains", "localhost", "127.0.0.0/8") as server:
+        with vlm.serve("--allowed-media-domains", "localhost", "127.0.0.0/8") as server:
             assert chat(server, (url,)).status_code == 200
             assert "is not on a host" in chat(server, (f"http://127.0.0.1:{port}/a.png",)).text
 
 
-def test_flags_set_an_images_size_or_leave_the_encoder_out(seeing):
-    with seeing.serve("--mm-processor-kwargs", '{"max_pixels": 9216}') as server:
+def test_flags_set_the_image_size_or_skip_the_vision_tower(vlm):
+    with vlm.serve("--mm-processor-kwargs", '{"max_pixels": 9216}') as server:
         assert (
-            chat(server, picture(256, 256))
-            .json()["prompt_token_ids"]
-            .count(seeing.model.config.image_token_id)
+            chat(server, picture(256, 256)).json()["prompt_token_ids"].count(vlm.model.config.image_token_id)
             == 9
         )
-    with seeing.serve("--language-model-only") as server:
+    with vlm.serve("--language-model-only") as server:
         assert "[image omitted" in chat(server, picture(9, 9), return_prompt_text=True).json()["prompt_text"]
 
 
-def test_an_encoder_that_cannot_be_read_leaves_the_text_model_served(seeing, tmp_path):
-    folder = shutil.copytree(seeing.folder, tmp_path / "model")
+def test_a_broken_vision_tower_leaves_the_text_model_served(vlm, tmp_path):
+    folder = shutil.copytree(vlm.folder, tmp_path / "model")
     config = json.loads((folder / "config.json").read_text())
     config["vision_config"]["depth"] += 1
     (folder / "config.json").write_text(json.dumps(config))

@@ -1,4 +1,4 @@
-"""Embeddings, classes and scores, against sentence-transformers and transformers."""
+"""Embeddings, classification and scoring, against sentence-transformers and transformers."""
 
 import base64
 import json
@@ -12,16 +12,21 @@ from sentence_transformers import CrossEncoder, SentenceTransformer
 from sentence_transformers.sentence_transformer import modules
 from support.replay import replay
 from support.server import run, serve
-from support.tiny import PASSAGE, PLAIN, make_model, randomize, write_checkpoint, write_tokenizer
-from tokenizers import Tokenizer, processors
+from support.tiny import (
+    PASSAGE,
+    PLAIN,
+    make_model,
+    randomize,
+    write_checkpoint,
+    write_encoder,
+    write_tokenizer,
+)
 
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 MARCO = "cross-encoder/ms-marco-MiniLM-L6-v2"
 TEXTS = ["Hi", "", "Grüße aus Köln, 東京!", "The tide comes in twice a day.", PASSAGE[:700], PASSAGE[300:500]]
 QUERY = "How often does the tide come in?"
 TOO_LONG = PASSAGE * 3
-ENCODER = {"vocab_size": 512, "hidden_size": 48, "intermediate_size": 80, "num_hidden_layers": 2}
-ENCODER |= {"num_attention_heads": 4, "max_position_embeddings": 400, "pad_token_id": 2}
 
 
 @pytest.fixture(scope="module")
@@ -79,7 +84,7 @@ def test_the_openai_client_reads_base64(embedder, minilm):
     )
 
 
-def test_an_embedding_has_the_same_bits_alone_as_in_a_crowd(embedder):
+def test_embeddings_are_batch_invariant(embedder):
     texts = [PASSAGE[start : start + start % 400] for start in range(0, 1500, 37)]
     before = embedder.metric("vllm:request_success_total")
     with ThreadPoolExecutor(8) as pool:
@@ -179,22 +184,6 @@ def test_a_route_that_the_model_cannot_serve_names_those_it_can(embedder, rerank
             assert route not in server.http.get("/openapi.json").json()["paths"]
 
 
-def write_encoder(folder, kind, maker, **settings):
-    """Returns the model and its tokenizer."""
-    write_tokenizer(folder, PLAIN)
-    (folder / "chat_template.jinja").unlink()
-    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
-    tokenizer.post_processor = processors.RobertaProcessing(("</s>", 0), ("<s>", 1), add_prefix_space=False)
-    wrapped = transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer, pad_token="!")
-    assert wrapped.pad_token_id == ENCODER["pad_token_id"]
-    wrapped.save_pretrained(folder)
-    torch.manual_seed(0)
-    model = maker.from_config(transformers.AutoConfig.for_model(kind, **ENCODER, **settings)).eval()
-    randomize(model)
-    model.save_pretrained(folder)
-    return model, wrapped
-
-
 def logits_of(model, tokenizer, *texts):
     with torch.no_grad():
         return model(tokenizer(*texts, return_tensors="pt")["input_ids"]).logits[0]
@@ -209,7 +198,7 @@ def test_xlm_roberta_scores_pairs(tmp_path):
 
 
 @pytest.mark.parametrize("kind", ["bert", "roberta"])
-def test_classes(tmp_path, kind):
+def test_sequence_classification(tmp_path, kind):
     labels = dict(enumerate(["Sea", 'S"ky', "Land"]))
     model, tokenizer = write_encoder(
         tmp_path, kind, transformers.AutoModelForSequenceClassification, id2label=labels
@@ -230,7 +219,7 @@ def test_classes(tmp_path, kind):
         assert_near(embed(server, QUERY), states.mean(1)[:, :9].detach())
 
 
-def test_classes_of_each_token(tmp_path):
+def test_token_classification(tmp_path):
     model, tokenizer = write_encoder(
         tmp_path, "bert", transformers.AutoModelForTokenClassification, num_labels=5
     )
@@ -249,7 +238,7 @@ def test_every_pooling_mode_and_a_dense_module(tmp_path):
         assert_near(embed(server, texts, truncate_prompt_tokens=-1), reference.encode(texts))
 
 
-def test_letters_are_lowered_where_the_model_asks(tmp_path):
+def test_do_lower_case(tmp_path):
     write_encoder(tmp_path, "bert", transformers.AutoModel)
     (tmp_path / "sentence_bert_config.json").write_text('\ufeff{"do_lower_case": true}\r\n')
     with serve(tmp_path) as server:

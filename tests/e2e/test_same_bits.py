@@ -1,5 +1,6 @@
 """A request's log-probabilities do not depend on how the engine came to compute them."""
 
+import importlib
 import json
 import random
 from concurrent.futures import ThreadPoolExecutor
@@ -8,7 +9,7 @@ from dataclasses import dataclass
 import pytest
 from support import tiny
 from support.disk_cache import wait_until_quiet
-from support.server import serve
+from support.server import ROOT, SLUICE, serve
 
 CONTEXT = ["--max-model-len", 256]
 
@@ -141,3 +142,15 @@ def test_prompt_logprobs_ignore_the_cache_and_the_chunk_size(reference):
     with serve(reference.model, *CONTEXT, "--max-num-batched-tokens", 13) as server:
         assert complete(server, request) == cold
     assert len(cold["token_logprobs"]) == len(request["prompt"]) + 1
+
+
+@pytest.mark.parametrize(
+    ("flags", "status", "verdict"),
+    [("", 0, "identical"), ("-q int8", 1, "DIFFERENT"), ("--bad", 1, "FAILED")],
+)
+def test_the_comparison_of_two_builds(monkeypatch, capsys, flags, status, verdict):
+    monkeypatch.syspath_prepend(ROOT / "bench")
+    arguments = [str(SLUICE), str(SLUICE), "--only", "llama", f"--candidate-flags={flags}"]
+    monkeypatch.setattr("sys.argv", ["same_bits.py", *arguments])
+    assert importlib.import_module("same_bits").main() == status
+    assert capsys.readouterr().out.split()[:2] == ["llama", verdict]

@@ -99,12 +99,16 @@ class Server:
 
 @contextlib.contextmanager
 def serve(
-    model: Any, *flags: Any, env: Mapping[str, str] | None = None, client: Mapping[str, Any] | None = None
+    model: Any,
+    *flags: Any,
+    env: Mapping[str, str] | None = None,
+    client: Mapping[str, Any] | None = None,
+    program: Path | None = None,
 ) -> Iterator[Server]:
     """`client` holds arguments for the httpx client, such as headers with a key."""
     port = free_port()
     with tempfile.TemporaryDirectory() as state, open(Path(state) / "log", "wb") as log:
-        command = [str(part) for part in (SLUICE, "serve", model, "--port", port, *flags)]
+        command = [str(part) for part in (program or SLUICE, "serve", model, "--port", port, *flags)]
         environment = {**os.environ, "XDG_STATE_HOME": state, **(env or {})}
         process = subprocess.Popen(command, stdout=log, stderr=log, env=environment)
         given = dict(client or {})

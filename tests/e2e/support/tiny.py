@@ -17,8 +17,8 @@ SLIDING, FULL, LINEAR = "sliding_attention", "full_attention", "linear_attention
 
 
 @dataclass
-class Spelling:
-    """A family's own tokens. The first special one ends a turn; decoding keeps the visible ones."""
+class SpecialTokens:
+    """A family's added tokens. The first special one is EOS; decoding keeps the visible ones."""
 
     special: str
     visible: str = ""
@@ -27,22 +27,22 @@ class Spelling:
     reply: str = "assistant:"
 
 
-PLAIN = Spelling("</s> <s>", bos="<s>")
-QWEN = Spelling(
+PLAIN = SpecialTokens("</s> <s>", bos="<s>")
+QWEN = SpecialTokens(
     "<|im_end|> <|im_start|> <|endoftext|>",
     "<think> </think> <tool_call> </tool_call> <tool_response> </tool_response>",
     turn="<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n",
     reply="<|im_start|>assistant\n",
 )
-GEMMA3 = Spelling("<eos> <bos> <start_of_turn> <end_of_turn>", bos="<bos>")
-GEMMA4 = Spelling(
+GEMMA3 = SpecialTokens("<eos> <bos> <start_of_turn> <end_of_turn>", bos="<bos>")
+GEMMA4 = SpecialTokens(
     "<eos> <bos> <|turn> <turn|> <|tool> <tool|> <|think|> <|tool_call> <tool_call|> <|tool_response> "
     '<tool_response|> <|"|> <|channel> <channel|>',
     bos="<bos>",
     turn="<|turn>{{ m.role }}\n{{ m.content }}<turn|>\n",
     reply="<|turn>model\n",
 )
-HARMONY = Spelling(
+HARMONY = SpecialTokens(
     "<|return|> <|call|> <|start|> <|end|> <|message|> <|channel|> <|constrain|> <|endoftext|>",
     turn="<|start|>{{ m.role }}<|message|>{{ m.content }}<|end|>",
     reply="<|start|>assistant",
@@ -52,7 +52,7 @@ HARMONY = Spelling(
 @dataclass
 class Variant:
     type: str
-    spelling: Spelling
+    special_tokens: SpecialTokens
     settings: dict
     towers: dict = field(default_factory=dict)  # the rest of a multimodal model's config
 
@@ -111,6 +111,8 @@ TOWER = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "nu
 SIGLIP_TOWER = {"vision_config": TOWER | {"image_size": 28, "patch_size": 14}, "mm_tokens_per_image": 4}
 GEMMA4_TOWER = {"vision_config": TOWER | {"num_key_value_heads": 1, "position_embedding_size": 16}}
 QWEN_TOWER = {"vision_config": {"depth": 1, "hidden_size": 16, "num_heads": 1, "out_hidden_size": 16}}
+ENCODER = {"vocab_size": 512, "hidden_size": 48, "intermediate_size": 80, "num_hidden_layers": 2}
+ENCODER |= {"num_attention_heads": 4, "max_position_embeddings": 400, "pad_token_id": 2}
 
 VARIANTS = {
     "llama": Variant("llama", PLAIN, DECODER),
@@ -181,9 +183,9 @@ def randomize(model):
         else:
             tensor.normal_(0, tensor.shape[-1] ** -0.5)
         if model.config.model_type.startswith("gemma4") and name.endswith("q_norm.weight"):
-            tensor.mul_(len(tensor) ** -0.5)  # the family leaves attention's scale to these weights
+            tensor.mul_(len(tensor) ** -0.5)  # Gemma 4 folds the attention scale into q_norm
         if model.config.model_type == "gpt_oss" and name.endswith("_proj"):
-            tensor.mul_(6 if "gate_up" in name else 0.1)  # so that the gate's limit is reached
+            tensor.mul_(6 if "gate_up" in name else 0.1)  # so that swiglu_limit is reached
 
 
 def make_model(variant, dtype=torch.bfloat16, seed=0, **settings):
@@ -203,24 +205,26 @@ def make_model(variant, dtype=torch.bfloat16, seed=0, **settings):
     return model
 
 
-def write_tokenizer(folder, spelling):
+def write_tokenizer(folder, special_tokens):
     tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE())
     tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = tokenizers.decoders.ByteLevel()
     trainer = tokenizers.trainers.BpeTrainer(
-        vocab_size=VOCABULARY_SIZE - len(spelling.visible.split()),
-        special_tokens=spelling.special.split(),
+        vocab_size=VOCABULARY_SIZE - len(special_tokens.visible.split()),
+        special_tokens=special_tokens.special.split(),
         initial_alphabet=tokenizers.pre_tokenizers.ByteLevel.alphabet(),
         show_progress=False,
     )
     tokenizer.train_from_iterator([PASSAGE], trainer)
-    tokenizer.add_tokens([tokenizers.AddedToken(text, normalized=False) for text in spelling.visible.split()])
-    turns = "{% for m in messages %}" + spelling.turn + "{% endfor %}"
+    tokenizer.add_tokens(
+        [tokenizers.AddedToken(text, normalized=False) for text in special_tokens.visible.split()]
+    )
+    turns = "{% for m in messages %}" + special_tokens.turn + "{% endfor %}"
     transformers.PreTrainedTokenizerFast(
         tokenizer_object=tokenizer,
-        bos_token=spelling.bos,
-        eos_token=spelling.special.split()[0],
-        chat_template=turns + "{% if add_generation_prompt %}" + spelling.reply + "{% endif %}",
+        bos_token=special_tokens.bos,
+        eos_token=special_tokens.special.split()[0],
+        chat_template=turns + "{% if add_generation_prompt %}" + special_tokens.reply + "{% endif %}",
     ).save_pretrained(folder)
 
 
@@ -232,5 +236,23 @@ def write_checkpoint(folder, variant, dtype=torch.bfloat16, seed=0, shard_size="
     model.float()
     for name, buffer in model.named_buffers():
         buffer.copy_(buffers[name])  # the cast rounded the rope frequencies
-    write_tokenizer(folder, VARIANTS[variant].spelling)
+    write_tokenizer(folder, VARIANTS[variant].special_tokens)
     return model
+
+
+def write_encoder(folder, kind, maker, **settings):
+    """Writes a BERT-style checkpoint, and returns the model and its tokenizer."""
+    write_tokenizer(folder, PLAIN)
+    (folder / "chat_template.jinja").unlink()
+    tokenizer = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
+    tokenizer.post_processor = tokenizers.processors.RobertaProcessing(
+        ("</s>", 0), ("<s>", 1), add_prefix_space=False
+    )
+    wrapped = transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer, pad_token="!")
+    assert wrapped.pad_token_id == ENCODER["pad_token_id"]
+    wrapped.save_pretrained(folder)
+    torch.manual_seed(0)
+    model = maker.from_config(transformers.AutoConfig.for_model(kind, **ENCODER, **settings)).eval()
+    randomize(model)
+    model.save_pretrained(folder)
+    return model, wrapped
