@@ -60,7 +60,7 @@ def decode(label: str, depth: int) -> Reading:
 
 
 def clients(count: int) -> Work:
-    # The median leaves out the first clients, who also wait while the others' prompts are read.
+    # The median leaves out the first clients, who also wait while the others' prompts are prefilled.
     reading = Reading(
         f"decode, {count} clients", f"{count}x1@32", lambda run: 1000 * count / run["median_tpot_ms"]
     )

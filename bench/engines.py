@@ -28,7 +28,7 @@ def sluice_flags(setting: Setting) -> list[object]:
 def llama_flags(setting: Setting) -> list[object]:
     threads, context = setting.threads, setting.clients * setting.context
     sizes = ["-t", threads, "-tb", threads, "-np", setting.clients, "-c", context]
-    # Without the last, each request first copies the previous one's cache aside.
+    # Without the last flag, each request first saves the previous one's KV cache to RAM.
     return ["-m", setting.model, *sizes, "-fa", "on", "--cache-ram", 0]
 
 

@@ -2,8 +2,8 @@
 
     python bench/speculation.py --config '{"method": "ngram", "num_speculative_tokens": 16}'
 
-Use real weights: random ones loop, which flatters lookup. Two servers take turns, request by request, and
-each request counts with its fastest round. The run fails if speculation changes any reply.
+Use real weights: random ones loop, which flatters n-gram lookup. Two servers take turns, request by
+request, and each request counts with its fastest round. The run fails if speculation changes any reply.
 """
 
 import argparse

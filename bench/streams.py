@@ -1,4 +1,4 @@
-"""Measures what a running stream feels: its pauses during another's long prefill, and the cost of a grammar.
+"""Measures a stream's inter-token latency during another request's long prefill, and the cost of a grammar.
 
 python bench/streams.py MODEL
 """
@@ -14,14 +14,14 @@ from pathlib import Path
 from completions import PROGRAM, complete, post
 from engines import Engine, Setting
 
-# Inside a string nearly every token is allowed, which makes a mask dearest, and none is forced.
+# Inside a string nearly every token is allowed, which makes the mask slowest, and none is forced.
 SCHEMA = {"type": "array", "items": {"type": "string"}, "minItems": 500}
 
 
 def report_pauses(url: str, length: int) -> None:
     with post(f"{url}/tokenize", {"prompt": "a"}) as answer:
         letter = json.load(answer)["tokens"][-1]
-    # Random weights may choose bytes that are no text yet, and holding those back would look like a pause.
+    # Random weights may choose incomplete UTF-8, and holding that back would look like a pause.
     stream = {"prompt": "a", "logit_bias": {letter: 100}, "max_tokens": length, "stream": True}
     prompt = random.Random(0).choices(range(300, 500), k=length)
     with post(f"{url}/v1/completions", stream) as lines, ThreadPoolExecutor() as background:

@@ -110,7 +110,7 @@ def hits(server, route, body, headers):
     return server.metric("vllm:prefix_cache_hits_total") > before
 
 
-def test_keys_share_a_cache_and_a_salt_parts_it_on_every_api(model):
+def test_keys_share_the_prefix_cache_and_cache_salt_isolates_it_on_every_api(model):
     second = {"authorization": "Bearer second"}
     with serve(model, "--api-key", "first", "second", client=KEYED) as server:
         for route, body in PROMPTS.items():

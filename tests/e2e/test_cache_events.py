@@ -80,7 +80,7 @@ def complete(server, prompt, **options):
     return reply["usage"]["prompt_tokens_details"]["cached_tokens"]
 
 
-def test_the_events_foretell_hits_through_evictions(published):
+def test_kv_events_predict_cache_hits_across_evictions(published):
     server, index, _ = published
     prompts = [[first] + list(range(100, 195)) for first in range(20, 28)]
     for prompt in prompts:

@@ -142,7 +142,7 @@ def test_a_killed_download_keeps_what_it_had_and_resumes(hub, tmp_path):
     assert hub.fetched == [(SECOND, HELD_AT)]
 
 
-def test_a_remnant_that_a_power_cut_damaged_is_fetched_afresh(hub, tmp_path):
+def test_a_corrupt_partial_file_is_downloaded_again(hub, tmp_path):
     cache = Cache(tmp_path, hub)
     kill_in_the_second_shard(cache, hub)
     cache.partial.write_bytes(bytes(HELD_AT))
@@ -191,7 +191,7 @@ def test_a_disk_that_fills_during_a_file_is_named_and_the_file_resumes(hub, smal
     assert kept >= HELD_AT and hub.fetched == [(SECOND, kept)]
 
 
-def test_a_file_that_cannot_fit_is_not_begun(hub, small_disk):
+def test_a_download_does_not_start_without_enough_disk_space(hub, small_disk):
     cache = Cache(small_disk, hub)
     hub.may_finish.set()
     filler = fill(small_disk, leaving=600_000)
@@ -203,7 +203,7 @@ def test_a_file_that_cannot_fit_is_not_begun(hub, small_disk):
     assert sorted(hub.fetched) == sorted((name, 0) for name in FILES)
 
 
-def test_a_download_with_no_room_to_record_its_revision_is_no_success(hub, small_disk):
+def test_a_download_fails_if_its_ref_cannot_be_written(hub, small_disk):
     cache = Cache(small_disk, hub)
     hub.may_finish.set()
     cache.assert_completes()

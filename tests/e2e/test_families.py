@@ -82,7 +82,7 @@ def test_rope_scaling(tmp_path, scaling):
     )
 
 
-def test_dynamic_rope_is_set_for_the_context_served(tmp_path):
+def test_dynamic_rope_is_fixed_for_max_model_len(tmp_path):
     rope = {"rope_type": "dynamic", "factor": 4.0, "rope_theta": 500.0}
     model = write_checkpoint(tmp_path, "llama", rope_parameters=rope, max_position_embeddings=64)
     tokens = random_tokens()
@@ -111,7 +111,7 @@ def published_gemma4(config):
     ("variant", "edit"),
     [("gpt-oss", older_rope_keys), ("gemma3", published_gemma3), ("gemma4", published_gemma4)],
 )
-def test_published_spelling_of_the_config(tmp_path, variant, edit):
+def test_config_keys_of_published_checkpoints(tmp_path, variant, edit):
     model = write_checkpoint(tmp_path, variant)
     edit_config(tmp_path, edit)
     assert_matches(tmp_path, model)
@@ -130,7 +130,7 @@ def test_text_only_checkpoint_of_a_multimodal_family(tmp_path, variant):
 
 
 @pytest.mark.parametrize("variant", ["qwen3-moe", "qwen3.5-moe"])
-def test_experts_in_stacks(tmp_path, variant):
+def test_stacked_moe_experts(tmp_path, variant):
     model = write_checkpoint(tmp_path, variant)
     tensors = {name: tensor.bfloat16() for name, tensor in model.state_dict().items()}
     assert any(name.endswith("experts.gate_up_proj") for name in tensors)
@@ -198,7 +198,7 @@ def test_a_wrong_number_in_the_config_runs_or_is_refused_by_name(tmp_path, varia
         ("qwen3.5", {}, {"image_std": [1, 0, 1]}, "image_std is a list of 3, but must be three positive"),
     ],
 )
-def test_a_wrong_setting_of_the_image_encoder_is_named(tmp_path, variant, tower, processor, words):
+def test_a_wrong_vision_config_value_is_named(tmp_path, variant, tower, processor, words):
     write_checkpoint(tmp_path, variant, hidden_size=16)  # what the tiny encoders put out
     config = json.loads((tmp_path / "config.json").read_text())
     config["vision_config"] |= tower

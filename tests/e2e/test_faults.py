@@ -67,7 +67,7 @@ def model(tmp_path_factory):
     return folder
 
 
-def test_a_kill_leaves_the_disk_cache_true(model, tmp_path):
+def test_a_kill_does_not_corrupt_the_disk_cache(model, tmp_path):
     acknowledged = {}
     for _ in range(4):
         with serve(model, "--kv-cache-dir", tmp_path) as server:
@@ -84,7 +84,7 @@ def fill(disk):
     return disk / "filler"
 
 
-def test_a_full_disk_costs_no_reply_and_no_stored_response(small_disk):
+def test_a_full_disk_loses_no_reply_and_no_stored_response(small_disk):
     with replay(["Noted."], "--response-store", small_disk / "responses.db") as server:
         before = store(server, 1)
         filler = fill(small_disk)

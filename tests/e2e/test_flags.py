@@ -27,7 +27,7 @@ def refusal(*arguments, **options):
     return result.stderr
 
 
-def test_the_page_is_what_the_table_generates():
+def test_flags_md_matches_the_flag_table():
     assert PAGE.read_text() == run("serve", "--help=all").stdout
 
 
@@ -45,7 +45,7 @@ def sample_values(name, kind):
     return [[special.get(name, "{}" if takes_json else "1")]]
 
 
-def test_every_flag_of_vllm_has_one_of_the_three_fates():
+def test_every_vllm_flag_is_supported_ignored_or_refused():
     refused = PAGE.read_text().split("## Refused")[1]
     for line in (CASES / "vllm-flags.tsv").read_text().splitlines():
         if line.startswith("#"):
@@ -99,7 +99,7 @@ MEANT = [
 ]
 
 
-def test_users_commands_resolve_as_they_meant():
+def test_real_vllm_command_lines_resolve_correctly():
     commands = [
         line for line in (CASES / "launch-commands.txt").read_text().splitlines() if not line.startswith("#")
     ]
@@ -155,7 +155,7 @@ def test_forms_of_a_flag(arguments, key, value):
         ("another/model", "unexpected argument"),
     ],
 )
-def test_a_fault_takes_at_most_two_lines(arguments, words):
+def test_an_error_takes_at_most_two_lines(arguments, words):
     assert words in refusal("some/model", *shlex.split(arguments))
 
 
@@ -180,7 +180,7 @@ def test_the_command_line_wins_over_the_file_and_the_file_over_variables(tmp_pat
 
 
 @pytest.mark.parametrize("newline", ["\r\n", "\r"])
-def test_a_config_as_editors_save_it_reads_like_a_clean_one(tmp_path, newline):
+def test_a_config_file_may_have_a_bom_and_crlf(tmp_path, newline):
     config = tmp_path / "config.yaml"
     clean = (CASES / "vllm-config.yaml").read_text()
     config.write_text(clean)
@@ -203,7 +203,7 @@ def test_a_config_as_editors_save_it_reads_like_a_clean_one(tmp_path, newline):
         ("model: a\n---\napi-key: b", "line 3: a second YAML document"),
     ],
 )
-def test_a_fault_in_a_config_names_its_line(tmp_path, text, words):
+def test_an_error_in_a_config_names_its_line(tmp_path, text, words):
     (tmp_path / "config.yaml").write_text(text)
     assert words in refusal("--config", tmp_path / "config.yaml")
 

@@ -1,4 +1,4 @@
-"""Every quantized format against transformers on the weights that it stands for."""
+"""Every quantized format against transformers on its dequantized weights."""
 
 import shutil
 

@@ -154,7 +154,7 @@ def test_utilization_is_a_share_of_the_devices_memory(checkpoint):
         ("--device cuda", {"SLUICE_GGML": "/nowhere"}, 2, "SLUICE_GGML names /nowhere"),
     ],
 )
-def test_a_device_that_cannot_be_had(checkpoint, flags, env, status, words):
+def test_an_unavailable_device(checkpoint, flags, env, status, words):
     result = run("serve", checkpoint("llama"), "--port", 0, *flags.split(), env=env)
     assert result.returncode == status and words in result.stderr, result.stderr
 

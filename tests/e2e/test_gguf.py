@@ -80,7 +80,7 @@ def write_mxfp4_checkpoint(folder):
     ).float()
 
 
-def add_prediction_layer(folder):
+def add_mtp_layer(folder):
     """Published Qwen3.5 checkpoints have one, and the converter counts it among the model's layers."""
     tensors = load_file(folder / "model.safetensors")
     last = "model.language_model.layers.3."
@@ -97,7 +97,7 @@ def converted(tmp_path_factory):
         name: write_checkpoint(root / name, variant, **settings)
         for name, (variant, settings, _) in CASES.items()
     }
-    add_prediction_layer(root / "qwen3.5")
+    add_mtp_layer(root / "qwen3.5")
     models["mxfp4"] = write_mxfp4_checkpoint(root / "mxfp4")
     write_checkpoint(root / "wide", "qwen3", **WIDE)
     transformers.GenerationConfig(do_sample=True, top_k=1).save_pretrained(root / "qwen3")
@@ -117,7 +117,7 @@ def test_converted_file(converted, name):
 
 
 @pytest.mark.parametrize("name", ["llama", "qwen3.5"])
-def test_an_adapter_fits_a_file_whose_rows_were_reordered(converted, tmp_path, name):
+def test_lora_applies_to_permuted_gguf_weights(converted, tmp_path, name):
     root, models = converted
     tokens = random_tokens()
     expected = logprobs_with_f16_cache(write_adapter(tmp_path, models[name]), tokens)

@@ -104,6 +104,6 @@ def test_logprobs_of_a_random_model(sources, tmp_path, kind):
     rounded = own_scores(file, text, chunks)
     peer_error, own_error = ((scores - exact).abs().mean() for scores in (peer, rounded))
     print(f"mean distance from f32: llama.cpp {peer_error:.4f}, sluice {own_error:.4f}")
-    # Both round activations to int8, which is all that may part them. A misread type gives about 1.
+    # Both round activations to int8, which is the only allowed difference. A misread type gives about 1.
     assert peer_error < 0.05
     assert own_error < 1.2 * peer_error

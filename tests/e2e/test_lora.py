@@ -83,7 +83,7 @@ def complete(server, name, prompt=TOKENS):
     return reply["choices"][0]["logprobs"]["token_logprobs"], cached
 
 
-def test_different_adapters_share_a_step_and_keep_their_bits(server):
+def test_different_loras_share_a_batch_with_bit_identical_results(server):
     names = ["a", "base", "b"]
     alone = [complete(server, name, TOKENS[:20])[0] for name in names]
     assert len({tuple(logprobs) for logprobs in alone}) == 3

@@ -1,4 +1,4 @@
-"""/openapi.json is true: what it calls invalid is refused, and every reply is as it says."""
+"""/openapi.json is accurate: what it calls invalid is refused, and every reply is as it says."""
 
 import contextlib
 import json
@@ -44,7 +44,7 @@ ODD_VALUES = [True, 0.5, "odd", [0.5], {"type": 1}]
 
 
 @dataclass
-class Site:
+class Deployment:
     server: Server
     tried: str
 
@@ -92,7 +92,7 @@ def sites():
                 if model
                 else replay(SCRIPT, "--any-model-name", "--enable-control-routes", env=OFFLINE)
             )
-            started[kind] = Site(stack.enter_context(running), tried)
+            started[kind] = Deployment(stack.enter_context(running), tried)
         yield started
 
 

@@ -184,7 +184,7 @@ def test_a_client_that_does_not_read_pauses_only_its_own_sequence(server):
 @pytest.mark.parametrize(
     ("api", "sign"), list(zip(APIS, [": keep-alive", "event: ping", "event: keepalive"], strict=True))
 )
-def test_a_waiting_stream_gets_the_keep_alive_that_its_clients_count(server, api, sign):
+def test_a_waiting_stream_gets_its_apis_keep_alive(server, api, sign):
     server.http.post("/pause?mode=keep")
     body = {**request_body(api, "Hi"), "stream": True, "stream_options": {"include_usage": True}}
     text = ""

@@ -89,7 +89,7 @@ def test_each_turn_computes_only_its_changed_suffix(model, template):
         agent.take_turn(server, next(conversation(50)))
 
 
-def test_each_turn_does_so_after_kill_9(model, template, tmp_path):
+def test_each_turn_hits_the_disk_cache_after_kill_9(model, template, tmp_path):
     agent = Agent()
     for messages in [*conversation(1), next(conversation(50))]:
         with serve(model, *template, "--kv-cache-dir", tmp_path) as server:

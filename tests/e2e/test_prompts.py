@@ -197,7 +197,7 @@ def test_renders_as_transformers_does(probe, tiny, name):
 
 @needs_templates
 @pytest.mark.parametrize("name", NAMES)
-def test_an_awkward_order_loses_no_words(probe, tiny, name):
+def test_an_unusual_message_order_loses_no_text(probe, tiny, name):
     probe("load", folder=tiny, template=template(name))
     messages = [
         said("system", "#0"),
@@ -246,7 +246,7 @@ def test_gemma_is_left_inside_a_model_turn(probe, tiny, name, thinking):
 @needs_templates
 @pytest.mark.parametrize("name", CORE)
 @pytest.mark.parametrize("thinking", [False, True])
-def test_each_turn_resumes_at_a_hint(probe, tiny, name, thinking):
+def test_each_turn_resumes_at_a_prompt_boundary(probe, tiny, name, thinking):
     probe("load", folder=tiny, template=template(name))
     opening = [SYSTEM, QUESTION]
     turns = [

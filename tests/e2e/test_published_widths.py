@@ -65,7 +65,7 @@ WIDTHS = {
 
 @pytest.fixture(autouse=True)
 def quick_random_numbers(monkeypatch):
-    """Drawing billions of them would take most of the time, so a tensor repeats a prime count of them."""
+    """Drawing billions of random numbers is slow, so each tensor repeats a block of prime length."""
 
     def repeating(draw):
         def fill(tensor, *arguments, **options):
@@ -82,7 +82,7 @@ def quick_random_numbers(monkeypatch):
 
 
 @pytest.mark.parametrize("variant", WIDTHS)
-def test_one_cycle(tmp_path, variant):
+def test_one_layer_cycle_matches_transformers(tmp_path, variant):
     try:
         assert_matches(tmp_path, write_checkpoint(tmp_path, variant, **WIDTHS[variant]))
     finally:

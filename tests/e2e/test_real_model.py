@@ -133,7 +133,7 @@ def test_echo_scores_a_cached_prompt_as_lm_eval_needs(server):
     assert cold["token_logprobs"][-1] == max(cold["top_logprobs"][-1].values())
 
 
-def test_a_disconnect_gives_the_cache_back(server):
+def test_a_disconnect_frees_the_kv_blocks(server):
     content = json.dumps({"prompt": "A", "max_tokens": 1000, "ignore_eos": True})
     with socket.create_connection(("127.0.0.1", server.port)) as connection:
         connection.sendall(
@@ -203,7 +203,7 @@ def test_what_cannot_be_served_is_one_line(flags, words):
     assert result.returncode != 0 and result.stderr.count("\n") == 1 and words in result.stderr, result.stderr
 
 
-def test_check_passes_a_sound_model_and_fails_a_broken_one(real_model):
+def test_check_passes_a_good_model_and_fails_a_broken_one(real_model):
     sound = run("check", real_model)
     assert sound.returncode == 0, sound.stdout
     chats = "gpt2" not in str(real_model)

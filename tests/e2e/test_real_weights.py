@@ -26,7 +26,7 @@ def test_prompt_logprobs(real_model, dtype, worst, mean):
     ("flag", "value", "most"),
     [("--quantization", "int8", 1.02), ("--quantization", "int4", 1.25), ("--kv-cache-dtype", "fp8", 1.05)],
 )
-def test_rounding_keeps_the_perplexity(smollm2, flag, value, most):
+def test_quantization_keeps_the_perplexity(smollm2, flag, value, most):
     tokens, expected = passage_under(smollm2)
     found = served_logprobs(smollm2, tokens, flag, value)
     print(f"perplexity {perplexity(found):.3f}, unrounded {perplexity(expected):.3f}")

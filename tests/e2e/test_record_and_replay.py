@@ -35,7 +35,7 @@ def test_a_line_with_match_answers_only_prompts_that_hold_it():
     assert texts == ["any", "any", "P"]
 
 
-def test_a_script_as_editors_save_it_reads_like_a_clean_one(tmp_path):
+def test_a_script_may_have_a_bom_and_crlf(tmp_path):
     arguments = replay_arguments(tmp_path, [])
     (tmp_path / "script.jsonl").write_bytes(b'\xef\xbb\xbf{"raw": "A"}\r\n\r\n{"raw": "B"}')
     with serve(*arguments) as server:

@@ -1,4 +1,4 @@
-"""Faults that users of other servers have met. None may come back."""
+"""Regression tests for bugs that users of other servers have reported."""
 
 import pytest
 from support.apis import APIS, TIDES, ask, prompt_text, request_body, stream

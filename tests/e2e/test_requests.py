@@ -82,7 +82,7 @@ def test_usage_comes_last_and_on_request_with_every_chunk(server):
 
 @pytest.mark.parametrize("streamed", [False, True])
 @pytest.mark.parametrize("api", APIS)
-def test_overflow_is_refused_in_the_words_that_clients_compact_on(server, api, streamed):
+def test_context_overflow_errors_have_the_wording_that_triggers_compaction(server, api, streamed):
     body = request_body(api, "x" * CONTEXT)
     length = server.post("/tokenize", messages=[{"role": "user", "content": "x" * CONTEXT}])["count"]
     reply = server.http.post(ROUTES[api], json={**body, "stream": streamed})
@@ -221,7 +221,7 @@ def test_both_sdks_read_the_list_of_models(server):
     assert '"100%zz"' in server.http.get("/v1/models/100%zz").json()["error"]["message"]
 
 
-def test_a_request_for_no_tokens_only_reads_the_prompt(server):
+def test_a_request_for_no_tokens_only_prefills(server):
     reply = server.post("/v1/messages", messages=USER, max_tokens=0)
     assert (reply["content"], reply["stop_reason"], reply["usage"]["output_tokens"]) == ([], "max_tokens", 0)
     reply = server.post(RESPONSES, input="Hi", prompt_cache_options={"prewarm": True})

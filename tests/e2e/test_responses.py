@@ -56,7 +56,7 @@ def test_a_namespaced_call_names_its_namespace_apart(server):
     assert (item["namespace"], item["name"]) == ("sea", "tides")
 
 
-def test_a_tool_search_is_the_clients_to_run(server):
+def test_a_tool_search_is_left_to_the_client(server):
     item = only_item(
         server, "[search]", {"type": "tool_search", "execution": "client", "parameters": TIDES["parameters"]}
     )
@@ -275,7 +275,7 @@ def test_a_store_of_version_1_opens(tmp_path):
     assert prompt.index("Old question.") < prompt.index("Old answer.") < prompt.index("New.")
 
 
-def test_a_store_of_a_later_version_is_left_alone_and_costs_no_reply(tmp_path):
+def test_a_store_of_a_later_version_is_left_alone_and_requests_still_succeed(tmp_path):
     store = tmp_path / "new.db"
     sqlite3.connect(store).executescript("PRAGMA user_version = 99").connection.close()
     before = store.read_bytes()

@@ -15,7 +15,7 @@ CONTEXT = ["--max-model-len", 256]
 
 
 def make_requests(count):
-    """Prompts that part at different places, and end in a loop so that lookup finds drafts."""
+    """Prompts that diverge at different places, and end in a repeat so that n-gram lookup finds drafts."""
     generator = random.Random(1)
     tokens = [generator.randrange(20, 500) for _ in range(400)]
     return [
@@ -110,7 +110,7 @@ def test_after_a_crash_and_a_restart(reference, tmp_path):
         assert server.metric("vllm:prefix_cache_hits_total") >= len(request["prompt"]) - 32
 
 
-def test_a_folder_too_small_for_the_prefix_keeps_its_cap(reference, tmp_path):
+def test_the_disk_cache_keeps_its_size_limit_when_a_prefix_exceeds_it(reference, tmp_path):
     sizes = []
     for cap in ("1G", None):
         folder = tmp_path / str(cap)

@@ -14,7 +14,7 @@ from support.apis import APIS, ROUTES, TIDES, ask, request_body
 from support.server import serve, wait_for
 
 FAMILIES = ["qwen3", "qwen3.5", "gemma4", "gpt-oss"]
-# Pages, and what must then happen. The least cache has no room to keep a recurrent state for a later hit.
+# KV blocks, and what must then happen. The smallest cache has no room for a recurrent state's snapshot.
 CACHES = {21: "vllm:num_preemptions_total", 100: "vllm:prefix_cache_hits_total"}
 REQUESTS = int(os.environ.get("SLUICE_SOAK_REQUESTS", 2400)) // (len(FAMILIES) * len(CACHES))
 CLIENTS = 16
@@ -36,13 +36,13 @@ def question(seed):
     return api, body
 
 
-def spoil(value, draw):
+def corrupt(value, draw):
     """Replaces one part, at any depth."""
     if not isinstance(value, dict | list) or not value or draw.random() < 0.15:
         return draw.choice(JUNK)
     copy = value.copy()
     key = draw.choice(list(copy) if isinstance(copy, dict) else range(len(copy)))
-    copy[key] = spoil(copy[key], draw)
+    copy[key] = corrupt(copy[key], draw)
     return copy
 
 
@@ -58,7 +58,7 @@ def send(server, seed, solo_turns):
                 pass
         return "dropped"
     if fate < 0.2:
-        text = json.dumps(spoil(body, draw))
+        text = json.dumps(corrupt(body, draw))
         reply = server.http.post(ROUTES[api], content=text[: draw.randrange(3 * len(text))])
         assert reply.status_code in (200, 400), (text, reply.text)
         return "refused" if reply.status_code == 400 else "tolerated"

@@ -63,7 +63,7 @@ def send(server, file, route=ROUTE, **fields):
     return server.http.post(route, files={"file": ("sound", file)}, data=fields)
 
 
-def heard(server, file, route=ROUTE, **fields):
+def transcribe(server, file, route=ROUTE, **fields):
     reply = send(server, file, route, **fields)
     assert reply.status_code == 200, reply.text
     return reply.json() if "json" in reply.headers["content-type"] else reply.text
@@ -73,7 +73,7 @@ def test_the_transcript_is_that_of_transformers(server, reference, short):
     reply = server.openai.audio.transcriptions.create(model=WHISPER, file=("a.wav", encoded(short)))
     assert reply.text == reference.text(short) and "in the evening" in reply.text
     assert reply.usage.seconds == -(-len(short) // RATE)
-    assert heard(server, encoded(short), response_format="text") == reply.text.strip() + "\n"
+    assert transcribe(server, encoded(short), response_format="text") == reply.text.strip() + "\n"
 
 
 @pytest.mark.parametrize(
@@ -93,31 +93,31 @@ def test_formats_rates_and_channels(server, reference, kind, subtype, rate, chan
     tracks[:, channels // 2] = voice
     file = encoded(tracks, rate, kind, subtype)
     samples = soundfile.read(io.BytesIO(file), dtype="float32", always_2d=True)[0].mean(1)
-    text = heard(server, file)["text"]
+    text = transcribe(server, file)["text"]
     assert text == reference.text(soxr.resample(samples, rate, RATE)) and "evening" in text
 
 
 def test_language_translation_and_prompt(server, reference, short):
     german = speak(GERMAN, "de")
     file = encoded(german)
-    assert heard(server, file, response_format="verbose_json")["language"] == "de"
+    assert transcribe(server, file, response_format="verbose_json")["language"] == "de"
     texts = [
-        heard(server, file)["text"],
-        heard(server, file, language="EN-gb")["text"],
-        heard(server, file, "/v1/audio/translations")["text"],
+        transcribe(server, file)["text"],
+        transcribe(server, file, language="EN-gb")["text"],
+        transcribe(server, file, "/v1/audio/translations")["text"],
     ]
     options = [{}, {"language": "en"}, {"task": "translate"}]
     assert texts == [reference.text(german, **each) for each in options] and texts[0] not in texts[1:]
 
     prompt = "all of this is in small letters and has no commas"
-    prompted = heard(server, encoded(short), prompt=prompt, language="en")["text"]
+    prompted = transcribe(server, encoded(short), prompt=prompt, language="en")["text"]
     ids = reference.processor.get_prompt_ids(prompt, return_tensors="pt")
     assert prompted == reference.text(short, prompt_ids=ids, language="en") != reference.text(short)
 
 
-def test_long_sound_has_the_segments_of_transformers(server, reference, long):
+def test_long_audio_has_the_segments_of_transformers(server, reference, long):
     expected = reference.generate(long, return_timestamps=True, return_segments=True)["segments"][0]
-    reply = heard(server, encoded(long), response_format="verbose_json")
+    reply = transcribe(server, encoded(long), response_format="verbose_json")
     segments = reply["segments"]
     assert [(s["start"], s["end"], s["text"]) for s in segments] == [
         (round(float(s["start"]), 2), round(float(s["end"]), 2), reference.decode(s["tokens"]))
@@ -125,13 +125,13 @@ def test_long_sound_has_the_segments_of_transformers(server, reference, long):
     ]
     assert len({segment["seek"] for segment in segments}) >= 3
     assert reply["duration"] == len(long) / RATE
-    assert reply["text"] == "".join(s["text"] for s in segments) == heard(server, encoded(long))["text"]
+    assert reply["text"] == "".join(s["text"] for s in segments) == transcribe(server, encoded(long))["text"]
 
     for kind, head, cue in [
         ("srt", "", r"\d+\n(.+) --> (.+)\n(.+)\n\n"),
         ("vtt", "WEBVTT\n\n", r"(.+) --> (.+)\n(.+)\n\n"),
     ]:
-        text = heard(server, encoded(long), response_format=kind)
+        text = transcribe(server, encoded(long), response_format=kind)
         point = "," if kind == "srt" else "."
         clock = [
             tuple(
@@ -144,7 +144,7 @@ def test_long_sound_has_the_segments_of_transformers(server, reference, long):
 
 
 def test_scores_match_transformers(server, reference, short):
-    (segment, *_) = heard(server, encoded(short), response_format="verbose_json")["segments"]
+    (segment, *_) = transcribe(server, encoded(short), response_format="verbose_json")["segments"]
     options = {"return_timestamps": True, "force_unique_generate_call": True}
     result = reference.generate(short, return_dict_in_generate=True, output_scores=True, **options)
     scores = torch.cat(list(result["scores"])).log_softmax(-1)
@@ -155,24 +155,25 @@ def test_scores_match_transformers(server, reference, short):
     assert segment["no_speech_prob"] == pytest.approx(no_speech, rel=0.01)
 
 
-def test_a_stream_joins_to_the_whole(server, short, long):
+def test_streamed_deltas_equal_the_whole_transcript(server, short, long):
     for samples in (short, long[: 35 * RATE]):
         file = encoded(samples)
         *deltas, done = server.openai.audio.transcriptions.create(model=WHISPER, file=file, stream=True)
         assert len(deltas) > 1 and done.type == "transcript.text.done"
-        assert "".join(event.delta for event in deltas) == done.text == heard(server, file)["text"]
-    lines = heard(server, encoded(short), stream="True", stream_include_usage=1, max_completion_tokens=3)
+        assert "".join(event.delta for event in deltas) == done.text == transcribe(server, file)["text"]
+    lines = transcribe(server, encoded(short), stream="True", stream_include_usage=1, max_completion_tokens=3)
     *chunks, usage = [json.loads(line[6:]) for line in lines.split("\n\n")[:-2]]
     assert "".join(chunk["choices"][0]["delta"]["content"] for chunk in chunks) == chunks[-1]["text"]
     assert chunks[-1]["choices"][0]["finish_reason"] == "length" and usage["usage"]["completion_tokens"] == 3
 
 
-def test_requests_in_a_crowd_get_the_same_bits_and_a_client_may_leave(server, short, long):
+def test_transcription_is_batch_invariant_and_a_client_may_disconnect(server, short, long):
     files = [encoded(short), encoded(short[RATE:]), encoded(long[: 9 * RATE])]
-    alone = [heard(server, file, response_format="verbose_json") for file in files]
+    alone = [transcribe(server, file, response_format="verbose_json") for file in files]
     with ThreadPoolExecutor(3) as pool:
         assert (
-            list(pool.map(lambda file: heard(server, file, response_format="verbose_json"), files)) == alone
+            list(pool.map(lambda file: transcribe(server, file, response_format="verbose_json"), files))
+            == alone
         )
     before = server.metric("vllm:request_success_total", "abort")
     with server.http.stream("POST", ROUTE, files={"file": encoded(long)}, data={"stream": "true"}):
@@ -182,7 +183,7 @@ def test_requests_in_a_crowd_get_the_same_bits_and_a_client_may_leave(server, sh
 
 def test_an_mp3_may_begin_with_a_tag(server, short):
     file = encoded(short, kind="MP3", subtype="MPEG_LAYER_III")
-    assert heard(server, ID3_TAG + file)["text"] == heard(server, file)["text"] != ""
+    assert transcribe(server, ID3_TAG + file)["text"] == transcribe(server, file)["text"] != ""
 
 
 def damaged_flac():
@@ -224,7 +225,7 @@ def test_forms_and_other_routes(server, short):
     head = b'note\r\n--x y\r\ncontent-disposition: form-data; filename="a; name=b"; NAME=file\r\n\r\n'
     body = head + encoded(short) + b"\r\n--x y--"
     headers = {"content-type": 'Multipart/Form-Data; Boundary="x y"'}
-    assert server.http.post(ROUTE, content=body, headers=headers).json() == heard(server, encoded(short))
+    assert server.http.post(ROUTE, content=body, headers=headers).json() == transcribe(server, encoded(short))
     assert "cut off" in server.http.post(ROUTE, content=body[:-9], headers=headers).text
     assert "must be multipart/form-data" in server.http.post(ROUTE, json={}).text
     assert "file is required" in server.http.post(ROUTE, files={"sound": b"a"}).text

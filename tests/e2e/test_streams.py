@@ -1,4 +1,4 @@
-"""The three APIs tell one story, streamed or whole, in each core dialect."""
+"""The three APIs give the same result, streamed or not, in each core dialect."""
 
 import json
 import random

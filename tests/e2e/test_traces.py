@@ -113,7 +113,7 @@ def test_spans_go_over_http_when_the_variable_says_so():
     assert collector.names == {"harbour"}
 
 
-def test_a_collector_that_fails_costs_a_warning_and_no_reply(collector):
+def test_a_failing_collector_logs_a_warning_and_fails_no_request(collector):
     collector.refuses = True
     for endpoint, words in ((collector.flags[1], "status 8: full"), (f"127.0.0.1:{free_port()}", "connect")):
         with replay(["Hello."], "--otlp-traces-endpoint", endpoint) as server:

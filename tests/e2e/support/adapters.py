@@ -7,7 +7,7 @@ from unittest import mock
 import peft
 import torch
 
-# Only gptqmodel's packing code is installed, which peft would take for a broken whole. It asks just once.
+# Only gptqmodel's packing code is installed, which peft would see as a broken install. It caches this check.
 with mock.patch.dict(sys.modules, gptqmodel=None):
     peft.import_utils.is_gptqmodel_available()
 

@@ -11,7 +11,7 @@ VERSION = "0.3.38"
 CACHE = Path.home() / ".cache" / "sluice-dev"
 WANTED = ("conversion/", "convert_hf_to_gguf.py", "gguf-py/", "models/ggml-vocab-")
 
-# The converter knows tokenizers by a hash of their output, so it is told how the tiny ones split words.
+# The converter recognises pre-tokenizers by a hash of their output, so the tiny ones are declared as gpt-2.
 DRIVER = """
 import json, sys
 sys.path[:0] = [sys.argv[1], sys.argv[1] + "/gguf-py"]

@@ -9,7 +9,7 @@ import statistics
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 
-# Chunks, pages and windows never line up, and the cache is small enough to clear quickly.
+# Prefill chunks, KV blocks and windows never line up, and the cache is small enough to clear quickly.
 FLAGS = ["--max-model-len", "256", "--max-num-batched-tokens", "44", "--kv-cache-memory-bytes", "32M"]
 DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
@@ -64,5 +64,5 @@ def within_f32_rounding(found):
 
 
 def within_f16_rounding(found):
-    """Rounding can change a choice between experts, which moves a few tokens far."""
+    """Rounding can change the MoE router's choice, which moves a few tokens far."""
     return found[len(found) * 9 // 10] <= 0.04 and statistics.median(found) <= 0.01

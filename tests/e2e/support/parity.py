@@ -11,7 +11,7 @@ import torch
 from support.server import serve
 from support.tiny import VOCABULARY_SIZE
 
-# A window that is one too long gives 0.2 or more.
+# A sliding window that is one token too long gives an error of 0.2 or more.
 TINY_BOUNDS = {"worst": 0.003, "mean": 0.0003}
 
 
@@ -65,7 +65,7 @@ def assert_close(found, expected, worst, mean):
 
 
 def assert_matches(model, reference, *flags):
-    """The prompt spans several windows, pages and chunks, and no two of those borders line up."""
+    """The prompt spans several sliding windows, KV blocks and prefill chunks, whose ends never line up."""
     tokens = random_tokens()
     expected = logprobs_with_f16_cache(reference, tokens)
     del reference  # a large one need not share memory with the server

@@ -1,4 +1,4 @@
-"""Quantized checkpoints, and transformers' models of the weights that they stand for."""
+"""Quantized checkpoints, and transformers' models of their dequantized weights."""
 
 import json
 import re

@@ -30,7 +30,7 @@ def save(source, target, tensors, settings):
 
 
 def rewrite(source, target, settings, pack):
-    """`pack` takes a Linear, and gives the tensors that stand for it and the weights that they mean."""
+    """`pack` takes a Linear, and returns its quantized tensors and their dequantized weights."""
     tensors = load_file(source / "model.safetensors")
     weights = {}
     for name in filter(PROJECTION.fullmatch, list(tensors)):
@@ -76,7 +76,7 @@ def compressed_tensors(preset, source, target, symmetric=True):
         linear.weight_zero_point.copy_(zero)
         compress_module(linear)
         parts = copy.deepcopy(linear.state_dict())
-        # The library would otherwise round its products to bf16.
+        # The library would otherwise dequantize in bf16.
         if linear.weight_scale.dtype == torch.bfloat16:
             linear.weight_scale.data = linear.weight_scale.float()
         with mock.patch.object(nvfp4, "unpack_fp4_from_uint8", unpack_to_f32):

@@ -1,4 +1,4 @@
-"""Synthetic speech, and what transformers hears in it."""
+"""Synthetic speech, and its input features for transformers."""
 
 import io
 import subprocess
