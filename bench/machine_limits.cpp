@@ -6,7 +6,7 @@
 #include <cmath>
 #include <cstring>
 
-#include "backends/cpu/backend.h"
+#include "backends/backends.h"
 #include "backends/cpu/kernels/vector.h"
 #include "backends/cpu/memory.h"
 #include "base/thread_pool.h"
@@ -43,14 +43,14 @@ double best_rate(ThreadPool& pool, double work, const Body& body) {
 
 double bandwidth(ThreadPool& pool) {
   const size_t stream_bytes =
-      cpu::round_up((size_t{1} << 30) / pool.size() / cpu::kPlanes, size_t{4096}) + 1088;
-  const size_t thread_bytes = stream_bytes * cpu::kPlanes;
+      cpu::round_up((size_t{1} << 30) / pool.size() / cpu::kStreams, size_t{4096}) + 1088;
+  const size_t thread_bytes = stream_bytes * cpu::kStreams;
   const cpu::Memory memory(thread_bytes * pool.size());
   std::memset(memory.data(), 1, thread_bytes * pool.size());
   return best_rate(pool, static_cast<double>(thread_bytes), [&](int item) {
     const uint8_t* data = memory.data() + item * thread_bytes;
     for (size_t at = 0; at < stream_bytes; at += sizeof(Words)) {
-      SLUICE_UNROLL for (int stream = 0; stream < cpu::kPlanes; ++stream) {
+      SLUICE_UNROLL for (int stream = 0; stream < cpu::kStreams; ++stream) {
         auto words = read<Words>(data + stream * stream_bytes + at);
         pin(words);
       }
@@ -107,13 +107,13 @@ class StepTime {
       if (const auto* linear = std::get_if<op::Linear>(&node.op)) {
         seconds += projection(linear->projection, 1,
                               node.width == graph.nodes().back().width ? shape_.sequences : rows);
-      } else if (const auto* attend = std::get_if<op::Attention>(&node.op)) {
-        seconds += attention(graph.caches()[attend->cache], node.width);
-      } else if (const auto* mixture = std::get_if<op::Experts>(&node.op)) {
-        const auto experts = static_cast<double>(mixture->experts.size());
+      } else if (const auto* op = std::get_if<op::Attention>(&node.op)) {
+        seconds += attention(graph.caches()[op->cache], node.width);
+      } else if (const auto* moe = std::get_if<op::Experts>(&node.op)) {
+        const auto experts = static_cast<double>(moe->experts.size());
         const double top_k = node.inputs[1].width / 2.0;
         const double visited = experts * (1 - std::pow(1 - top_k / experts, rows));
-        const auto& [gate, up, down] = mixture->experts.front();
+        const auto& [gate, up, down] = moe->experts.front();
         for (const Projection* part : {&gate, &up, &down})
           seconds += projection(*part, visited, rows * top_k);
       }
@@ -126,7 +126,7 @@ class StepTime {
     const Matrix& matrix = *projection.weight;
     Graph alone;
     alone.add(op::Linear{projection}, {alone.add(op::Embed{projection.weight})});
-    const auto bytes = static_cast<double>(cpu::Backend({.threads = 1}).weight_bytes(alone));
+    const auto bytes = static_cast<double>(backend_->profile(alone, {}).weight_bytes);
     const Encoding::Codes codes = matrix.encoding().codes;
     const bool is_float = matrix.encoding().is_plain() || codes == Encoding::Codes::kE4M3;
     const double peak = codes == Encoding::Codes::kBF16 ? peaks_.bf16_products
@@ -147,6 +147,7 @@ class StepTime {
 
   const Peaks& peaks_;
   const Shape& shape_;
+  std::unique_ptr<Backend> backend_ = make_cpu_backend({}, std::make_shared<ThreadPool>(1));
 };
 
 void run(const std::vector<std::string>& arguments) {

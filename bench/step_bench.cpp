@@ -11,7 +11,8 @@
 #include <string>
 #include <vector>
 
-#include "backends/cpu/backend.h"
+#include "backends/backends.h"
+#include "base/cpu_count.h"
 #include "command.h"
 #include "models/model.h"
 #include "shape.h"
@@ -21,36 +22,36 @@ namespace {
 using namespace sluice;
 using namespace sluice::bench;
 
-int pages_each(const Shape& shape) { return (shape.depth + shape.rows) / kBlockTokens + 1; }
+int blocks_each(const Shape& shape) { return (shape.depth + shape.rows) / kBlockTokens + 1; }
 
 Limits limits_for(const std::vector<Shape>& shapes, const CacheLayout& layout) {
   Limits limits;
-  int pages = 0;
+  int blocks = 0;
   for (const Shape& shape : shapes) {
     limits.max_batch_tokens = std::max(limits.max_batch_tokens, shape.sequences * shape.rows);
     limits.max_sequences = std::max(limits.max_sequences, shape.sequences);
-    pages = std::max(pages, shape.sequences * pages_each(shape));
+    blocks = std::max(blocks, shape.sequences * blocks_each(shape));
   }
   limits.max_logit_rows = limits.state_slots = limits.max_sequences;
-  limits.blocks.assign(layout.groups.size(), pages);
+  limits.blocks.assign(layout.groups.size(), blocks);
   return limits;
 }
 
-void time_steps(ModelRunner& program, const Shape& shape) {
-  const CacheLayout& layout = program.cache_layout();
-  std::vector<BlockId> pages(size_t{1} * shape.sequences * pages_each(shape));
-  std::iota(pages.begin(), pages.end(), 0);
+void time_steps(ModelRunner& runner, const Shape& shape) {
+  const CacheLayout& layout = runner.cache_layout();
+  std::vector<BlockId> blocks(size_t{1} * shape.sequences * blocks_each(shape));
+  std::iota(blocks.begin(), blocks.end(), 0);
   // Memory that was never written is one shared page of zeros, and would read at the speed of the cache.
   for (int group = 0; group < std::ssize(layout.groups); ++group) {
     const std::vector<std::byte> zeros(layout.groups[group].block_bytes);
-    for (const BlockId page : pages) program.write_block(group, page, zeros);
+    for (const BlockId block : blocks) runner.write_block(group, block, zeros);
   }
 
   StepInput batch;
   batch.tokens.resize(size_t{1} * shape.sequences * shape.rows);
   for (int sequence = 0; sequence < shape.sequences; ++sequence) {
-    const auto first = pages.begin() + sequence * pages_each(shape);
-    const std::vector<BlockId> table(first, first + pages_each(shape));
+    const auto first = blocks.begin() + sequence * blocks_each(shape);
+    const std::vector<BlockId> table(first, first + blocks_each(shape));
     batch.sequences.push_back(
         {sequence * shape.rows, shape.rows, shape.depth, {layout.groups.size(), table}, sequence});
     batch.logit_rows.push_back((sequence + 1) * shape.rows - 1);
@@ -59,9 +60,9 @@ void time_steps(ModelRunner& program, const Shape& shape) {
   std::mt19937 random(1);
   std::vector<double> times;
   for (const auto start = Clock::now(); times.size() < 2 || seconds_since(start) < 1.5;) {
-    for (Token& token : batch.tokens) token = static_cast<Token>(random() % program.vocab_size());
+    for (Token& token : batch.tokens) token = static_cast<Token>(random() % runner.vocab_size());
     const auto step_start = Clock::now();
-    program.run(batch);
+    runner.run(batch);
     times.push_back(seconds_since(step_start));
   }
   std::ranges::sort(times);
@@ -71,13 +72,13 @@ void time_steps(ModelRunner& program, const Shape& shape) {
 }
 
 void run(const std::vector<std::string>& arguments) {
-  cpu::Options options;
+  Precision precision;
   std::vector<Shape> shapes;
   for (size_t i = 1; i < arguments.size(); ++i) {
     if (arguments[i] == "--int8" || arguments[i] == "--int4") {
-      options.quantization_bits = arguments[i].back() - '0';
+      precision.quantization_bits = arguments[i].back() - '0';
     } else if (arguments[i] == "--fp8-cache") {
-      options.fp8_cache = true;
+      precision.fp8_cache = true;
     } else {
       shapes.emplace_back(arguments[i]);
     }
@@ -87,12 +88,13 @@ void run(const std::vector<std::string>& arguments) {
 
   const auto start = Clock::now();
   const models::Model model = models::load(arguments[0]);
-  const cpu::Backend backend(options);
-  const auto program = backend.compile(model.graph, limits_for(shapes, backend.cache_layout(model.graph)));
-  std::printf("%zu MB of weights loaded in %.2f s; %s on %d threads\n",
-              backend.weight_bytes(model.graph) / 1000000, seconds_since(start),
-              backend.options().instruction_set.c_str(), backend.options().threads);
-  for (const Shape& shape : shapes) time_steps(*program, shape);
+  const auto pool = std::make_shared<ThreadPool>(usable_cores());
+  const std::unique_ptr<Backend> backend = make_cpu_backend(precision, pool);
+  const MemoryProfile profile = backend->profile(model.graph, {});
+  const auto runner = backend->compile(model.graph, limits_for(shapes, profile.layout));
+  std::printf("%zu MB of weights loaded in %.2f s; %s on %d threads\n", profile.weight_bytes / 1000000,
+              seconds_since(start), backend->kernels().c_str(), pool->size());
+  for (const Shape& shape : shapes) time_steps(*runner, shape);
 }
 
 }  // namespace

@@ -1,5 +1,5 @@
 # The backends use only this part, which needs no other library and so cross-compiles.
-add_library(sluice_threads STATIC cpu_count.cpp thread_pool.cpp)
+add_library(sluice_threads STATIC available_memory.cpp cpu_count.cpp thread_pool.cpp)
 target_link_libraries(sluice_threads PUBLIC sluice_options Threads::Threads)
 if(CMAKE_CROSSCOMPILING)
   return()

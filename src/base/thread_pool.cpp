@@ -12,8 +12,12 @@ namespace {
 
 // Most waits inside a step end within these spins, which take some microseconds.
 constexpr int kSpins = 256;
-// Then the core is offered to other threads, for long enough to span the sampling between two steps.
+// Then the core is offered to other threads, for long enough to cover the scheduling between two steps.
 constexpr std::chrono::microseconds kYieldTime{1500};
+
+// A decode step may wait this long for its forward pass, and again for sampling. Switching callers costs far
+// less.
+constexpr std::chrono::milliseconds kTimeSlice{20};
 
 void relax() {
 #if defined(__x86_64__)
@@ -67,19 +71,66 @@ void ThreadPool::stop() {
   for (std::thread& thread : threads_) thread.join();
 }
 
-void ThreadPool::run_job(const Job& job, Claim claim) {
-  job_ = job;
-  least_.store(claim.least, std::memory_order_relaxed);
-  most_.store(claim.most, std::memory_order_relaxed);
-  unfinished_.value.store(job.count, std::memory_order_relaxed);
-  unclaimed_.value = job.count;
-  unclaimed_.wake();
-  work(0);
-  unfinished_.wait(true);
-  if (failure_) std::rethrow_exception(std::exchange(failure_, nullptr));
+// With one thread there are no workers to share, and each caller computes on its own thread.
+ThreadPool::Lock::Lock(ThreadPool& pool)
+    : pool_(pool.size_ == 1 || pool.owner_.load(std::memory_order_relaxed) == std::this_thread::get_id()
+                ? nullptr
+                : &pool) {
+  if (pool_ != nullptr) pool_->acquire();
 }
 
-void ThreadPool::work(int worker) {
+ThreadPool::Lock::~Lock() {
+  if (pool_ != nullptr) pool_->release();
+}
+
+void ThreadPool::acquire() {
+  std::unique_lock lock(queue_mutex_);
+  const uint64_t ticket = next_ticket_++;
+  ++waiting_;
+  queue_moved_.wait(lock, [&] { return serving_ == ticket; });
+  --waiting_;
+  owner_ = std::this_thread::get_id();
+  slice_end_ = std::chrono::steady_clock::now() + kTimeSlice;
+}
+
+void ThreadPool::release() {
+  const std::lock_guard lock(queue_mutex_);
+  owner_ = std::thread::id();
+  ++serving_;
+  queue_moved_.notify_all();
+}
+
+bool ThreadPool::is_preempted() const {
+  return waiting_.load(std::memory_order_relaxed) > 0 && std::chrono::steady_clock::now() >= slice_end_;
+}
+
+void ThreadPool::run_job(const Job& job, Claim claim) {
+  const Lock lock(*this);
+  std::exception_ptr failure;
+  for (int left = job.count; left > 0;) {
+    if (is_preempted()) {
+      release();
+      acquire();
+    }
+    job_ = job;
+    least_.store(claim.least, std::memory_order_relaxed);
+    most_.store(claim.most, std::memory_order_relaxed);
+    unfinished_.value.store(left, std::memory_order_relaxed);
+    unclaimed_.value = left;
+    unclaimed_.wake();
+    // A preempted job takes back its unclaimed items, and offers them again in its next time slice.
+    left = work(0) ? 0 : unclaimed_.value.exchange(0);
+    if (left > 0) unfinished_.value -= left;
+    unfinished_.wait(true);
+    if (!failure_) continue;
+    if (!failure) failure = failure_;
+    failure_ = nullptr;
+  }
+  if (failure) std::rethrow_exception(failure);
+}
+
+// False if worker 0 stopped claiming because its time slice has ended.
+bool ThreadPool::work(int worker) {
   for (int left = unclaimed_.value; left > 0; left = unclaimed_.value) {
     const int share = std::min(left / (2 * size_), most_.load(std::memory_order_relaxed));
     const int claim = std::min(left, std::max(share, least_.load(std::memory_order_relaxed)));
@@ -92,7 +143,9 @@ void ThreadPool::work(int worker) {
       if (!failure_) failure_ = std::current_exception();
     }
     if (unfinished_.value.fetch_sub(claim) == claim) unfinished_.wake();
+    if (worker == 0 && is_preempted()) return false;
   }
+  return true;
 }
 
 }  // namespace sluice

@@ -1,8 +1,11 @@
-// Runs the items of one job at a time on a fixed set of threads, the caller's among them.
+// The process's compute threads. They run one parallel loop at a time, with its caller as worker 0.
 #pragma once
 
 #include <atomic>
+#include <chrono>
 #include <climits>
+#include <condition_variable>
+#include <cstdint>
 #include <exception>
 #include <mutex>
 #include <thread>
@@ -10,14 +13,30 @@
 
 namespace sluice {
 
-// A job ends when its items are done, not when every thread has been by: a thread that the system has
-// set aside holds up nothing unless it has claimed something.
+// A job ends when its items are done. There is no barrier, so a descheduled thread delays only the items that
+// it has claimed.
+//
+// Any thread but the pool's own may call it. Callers are served first come, first served, and while another
+// waits, each has the pool for one time slice. So encoding an image slows decoding, but does not stop it.
 class ThreadPool {
  public:
   // How many items a thread claims at once. Between these bounds, claims shrink as the job nears its end.
   struct Claim {
     int least = 1;
     int most = INT_MAX;
+  };
+
+  // Keeps the pool between the jobs of one step, so that a step of many short jobs does not queue for each.
+  // The holder is still preempted when its time slice ends. Locks may nest.
+  class Lock {
+   public:
+    explicit Lock(ThreadPool& pool);
+    ~Lock();
+    Lock(const Lock&) = delete;
+    Lock& operator=(const Lock&) = delete;
+
+   private:
+    ThreadPool* pool_;  // null if there is nothing to release
   };
 
   explicit ThreadPool(int threads);
@@ -66,7 +85,10 @@ class ThreadPool {
   };
 
   void run_job(const Job& job, Claim claim);
-  void work(int worker);
+  bool work(int worker);
+  void acquire();
+  void release();
+  bool is_preempted() const;
   void stop();
 
   Counter unclaimed_;  // negative tells the threads to leave
@@ -78,6 +100,15 @@ class ThreadPool {
   std::mutex failure_mutex_;
   std::exception_ptr failure_;
   std::vector<std::thread> threads_;
+
+  // A ticket lock. With a single caller, a job only reads `owner_` and `waiting_`, which stay in its cache.
+  alignas(64) std::atomic<std::thread::id> owner_;
+  std::atomic<int> waiting_ = 0;
+  std::chrono::steady_clock::time_point slice_end_;  // only for the owner
+  std::mutex queue_mutex_;
+  std::condition_variable queue_moved_;
+  uint64_t next_ticket_ = 0;
+  uint64_t serving_ = 0;
 };
 
 }  // namespace sluice

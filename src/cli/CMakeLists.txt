@@ -1,6 +1,6 @@
 find_package(yaml-cpp REQUIRED)
 file(GLOB sources CONFIGURE_DEPENDS *.cpp)
 add_executable(sluice ${sources})
-target_link_libraries(sluice PRIVATE sluice_server sluice_models sluice_cpu sluice_ggml sluice_mpi sluice_hub sluice_client sluice_net yaml-cpp)
+target_link_libraries(sluice PRIVATE sluice_server sluice_models sluice_backends sluice_mpi sluice_hub sluice_client sluice_net yaml-cpp)
 set_target_properties(sluice PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
 install(TARGETS sluice)

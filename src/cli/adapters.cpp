@@ -72,7 +72,8 @@ std::shared_ptr<service::Adapters> load_adapters(const Settings& settings, const
       log::warning(fmt::format("{} tensors of the adapter {} are for an encoder, and are left out",
                                lora.tower_tensors, adapter.name));
     }
-    adapter.weights = cpu::Backend(backend_options(settings)).pack_adapter(lora.sites);
+    adapter.weights =
+        make_cpu_backend(backend_options(settings), compute_threads(settings))->pack_adapter(lora.sites);
     adapter.cache_salt = cache_salt(lora.sites);
   };
   auto adapters = std::make_shared<service::Adapters>(std::move(loader), model_names(settings));

@@ -7,7 +7,8 @@
 #include <cstdlib>
 #include <optional>
 
-#include "backends/cpu/backend.h"
+#include "backends/backends.h"
+#include "base/cpu_count.h"
 #include "base/log.h"
 #include "cli/memory.h"
 #include "cli/values.h"
@@ -131,10 +132,11 @@ std::string device_table() {
   const auto row = [](std::string_view name, std::string_view memory, std::string_view description) {
     return fmt::format("{:<10} {:<28} {}\n", name, memory, description);
   };
-  const cpu::Options cpu = cpu::Backend({}).options();
+
   std::string table =
       row("cpu", bytes_text(available_memory()) + " free",
-          fmt::format("sluice's own kernels: {}, {} threads", cpu.instruction_set, cpu.threads));
+          fmt::format("sluice's own kernels: {}, {} threads",
+                      make_cpu_backend({}, std::make_shared<ThreadPool>(1))->kernels(), usable_cores()));
   try {
     const Devices all = ggml::devices();
     for (const ggml::DeviceInfo& device : all) {

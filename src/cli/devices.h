@@ -4,7 +4,7 @@
 #include <string>
 #include <vector>
 
-#include "backends/ggml/backend.h"
+#include "backends/ggml/devices.h"
 #include "cli/settings.h"
 
 namespace sluice::cli {

@@ -83,7 +83,7 @@ engine::Options engine_options(const Settings& settings) {
 engine::DiskCacheOptions disk_cache_options(const Settings& settings, const std::filesystem::path& location,
                                             const Target& target) {
   if (!settings.given("--kv-cache-dir")) return {};
-  const cpu::Options backend = backend_options(settings);
+  const Precision backend = backend_options(settings);
   // The length is part of it because some rope scalings depend on the length.
   return {settings.text("--kv-cache-dir"), static_cast<uint64_t>(settings.size("--kv-cache-dir-max-bytes")),
           fmt::format("{} {} {} {} {} {} {} {}", SLUICE_VERSION, weights_fingerprint(location),

@@ -6,7 +6,8 @@
 
 #include <fstream>
 
-#include "backends/cpu/backend.h"
+#include "backends/backends.h"
+#include "base/cpu_count.h"
 #include "cli/commands.h"
 #include "cli/devices.h"
 #include "cli/memory.h"
@@ -33,9 +34,8 @@ int collect_env(const Command& /*command*/, const Settings& /*settings*/) {
   fmt::print("sluice: {}\ncompiler: {}\nsystem: {}, {} {} {}\n", SLUICE_VERSION, __VERSION__,
              read_entry("/etc/os-release", "PRETTY_NAME", '='), system.sysname, system.release,
              system.machine);
-  fmt::print("cpu: {}\nthreads: {}\ninstruction sets: {}\navailable memory: {}\n", cpu_name(),
-             cpu::Backend({}).options().threads, fmt::join(cpu::instruction_sets(), ", "),
-             bytes_text(available_memory()));
+  fmt::print("cpu: {}\nthreads: {}\ninstruction sets: {}\navailable memory: {}\n", cpu_name(), usable_cores(),
+             fmt::join(cpu_instruction_sets(), ", "), bytes_text(available_memory()));
   fmt::print("devices:\n{}", device_table());
   for (char** entry = environ; *entry != nullptr; ++entry) {
     const std::string_view text = *entry;
@@ -58,7 +58,7 @@ int list_devices(const Command& /*command*/, const Settings& /*settings*/) {
 
 std::string machine_summary() {
   return fmt::format("sluice {} on {}, {} kernels", SLUICE_VERSION, cpu_name(),
-                     cpu::Backend({}).options().instruction_set);
+                     make_cpu_backend({}, std::make_shared<ThreadPool>(1))->kernels());
 }
 
 Subcommand devices_command() { return {{"devices", "Lists what --device can name."}, list_devices}; }

@@ -52,11 +52,11 @@ models::Model load_with_images(const Settings& settings, const std::filesystem::
 std::shared_ptr<service::Images> make_images(const Settings& settings, const models::Model& model) {
   if (!model.vision) return nullptr;
   log::info(fmt::format("images: at most {} tokens each", model.vision->max_tokens));
-  const cpu::Options chosen = backend_options(settings);
-  const cpu::Backend backend({.threads = chosen.threads, .float32 = chosen.float32});
+  const std::shared_ptr<Backend> backend =
+      make_cpu_backend({.float32 = backend_options(settings).float32}, compute_threads(settings));
   return std::make_shared<service::Images>(
       model.vision,
-      [backend](const Graph& graph, const Limits& limits) { return backend.compile(graph, limits); },
+      [backend](const Graph& graph, const Limits& limits) { return backend->compile(graph, limits); },
       service::ImageOptions{{settings.list("--allowed-media-domains"), media_folder(settings)},
                             static_cast<size_t>(max_images(settings)),
                             static_cast<size_t>(settings.number("--mm-processor-cache-gb") * (1 << 30))});

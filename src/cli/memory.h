@@ -7,18 +7,9 @@
 #include <vector>
 
 #include "engine/options.h"
-#include "executor/model_runner.h"
+#include "executor/backend.h"
 
 namespace sluice::cli {
-
-// A device with memory of its own, and what the models take of it.
-struct DeviceMemory {
-  std::string name;
-  size_t free_bytes = 0;
-  size_t total_bytes = 0;
-  size_t taken_bytes = 0;     // by weights and activations
-  double cache_fraction = 0;  // of the whole cache
-};
 
 struct MemoryRequest {
   size_t available = 0;

@@ -6,6 +6,7 @@
 #include <cstdlib>
 
 #include "api/field.h"
+#include "base/cpu_count.h"
 #include "checkpoint/checkpoint.h"
 
 namespace sluice::cli {
@@ -115,11 +116,16 @@ chat::Options chat_options(const Settings& settings) {
           .constrain_tool_calls = settings.on("--constrain-tool-calls")};
 }
 
-cpu::Options backend_options(const Settings& settings) {
+std::shared_ptr<ThreadPool> compute_threads(const Settings& settings) {
+  const int asked = settings.integer("--threads");
+  static const auto pool = std::make_shared<ThreadPool>(asked > 0 ? asked : usable_cores());
+  return pool;
+}
+
+Precision backend_options(const Settings& settings) {
   const std::string dtype = settings.text("--dtype");
   const std::string quantization = settings.text("--quantization");
-  return {.threads = settings.integer("--threads"),
-          .float32 = dtype == "float32" || dtype == "float",
+  return {.float32 = dtype == "float32" || dtype == "float",
           .quantization_bits = quantization == "int8"   ? 8
                                : quantization == "int4" ? 4
                                                         : 0,

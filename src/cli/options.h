@@ -4,7 +4,7 @@
 #include <string>
 #include <vector>
 
-#include "backends/cpu/backend.h"
+#include "backends/backends.h"
 #include "chat/processor.h"
 #include "cli/settings.h"
 #include "server/app.h"
@@ -17,7 +17,9 @@ std::vector<std::string> model_names(const Settings& settings);
 server::HttpOptions http_options(const Settings& settings);
 server::Options app_options(const Settings& settings);
 chat::Options chat_options(const Settings& settings);
-cpu::Options backend_options(const Settings& settings);
+Precision backend_options(const Settings& settings);
+// The process's one pool.
+std::shared_ptr<ThreadPool> compute_threads(const Settings& settings);
 // All but what only the loaded model can tell. `checkpoint_config` is its generation_config.json, or empty.
 service::Options service_options(const Settings& settings, const std::string& checkpoint_config);
 

@@ -20,7 +20,7 @@ constexpr int kStepsInCache = 8;
 // `whole_rows` is the longest span that must be computed in one step, or 0 for a model with none.
 EngineSetup start_on_cpu(const Settings& settings, const models::Model& model, int length, int whole_rows,
                          bool pools) {
-  const cpu::Backend backend(backend_options(settings));
+  const auto backend = make_cpu_backend(backend_options(settings), compute_threads(settings));
   const int step = std::min(settings.integer("--max-num-batched-tokens"), kLargestStep);
   engine::Options options{
       .max_model_len = length,
@@ -28,8 +28,8 @@ EngineSetup start_on_cpu(const Settings& settings, const models::Model& model, i
       .max_num_batched_tokens = pools ? std::max(step, whole_rows) : step + whole_rows,
       .enable_prefix_caching = whole_rows == 0 && settings.on("--enable-prefix-caching"),
       .hints = SchedulerHints{.max_pause_seconds = 0.35, .memory_bound_rows = 32, .first_draft_length = 2}};
-  const CacheLayout layout = backend.cache_layout(model.graph);
-  const size_t weight_bytes = backend.weight_bytes(model.graph);
+  const CacheLayout layout = backend->profile(model.graph, {}).layout;
+  const size_t weight_bytes = backend->profile(model.graph, {}).weight_bytes;
   const size_t available = available_memory();
   size_t cache_bytes = (available - std::min(available, weight_bytes)) / 2;
   if (settings.given("--kv-cache-memory-bytes")) {
@@ -41,11 +41,11 @@ EngineSetup start_on_cpu(const Settings& settings, const models::Model& model, i
   Limits limits = engine::plan_limits(layout, options, cache_bytes);
   if (pools) limits.max_logit_rows = limits.max_batch_tokens;
   log::info(fmt::format("model: {}, {} of weights, {} threads, {} kernels, at most {} tokens for each input",
-                        model.type, bytes_text(weight_bytes), backend.options().threads,
-                        backend.options().instruction_set, length));
+                        model.type, bytes_text(weight_bytes), compute_threads(settings)->size(),
+                        backend->kernels(), length));
 
   EngineSetup setup;
-  std::unique_ptr<ModelRunner> program = backend.compile(model.graph, limits);
+  std::unique_ptr<ModelRunner> program = backend->compile(model.graph, limits);
   setup.vocab_size = program->vocab_size();
   setup.engine = std::make_unique<engine::Engine>(std::move(program), options);
   setup.max_model_len = length;
@@ -116,10 +116,10 @@ EngineSetup start_pooling(const Settings& settings, const std::filesystem::path&
       .use_activation = config["use_activation"].or_else(config["normalize"]).boolean()};
   int width = options.hidden_width * static_cast<int>(rules.reductions.size());
   if (model.head) {
-    const cpu::Backend backend({.threads = 1, .float32 = true});
+    const auto backend = make_cpu_backend({.float32 = true}, std::make_shared<ThreadPool>(1));
     options.head = std::make_shared<service::GivenRowsProgram>(
         *model.head, 1,
-        [&](const Graph& graph, const Limits& limits) { return backend.compile(graph, limits); });
+        [&](const Graph& graph, const Limits& limits) { return backend->compile(graph, limits); });
     width = options.head->width();
   }
   options.dimensions = config["dimensions"].integer(1, width);

@@ -25,6 +25,10 @@ class Target {
   virtual std::unique_ptr<ModelRunner> compile(size_t graph, const Limits& limits) const = 0;
 };
 
+// Logs what the backend says of the graphs.
+std::unique_ptr<Target> make_target(std::unique_ptr<Backend> backend, const std::vector<const Graph*>& graphs,
+                                    const Limits& steps);
+
 // The first graph is the served model's. `steps` need give no pool's size. Logs its choice, and reads no
 // weight.
 std::unique_ptr<Target> choose_target(const Settings& settings, const std::vector<const Graph*>& graphs,

@@ -5,6 +5,7 @@
 #include <stdexcept>
 #include <string>
 #include <utility>
+#include "graph/output_names.h"
 
 namespace sluice {
 namespace {
@@ -40,7 +41,7 @@ class WidthRule {
   }
 
   int operator()(const op::RopeCosSin& op) {
-    begin("angles", 0);
+    begin("rope_cos_sin", 0);
     return static_cast<int>(2 * op.frequencies.size());
   }
 
@@ -87,7 +88,7 @@ class WidthRule {
   }
 
   int operator()(const op::Attention& op) {
-    begin("attend", 1);
+    begin("attention", 1);
     multiple("query width", width(0), kv_width(op.cache));
     empty_or("sink count", op.sinks, width(0) / caches_[op.cache].head_dim);
     return width(0);
@@ -112,7 +113,7 @@ class WidthRule {
   }
 
   int operator()(const op::TopKRouter& op) {
-    begin("route", 1);
+    begin("top_k_router", 1);
     within("top_k", op.top_k, 1, width(0));
     empty_or("expert scale count", op.expert_scales, width(0));
     return 2 * op.top_k;
@@ -136,27 +137,27 @@ class WidthRule {
   }
 
   int operator()(const op::InputEmbeds& op) {
-    begin("given", 0);
+    begin("input_embeds", 0);
     within("first column", op.first, 0, INT_MAX);
     within("width", op.width, 1, INT_MAX - op.first);
     return op.width;
   }
 
   int operator()(const op::MergeEmbeddings&) {
-    begin("splice", 1);
+    begin("merge_embeddings", 1);
     return width(0);
   }
 
   int operator()(const op::MRope& op) {
-    begin("grid_angles", 0);
+    begin("mrope", 0);
     equal("axis count", std::ssize(op.axes), std::ssize(op.angles.frequencies));
     return (*this)(op.angles);
   }
 
-  int operator()(const op::MaskedAttention& op) { return (*this)(op.attend); }
+  int operator()(const op::MaskedAttention& op) { return (*this)(op.attention); }
 
   int operator()(const op::Lora& op) {
-    begin("adapt", 2);
+    begin("lora", 2);
     within("site", op.site, 0, INT_MAX);
     return width(0);
   }
@@ -218,6 +219,21 @@ Value Graph::add(Op op, std::vector<Value> inputs) {
   const int width = std::visit(WidthRule(inputs, caches_), op);
   nodes_.push_back({std::move(op), std::move(inputs), width});
   return {static_cast<int>(nodes_.size()) - 1, width};
+}
+
+void Graph::add_output(std::string_view name, Value value) {
+  const std::string subject = "the output '" + std::string(name) + "' ";
+  if (value.node < encoder_nodes_ || value.node >= std::ssize(nodes_) || nodes_[value.node].width == 0)
+    throw std::invalid_argument(subject + "is no value of this graph");
+  if (name == kMainOutput || !outputs_.emplace(name, Value{value.node, nodes_[value.node].width}).second)
+    throw std::invalid_argument(subject + "exists already");
+}
+
+void Graph::end_encoder() {
+  if (!outputs_.empty())
+    throw std::invalid_argument("the output '" + outputs_.begin()->first +
+                                "' is an encoder's, which has no logit rows");
+  encoder_nodes_ = static_cast<int>(nodes_.size());
 }
 
 int Graph::add_cache(const KvCache& cache) {

@@ -11,21 +11,25 @@ namespace sluice {
 namespace {
 
 using Codes = Encoding::Codes;
-using Factors = Encoding::Factors;
+using SubBlockScales = Encoding::SubBlockScales;
 
-size_t runs(int columns, int length) { return length == 0 ? 0 : (size_t{0} + columns + length - 1) / length; }
+size_t group_count(int columns, int length) {
+  return length == 0 ? 0 : (size_t{0} + columns + length - 1) / length;
+}
 
 bool is_valid(const Encoding& encoding, int columns) {
   const bool is_float = encoding.code_bytes() > 1;
   if (is_float) return encoding == Encoding{.codes = encoding.codes};
-  const bool row_scale = encoding.span >= columns;
-  if (encoding.span <= 0 || (!row_scale && encoding.span % 16 != 0)) return false;
+  const bool row_scale = encoding.group_size >= columns;
+  if (encoding.group_size <= 0 || (!row_scale && encoding.group_size % 16 != 0)) return false;
   if (encoding.codes == Codes::kUint8 && encoding.zero != 128) return false;
   if (encoding.codes == Codes::kE4M3 && encoding.offsets) return false;
-  if (encoding.factors == Factors::kNone) return encoding.group == 0;
-  if (encoding.codes == Codes::kE4M3 || (encoding.offsets && encoding.factors != Factors::kInt8))
+  if (encoding.sub_block_scales == SubBlockScales::kNone) return encoding.sub_block_size == 0;
+  if (encoding.codes == Codes::kE4M3 ||
+      (encoding.offsets && encoding.sub_block_scales != SubBlockScales::kInt8))
     return false;
-  return (encoding.group == 16 || encoding.group == 32) && (row_scale || encoding.span % encoding.group == 0);
+  return (encoding.sub_block_size == 16 || encoding.sub_block_size == 32) &&
+         (row_scale || encoding.group_size % encoding.sub_block_size == 0);
 }
 
 template <typename Stored, typename Convert>
@@ -57,9 +61,9 @@ void decode_codes(const Encoding& encoding, const EncodedRow& row, std::span<flo
   }
 }
 
-float factor_value(Factors factors, uint8_t bits) {
-  if (factors == Factors::kInt8) return static_cast<int8_t>(bits);
-  return factors == Factors::kE4M3 ? e4m3_to_float(bits) : e8m0_to_float(bits);
+float sub_block_scale_value(SubBlockScales sub_block_scales, uint8_t bits) {
+  if (sub_block_scales == SubBlockScales::kInt8) return static_cast<int8_t>(bits);
+  return sub_block_scales == SubBlockScales::kE4M3 ? e4m3_to_float(bits) : e8m0_to_float(bits);
 }
 
 }  // namespace
@@ -71,10 +75,10 @@ size_t Encoding::code_bytes() const {
 
 void EncodedRow::resize(const Encoding& encoding, int columns) {
   codes.resize(encoding.code_bytes() * columns);
-  scales.resize(runs(columns, encoding.span));
-  factors.resize(runs(columns, encoding.group));
+  scales.resize(group_count(columns, encoding.group_size));
+  sub_block_scales.resize(group_count(columns, encoding.sub_block_size));
   offsets.resize(encoding.offsets ? scales.size() : 0);
-  offset_factors.resize(encoding.offsets ? factors.size() : 0);
+  sub_block_offsets.resize(encoding.offsets ? sub_block_scales.size() : 0);
 }
 
 Matrix::Matrix(int rows, int columns, const Encoding& encoding)
@@ -84,7 +88,7 @@ Matrix::Matrix(int rows, int columns, const Encoding& encoding)
   }
   if (!is_valid(encoding, columns)) {
     throw std::runtime_error(
-        "weights with a scale for every " + std::to_string(encoding.span) +
+        "weights with a scale for every " + std::to_string(encoding.group_size) +
         " columns are not supported in this format; use a checkpoint whose group size is "
         "a multiple of 16");
   }
@@ -93,15 +97,16 @@ Matrix::Matrix(int rows, int columns, const Encoding& encoding)
 void decode_row(const Encoding& encoding, const EncodedRow& row, std::span<float> out) {
   decode_codes(encoding, row, out);
   if (encoding.is_plain()) return;
-  const size_t run = encoding.group != 0 ? encoding.group : encoding.span;
-  for (size_t start = 0; start < out.size(); start += run) {
-    float scale = row.scales[start / encoding.span];
-    float offset = encoding.offsets ? row.offsets[start / encoding.span] : 0;
-    if (encoding.group != 0) {
-      scale *= factor_value(encoding.factors, row.factors[start / run]);
-      if (encoding.offsets) offset *= factor_value(encoding.factors, row.offset_factors[start / run]);
+  const size_t step = encoding.sub_block_size != 0 ? encoding.sub_block_size : encoding.group_size;
+  for (size_t start = 0; start < out.size(); start += step) {
+    float scale = row.scales[start / encoding.group_size];
+    float offset = encoding.offsets ? row.offsets[start / encoding.group_size] : 0;
+    if (encoding.sub_block_size != 0) {
+      scale *= sub_block_scale_value(encoding.sub_block_scales, row.sub_block_scales[start / step]);
+      if (encoding.offsets)
+        offset *= sub_block_scale_value(encoding.sub_block_scales, row.sub_block_offsets[start / step]);
     }
-    for (float& weight : out.subspan(start, std::min(run, out.size() - start)))
+    for (float& weight : out.subspan(start, std::min(step, out.size() - start)))
       weight = weight * scale + offset;
   }
 }

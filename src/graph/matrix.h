@@ -12,11 +12,12 @@
 
 namespace sluice {
 
-// How the weight at column `i` of a row is computed:
+// The weight at column `i` of a row is, with g = i / group_size and s = i / sub_block_size:
 //
-//   value(code[i]) * scale[i / span] * factor[i / group] + offset[i / span] * offset_factor[i / group]
+//   value(code[i]) * scales[g] * sub_block_scales[s] + offsets[g] * sub_block_offsets[s]
 //
-// A part that the encoding lacks drops out.
+// A part that the encoding lacks drops out. GPTQ and AWQ have groups only. In GGUF's K-quants a group is the
+// super-block. In MXFP4 and NVFP4 it is the whole row, and a sub-block is the format's block.
 struct Encoding {
   enum class Codes {
     kF32,
@@ -30,21 +31,23 @@ struct Encoding {
     kFp4,  // value = E2M1
     kIq4,  // value = kIq4[code]
   };
-  enum class Factors { kNone, kInt8, kE4M3, kE8M0 };
+  enum class SubBlockScales { kNone, kInt8, kE4M3, kE8M0 };
 
   Codes codes = Codes::kF32;
   int zero = 0;  // from 0 to 2^bits - 1; always 128 with kUint8
   // Columns that share a scale: a multiple of 16, or at least the row's length. 0 with kF32, kF16 and kBF16,
   // which have nothing but codes.
-  int span = 0;
+  int group_size = 0;
   bool f16_scales = false;  // every scale and offset is exactly an f16, and may be kept as one
-  Factors factors = Factors::kNone;
-  int group = 0;         // columns that share a factor: 16 or 32, dividing `span` unless that is the row
-  bool offsets = false;  // offset factors exist with these and kInt8 factors. kE4M3 codes have neither.
+  SubBlockScales sub_block_scales = SubBlockScales::kNone;
+  // Columns that share a one-byte scale: 16 or 32, dividing `group_size` unless that is the row.
+  int sub_block_size = 0;
+  // With kInt8 sub-block scales there are then sub-block offsets too. kE4M3 codes have neither kind.
+  bool offsets = false;
 
   bool operator==(const Encoding&) const = default;
 
-  bool is_plain() const { return span == 0; }
+  bool is_plain() const { return group_size == 0; }
   size_t code_bytes() const;  // in an EncodedRow
 };
 
@@ -55,9 +58,9 @@ struct EncodedRow {
 
   std::vector<uint8_t> codes;
   std::vector<float> scales;
-  std::vector<uint8_t> factors;
+  std::vector<uint8_t> sub_block_scales;
   std::vector<float> offsets;
-  std::vector<uint8_t> offset_factors;
+  std::vector<uint8_t> sub_block_offsets;
 };
 
 // [rows, columns], which for a projection is [outputs, inputs]. Any thread may read it.
@@ -83,14 +86,15 @@ class Matrix {
 
 using MatrixPtr = std::shared_ptr<const Matrix>;
 
-// What an adapter adds to one projection: up(down(x)). Both are null where it adds nothing.
+// What a LoRA adapter adds to one projection: up(down(x)), where `down` is lora_A and `up` is lora_B. Both
+// are null where it adds nothing.
 struct LowRank {
   static constexpr int kMaxRank = 512;
   MatrixPtr down;
   MatrixPtr up;
 };
 
-// The weights that a row stands for.
+// Dequantizes a row.
 void decode_row(const Encoding& encoding, const EncodedRow& row, std::span<float> out);
 
 // The rest throw std::runtime_error for a tensor that is not F32, F16 or BF16.
@@ -110,7 +114,7 @@ MatrixPtr transposed_matrix(const Tensor& tensor, int index = 0);
 MatrixPtr select_rows(MatrixPtr source, std::vector<int> rows);
 MatrixPtr slice_rows(MatrixPtr source, int first, int count, int step = 1);
 
-// The source's weights as F32.
+// The source's weights, dequantized to F32.
 MatrixPtr widened(MatrixPtr source);
 
 // The source's weights rounded to 8 or 4 bits, in blocks of 32.

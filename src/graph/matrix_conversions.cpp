@@ -88,9 +88,10 @@ MatrixPtr widened(MatrixPtr source) {
 }
 
 MatrixPtr quantized(MatrixPtr source, int bits) {
-  constexpr Encoding kInt8{.codes = Encoding::Codes::kUint8, .zero = 128, .span = kBlock, .f16_scales = true};
+  constexpr Encoding kInt8{
+      .codes = Encoding::Codes::kUint8, .zero = 128, .group_size = kBlock, .f16_scales = true};
   constexpr Encoding kInt4{
-      .codes = Encoding::Codes::kUint4, .span = kBlock, .f16_scales = true, .offsets = true};
+      .codes = Encoding::Codes::kUint4, .group_size = kBlock, .f16_scales = true, .offsets = true};
   return bits == 8 ? std::make_shared<ConvertedMatrix>(std::move(source), kInt8, encode_int8)
                    : std::make_shared<ConvertedMatrix>(std::move(source), kInt4, encode_int4);
 }

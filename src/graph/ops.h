@@ -20,8 +20,8 @@ enum class Activation {
   kTanh,
 };
 
-// activation(gate) * up. With a `limit`, it is gpt-oss's form instead: g * sigmoid(1.702 * g) * (u + 1),
-// where g is `gate` held below the limit and u is `up` held within it.
+// activation(gate) * up, as in SwiGLU and GeGLU. With a `limit`, it is gpt-oss's form instead: g *
+// sigmoid(1.702 * g) * (u + 1), where g is `gate` held below the limit and u is `up` held within it.
 struct Gating {
   Activation activation = Activation::kSilu;
   float limit = 0;
@@ -36,7 +36,7 @@ struct Projection {
 struct KvCache {
   int heads = 0;
   int head_dim = 0;
-  int window = 0;  // positions a token sees, itself included; 0 for all
+  int window = 0;  // sliding window, the token itself included; 0 for full attention
 };
 
 namespace op {
@@ -57,7 +57,7 @@ struct Columns {
   std::vector<int> indices;
 };
 
-// (x) Normalises each run of `width` columns, then applies `weight` and `bias`, which are `width` long or
+// (x) Normalizes each run of `width` columns, then applies `weight` and `bias`, which are `width` long or
 // empty. RMSNorm; LayerNorm when `centre` is set.
 struct Norm {
   int width = 0;
@@ -73,7 +73,7 @@ struct RopeCosSin {
   float scale = 1;
 };
 
-// (x, angles) In each head, turns the pair (i, i + pair_distance) by angle i. Other columns pass unchanged.
+// (x, angles) In each head, rotates the pair (i, i + pair_distance) by angle i. Other columns pass unchanged.
 struct Rope {
   int head_dim = 0;
   int pair_distance = 0;
@@ -97,14 +97,14 @@ struct Scale {
   float factor = 1;
 };
 
-// (keys, values) Stores them; the result has no columns. Layers that need theirs for one step may share a
-// cache.
+// (keys, values) Stores them; the result has no columns. An encoder's layers, which need theirs for only one
+// step, may share a cache.
 struct KvWrite {
   int cache = 0;
 };
 
-// (queries) Causal attention over a cache that an earlier KvWrite has filled. Consecutive query heads share
-// a KV head.
+// (queries) Causal attention over a cache that an earlier KvWrite has filled. Consecutive query heads share a
+// KV head (GQA).
 struct Attention {
   int cache = 0;
   float scale = 1;
@@ -115,11 +115,12 @@ struct Attention {
 struct CausalConv {
   static constexpr int kMaxTaps = 8;
   int taps = 0;
-  std::vector<float> weight;  // [channels, taps]; the last tap meets the current token
+  std::vector<float> weight;  // [channels, taps]; the last tap multiplies the current token
 };
 
-// (qkv, a, b) -> [value_heads * value_dim]. `qkv` is all queries, then keys, then values. For each head, with
-// q and k scaled to unit length (x / sqrt(sum(x * x) + 1e-6)), and q then by 1 / sqrt(key_dim):
+// (qkv, a, b) -> [value_heads * value_dim]. Gated DeltaNet. `qkv` is all queries, then keys, then values. For
+// each head, with q and k scaled to unit length (x / sqrt(sum(x * x) + 1e-6)), and q then by 1 /
+// sqrt(key_dim):
 //
 //   S *= exp(-decay_rate * softplus(a + dt_bias));  S += sigmoid(b) * (v - S k) k^T;  y = S q
 //
@@ -136,11 +137,12 @@ struct GatedDelta {
 // (logits) -> the `top_k` likeliest experts' numbers, then their weights. Ties go to the lower number.
 struct TopKRouter {
   int top_k = 0;
-  bool renormalise = true;           // the softmax is over the chosen experts, not over all
+  bool renormalize = true;           // the softmax is over the chosen experts, not over all
   std::vector<float> expert_scales;  // multiply the weights; or empty
 };
 
-// (x, route) -> the weighted sum of down(gating(gate(x), up(x))) over the chosen experts.
+// (x, route) -> a MoE layer, as vLLM's FusedMoE: the weighted sum of down(gating(gate(x), up(x))) over the
+// chosen experts.
 struct Experts {
   struct Expert {
     Projection gate;
@@ -157,43 +159,43 @@ struct Clamp {
   float high = 0;
 };
 
-// The next four read the sequence's InputEmbeds.
+// The next four read the sequence's inputs_embeds.
 
-// () -> `width` columns, from `first`, of the row that is given for this position.
+// () -> `width` columns, from `first`, of this position's input embedding.
 struct InputEmbeds {
   int first = 0;
   int width = 0;
 };
 
-// (x) -> the row that is given for this position, or x where none is.
+// (x) -> this position's input embedding, or x where it has none.
 struct MergeEmbeddings {};
 
-// () -> as RopeCosSin, but each frequency follows one of three positions. A span that is a grid has one time,
-// and its rows and columns count up from that. Elsewhere all three are alike, and go on from the highest so
-// far.
+// () -> Qwen's multimodal RoPE. As RopeCosSin, but each frequency uses the temporal, row or column position.
+// An image has one temporal position, from which its rows and columns count. For text all three are equal,
+// and continue from the highest so far.
 struct MRope {
   enum Axis { kTime, kRow, kColumn };
   RopeCosSin angles;
   std::vector<Axis> axes;  // for each frequency
 };
 
-// (queries) As Attention, over other positions.
+// (queries) As Attention, with a mask that is not causal. An encoder's rows are the first of inputs_embeds.
 struct MaskedAttention {
   enum class AttentionMask {
-    kOwnSpan,         // a row in a span sees on to that span's end
-    kFirstSpan,       // every row sees the first span and nothing else
-    kAfterFirstSpan,  // no row sees the first span
+    kBidirectional,         // the rows of one image or encoder input all attend to each other
+    kCrossAttention,        // every row attends to the encoder's rows only
+    kDecoderSelfAttention,  // causal, without the encoder's rows
   };
-  Attention attend;
-  AttentionMask sight = AttentionMask::kOwnSpan;
+  Attention attention;
+  AttentionMask mask = AttentionMask::kBidirectional;
 };
 
-// (y, x) -> y + up(down(x)), by what the sequence's adapter has for this site; or y where it has nothing.
+// (y, x) -> y + up(down(x)), with the sequence's LoRA weights for this site; or y if it has none.
 struct Lora {
   int site = 0;
 };
 
-// (x) -> the sum of x over all the processes that share a model. `sum` does that in place, for any whole
+// (x) -> the sum of x over all tensor-parallel ranks. `sum` does that in place, for any whole
 // rows.
 struct AllReduce {
   std::function<void(std::span<float>)> sum;

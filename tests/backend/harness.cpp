@@ -49,42 +49,42 @@ std::vector<Token> counting(int count) {
   return tokens;
 }
 
-Runner::Runner(const Graph& graph, const cpu::Options& options, std::vector<std::vector<Token>> sequences)
-    : Runner(
+Harness::Harness(const Graph& graph, const CpuOptions& options, std::vector<std::vector<Token>> sequences)
+    : Harness(
           [&](Limits limits) {
-            const cpu::Backend backend(options);
-            limits.blocks.resize(backend.cache_layout(graph).groups.size(), limits.blocks.front());
+            const cpu::CpuBackend backend = options.backend();
+            limits.blocks.resize(backend.profile(graph, limits).layout.groups.size(), limits.blocks.front());
             return backend.compile(graph, limits);
           },
           std::move(sequences)) {}
 
-Runner::Runner(const Compile& compile, std::vector<std::vector<Token>> sequences, int spread)
+Harness::Harness(const Compile& compile, std::vector<std::vector<Token>> sequences, int spread)
     : sequences_(std::move(sequences)), logits_(sequences_.size()) {
   const int count = static_cast<int>(sequences_.size());
   int longest = 0;
   for (const auto& tokens : sequences_) longest = std::max(longest, static_cast<int>(tokens.size()));
-  const int pages_each = longest / kBlockTokens + 1;
-  std::vector<BlockId> pages = counting((count + 1) * pages_each);
-  for (BlockId& page : pages) page *= spread;
-  std::shuffle(pages.begin(), pages.end(), std::mt19937(1));
-  for (auto first = pages.begin(); first != pages.end(); first += pages_each)
-    pages_.emplace_back(first, first + pages_each);
+  const int blocks_each = longest / kBlockTokens + 1;
+  std::vector<BlockId> blocks = counting((count + 1) * blocks_each);
+  for (BlockId& block : blocks) block *= spread;
+  std::shuffle(blocks.begin(), blocks.end(), std::mt19937(1));
+  for (auto first = blocks.begin(); first != blocks.end(); first += blocks_each)
+    blocks_.emplace_back(first, first + blocks_each);
   slots_ = counting(count + 1);
 
-  const int pool = spread * static_cast<int>(pages.size());
-  program_ = compile({count * longest, count, count * longest, longest, {pool}, count + 1});
+  const int pool = spread * static_cast<int>(blocks.size());
+  runner_ = compile({count * longest, count, count * longest, longest, {pool}, count + 1});
 }
 
-int Runner::rows_left(int sequence) const {
+int Harness::rows_left(int sequence) const {
   return static_cast<int>(sequences_[sequence].size() - logits_[sequence].size());
 }
 
-void Runner::step(const std::vector<Chunk>& chunks, int logit_period) {
+void Harness::step(const std::vector<Chunk>& chunks, int logit_period) {
   StepInput batch;
   std::vector<std::pair<int, int>> wanted;
   for (const auto [sequence, rows] : chunks) {
     const int position = static_cast<int>(logits_[sequence].size());
-    const std::vector<std::vector<BlockId>> tables(program_->cache_layout().groups.size(), pages_[sequence]);
+    const std::vector<std::vector<BlockId>> tables(runner_->cache_layout().groups.size(), blocks_[sequence]);
     batch.sequences.push_back(
         {static_cast<int>(batch.tokens.size()), rows, position, tables, slots_[sequence]});
     logits_[sequence].resize(position + rows);
@@ -96,36 +96,45 @@ void Runner::step(const std::vector<Chunk>& chunks, int logit_period) {
       batch.tokens.push_back(sequences_[sequence][at]);
     }
   }
-  auto row = program_->run(batch).begin();
-  for (const auto& [sequence, at] : wanted) {
-    logits_[sequence][at].assign(row, row + program_->vocab_size());
-    row += program_->vocab_size();
+  const std::span<const float> values = runner_->read_output(runner_->forward(batch), output_);
+  for (auto row = values.begin(); const auto& [sequence, at] : wanted) {
+    const size_t width = values.size() / wanted.size();
+    logits_[sequence][at].assign(row, row + width);
+    row += width;
   }
 }
 
-const Table& Runner::run(int sequence, int chunk_rows) {
+const Table& Harness::run(int sequence, int chunk_rows) {
   logits_[sequence].clear();
   while (rows_left(sequence) > 0) step({{sequence, std::min(chunk_rows, rows_left(sequence))}});
   return logits_[sequence];
 }
 
-void Runner::relocate(int sequence) {
-  const CacheLayout& layout = program_->cache_layout();
-  const std::vector<BlockId>& from = pages_[sequence];
-  const std::vector<BlockId>& to = pages_.back();
+void Harness::relocate(int sequence) {
+  const CacheLayout& layout = runner_->cache_layout();
+  const std::vector<BlockId>& from = blocks_[sequence];
+  const std::vector<BlockId>& to = blocks_.back();
   for (int group = 0; group < std::ssize(layout.groups); ++group) {
     std::vector<std::byte> bytes(layout.groups[group].block_bytes);
     for (size_t i = 0; i < from.size(); ++i) {
-      program_->read_block(group, from[i], bytes);
-      i % 2 == 0 ? program_->write_block(group, to[i], bytes) : program_->copy_block(group, from[i], to[i]);
+      runner_->read_block(group, from[i], bytes);
+      i % 2 == 0 ? runner_->write_block(group, to[i], bytes) : runner_->copy_block(group, from[i], to[i]);
     }
   }
   std::vector<std::byte> state(layout.state_bytes);
-  program_->read_state(slots_[sequence], state);
-  sequence % 2 == 0 ? program_->write_state(slots_.back(), state)
-                    : program_->copy_state(slots_[sequence], slots_.back());
-  std::swap(pages_[sequence], pages_.back());
+  runner_->read_state(slots_[sequence], state);
+  sequence % 2 == 0 ? runner_->write_state(slots_.back(), state)
+                    : runner_->copy_state(slots_[sequence], slots_.back());
+  std::swap(blocks_[sequence], blocks_.back());
   std::swap(slots_[sequence], slots_.back());
+}
+
+Graph up_to_output(const Graph& graph, const std::string& name) {
+  Graph prefix;
+  for (const KvCache& cache : graph.caches()) prefix.add_cache(cache);
+  for (const Node& node : std::span(graph.nodes()).first(graph.outputs().at(name).node + 1))
+    prefix.add(node.op, node.inputs);
+  return prefix;
 }
 
 double largest_difference(const Table& a, const Table& b) {
@@ -146,8 +155,8 @@ void OnEachInstructionSet::SetUp() {
     GTEST_SKIP() << "this CPU has no " << GetParam();
 }
 
-cpu::Options OnEachInstructionSet::options(bool float32, int threads) const {
-  return {.threads = threads, .float32 = float32, .instruction_set = GetParam()};
+CpuOptions OnEachInstructionSet::options(bool float32, int threads) const {
+  return {.threads = threads, .precision = {.float32 = float32}, .instruction_set = GetParam()};
 }
 
 std::vector<float> WithRandomWeights::normal(int count, float deviation) {
@@ -177,17 +186,18 @@ std::shared_ptr<RowsMatrix> WithRandomWeights::weights(int rows, int columns, co
     fill(row.codes, 0, code_count(encoding.codes));
     const float typical_code =
         encoding.codes == Codes::kIq4 ? 128 : static_cast<float>(code_count(encoding.codes)) / 2;
-    float typical_factor = 1;
-    if (encoding.factors == Encoding::Factors::kInt8) {
-      fill(row.factors, 0, 256);
-      fill(row.offset_factors, 0, 256);
-      typical_factor = 64;
+    float typical_scale = 1;
+    if (encoding.sub_block_scales == Encoding::SubBlockScales::kInt8) {
+      fill(row.sub_block_scales, 0, 256);
+      fill(row.sub_block_offsets, 0, 256);
+      typical_scale = 64;
     } else {
       // From a quarter to four.
-      encoding.factors == Encoding::Factors::kE4M3 ? fill(row.factors, 0x28, 32) : fill(row.factors, 125, 5);
+      encoding.sub_block_scales == Encoding::SubBlockScales::kE4M3 ? fill(row.sub_block_scales, 0x28, 32)
+                                                                   : fill(row.sub_block_scales, 125, 5);
     }
-    row.scales = normal(static_cast<int>(row.scales.size()), deviation / typical_code / typical_factor);
-    row.offsets = normal(static_cast<int>(row.offsets.size()), deviation / typical_factor / 2);
+    row.scales = normal(static_cast<int>(row.scales.size()), deviation / typical_code / typical_scale);
+    row.offsets = normal(static_cast<int>(row.offsets.size()), deviation / typical_scale / 2);
     for (auto* part : {&row.scales, &row.offsets}) {
       for (float& value : *part) value = encoding.f16_scales ? f16_to_float(float_to_f16(value)) : value;
     }

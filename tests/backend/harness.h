@@ -26,8 +26,18 @@ MatrixPtr matrix_of(int rows, int columns, const std::function<float(int row, in
 
 std::vector<Token> counting(int count);
 
-// Gives each sequence its own pages, in shuffled order, and its own state slot.
-class Runner {
+struct CpuOptions {
+  int threads = 2;
+  Precision precision;
+  std::string instruction_set;
+
+  cpu::CpuBackend backend() const {
+    return {precision, std::make_shared<ThreadPool>(threads), instruction_set};
+  }
+};
+
+// Gives each sequence its own blocks, in shuffled order, and its own state slot.
+class Harness {
  public:
   struct Chunk {
     int sequence;
@@ -37,29 +47,35 @@ class Runner {
   // The limits that it is given have one pool's size, which is meant for all.
   using Compile = std::function<std::unique_ptr<ModelRunner>(Limits)>;
 
-  Runner(const Graph& graph, const cpu::Options& options, std::vector<std::vector<Token>> sequences);
-  // Only one page in `spread` is used.
-  Runner(const Compile& compile, std::vector<std::vector<Token>> sequences, int spread = 1);
+  Harness(const Graph& graph, const CpuOptions& options, std::vector<std::vector<Token>> sequences);
+  // Only one block in `spread` is used.
+  Harness(const Compile& compile, std::vector<std::vector<Token>> sequences, int spread = 1);
 
   // Runs the next tokens of these sequences as one batch. Only positions that `logit_period` divides get
   // logits.
   void step(const std::vector<Chunk>& chunks, int logit_period = 1);
-  // Runs a sequence from its start to its end, over whatever its pages and slot hold.
+  // From now on, this named output stands for the logits.
+  void read_instead(std::string output) { output_ = std::move(output); }
+  // Runs a sequence from its start to its end, over whatever its blocks and slot hold.
   const Table& run(int sequence, int chunk_rows);
 
   int rows_left(int sequence) const;
   const Table& logits(int sequence) const { return logits_[sequence]; }
-  ModelRunner& program() { return *program_; }
-  // Moves a sequence to the spare pages and slot, through the program's read, write and copy calls.
+  ModelRunner& runner() { return *runner_; }
+  // Moves a sequence to the spare blocks and slot, through the runner's read, write and copy calls.
   void relocate(int sequence);
 
  private:
   std::vector<std::vector<Token>> sequences_;
-  std::vector<std::vector<BlockId>> pages_;  // the last entry is spare, as in `slots_`
+  std::vector<std::vector<BlockId>> blocks_;  // the last entry is spare, as in `slots_`
   std::vector<StateSlot> slots_;
   std::vector<Table> logits_;
-  std::unique_ptr<ModelRunner> program_;
+  std::unique_ptr<ModelRunner> runner_;
+  std::string output_{kMainOutput};
 };
+
+// The graph that ends at one of the named outputs.
+Graph up_to_output(const Graph& graph, const std::string& name);
 
 double largest_difference(const Table& a, const Table& b);
 
@@ -81,7 +97,7 @@ class OnEachInstructionSet : public WithRandomWeights {
  protected:
   void SetUp() override;
 
-  cpu::Options options(bool float32 = true, int threads = 2) const;
+  CpuOptions options(bool float32 = true, int threads = 2) const;
 };
 
 std::vector<std::string> all_instruction_sets();

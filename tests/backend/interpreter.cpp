@@ -52,8 +52,9 @@ Vector generate(int count, Function function) {
 // Computes a node one row at a time, in order.
 class Interpreter {
  public:
-  Interpreter(const Graph& graph, const std::vector<Token>& tokens, bool fp8_cache, const Extras& extras)
-      : graph_(graph), tokens_(tokens), fp8_cache_(fp8_cache), extras_(extras) {}
+  Interpreter(const Graph& graph, const std::vector<Token>& tokens, bool fp8_cache,
+              const SequenceInputs& inputs)
+      : graph_(graph), tokens_(tokens), fp8_cache_(fp8_cache), inputs_(inputs) {}
 
   Table run() {
     for (const Node& node : graph_.nodes()) {
@@ -61,7 +62,7 @@ class Interpreter {
       Table result;
       const bool encodes = std::ssize(values_) < graph_.encoder_nodes();
       for (row_ = 0; row_ < std::ssize(tokens_); ++row_) {
-        const bool runs = graph_.encoder_nodes() == 0 || encodes == (span() != nullptr);
+        const bool runs = graph_.encoder_nodes() == 0 || encodes == (embeds() != nullptr);
         result.push_back(runs ? std::visit(*this, node.op) : Vector());
       }
       values_.push_back(result);
@@ -147,12 +148,13 @@ class Interpreter {
 
   Vector operator()(const op::MaskedAttention& op) {
     using AttentionMask = op::MaskedAttention::AttentionMask;
-    const int first = window_start(op.attend);
-    if (op.sight == AttentionMask::kOwnSpan)
-      return attend(op.attend, first, span() != nullptr ? span()->end() - 1 : row_);
-    const InputEmbeds& source = extras_.inputs_embeds.front();
-    return op.sight == AttentionMask::kFirstSpan ? attend(op.attend, source.position, source.end() - 1)
-                                                 : attend(op.attend, std::max(first, source.end()), row_);
+    const int first = window_start(op.attention);
+    if (op.mask == AttentionMask::kBidirectional)
+      return attend(op.attention, first, embeds() != nullptr ? embeds()->end() - 1 : row_);
+    const InputEmbeds& source = inputs_.inputs_embeds.front();
+    return op.mask == AttentionMask::kCrossAttention
+               ? attend(op.attention, source.position, source.end() - 1)
+               : attend(op.attention, std::max(first, source.end()), row_);
   }
 
   Vector operator()(const op::Clamp& op) {
@@ -160,18 +162,18 @@ class Interpreter {
   }
 
   Vector operator()(const op::InputEmbeds& op) {
-    const int start = (row_ - span()->position) * span()->width + op.first;
-    return generate(node_->width, [&](int i) { return span()->values->at(start + i); });
+    const int start = (row_ - embeds()->position) * embeds()->width + op.first;
+    return generate(node_->width, [&](int i) { return embeds()->values->at(start + i); });
   }
 
   Vector operator()(const op::MergeEmbeddings&) {
-    return span() != nullptr ? (*this)(op::InputEmbeds{}) : input(0);
+    return embeds() != nullptr ? (*this)(op::InputEmbeds{}) : input(0);
   }
 
   Vector operator()(const op::MRope& op) {
     std::array<int, 3> place{};
     for (int at = 0, highest = -1; at <= row_; ++at) {
-      const InputEmbeds* grid = embeds_at(extras_.inputs_embeds, at);
+      const InputEmbeds* grid = embeds_at(inputs_.inputs_embeds, at);
       const int cell = grid != nullptr && grid->grid_columns > 0 ? at - grid->position : 0;
       const int time = cell == 0 ? highest + 1 : place[0];
       place = {time, time, time};
@@ -186,8 +188,8 @@ class Interpreter {
   }
 
   Vector operator()(const op::Lora& op) {
-    if (op.site >= std::ssize(extras_.adapter) || !extras_.adapter[op.site].down) return input(0);
-    const auto& [down, up] = extras_.adapter[op.site];
+    if (op.site >= std::ssize(inputs_.adapter) || !inputs_.adapter[op.site].down) return input(0);
+    const auto& [down, up] = inputs_.adapter[op.site];
     const Vector change = project({up}, project({down}, input(1)));
     return generate(node_->width, [&](int i) { return input(0)[i] + change[i]; });
   }
@@ -253,7 +255,7 @@ class Interpreter {
     std::vector<int> order(logits.size());
     std::iota(order.begin(), order.end(), 0);
     std::ranges::sort(order, {}, [&](int expert) { return std::pair(-logits[expert], expert); });
-    if (op.renormalise) order.resize(op.top_k);
+    if (op.renormalize) order.resize(op.top_k);
     double total = 0;
     for (const int expert : order) total += std::exp(logits[expert]);
     return generate(node_->width, [&](int i) -> double {
@@ -279,7 +281,7 @@ class Interpreter {
   }
 
  private:
-  const InputEmbeds* span() const { return embeds_at(extras_.inputs_embeds, row_); }
+  const InputEmbeds* embeds() const { return embeds_at(inputs_.inputs_embeds, row_); }
 
   int window_start(const op::Attention& op) const {
     const int window = graph_.caches()[op.cache].window;
@@ -310,7 +312,7 @@ class Interpreter {
   const Graph& graph_;
   const std::vector<Token>& tokens_;
   bool fp8_cache_;
-  const Extras& extras_;
+  const SequenceInputs& inputs_;
   const Node* node_ = nullptr;
   int row_ = 0;
   std::vector<Table> values_;
@@ -322,8 +324,9 @@ class Interpreter {
 
 }  // namespace
 
-Table interpret(const Graph& graph, const std::vector<Token>& tokens, bool fp8_cache, const Extras& extras) {
-  return Interpreter(graph, tokens, fp8_cache, extras).run();
+Table interpret(const Graph& graph, const std::vector<Token>& tokens, bool fp8_cache,
+                const SequenceInputs& inputs) {
+  return Interpreter(graph, tokens, fp8_cache, inputs).run();
 }
 
 std::vector<double> matrix_row(const Matrix& matrix, int row) {

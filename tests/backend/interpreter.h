@@ -11,7 +11,7 @@ namespace sluice::test {
 using Table = std::vector<std::vector<double>>;  // [row][column]
 
 // What a sequence may have beside its tokens.
-struct Extras {
+struct SequenceInputs {
   std::vector<InputEmbeds> inputs_embeds;
   std::vector<LowRank> adapter;
 };
@@ -19,7 +19,7 @@ struct Extras {
 // The last node's value for one whole sequence. Keys and values are rounded as the cache stores them. A row
 // that only an encoder runs on is left empty.
 Table interpret(const Graph& graph, const std::vector<Token>& tokens, bool fp8_cache = false,
-                const Extras& extras = {});
+                const SequenceInputs& inputs = {});
 
 std::vector<double> matrix_row(const Matrix& matrix, int row);
 

@@ -11,8 +11,8 @@ using enum Encoding::Codes;
 
 constexpr int kVocabulary = 45;
 constexpr int kHidden = 40;
-constexpr Encoding kInt8{.codes = kUint8, .zero = 128, .span = 32};
-constexpr Encoding kInt4{.codes = kUint4, .span = 32, .offsets = true};
+constexpr Encoding kInt8{.codes = kUint8, .zero = 128, .group_size = 32};
+constexpr Encoding kInt4{.codes = kUint4, .group_size = 32, .offsets = true};
 
 class Invariance : public OnEachInstructionSet {
  protected:
@@ -38,6 +38,7 @@ class Invariance : public OnEachInstructionSet {
     };
 
     attention(graph.add_cache({1, 8, 20}), true);
+    graph.add_output("first_layer", hidden);
 
     Value x = normed();
     const Value qkv = graph.add(op::CausalConv{4, normal(4 * 32)}, {linear(x, 32, kInt8)});
@@ -45,17 +46,19 @@ class Invariance : public OnEachInstructionSet {
     add(linear(graph.add(delta, {qkv, linear(x, 2, {}), linear(x, 2, {})}), kHidden, kInt4));
 
     x = normed();
-    op::Experts mixture;
+    op::Experts moe;
     for (int i = 0; i < 4; ++i) {
-      mixture.experts.push_back(
+      moe.experts.push_back(
           {{weights(16, kHidden, kInt4)}, {weights(16, kHidden, kInt8)}, {weights(kHidden, 16, kInt8)}});
     }
-    add(graph.add(mixture, {x, graph.add(op::TopKRouter{2}, {linear(x, 4, {})})}));
+    add(graph.add(moe, {x, graph.add(op::TopKRouter{2}, {linear(x, 4, {})})}));
 
     const int full = graph.add_cache({1, 8});
     attention(full, true);
     attention(full, false);
-    linear(normed(), kVocabulary, {kBF16});
+    x = normed();
+    graph.add_output(kHiddenStates, x);
+    linear(x, kVocabulary, {kBF16});
     return graph;
   }
 };
@@ -64,22 +67,22 @@ TEST_P(Invariance, TheModelMatchesTheInterpreter) {
   const Graph graph = hybrid_model();
   const std::vector<Token> sequence = tokens(70, kVocabulary);
   // A key or value that rounds to the other f16 moves by a thousandth.
-  EXPECT_LT(largest_difference(Runner(graph, options(), {sequence}).run(0, 33), interpret(graph, sequence)),
+  EXPECT_LT(largest_difference(Harness(graph, options(), {sequence}).run(0, 33), interpret(graph, sequence)),
             3e-3);
 }
 
-TEST_P(Invariance, LogitsIgnoreChunksMatesThreadsAndPlace) {
+TEST_P(Invariance, LogitsIgnoreChunkingBatchingThreadsAndBlockIds) {
   const Graph graph = hybrid_model();
   std::vector<std::vector<Token>> sequences;
   for (const int length : {1100, 1, 33, 64, 150}) sequences.push_back(tokens(length, kVocabulary));
-  Runner alone(graph, options(false, 1), sequences);
+  Harness alone(graph, options(false, 1), sequences);
   for (int sequence = 0; sequence < std::ssize(sequences); ++sequence) alone.run(sequence, 1100);
 
   for (const int threads : {2, 5}) {
-    Runner together(graph, options(false, threads), sequences);
+    Harness together(graph, options(false, threads), sequences);
     const int logit_period = threads - 1;
     while (together.rows_left(0) > 0) {
-      std::vector<Runner::Chunk> chunks;
+      std::vector<Harness::Chunk> chunks;
       for (int sequence = 0; sequence < std::ssize(sequences); ++sequence) {
         const int rows = std::min(together.rows_left(sequence),
                                   random_() % 2 == 0 ? 1 : 1 + static_cast<int>(random_() % 40));
@@ -98,27 +101,45 @@ TEST_P(Invariance, LogitsIgnoreChunksMatesThreadsAndPlace) {
   }
 }
 
-TEST_P(Invariance, AUsedSlotAndUsedPagesLeaveNoTrace) {
-  Runner runner(hybrid_model(), options(false), {tokens(50, kVocabulary)});
-  const Table fresh = runner.run(0, 50);
-  EXPECT_EQ(largest_difference(runner.run(0, 1), fresh), 0);
+// The first is computed for every row, and the second only for the rows that want logits.
+TEST_P(Invariance, NamedOutputsAreRightAndIgnoreBatching) {
+  const Graph graph = hybrid_model();
+  const std::vector<Token> sequence = tokens(40, kVocabulary);
+  for (const char* name : {"first_layer", "hidden_states"}) {
+    Harness harness(graph, options(), {sequence, sequence, tokens(9, kVocabulary)});
+    harness.read_instead(name);
+    const Table& alone = harness.run(0, 40);
+    EXPECT_LT(largest_difference(alone, interpret(up_to_output(graph, name), sequence)), 3e-3) << name;
+    harness.step({{2, 9}, {1, 25}}, 3);
+    harness.step({{1, 15}}, 3);
+    for (int at = 0; at < 40; at += 3) ASSERT_EQ(harness.logits(1)[at], alone[at]) << name << at;
+
+    harness.read_instead("nothing");
+    EXPECT_THROW(harness.run(0, 40), std::invalid_argument);
+  }
+}
+
+TEST_P(Invariance, AUsedSlotAndUsedBlocksLeaveNoTrace) {
+  Harness harness(hybrid_model(), options(false), {tokens(50, kVocabulary)});
+  const Table fresh = harness.run(0, 50);
+  EXPECT_EQ(largest_difference(harness.run(0, 1), fresh), 0);
 }
 
 TEST_P(Invariance, NotANumberInOneSequenceStaysThere) {
   Graph graph;
   const Value x = graph.add(op::Embed{matrix_of(
       2, 32, [](int row, int column) { return row == 0 ? 0.1F * static_cast<float>(column) : NAN; })});
-  op::Experts mixture{{3, {{weights(32, 32, kInt8)}, {weights(32, 32, kInt8)}, {weights(32, 32, kInt8)}}}};
+  op::Experts moe{{3, {{weights(32, 32, kInt8)}, {weights(32, 32, kInt8)}, {weights(32, 32, kInt8)}}}};
   const Value mixed =
-      graph.add(mixture, {x, graph.add(op::TopKRouter{2}, {graph.add(op::Columns{{0, 1, 2}}, {x})})});
+      graph.add(moe, {x, graph.add(op::TopKRouter{2}, {graph.add(op::Columns{{0, 1, 2}}, {x})})});
   const int cache = graph.add_cache({1, 32});
   graph.add(op::KvWrite{cache}, {mixed, mixed});
   graph.add(op::Attention{cache}, {mixed});
 
-  Runner runner(graph, options(false), {{0, 0, 0}, {1, 1, 1}});
-  runner.step({{1, 3}, {0, 3}});
-  const Table beside = runner.logits(0);
-  EXPECT_EQ(largest_difference(runner.run(0, 3), beside), 0);
+  Harness harness(graph, options(false), {{0, 0, 0}, {1, 1, 1}});
+  harness.step({{1, 3}, {0, 3}});
+  const Table beside = harness.logits(0);
+  EXPECT_EQ(largest_difference(harness.run(0, 3), beside), 0);
 }
 
 SLUICE_ON_EACH_INSTRUCTION_SET(Invariance);

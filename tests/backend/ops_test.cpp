@@ -16,10 +16,10 @@ class Ops : public OnEachInstructionSet {
 
   // Of the graph's last node, over a random sequence run in chunks.
   double error(int length = 11, int chunk_rows = 5, bool fp8_cache = false) {
-    cpu::Options chosen = options(float32_);
-    chosen.fp8_cache = fp8_cache;
+    CpuOptions chosen = options(float32_);
+    chosen.precision.fp8_cache = fp8_cache;
     const std::vector<Token> sequence = tokens(length, kVocabulary);
-    const double difference = largest_difference(Runner(graph_, chosen, {sequence}).run(0, chunk_rows),
+    const double difference = largest_difference(Harness(graph_, chosen, {sequence}).run(0, chunk_rows),
                                                  interpret(graph_, sequence, fp8_cache));
     graph_ = {};
     return difference;
@@ -97,7 +97,7 @@ TEST_P(Ops, AttentionWithAWindowAndSinks) {
   }
 }
 
-TEST_P(Ops, AttentionOverSeveralSpans) {
+TEST_P(Ops, AttentionOverSeveralPartitions) {
   attend({1, 8}, 1, true);
   EXPECT_LT(error(1200, 100), 5e-6);
   attend({1, 8, 100}, 1);
@@ -181,13 +181,13 @@ TEST_P(Ops, TopKRouter) {
 
 TEST_P(Ops, Experts) {
   for (const int inner : {9, 70}) {
-    op::Experts mixture{.gating = {.limit = 1.5F}};
+    op::Experts moe{.gating = {.limit = 1.5F}};
     for (int i = 0; i < 6; ++i) {
-      mixture.experts.push_back({{weights(inner, 37), normal(inner)},
-                                 {weights(inner, 37), normal(inner)},
-                                 {weights(37, inner), normal(37)}});
+      moe.experts.push_back({{weights(inner, 37), normal(inner)},
+                             {weights(inner, 37), normal(inner)},
+                             {weights(37, inner), normal(37)}});
     }
-    graph_.add(mixture, {input(37), graph_.add(op::TopKRouter{2}, {input(6)})});
+    graph_.add(moe, {input(37), graph_.add(op::TopKRouter{2}, {input(6)})});
     EXPECT_LT(error(30, 14), 5e-6) << inner;
   }
 }

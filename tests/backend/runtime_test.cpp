@@ -7,6 +7,7 @@
 #include <fstream>
 
 #include "backend/harness.h"
+#include "base/available_memory.h"
 #include "base/cpu_count.h"
 #include "base/thread_pool.h"
 
@@ -17,8 +18,8 @@ using testing::HasSubstr;
 using testing::ThrowsMessage;
 
 TEST(Dispatch, TakesTheBestSetAndNamesTheChoicesForAnUnknownOne) {
-  EXPECT_EQ(cpu::Backend({}).options().instruction_set, cpu::instruction_sets().front());
-  EXPECT_THAT([] { cpu::Backend({.instruction_set = "mmx"}); },
+  EXPECT_EQ(CpuOptions().backend().kernels(), cpu::instruction_sets().front());
+  EXPECT_THAT([] { CpuOptions{.instruction_set = "mmx"}.backend(); },
               ThrowsMessage<std::runtime_error>(testing::AllOf(HasSubstr("'mmx'"), HasSubstr("portable"))));
 }
 
@@ -41,6 +42,57 @@ TEST(ThreadPool, PassesOnAnExceptionAndGoesOn) {
   };
   EXPECT_THAT([&] { pool.run_each(20, fail_at_seven); }, ThrowsMessage<std::runtime_error>("seven"));
   EXPECT_NO_THROW(pool.run_each(7, fail_at_seven));
+}
+
+TEST(ThreadPool, RunsEachItemOnceForSeveralCallers) {
+  ThreadPool pool(3);
+  std::vector<std::jthread> callers(3);
+  for (int caller = 0; caller < 3; ++caller) {
+    callers[caller] = std::jthread([&pool, caller] {
+      for (int count = 2; count < 200; ++count) {
+        std::vector<std::atomic<int>> runs(count);
+        const auto job = [&] {
+          pool.run_each(count, [&](int item, int) {
+            ++runs[item];
+            if (caller == 0 && item == 1) throw std::runtime_error("only for the first caller");
+          });
+        };
+        if (caller == 0) {
+          EXPECT_THROW(job(), std::runtime_error);
+        } else {
+          EXPECT_NO_THROW(job());
+        }
+        for (const auto& item : runs) ASSERT_EQ(item, 1);
+      }
+    });
+  }
+}
+
+TEST(ThreadPool, ALongJobIsPreemptedAndThenFinishes) {
+  for (const int threads : {1, 3}) {
+    ThreadPool pool(threads);
+    std::vector<std::atomic<int>> runs(10000);
+    std::atomic<int> done = 0;
+    std::atomic<bool> step_is_over = false;
+    std::jthread encoder([&] {
+      const ThreadPool::Lock lock(pool);
+      pool.run_each(static_cast<int>(runs.size()), [&](int item, int) {
+        if (!step_is_over) usleep(1000);
+        ++runs[item];
+        ++done;
+      });
+    });
+    while (done == 0) std::this_thread::yield();
+    {
+      // Were each of these jobs to wait for a time slice, the long job would end first.
+      const ThreadPool::Lock lock(pool);
+      for (int job = 0; job < 300; ++job) pool.run_each(4, [](int, int) {});
+    }
+    EXPECT_LT(done, std::ssize(runs)) << threads;
+    step_is_over = true;
+    encoder.join();
+    for (const auto& item : runs) ASSERT_EQ(item, 1);
+  }
 }
 
 class UsableCores : public testing::Test {
@@ -79,19 +131,41 @@ TEST_F(UsableCores, CountSiblingsOnce) {
   EXPECT_EQ(usable_cores(root_), 1);
 }
 
+using AvailableMemory = UsableCores;
+
+TEST_F(AvailableMemory, FollowsTheTightestLimitAndIgnoresThePageCache) {
+  put("proc/meminfo", "MemTotal: 9000 kB\nMemAvailable: 4096 kB");
+  put("proc/self/cgroup", "0::/outer/inner");
+  put("sys/fs/cgroup/outer/inner/memory.max", "max");
+  EXPECT_EQ(bytes_text(available_memory(root_)), "4.0 MiB");
+  put("sys/fs/cgroup/outer/memory.max", "5000");
+  put("sys/fs/cgroup/outer/memory.stat", "file 3000\nanon 1000");
+  EXPECT_EQ(available_memory(root_), 4000);
+}
+
 TEST(ModelRunner, RefusesABatchThatWouldReachOutsideItsTables) {
   Graph graph;
   const Value x = graph.add(op::Embed{matrix_of(4, 8, [](int, int) { return 1.0F; })});
   const int cache = graph.add_cache({1, 8});
   graph.add(op::KvWrite{cache}, {x, x});
   graph.add(op::Attention{cache}, {x});
-  const auto program = cpu::Backend({}).compile(graph, {2, 1, 1, 64, {2}});
-  const auto run = [&](Token token, int position, BlockId page) {
-    return program->run({{token}, {{0, 1, position, {{page}}}}, {0}}).front();
+  const auto runner = CpuOptions().backend().compile(graph, {2, 1, 1, 64, {2}});
+  const auto run = [&](Token token, int position, BlockId block) {
+    return runner->run({{token}, {{0, 1, position, {std::vector{block}}}}, {0}}).front();
   };
   EXPECT_THAT([&] { run(4, 0, 0); }, ThrowsMessage<std::out_of_range>("token 4 is not from 0 to 3"));
-  EXPECT_THAT([&] { run(0, 0, 2); }, ThrowsMessage<std::out_of_range>("page 2 is not from 0 to 1"));
-  EXPECT_THAT([&] { run(0, 32, 0); }, ThrowsMessage<std::out_of_range>(HasSubstr("page table entry 1")));
+  EXPECT_THAT([&] { run(0, 0, 2); }, ThrowsMessage<std::out_of_range>("block 2 is not from 0 to 1"));
+  EXPECT_THAT([&] { run(0, 32, 0); }, ThrowsMessage<std::out_of_range>(HasSubstr("block table entry 1")));
+  EXPECT_THAT([&] { run(0, -1, 0); }, ThrowsMessage<std::out_of_range>(HasSubstr("position -1")));
+  const auto expect_refusal = [&](const StepInput& input, const char* message) {
+    EXPECT_THAT([&] { runner->run(input); }, ThrowsMessage<std::out_of_range>(message));
+  };
+  const std::vector<BlockId> table = {0};
+  expect_refusal({{0, 0}, {{1, 1, 0, {table}}}}, "first row 1 is not from 0 to 0");
+  expect_refusal({{0, 0}, {{0, 1, 0, {table}}}}, "total row count 1 is not from 2 to 2");
+  expect_refusal({{0}, {{0, 2, 0, {table}}}}, "row count 2 is not from 0 to 1");
+  expect_refusal({{0}, {{0, 1, 0, {table}}}, {1}}, "logit row 1 is not from 0 to 0");
+  EXPECT_THROW(runner->write_block(0, 0, {}), std::length_error);
   EXPECT_FLOAT_EQ(run(3, 0, 1), 1);
 }
 

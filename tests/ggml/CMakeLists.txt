@@ -1,4 +1,4 @@
-sluice_suite(passes sluice_ggml)
+sluice_suite(micro_batches sluice_ggml)
 
 get_target_property(has_ggml sluice_ggml SLUICE_HAS_GGML)
 if(has_ggml)

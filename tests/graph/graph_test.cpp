@@ -5,6 +5,8 @@
 #include <cmath>
 
 #include "graph/numbers.h"
+#include "graph/op_info.h"
+#include "graph/output_names.h"
 
 namespace sluice {
 namespace {
@@ -56,8 +58,8 @@ TEST(Numbers, NarrowingRoundsToNearestEvenAndSaturates) {
   EXPECT_EQ(float_to_e4m3(NAN), 0x7E);
 }
 
-TEST(Matrix, DecodesScalesFactorsAndOffsets) {
-  const Encoding encoding{Encoding::Codes::kUint4, 8, 32, false, Encoding::Factors::kInt8, 16, true};
+TEST(Matrix, DecodesScalesSubBlockScalesAndOffsets) {
+  const Encoding encoding{Encoding::Codes::kUint4, 8, 32, false, Encoding::SubBlockScales::kInt8, 16, true};
   const EncodedRow row{std::vector<uint8_t>(48, 11), {0.5F, 2}, {1, 0xFE, 4}, {10, 100}, {1, 2, 3}};
   std::vector<float> weights(48);
   decode_row(encoding, row, weights);
@@ -102,9 +104,55 @@ TEST(Graph, AFailureNamesTheOpWhatItNeededAndWhatItGot) {
                  "linear: the input width must be 4, not 6");
   expect_refusal(op::Norm{4}, {x}, "norm: the input width must be a multiple of 4, not 6");
   expect_refusal(op::Add{}, {x}, "add: the input count must be 2, not 1");
-  expect_refusal(op::TopKRouter{7}, {x}, "route: the top_k must be from 1 to 6, not 7");
+  expect_refusal(op::TopKRouter{7}, {x}, "top_k_router:  the top_k must be from 1 to 6, not 7");
   expect_refusal(op::Scale{}, {Value{}}, "an input is no value of this graph");
   EXPECT_EQ(graph.nodes().size(), 1);
+}
+
+TEST(Graph, AnOutputNeedsAFreeNameAndAValueOfTheDecoder) {
+  Graph graph;
+  const Value encoded = graph.add(op::InputEmbeds{0, 4});
+  graph.end_encoder();
+  const Value x = graph.add(op::InputEmbeds{0, 4});
+  const Value empty = graph.add(op::KvWrite{graph.add_cache({1, 4})}, {x, x});
+  graph.add_output("x", x);
+  const auto expect_refusal = [&](std::string_view name, Value value, const char* message) {
+    EXPECT_THAT([&] { graph.add_output(name, value); }, ThrowsMessage<std::invalid_argument>(message));
+  };
+  expect_refusal("x", x, "the output 'x' exists already");
+  expect_refusal(kMainOutput, x, "the output 'output' exists already");
+  for (const Value value : {encoded, empty, Value{9, 4}})
+    expect_refusal("y", value, "the output 'y' is no value of this graph");
+  EXPECT_THROW(graph.end_encoder(), std::invalid_argument);
+  EXPECT_EQ(graph.outputs().size(), 1);
+}
+
+// The names of all ops of which `property` holds.
+template <typename... Ops>
+std::vector<std::string_view> ops_where(const std::variant<Ops...>&, bool (*property)(const OpInfo&)) {
+  std::vector<std::string_view> names;
+  for (const OpInfo& about : {info(Ops{})...}) {
+    if (property(about)) names.push_back(about.name);
+  }
+  return names;
+}
+
+TEST(OpInfo, SaysWhichOpsKeepStateOrMixRows) {
+  EXPECT_THAT(ops_where(Op(), [](const OpInfo& op) { return op.writes_state(); }),
+              ElementsAre("KvWrite", "CausalConv", "GatedDelta"));
+  EXPECT_THAT(ops_where(Op(), [](const OpInfo& op) { return !op.is_row_wise(); }),
+              ElementsAre("Attention", "CausalConv", "GatedDelta", "MaskedAttention"));
+  EXPECT_THAT(ops_where(Op(), [](const OpInfo& op) { return op.in_place && !op.is_row_wise(); }),
+              testing::IsEmpty());
+  EXPECT_THAT(ops_where(Op(), [](const OpInfo& op) { return op.sharding == OpInfo::Sharding::kUnsupported; }),
+              ElementsAre("InputEmbeds", "MergeEmbeddings", "MRope", "MaskedAttention", "Lora", "AllReduce"));
+}
+
+TEST(OpInfo, GivesTheShapeOfAState) {
+  const auto shape = [](const Op& op) { return std::vector{info(op).state_rows, info(op).state_width}; };
+  EXPECT_THAT(shape(op::CausalConv{4, std::vector<float>(40)}), ElementsAre(3, 10));
+  EXPECT_THAT(shape(op::GatedDelta{2, 6, 16, 20}), ElementsAre(6 * 16, 20));
+  EXPECT_THAT(shape(op::KvWrite{}), ElementsAre(0, 0));
 }
 
 }  // namespace

@@ -7,9 +7,9 @@
 #include "backends/cpu/cache_store.h"
 #include "backends/cpu/instruction_sets.h"
 #include "backends/cpu/model_runner.h"
-#include "backends/cpu/stages/adapt.h"
+#include "backends/cpu/stages/lora.h"
 #include "backends/cpu/weights.h"
-#include "base/cpu_count.h"
+#include "base/available_memory.h"
 
 namespace sluice::cpu {
 namespace {
@@ -24,6 +24,11 @@ const Kernels& kernels_named(const std::string& name) {
                            "'; set SLUICE_CPU_ISA to one of " + choices + ", or unset it");
 }
 
+std::string default_instruction_set() {
+  const char* chosen = std::getenv("SLUICE_CPU_ISA");
+  return chosen != nullptr && *chosen != 0 ? chosen : instruction_sets().front();
+}
+
 }  // namespace
 
 std::vector<std::string> instruction_sets() {
@@ -34,29 +39,37 @@ std::vector<std::string> instruction_sets() {
   return names;
 }
 
-Backend::Backend(Options options) : options_(std::move(options)) {
-  if (options_.threads <= 0) options_.threads = usable_cores();
-  if (options_.instruction_set.empty()) {
-    const char* chosen = std::getenv("SLUICE_CPU_ISA");
-    options_.instruction_set = chosen != nullptr && *chosen != '\0' ? chosen : instruction_sets().front();
-  }
-  kernels_named(options_.instruction_set);
+CpuBackend::CpuBackend(const Precision& precision, std::shared_ptr<ThreadPool> pool,
+                       std::string instruction_set)
+    : precision_(precision),
+      pool_(std::move(pool)),
+      instruction_set_(instruction_set.empty() ? default_instruction_set() : std::move(instruction_set)),
+      kernels_(kernels_named(instruction_set_)) {}
+
+std::string CpuBackend::summary() const {
+  return std::to_string(pool_->size()) + " threads, " + instruction_set_ + " kernels";
 }
 
-CacheLayout Backend::cache_layout(const Graph& graph) const {
-  return CacheStore(graph, options_, kernels_named(options_.instruction_set)).layout();
+SchedulerHints CpuBackend::hints() const {
+  return {.step_tokens = 512,
+          .max_step_tokens = 4096,
+          .max_pause_seconds = 0.35,
+          .memory_bound_rows = 32,
+          .first_draft_length = 2};
 }
 
-size_t Backend::weight_bytes(const Graph& graph) const {
-  return Weights(graph, options_, kernels_named(options_.instruction_set)).bytes();
+MemoryProfile CpuBackend::profile(const Graph& graph, const Limits& /*limits*/) const {
+  return {.layout = CacheStore(graph, precision_, kernels_).layout(),
+          .weight_bytes = Weights(graph, precision_, kernels_).bytes(),
+          .available_bytes = available_memory()};
 }
 
-std::unique_ptr<ModelRunner> Backend::compile(const Graph& graph, const Limits& limits) const {
-  return make_model_runner(graph, limits, options_, kernels_named(options_.instruction_set));
+std::unique_ptr<ModelRunner> CpuBackend::compile(const Graph& graph, const Limits& limits) const {
+  return make_model_runner(graph, limits, precision_, kernels_, pool_);
 }
 
-std::shared_ptr<const Adapter> Backend::pack_adapter(const std::vector<LowRank>& sites) const {
-  return packed_adapter(sites, kernels_named(options_.instruction_set));
+std::shared_ptr<const Adapter> CpuBackend::pack_adapter(const std::vector<LowRank>& sites) const {
+  return packed_adapter(sites, kernels_);
 }
 
 }  // namespace sluice::cpu

@@ -1,42 +1,41 @@
 #include "backends/cpu/cache_store.h"
 
 #include <algorithm>
+#include "graph/op_info.h"
 
 namespace sluice::cpu {
 namespace {
 
 constexpr size_t kSystemPage = 4096;
 
+// The rows of a recurrent state are padded to whole vectors.
 size_t state_floats(const Node& node) {
-  if (const auto* conv = std::get_if<op::CausalConv>(&node.op))
-    return size_t{1} * (conv->taps - 1) * node.width;
-  if (const auto* delta = std::get_if<op::GatedDelta>(&node.op)) {
-    return size_t{1} * delta->value_heads * delta->key_dim * padded_length(delta->value_dim);
-  }
-  return 0;
+  const OpInfo about = info(node.op);
+  const auto width = static_cast<int>(about.state_width);
+  return about.state_rows * (about.state == OpInfo::State::kRecurrent ? padded_length(width) : width);
 }
 
 }  // namespace
 
 int padded_length(int length) { return round_up(length, kMaxLanes); }
 
-CacheStore::CacheStore(const Graph& graph, const Options& options, const Kernels& kernels) {
-  const KvFormat format = options.fp8_cache                                ? KvFormat::kE4M3
-                          : options.float32 || kernels.to_int16 == nullptr ? KvFormat::kF16
-                                                                           : KvFormat::kInt16;
+CacheStore::CacheStore(const Graph& graph, const Precision& precision, const Kernels& kernels) {
+  const KvFormat format = precision.fp8_cache                                ? KvFormat::kE4M3
+                          : precision.float32 || kernels.to_int16 == nullptr ? KvFormat::kF16
+                                                                             : KvFormat::kInt16;
   auto& groups = layout_.groups;
   for (const KvCache& cache : graph.caches()) {
     auto group = std::ranges::find(groups, cache.window, &CacheLayout::KvGroup::window);
     if (group == groups.end()) group = groups.insert(group, {.window = cache.window});
-    kv_places_.push_back({cache, format, padded_length(cache.head_dim),
-                          static_cast<int>(group - groups.begin()), group->block_bytes});
-    group->block_bytes += cache.heads * kv_places_.back().head_bytes();
+    kv_layouts_.push_back({cache, format, padded_length(cache.head_dim),
+                           static_cast<int>(group - groups.begin()), group->block_bytes});
+    group->block_bytes += cache.heads * kv_layouts_.back().head_bytes();
   }
   if (format == KvFormat::kInt16) {
     // Heads read a fifth faster when they start on the system's pages, so the scales follow all the heads.
-    for (KvPlace& place : kv_places_) {
-      place.scales_offset = groups[place.group].block_bytes;
-      groups[place.group].block_bytes += place.shape.heads * kPageScaleBytes;
+    for (KvLayerLayout& layer : kv_layouts_) {
+      layer.scales_offset = groups[layer.group].block_bytes;
+      groups[layer.group].block_bytes += layer.shape.heads * kBlockScaleBytes;
     }
     for (CacheLayout::KvGroup& group : groups) group.block_bytes = round_up(group.block_bytes, kSystemPage);
   }

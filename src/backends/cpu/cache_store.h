@@ -1,19 +1,18 @@
-// Where keys, values and recurrent state are kept.
+// The memory of the paged KV cache, and of recurrent state.
 #pragma once
 
 #include <map>
 #include <vector>
 
-#include "backends/cpu/backend.h"
 #include "backends/cpu/kernels.h"
 #include "backends/cpu/memory.h"
-#include "executor/model_runner.h"
+#include "executor/backend.h"
 #include "graph/graph.h"
 
 namespace sluice::cpu {
 
-// One attention layer's share of a page: its heads in turn, each as KvFormat describes.
-struct KvPlace {
+// One attention layer's part of a KV block: its heads in turn, each as KvFormat describes.
+struct KvLayerLayout {
   KvCache shape;
   KvFormat format = KvFormat::kF16;
   int padded_dim = 0;
@@ -31,23 +30,23 @@ int padded_length(int length);
 
 class CacheStore {
  public:
-  // Lays pages and slots out, and reserves nothing.
-  CacheStore(const Graph& graph, const Options& options, const Kernels& kernels);
+  // Lays blocks and slots out, and reserves nothing.
+  CacheStore(const Graph& graph, const Precision& precision, const Kernels& kernels);
 
   void reserve(const Limits& limits);
 
   const CacheLayout& layout() const { return layout_; }
-  const KvPlace& kv_place(int cache) const { return kv_places_.at(cache); }
+  const KvLayerLayout& kv_layout(int cache) const { return kv_layouts_.at(cache); }
   size_t state_offset(int node) const { return state_offsets_.at(node); }
 
-  uint8_t* page(int group, BlockId page) const {
-    return pools_[group].data() + page * layout_.groups[group].block_bytes;
+  uint8_t* block(int group, BlockId block) const {
+    return pools_[group].data() + block * layout_.groups[group].block_bytes;
   }
   uint8_t* slot(StateSlot slot) const { return slots_.data() + slot * layout_.state_bytes; }
 
  private:
   CacheLayout layout_;
-  std::vector<KvPlace> kv_places_;
+  std::vector<KvLayerLayout> kv_layouts_;
   std::map<int, size_t> state_offsets_;
   std::vector<Memory> pools_;
   Memory slots_;

@@ -12,8 +12,8 @@
 
 namespace sluice::cpu {
 
-inline constexpr int kBlock = 32;     // inputs that are rounded to int8 together
-inline constexpr int kMaxLanes = 16;  // floats in the widest vector
+inline constexpr int kQuantBlock = 32;  // activations that share an int8 scale
+inline constexpr int kMaxLanes = 16;    // floats in the widest vector
 
 // How a panel holds its codes, as a list of lines. A panel is the weights of Kernels::panel_width outputs,
 // interleaved so that each vector lane owns one output and no sum ever crosses lanes.
@@ -23,8 +23,8 @@ enum class Packing {
   kE4M3,
   kBF16,       // likewise, but two vectors' outputs alternate, so that one load and two bit ops give both
   kBF16Pairs,  // a line is two columns of every output, for the bf16 dot product
-  // In the rest, a line is a 32-bit word of every output, and each block has a word for each bit of a code.
-  // Step `s` of a block is its columns 4s to 4s + 3.
+  // In the rest, a line is a 32-bit word of every output, and each quantization block has a word for each bit
+  // of a code. Step `s` of a block is its columns 4s to 4s + 3.
   kBits8,  // word s is step s
   kBits4,  // word s has step s in its low nibbles and step s + 4 in its high ones
   kFp4,    // as kBits4, like the next
@@ -36,31 +36,32 @@ enum class Packing {
 // The codes of kFp4 are looked up as kDoubledFp4 plus this, which makes them unsigned.
 inline constexpr int kFp4Zero = 12;
 
-// One core reads four long streams a third faster than one. So a panel's lines are dealt in turn to this many
-// planes (or to five or six, for codes of that many bits), and each plane runs on through all the panels.
-inline constexpr int kPlanes = 4;
+// Weights are interleaved over this many sequential streams, for the hardware prefetcher: one core reads four
+// a third faster than one. Line k of a panel is in stream k % kStreams, and each stream continues through all
+// the panels. Codes of five or six bits use that many streams.
+inline constexpr int kStreams = 4;
 
-// First comes a head for each panel, with its scales, offsets, factors and offset factors, all
-// [index][output]. The planes follow.
+// First comes a header for each panel, with its scales, offsets, sub-block scales and sub-block offsets, all
+// [index][output]. The streams follow.
 struct PackedMatrix {
   Packing packing = Packing::kF32;
   int rows = 0;
   int columns = 0;
   int blocks = 0;
   int panels = 0;
-  int span = 0;   // columns to a scale
-  int group = 0;  // columns whose products are summed as integers: 16 or 32
-  Encoding::Factors factors = Encoding::Factors::kNone;
+  int group_size = 0;      // columns to a scale
+  int sub_block_size = 0;  // columns whose products are summed as integers: 16 or 32
+  Encoding::SubBlockScales sub_block_scales = Encoding::SubBlockScales::kNone;
   bool f16_scales = false;
   bool offsets = false;
   size_t offsets_at = 0;
-  size_t factors_at = 0;
-  size_t offset_factors_at = 0;
-  size_t head_bytes = 0;
-  int planes = 0;
-  size_t planes_at = 0;
-  size_t plane_bytes = 0;
-  size_t share_bytes = 0;  // of one panel in one plane
+  size_t sub_block_scales_at = 0;
+  size_t sub_block_offsets_at = 0;
+  size_t header_bytes = 0;
+  int streams = 0;
+  size_t streams_at = 0;
+  size_t stream_bytes = 0;
+  size_t panel_bytes = 0;  // of one panel in one stream
   uint8_t* data = nullptr;
   const float* bias = nullptr;
 };
@@ -68,59 +69,61 @@ struct PackedMatrix {
 // Activations as integer kernels take them. Entries 0 and 1 of each array are for the halves of the block,
 // and entry 2 for the whole.
 struct alignas(64) InputBlock {
-  int8_t values[kBlock];
-  int32_t starts[3];  // a sum that starts here ends up free of the weights' zero point
+  int8_t values[kQuantBlock];
+  int32_t starts[3];  // initial accumulators, which cancel the weights' zero point
   float sums[3];      // of the rounded activations, for the weights' offsets
   float scale;
 };
 
 // A byte for each code, and a scale and an offset for each half.
-inline constexpr size_t kScratchPerBlock = kBlock + 4 * sizeof(float);
+inline constexpr size_t kScratchPerBlock = kQuantBlock + 4 * sizeof(float);
 
-struct Product {
+// output = inputs x matrix^T + bias. The same kernels serve as GEMV for decode and as GEMM for prefill.
+struct MatMul {
   const PackedMatrix* matrix = nullptr;
-  const uint8_t* const* inputs = nullptr;  // a pointer for each row, to the form that the packing takes
+  const uint8_t* const* inputs =
+      nullptr;  // a pointer for each row, in the InputFormat that the packing takes
   int rows = 0;
   float* output = nullptr;
   size_t output_stride = 0;
 };
 
-// In a page, a head's keys are [padded_dim][kBlockTokens] and its values, which follow, are
+// In a KV block, a head's keys are [padded_dim][kBlockTokens] and its values, which follow, are
 // [kBlockTokens][padded_dim]. kInt16 interleaves each two neighbouring lines of either, and has a scale for
 // each key and then one for each value.
 enum class KvFormat { kF16, kE4M3, kInt16 };
-inline constexpr size_t kPageScaleBytes = sizeof(float) * 2 * kBlockTokens;
+inline constexpr size_t kBlockScaleBytes = sizeof(float) * 2 * kBlockTokens;
 
 // What limits a vector of int16s: its length as well, or only its largest element.
 enum class Bound { kLength, kLargestElement };
 
-// Queries of one sequence that share a KV head.
+// Queries of one sequence that share a KV head: a GQA group, over some rows.
 struct AttentionTile {
-  const uint8_t* head = nullptr;    // in page 0
+  const uint8_t* head = nullptr;    // in block 0
   const uint8_t* scales = nullptr;  // likewise
   size_t head_bytes = 0;
   size_t block_bytes = 0;
-  const BlockId* pages = nullptr;
+  const BlockId* block_table = nullptr;
   KvFormat format = KvFormat::kF16;
   int padded_dim = 0;  // a multiple of kMaxLanes
   int window = 0;
-  // The pages that this thread will go through, before it goes through the same of the next head.
-  int first_page = 0;
-  int end_page = 0;
+  // The blocks that this thread will go through, before it goes through the same of the next head.
+  int first_block = 0;
+  int end_block = 0;
   int count = 0;
-  // [count][padded_dim], scaled so that a weight is 2 to the score. For kInt16, a query's first half holds it
-  // as integers, and the next float is their scale.
+  // [count][padded_dim], scaled so that a softmax weight is exp2(score). For kInt16, a query's first half
+  // holds it as integers, and the next float is their scale.
   const float* queries = nullptr;
   const int* positions = nullptr;  // of each query, never descending
 };
 
-// A query's running softmax is `padded_dim` weighted values, then kMaxLanes partial sums of the weights, then
-// the score that the weights are relative to, then padding.
+// A query's online softmax is `padded_dim` weighted values, then kMaxLanes partial sums of the weights, then
+// the running maximum that the weights are relative to, then padding.
 inline constexpr int kSoftmaxExtra = 2 * kMaxLanes;
 inline constexpr float kNoScore = -1e30F;
 
 // E4M3 codes are widened by moving their bits into an f16, which reads this many times too small.
-inline constexpr float kE4M3Shortfall = 256;
+inline constexpr float kE4M3Correction = 256;
 
 // One token's step of the gated delta rule, for one head.
 struct DeltaStep {
@@ -128,7 +131,7 @@ struct DeltaStep {
   int key_dim = 0;
   int value_dim = 0;
   int padded_dim = 0;
-  const float* query = nullptr;  // normalised, like the key
+  const float* query = nullptr;  // normalized, like the key
   const float* key = nullptr;
   const float* value = nullptr;
   float decay = 0;
@@ -141,26 +144,26 @@ struct Kernels {
   int lanes;
   int panel_width;
 
-  // Panels [first, end) of a product. `scratch` holds kScratchPerBlock bytes for each output and block of
+  // Panels [first, end) of a matmul. `scratch` holds kScratchPerBlock bytes for each output and block of
   // one panel.
-  void (*multiply)(const Product& product, int first, int end, uint8_t* scratch);
-  // `zero` is the zero point of the weights that these inputs will meet.
-  void (*to_blocks)(const float* x, int count, int zero, InputBlock* out);
+  void (*matmul)(const MatMul& args, int first, int end, uint8_t* scratch);
+  // `zero` is the zero point of the weights that will multiply these inputs.
+  void (*quantize_int8)(const float* x, int count, int zero, InputBlock* out);
   // Null where there is no bf16 dot product.
   void (*to_bf16)(const float* x, int count, uint16_t* out);
-  // Saturates, so that whatever a cache page holds is finite.
+  // Saturates, so that the KV cache holds only finite values.
   void (*to_f16)(const float* x, int count, uint16_t* out);
   // Saturates likewise, and returns the scale. Null where there is no int16 dot product.
   float (*to_int16)(const float* x, int count, Bound bound, void* out);
 
-  // Starts each query's running softmax afresh, and takes it over pages [first, end).
-  void (*attend)(const AttentionTile& tile, int first, int end, float* softmaxes);
+  // Starts each query's online softmax afresh, and takes it over blocks [first, end).
+  void (*paged_attention)(const AttentionTile& tile, int first, int end, float* softmaxes);
   void (*merge_softmax)(const float* part, int padded_dim, float* total);
 
   // `weight` and `bias` may be null.
   void (*norm)(const float* x, int count, float epsilon, bool centre, const float* weight, const float* bias,
                float* out);
-  void (*rotate)(float* first, float* second, const float* angles, int pairs);
+  void (*rope)(float* first, float* second, const float* angles, int pairs);
   void (*activate)(Activation activation, const float* x, int count, float* out);
   void (*glu)(Gating gating, const float* gate, const float* up, int count, float* out);
   void (*add)(const float* a, const float* b, int count, float* out);
@@ -168,7 +171,8 @@ struct Kernels {
   void (*add_scaled)(const float* x, float factor, int count, float* total);
 
   // silu(sum of inputs[t] * weights[t]) over `taps` rows. The output is none of the inputs.
-  void (*convolve)(const float* const* inputs, const float* const* weights, int taps, int count, float* out);
+  void (*causal_conv)(const float* const* inputs, const float* const* weights, int taps, int count,
+                      float* out);
   void (*delta_step)(const DeltaStep& step);
 };
 

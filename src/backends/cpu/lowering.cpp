@@ -4,28 +4,24 @@
 #include <map>
 #include <tuple>
 
-#include "backends/cpu/stages/adapt.h"
 #include "backends/cpu/stages/all_reduce.h"
 #include "backends/cpu/stages/attention.h"
-#include "backends/cpu/stages/experts.h"
-#include "backends/cpu/stages/products.h"
+#include "backends/cpu/stages/lora.h"
+#include "backends/cpu/stages/matmul.h"
+#include "backends/cpu/stages/moe.h"
 #include "backends/cpu/stages/recurrent.h"
 #include "backends/cpu/stages/rowwise.h"
+#include "graph/op_info.h"
 
 namespace sluice::cpu {
 namespace {
 
-bool writes_cache(const Op& op) {
-  return std::holds_alternative<op::KvWrite>(op) || std::holds_alternative<op::CausalConv>(op) ||
-         std::holds_alternative<op::GatedDelta>(op);
-}
-
-// What feeds no cache is needed only for the rows that want logits. That is most of the last layer, and all
-// of the layers that share earlier keys and values.
+// A node that feeds no cache runs only on the rows that want logits. That is the lm_head, most of the last
+// layer, and all layers that share an earlier layer's KV cache.
 std::vector<RowSpace> row_spaces(const std::vector<Node>& nodes) {
   std::vector<RowSpace> spaces(nodes.size(), kLogitRows);
   for (size_t index = nodes.size(); index-- > 0;) {
-    if (writes_cache(nodes[index].op)) spaces[index] = kTokenRows;
+    if (info(nodes[index].op).writes_state()) spaces[index] = kTokenRows;
     if (spaces[index] != kTokenRows) continue;
     for (const Value& input : nodes[index].inputs) spaces[input.node] = kTokenRows;
   }
@@ -36,7 +32,8 @@ class Lowering {
  public:
   Lowering(const Graph& graph, std::array<int, 2> max_rows, const Weights& weights, Workspace& workspace,
            Activations& activations)
-      : nodes_(graph.nodes()),
+      : graph_(graph),
+        nodes_(graph.nodes()),
         spaces_(row_spaces(nodes_)),
         encoder_nodes_(graph.encoder_nodes()),
         max_rows_(max_rows),
@@ -55,10 +52,18 @@ class Lowering {
     }
     space_ = kLogitRows;
     schedule_.logits = buffer_of({count - 1, nodes_.back().width});
+    keep_outputs();
     return std::move(schedule_);
   }
 
  private:
+  // Reading them after the last stage keeps their buffers from being reused.
+  void keep_outputs() {
+    activations_.advance();
+    for (const auto& [name, value] : graph_.outputs())
+      schedule_.outputs[name] = {activations_.use(results_[value.node]), static_cast<size_t>(value.width)};
+  }
+
   void end_encoder() {
     for (Schedule::Entry& entry : schedule_.entries) entry.encodes = true;
     open_stage_ = nullptr;
@@ -86,23 +91,26 @@ class Lowering {
   int lower_node(int index) {
     const Node& node = nodes_[index];
     const Operands operands = operands_of(index);
-    if (const auto* attend = std::get_if<op::Attention>(&node.op)) {
-      append(attention_stage(*attend, std::nullopt, node.width, operands, workspace_, max_rows_[space_]));
-    } else if (const auto* span = std::get_if<op::MaskedAttention>(&node.op)) {
-      append(attention_stage(span->attend, span->sight, node.width, operands, workspace_, max_rows_[space_]));
-    } else if (const auto* adapt = std::get_if<op::Lora>(&node.op)) {
-      append(adapt_stage(*adapt, node.width, operands, node.inputs[1].width, workspace_, max_rows_[space_]));
+    if (const auto* attention = std::get_if<op::Attention>(&node.op)) {
+      append(attention_stage(*attention, std::nullopt, node.width, operands, workspace_, max_rows_[space_]));
+    } else if (const auto* masked = std::get_if<op::MaskedAttention>(&node.op)) {
+      append(attention_stage(masked->attention, masked->mask, node.width, operands, workspace_,
+                             max_rows_[space_]));
+    } else if (const auto* lora = std::get_if<op::Lora>(&node.op)) {
+      append(lora_stage(*lora, node.width, operands, node.inputs[1].width, workspace_, max_rows_[space_]));
     } else if (const auto* conv = std::get_if<op::CausalConv>(&node.op)) {
       append(causal_conv_stage(*conv, workspace_.cache.state_offset(index), operands, workspace_));
     } else if (const auto* delta = std::get_if<op::GatedDelta>(&node.op)) {
       append(gated_delta_stage(*delta, workspace_.cache.state_offset(index), operands, workspace_));
     } else if (const auto* experts = std::get_if<op::Experts>(&node.op)) {
-      append(experts_stage(*experts, node.inputs[1].width / 2, operands, weights_, workspace_,
-                           max_rows_[space_]));
+      append(
+          moe_stage(*experts, node.inputs[1].width / 2, operands, weights_, workspace_, max_rows_[space_]));
     } else if (const auto* reduce = std::get_if<op::AllReduce>(&node.op)) {
       append(all_reduce_stage(*reduce, node.width, operands, workspace_, max_rows_[space_]));
-    } else {
+    } else if (const OpInfo about = info(node.op); about.is_row_wise()) {
       append(row_function(node, operands, workspace_));
+    } else {
+      throw Unsupported("the CPU backend has no stage for the " + std::string(about.name) + " op");
     }
     return index + 1;
   }
@@ -110,8 +118,8 @@ class Lowering {
   Operands operands_of(int index) {
     const Node& node = nodes_[index];
     Operands operands;
-    if (const auto* mixture = std::get_if<op::Experts>(&node.op)) {
-      const auto& expert = mixture->experts.front();
+    if (const auto* moe = std::get_if<op::Experts>(&node.op)) {
+      const auto& expert = moe->experts.front();
       operands.inputs = {buffer_of(node.inputs[0], weights_.of(expert.gate).input),
                          buffer_of(node.inputs[0], weights_.of(expert.up).input), buffer_of(node.inputs[1])};
     } else {
@@ -129,13 +137,13 @@ class Lowering {
 
   const Buffer* define_result(int index) {
     const Node& node = nodes_[index];
-    return results_[index] = activations_.define(space_, stride_for(node.width), works_in_place(node.op));
+    return results_[index] = activations_.define(space_, stride_for(node.width), info(node.op).in_place);
   }
 
-  // A value's rows of the present space, in the given form. A copy is made once, where one is needed.
-  const Buffer* buffer_of(Value value, InputForm form = {}) {
+  // A value's rows of the current space, in the given format. A copy is made once, where one is needed.
+  const Buffer* buffer_of(Value value, InputFormat form = {}) {
     const Buffer* source = results_[value.node];
-    const bool is_plain = form == InputForm{};
+    const bool is_plain = form == InputFormat{};
     if (source->space == space_ && is_plain) return source;
     const Buffer*& copy = copies_[{value.node, space_, form}];
     if (copy != nullptr) return copy;
@@ -165,6 +173,7 @@ class Lowering {
     open_stage_->append(std::move(function));
   }
 
+  const Graph& graph_;
   const std::vector<Node>& nodes_;
   std::vector<RowSpace> spaces_;
   int encoder_nodes_;
@@ -173,7 +182,7 @@ class Lowering {
   Workspace& workspace_;
   Activations& activations_;
   std::vector<const Buffer*> results_;
-  std::map<std::tuple<int, RowSpace, InputForm>, const Buffer*> copies_;
+  std::map<std::tuple<int, RowSpace, InputFormat>, const Buffer*> copies_;
   RowSpace space_ = kTokenRows;  // of the node being lowered
   RowwiseStage* open_stage_ = nullptr;
   Schedule schedule_;

@@ -1,7 +1,9 @@
 // Turns a graph into stages.
 #pragma once
 
+#include <map>
 #include <memory>
+#include <string>
 #include <vector>
 
 #include "backends/cpu/stages/stage.h"
@@ -15,8 +17,14 @@ struct Schedule {
     std::unique_ptr<Stage> stage;
     bool encodes = false;  // see Graph::end_encoder
   };
+  struct Output {
+    const Buffer* buffer = nullptr;
+    size_t width = 0;
+    std::vector<float> dense;  // its logit rows, copied when they are read
+  };
   std::vector<Entry> entries;
-  const Buffer* logits = nullptr;  // with no padding between its rows
+  std::map<std::string, Output, std::less<>> outputs;  // the named ones
+  const Buffer* logits = nullptr;                      // with no padding between its rows
 };
 
 // The stages refer to the last three arguments, but not to the graph.

@@ -3,12 +3,14 @@
 
 #include <memory>
 
-#include "backends/cpu/backend.h"
 #include "backends/cpu/kernels.h"
+#include "base/thread_pool.h"
+#include "executor/backend.h"
 
 namespace sluice::cpu {
 
 std::unique_ptr<ModelRunner> make_model_runner(const Graph& graph, const Limits& limits,
-                                               const Options& options, const Kernels& kernels);
+                                               const Precision& precision, const Kernels& kernels,
+                                               std::shared_ptr<ThreadPool> pool);
 
 }  // namespace sluice::cpu

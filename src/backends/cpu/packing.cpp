@@ -12,8 +12,8 @@ namespace {
 
 using Codes = Encoding::Codes;
 
-// Keeps the planes out of step in the cache's sets and the memory's banks.
-constexpr size_t kPlaneStagger = 17 * kCacheLine;
+// Offsets the streams, so that they map to different cache sets and memory banks.
+constexpr size_t kStreamStagger = 17 * kCacheLine;
 
 struct PackingFacts {
   Packing packing;
@@ -45,9 +45,9 @@ void interleave(const void* source, size_t count, size_t step, uint8_t* section,
   for (size_t i = 0; i < count; ++i) std::memcpy(out + i * width * kUnit, units + i * step * kUnit, kUnit);
 }
 
-// Squeezes blocks of one byte a code down to `kBits` words each, in place.
+// Packs blocks of one code per byte down to `kBits` words each, in place.
 template <int kBits>
-void squeeze(uint8_t* codes, int blocks) {
+void pack_bits(uint8_t* codes, int blocks) {
   constexpr int kExtra = kBits - 4;
   for (int block = 0; block < blocks; ++block) {
     uint32_t steps[8];
@@ -77,23 +77,24 @@ class RowPacker {
     matrix_.read_row(row, row_);
     pack_scales(row_.scales, 0);
     pack_scales(row_.offsets, packed_.offsets_at);
-    put<1>(row_.factors.data(), row_.factors.size(), packed_.factors_at);
-    put<1>(row_.offset_factors.data(), row_.offset_factors.size(), packed_.offset_factors_at);
+    put<1>(row_.sub_block_scales.data(), row_.sub_block_scales.size(), packed_.sub_block_scales_at);
+    put<1>(row_.sub_block_offsets.data(), row_.sub_block_offsets.size(), packed_.sub_block_offsets_at);
     pack_codes();
   }
 
  private:
   template <size_t kUnit>
   void put(const void* units, size_t count, size_t section) const {
-    interleave<kUnit>(units, count, 1, packed_.data + panel_ * packed_.head_bytes + section, output_, width_);
+    interleave<kUnit>(units, count, 1, packed_.data + panel_ * packed_.header_bytes + section, output_,
+                      width_);
   }
 
   template <size_t kUnit>
-  void deal(const uint8_t* units) const {
-    uint8_t* share = packed_.data + packed_.planes_at + panel_ * packed_.share_bytes;
-    const size_t lines = packed_.share_bytes / (width_ * kUnit);
-    for (int plane = 0; plane < packed_.planes; ++plane, share += packed_.plane_bytes) {
-      interleave<kUnit>(units + plane * kUnit, lines, packed_.planes, share, output_, width_);
+  void write_streams(const uint8_t* units) const {
+    uint8_t* panel = packed_.data + packed_.streams_at + panel_ * packed_.panel_bytes;
+    const size_t lines = packed_.panel_bytes / (width_ * kUnit);
+    for (int stream = 0; stream < packed_.streams; ++stream, panel += packed_.stream_bytes) {
+      interleave<kUnit>(units + stream * kUnit, lines, packed_.streams, panel, output_, width_);
     }
   }
 
@@ -105,20 +106,21 @@ class RowPacker {
   }
 
   void pack_codes() {
-    row_.codes.resize(matrix_.encoding().code_bytes() * packed_.blocks * kBlock);
+    row_.codes.resize(matrix_.encoding().code_bytes() * packed_.blocks * kQuantBlock);
     uint8_t* codes = row_.codes.data();
     const int bits = facts_of(matrix_).bits;
     switch (packed_.packing) {
       case Packing::kE4M3:
-        return deal<1>(codes);
+        return write_streams<1>(codes);
       case Packing::kBF16:
         output_ = output_ / (2 * lanes_) * 2 * lanes_ + output_ % lanes_ * 2 + output_ / lanes_ % 2;
         [[fallthrough]];
       case Packing::kF16:
-        return deal<2>(codes);
+        return write_streams<2>(codes);
       default:
-        if (bits < 8) (bits == 4 ? squeeze<4> : bits == 5 ? squeeze<5> : squeeze<6>)(codes, packed_.blocks);
-        return deal<4>(codes);
+        if (bits < 8)
+          (bits == 4 ? pack_bits<4> : bits == 5 ? pack_bits<5> : pack_bits<6>)(codes, packed_.blocks);
+        return write_streams<4>(codes);
     }
   }
 
@@ -134,13 +136,14 @@ class RowPacker {
 
 }  // namespace
 
-size_t InputForm::row_bytes(int columns) const {
-  if (kind == Kind::kBlocks) return divide_up(columns, kBlock) * sizeof(InputBlock);
-  return round_up(columns, kBlock) * (kind == Kind::kBF16 ? sizeof(uint16_t) : sizeof(float));
+size_t InputFormat::row_bytes(int columns) const {
+  if (kind == Kind::kBlocks) return divide_up(columns, kQuantBlock) * sizeof(InputBlock);
+  return round_up(columns, kQuantBlock) * (kind == Kind::kBF16 ? sizeof(uint16_t) : sizeof(float));
 }
 
-void InputForm::convert(const Kernels& kernels, const float* row, int columns, uint8_t* out) const {
-  if (kind == Kind::kBlocks) return kernels.to_blocks(row, columns, zero, reinterpret_cast<InputBlock*>(out));
+void InputFormat::convert(const Kernels& kernels, const float* row, int columns, uint8_t* out) const {
+  if (kind == Kind::kBlocks)
+    return kernels.quantize_int8(row, columns, zero, reinterpret_cast<InputBlock*>(out));
   const size_t bytes = columns * (kind == Kind::kBF16 ? sizeof(uint16_t) : sizeof(float));
   if (kind == Kind::kBF16) {
     kernels.to_bf16(row, columns, reinterpret_cast<uint16_t*>(out));
@@ -151,60 +154,62 @@ void InputForm::convert(const Kernels& kernels, const float* row, int columns, u
 }
 
 size_t packed_bytes(const PackedMatrix& packed) {
-  return packed.planes_at + packed.planes * packed.plane_bytes;
+  return packed.streams_at + packed.streams * packed.stream_bytes;
 }
 
 PackedMatrix plan_packing(const Matrix& matrix, const Kernels& kernels, bool bf16_inputs) {
   const Encoding& encoding = matrix.encoding();
   const bool pairs = encoding.codes == Codes::kBF16 && bf16_inputs && kernels.to_bf16 != nullptr;
-  const int blocks = divide_up(matrix.columns(), kBlock);
-  const int padded_columns = blocks * kBlock;
-  const int span = encoding.span >= matrix.columns() ? padded_columns : encoding.span;
-  PackedMatrix packed{.packing = pairs ? Packing::kBF16Pairs : facts_of(matrix).packing,
-                      .rows = matrix.rows(),
-                      .columns = matrix.columns(),
-                      .blocks = blocks,
-                      .panels = divide_up(matrix.rows(), kernels.panel_width),
-                      .span = span,
-                      .group = encoding.group == 16 || span % kBlock != 0 ? 16 : kBlock,
-                      .factors = encoding.factors,
-                      .f16_scales = encoding.f16_scales,
-                      .offsets = encoding.offsets};
+  const int blocks = divide_up(matrix.columns(), kQuantBlock);
+  const int padded_columns = blocks * kQuantBlock;
+  const int group_size = encoding.group_size >= matrix.columns() ? padded_columns : encoding.group_size;
+  PackedMatrix packed{
+      .packing = pairs ? Packing::kBF16Pairs : facts_of(matrix).packing,
+      .rows = matrix.rows(),
+      .columns = matrix.columns(),
+      .blocks = blocks,
+      .panels = divide_up(matrix.rows(), kernels.panel_width),
+      .group_size = group_size,
+      .sub_block_size = encoding.sub_block_size == 16 || group_size % kQuantBlock != 0 ? 16 : kQuantBlock,
+      .sub_block_scales = encoding.sub_block_scales,
+      .f16_scales = encoding.f16_scales,
+      .offsets = encoding.offsets};
 
   const auto section = [&](size_t bytes_for_output) {
     return round_up(bytes_for_output * kernels.panel_width, kCacheLine);
   };
   const size_t scales =
-      span == 0 ? 0 : section(divide_up(padded_columns, span) * (packed.f16_scales ? 2 : 4));
-  const size_t factors = encoding.group == 0 ? 0 : section(padded_columns / packed.group);
+      group_size == 0 ? 0 : section(divide_up(padded_columns, group_size) * (packed.f16_scales ? 2 : 4));
+  const size_t sub_block_scales =
+      encoding.sub_block_size == 0 ? 0 : section(padded_columns / packed.sub_block_size);
   packed.offsets_at = scales;
-  packed.factors_at = packed.offsets_at + (packed.offsets ? scales : 0);
-  packed.offset_factors_at = packed.factors_at + factors;
-  packed.head_bytes = packed.offset_factors_at + (packed.offsets ? factors : 0);
+  packed.sub_block_scales_at = packed.offsets_at + (packed.offsets ? scales : 0);
+  packed.sub_block_offsets_at = packed.sub_block_scales_at + sub_block_scales;
+  packed.header_bytes = packed.sub_block_offsets_at + (packed.offsets ? sub_block_scales : 0);
 
   const int bits = facts_of(matrix).bits;
-  packed.planes = bits == 5 || bits == 6 ? bits : kPlanes;
-  packed.share_bytes = size_t{1} * padded_columns / 8 * bits * kernels.panel_width / packed.planes;
-  packed.planes_at = packed.panels * packed.head_bytes;
-  packed.plane_bytes = round_up(packed.panels * packed.share_bytes, kCacheLine) + kPlaneStagger;
+  packed.streams = bits == 5 || bits == 6 ? bits : kStreams;
+  packed.panel_bytes = size_t{1} * padded_columns / 8 * bits * kernels.panel_width / packed.streams;
+  packed.streams_at = packed.panels * packed.header_bytes;
+  packed.stream_bytes = round_up(packed.panels * packed.panel_bytes, kCacheLine) + kStreamStagger;
   return packed;
 }
 
-InputForm input_form(const Matrix& matrix, const PackedMatrix& packed) {
+InputFormat input_format(const Matrix& matrix, const PackedMatrix& packed) {
   switch (packed.packing) {
     case Packing::kF32:
     case Packing::kF16:
     case Packing::kE4M3:
     case Packing::kBF16:
-      return {packed.columns % kPlanes == 0 ? InputForm::Kind::kF32 : InputForm::Kind::kPaddedF32};
+      return {packed.columns % kStreams == 0 ? InputFormat::Kind::kF32 : InputFormat::Kind::kPaddedF32};
     case Packing::kBF16Pairs:
-      return {InputForm::Kind::kBF16};
+      return {InputFormat::Kind::kBF16};
     case Packing::kFp4:
-      return {InputForm::Kind::kBlocks, kFp4Zero};
+      return {InputFormat::Kind::kBlocks, kFp4Zero};
     case Packing::kIq4:
-      return {InputForm::Kind::kBlocks, 128};
+      return {InputFormat::Kind::kBlocks, 128};
     default:
-      return {InputForm::Kind::kBlocks, matrix.encoding().zero};
+      return {InputFormat::Kind::kBlocks, matrix.encoding().zero};
   }
 }
 

@@ -6,29 +6,30 @@
 namespace sluice::cpu {
 namespace {
 
-// Packed by one thread at a go: enough that two threads seldom wait on the same huge page being zeroed.
-constexpr size_t kPieceBytes = size_t{8} << 20;
+// The work item of packing: large enough that two threads seldom wait on the same huge page being zeroed.
+constexpr size_t kWorkItemBytes = size_t{8} << 20;
 
 }  // namespace
 
-Weights::Weights(const Graph& graph, const Options& options, const Kernels& kernels) : kernels_(kernels) {
-  // Rounding hurts most where it can change a choice: routers are left alone, and the output keeps 8 bits.
+Weights::Weights(const Graph& graph, const Precision& precision, const Kernels& kernels) : kernels_(kernels) {
+  // Quantization hurts most where it can change an argmax: MoE routers are left alone, and the lm_head keeps
+  // 8 bits.
   std::set<const Node*> routers;
-  const Node* output = nullptr;
+  const Node* lm_head = nullptr;
   for (const Node& node : graph.nodes()) {
     if (std::holds_alternative<op::TopKRouter>(node.op)) routers.insert(&graph.nodes()[node.inputs[0].node]);
-    if (std::holds_alternative<op::Linear>(node.op)) output = &node;
+    if (std::holds_alternative<op::Linear>(node.op)) lm_head = &node;
   }
 
-  const int bits = options.quantization_bits;
+  const int bits = precision.quantization_bits;
   for (const Node& node : graph.nodes()) {
     if (const auto* linear = std::get_if<op::Linear>(&node.op)) {
-      const int own_bits = bits == 0 || routers.contains(&node) ? 0 : &node == output ? 8 : bits;
-      add(linear->projection, own_bits, options.float32);
-    } else if (const auto* mixture = std::get_if<op::Experts>(&node.op)) {
-      for (const auto& expert : mixture->experts) {
+      const int own_bits = bits == 0 || routers.contains(&node) ? 0 : &node == lm_head ? 8 : bits;
+      add(linear->projection, own_bits, precision.float32);
+    } else if (const auto* moe = std::get_if<op::Experts>(&node.op)) {
+      for (const auto& expert : moe->experts) {
         for (const Projection* part : {&expert.gate, &expert.up, &expert.down})
-          add(*part, bits, options.float32);
+          add(*part, bits, precision.float32);
       }
     }
   }
@@ -40,7 +41,7 @@ void Weights::add(const Projection& projection, int quantization_bits, bool floa
   if (float32 && !source->encoding().is_plain()) source = widened(source);
   const PackedMatrix matrix = plan_packing(*source, kernels_, !float32);
   PackedProjection& packed = projections_.emplace_back(
-      PackedProjection{matrix, input_form(*source, matrix), projection.bias, source});
+      PackedProjection{matrix, input_format(*source, matrix), projection.bias, source});
   if (!packed.bias.empty()) packed.matrix.bias = packed.bias.data();
   by_projection_[&projection] = &packed;
   bytes_ += packed_bytes(matrix);
@@ -48,27 +49,28 @@ void Weights::add(const Projection& projection, int quantization_bits, bool floa
 }
 
 void Weights::pack(ThreadPool& pool) {
-  struct Piece {
+  struct WorkItem {
     const PackedProjection* projection;
     int first;
     int end;
   };
-  std::vector<Piece> pieces;
+  std::vector<WorkItem> items;
   memory_ = Memory(bytes_);
   uint8_t* next = memory_.data();
   for (PackedProjection& projection : projections_) {
     PackedMatrix& matrix = projection.matrix;
     matrix.data = next;
     next += packed_bytes(matrix);
-    const int panels = static_cast<int>(divide_up(kPieceBytes * matrix.panels, packed_bytes(matrix)));
+    const int panels = static_cast<int>(divide_up(kWorkItemBytes * matrix.panels, packed_bytes(matrix)));
     for (int first = 0; first < matrix.panels; first += panels) {
-      pieces.push_back({&projection, first, std::min(first + panels, matrix.panels)});
+      items.push_back({&projection, first, std::min(first + panels, matrix.panels)});
     }
   }
 
-  pool.run(static_cast<int>(pieces.size()), {}, [&](int first, int end, int) {
-    for (const Piece& piece : std::span(pieces).subspan(first, end - first)) {
-      pack_panels(*piece.projection->source, piece.projection->matrix, kernels_, piece.first, piece.end);
+  // Small claims, since a job can be preempted only between them, and other models may be serving.
+  pool.run(static_cast<int>(items.size()), {.most = 8}, [&](int first, int end, int) {
+    for (const WorkItem& item : std::span(items).subspan(first, end - first)) {
+      pack_panels(*item.projection->source, item.projection->matrix, kernels_, item.first, item.end);
     }
   });
 

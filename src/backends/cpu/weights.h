@@ -5,16 +5,16 @@
 #include <map>
 #include <vector>
 
-#include "backends/cpu/backend.h"
 #include "backends/cpu/memory.h"
 #include "backends/cpu/packing.h"
 #include "base/thread_pool.h"
+#include "executor/backend.h"
 
 namespace sluice::cpu {
 
 struct PackedProjection {
   PackedMatrix matrix;
-  InputForm input;
+  InputFormat input;
   std::vector<float> bias;
   MatrixPtr source;  // until it is packed
 };
@@ -22,10 +22,10 @@ struct PackedProjection {
 class Weights {
  public:
   // Chooses each projection's format and place, and reads no weight.
-  Weights(const Graph& graph, const Options& options, const Kernels& kernels);
+  Weights(const Graph& graph, const Precision& precision, const Kernels& kernels);
 
   size_t bytes() const { return bytes_; }
-  // The most that Kernels::multiply needs for any of them.
+  // The most that Kernels::matmul needs for any of them.
   size_t scratch_bytes() const { return scratch_bytes_; }
 
   // `projection` is part of the graph, so this is for use while that lives. The result lasts as this object

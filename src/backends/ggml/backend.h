@@ -1,66 +1,35 @@
-// Runs a graph on the devices that ggml drives: CUDA, Vulkan, ROCm and others.
+// Runs a graph on ggml's devices.
 #pragma once
 
-#include <cstddef>
 #include <memory>
-#include <stdexcept>
 #include <string>
 #include <vector>
 
-#include "executor/model_runner.h"
-#include "graph/graph.h"
+#include "backends/ggml/devices.h"
+#include "base/thread_pool.h"
+#include "executor/backend.h"
 
 namespace sluice::ggml {
 
-// This build has no ggml backend, or this machine no ggml that it can use. The message says which.
-class Missing : public std::runtime_error {
- public:
-  using std::runtime_error::runtime_error;
-};
-
-// The model has an op that the backend or a device cannot run. The message names it.
-class Unsupported : public std::runtime_error {
- public:
-  using std::runtime_error::runtime_error;
-};
-
-// ggml calls it "CPU", which is too like the name of sluice's own backend.
-inline constexpr const char* kCpuDeviceName = "ggml-cpu";
-
-struct DeviceInfo {
-  enum class Kind { kCpu, kGpu, kIntegratedGpu };
-
-  std::string name;
-  std::string description;
-  std::string driver;  // "CUDA", "Vulkan" and so on
-  Kind kind = Kind::kCpu;
-  size_t free_bytes = 0;
-  size_t total_bytes = 0;
-};
-
-// Both open the library on the first call, and throw Missing.
-std::string version();
-std::vector<DeviceInfo> devices();
-
 struct Options {
   std::vector<std::string> devices;  // the first layers go to the first
-  int threads = 1;                   // for reading weights, and for ggml's CPU device
-  bool float32 = false;              // widen the weights, and take no shortcut in f16
-  int quantization_bits = 0;         // 8 or 4 quantizes 16- and 32-bit projections at load
-  bool int8_cache = false;           // keys and values as Q8_0 rather than f16
+  // `float32` widens the weights and avoids ggml's f16 shortcuts. `fp8_cache` stores Q8_0.
+  Precision precision;
+  // For uploading weights and for sampling. ggml's CPU device starts as many threads of its own.
+  std::shared_ptr<ThreadPool> pool;
 };
 
 // What a model takes of one device.
-struct Share {
+struct DeviceUsage {
   size_t weight_bytes = 0;
-  size_t working_bytes = 0;   // for the largest step
+  size_t working_bytes = 0;   // for the activations of the largest step
   double cache_fraction = 0;  // the most that it holds of any one pool
   int stateful_layers = 0;    // those that keep keys and values, or recurrent state
 };
 
 struct Footprint {
   CacheLayout layout;
-  std::vector<Share> shares;       // for each of Options::devices
+  std::vector<DeviceUsage> usage;  // for each of Options::devices
   std::vector<std::string> notes;  // the weights' types, and any slower or less exact path that is taken
 };
 
@@ -68,5 +37,20 @@ struct Footprint {
 Footprint footprint(const Graph& graph, const Limits& limits, const Options& options);
 
 std::unique_ptr<ModelRunner> compile(const Graph& graph, const Limits& limits, const Options& options);
+
+class GgmlBackend final : public Backend {
+ public:
+  GgmlBackend(const Precision& precision, std::shared_ptr<ThreadPool> pool, std::vector<DeviceInfo> devices);
+
+  std::string kernels() const override;
+  std::string summary() const override { return "on " + kernels(); }
+  SchedulerHints hints() const override;
+  MemoryProfile profile(const Graph& graph, const Limits& limits) const override;
+  std::unique_ptr<ModelRunner> compile(const Graph& graph, const Limits& limits) const override;
+
+ private:
+  Options options_;
+  std::vector<DeviceInfo> devices_;
+};
 
 }  // namespace sluice::ggml

@@ -2,7 +2,8 @@
 
 #include <algorithm>
 
-#include "backends/ggml/passes.h"
+#include "backends/ggml/micro_batches.h"
+#include "graph/op_info.h"
 
 namespace sluice::ggml {
 
@@ -18,13 +19,13 @@ CacheStore::CacheStore(const Graph& graph, const Placement& placement, const Lim
         std::ranges::find(groups, cache.window, &CacheLayout::KvGroup::window) - groups.begin());
     if (pool == std::ssize(groups)) {
       groups.push_back({.window = cache.window});
-      const int pages = pool < std::ssize(limits.blocks) ? limits.blocks[pool] : 1;
-      pool_pages_.push_back((pages + kPageStep - 1) / kPageStep * kPageStep);
+      const int blocks = pool < std::ssize(limits.blocks) ? limits.blocks[pool] : 1;
+      pool_blocks_.push_back((blocks + kBlockMultiple - 1) / kBlockMultiple * kBlockMultiple);
     }
     const bool is_int8 = int8 && cache.head_dim % ggml_blck_size(GGML_TYPE_Q8_0) == 0;
     const auto add = [&] {
       return add_part(pool, placement.of_cache[index], is_int8 ? GGML_TYPE_Q8_0 : GGML_TYPE_F16,
-                      cache.heads * cache.head_dim, kBlockTokens, pool_pages_[pool]);
+                      cache.heads * cache.head_dim, kBlockTokens, pool_blocks_[pool]);
     };
     kv_.push_back({pool, add(), add()});
     groups[pool].block_bytes = block_bytes(pool);
@@ -32,14 +33,11 @@ CacheStore::CacheStore(const Graph& graph, const Placement& placement, const Lim
 
   parts_.resize(state_pool() + 1);
   for (int index = 0; index < std::ssize(graph.nodes()); ++index) {
-    const Node& node = graph.nodes()[index];
-    const auto add = [&](int64_t width, int rows) {
-      states_[index] =
-          add_part(state_pool(), placement.of_node[index], GGML_TYPE_F32, width, rows, zero_slot_ + 1);
-    };
-    if (const auto* conv = std::get_if<op::CausalConv>(&node.op)) add(node.width, conv->taps - 1);
-    if (const auto* delta = std::get_if<op::GatedDelta>(&node.op))
-      add(int64_t{node.width} * delta->key_dim, 1);
+    const OpInfo about = info(graph.nodes()[index].op);
+    if (!about.has_state_slot()) continue;
+    const auto rows = static_cast<int>(about.state == OpInfo::State::kConv ? about.state_rows : 1);
+    states_[index] = add_part(state_pool(), placement.of_node[index], GGML_TYPE_F32,
+                              about.state_rows * about.state_width / rows, rows, zero_slot_ + 1);
   }
   layout_.state_bytes = block_bytes(state_pool());
 }

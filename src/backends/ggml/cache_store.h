@@ -13,7 +13,7 @@ namespace sluice::ggml {
 // Pools are numbered as the layout's groups, and the pool of state slots comes last.
 class CacheStore {
  public:
-  // Each is [heads * head_dim, cells]. Page `i` is the cells from `i * kBlockTokens`.
+  // Each is [heads * head_dim, cells]. Block `i` is the cells from `i * kBlockTokens`.
   struct Kv {
     int pool = 0;
     ggml_tensor* keys = nullptr;
@@ -25,7 +25,7 @@ class CacheStore {
 
   const CacheLayout& layout() const { return layout_; }
   int state_pool() const { return static_cast<int>(layout_.groups.size()); }
-  const std::vector<int>& pool_pages() const { return pool_pages_; }
+  const std::vector<int>& pool_blocks() const { return pool_blocks_; }
   const Kv& kv(int cache) const { return kv_[cache]; }
   // A convolution has `taps - 1` rows for each slot, and a delta rule one.
   ggml_tensor* state(int node) const { return states_.at(node); }
@@ -42,7 +42,7 @@ class CacheStore {
   void copy(int pool, int from, int to);
 
  private:
-  // One tensor's part of every page or slot of a pool.
+  // One tensor's part of every block or slot of a pool.
   struct Part {
     ggml_tensor* tensor;
     int rows;
@@ -57,7 +57,7 @@ class CacheStore {
   const Placement& placement_;
   StateSlot zero_slot_;
   CacheLayout layout_;
-  std::vector<int> pool_pages_;
+  std::vector<int> pool_blocks_;
   std::vector<std::vector<Part>> parts_;  // of each pool
   std::vector<Kv> kv_;
   std::map<int, ggml_tensor*> states_;

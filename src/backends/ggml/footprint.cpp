@@ -4,6 +4,7 @@
 
 #include "backends/ggml/lowering.h"
 #include "backends/ggml/ops/ops.h"
+#include "graph/op_info.h"
 
 namespace sluice::ggml {
 namespace {
@@ -31,14 +32,14 @@ size_t step_bytes(const Device& device, const Step& step) {
 void add_attention_notes(const Model& model, std::vector<std::string>& notes) {
   std::set<std::string> found;
   for (int index = 0; index < std::ssize(model.graph.nodes()); ++index) {
-    const auto* attend = std::get_if<op::Attention>(&model.graph.nodes()[index].op);
-    if (attend == nullptr) continue;
-    const std::string heads = "heads of size " + std::to_string(model.graph.caches()[attend->cache].head_dim);
-    if (model.options.int8_cache) {
+    const auto* op = std::get_if<op::Attention>(&model.graph.nodes()[index].op);
+    if (op == nullptr) continue;
+    const std::string heads = "heads of size " + std::to_string(model.graph.caches()[op->cache].head_dim);
+    if (model.options.precision.fp8_cache) {
       found.insert("the KV cache holds " + heads + " as " +
-                   ggml_type_name(model.cache.kv(attend->cache).keys->type));
+                   ggml_type_name(model.cache.kv(op->cache).keys->type));
     }
-    if (!model.options.float32 && !has_flash_attention(model, index)) {
+    if (!model.options.precision.float32 && !has_flash_attention(model, index)) {
       found.insert(model.placement.devices[model.placement.of_node[index]].info.name +
                    " has no flash attention for " + heads + ", so long contexts will be slow");
     }
@@ -54,28 +55,29 @@ Footprint footprint(const Graph& graph, const Limits& limits, const Options& opt
   without_pools.state_slots = 0;
   Model model(graph, without_pools, options);
   const Placement& placement = model.placement;
-  Footprint result{model.cache.layout(), std::vector<Share>(placement.devices.size())};
+  Footprint result{model.cache.layout(), std::vector<DeviceUsage>(placement.devices.size())};
 
   const Owned<ggml_context> context = new_context(most_tensors(graph));
-  for (const Shape& shape : largest_shapes(limits, pass_limits(model))) {
+  for (const Shape& shape : largest_shapes(limits, micro_batch_limits(model))) {
     const Step step = lower(model, shape, context.get());
     require_support(model, step);
-    for (int device = 0; device < std::ssize(result.shares); ++device) {
-      result.shares[device].weight_bytes = pretend_allocated(model.weights.context(device));
+    for (int device = 0; device < std::ssize(result.usage); ++device) {
+      result.usage[device].weight_bytes = pretend_allocated(model.weights.context(device));
       pretend_allocated(model.cache.context(device));
     }
-    for (size_t device = 0; device < result.shares.size(); ++device) {
-      size_t& most = result.shares[device].working_bytes;
+    for (size_t device = 0; device < result.usage.size(); ++device) {
+      size_t& most = result.usage[device].working_bytes;
       most = std::max(most, step_bytes(placement.devices[device], step));
     }
   }
 
-  for (int device = 0; device < std::ssize(result.shares); ++device)
-    result.shares[device].cache_fraction = model.cache.largest_fraction(device);
+  for (int device = 0; device < std::ssize(result.usage); ++device)
+    result.usage[device].cache_fraction = model.cache.largest_fraction(device);
   for (size_t index = 0; index < graph.nodes().size(); ++index) {
-    const Op& op = graph.nodes()[index].op;
-    if (std::holds_alternative<op::KvWrite>(op) || std::holds_alternative<op::GatedDelta>(op))
-      ++result.shares[placement.of_node[index]].stateful_layers;
+    // A convolution belongs to the recurrent layer that follows it.
+    const OpInfo about = info(graph.nodes()[index].op);
+    if (about.writes_state() && about.state != OpInfo::State::kConv)
+      ++result.usage[placement.of_node[index]].stateful_layers;
   }
   result.notes = model.weights.notes();
   add_attention_notes(model, result.notes);

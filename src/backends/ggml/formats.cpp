@@ -12,13 +12,13 @@ namespace sluice::ggml {
 namespace {
 
 using Codes = Encoding::Codes;
-using Factors = Encoding::Factors;
+using SubBlockScales = Encoding::SubBlockScales;
 
 // One block's part of an EncodedRow.
 struct Block {
   const uint8_t* codes;
-  const uint8_t* factors;
-  const uint8_t* offset_factors;
+  const uint8_t* sub_block_scales;
+  const uint8_t* sub_block_offsets;
   float scale;
   float offset;
   int zero;
@@ -86,22 +86,22 @@ void pack_q5_1(const Block& in, uint8_t* out) {
 }
 
 void pack_mxfp4(const Block& in, uint8_t* out) {
-  out[0] = in.factors[0];
+  out[0] = in.sub_block_scales[0];
   put_nibbles(in.codes, 16, out + 1);
 }
 
-// ggml's factors have no sign, so a negative one gives its sign to the codes.
+// ggml's sub-block scales have no sign, so a negative one gives its sign to the codes.
 void pack_nvfp4(const Block& in, uint8_t* out) {
   for (int part = 0; part < 4; ++part) {
-    out[part] = in.factors[part] & 0x7F;
+    out[part] = in.sub_block_scales[part] & 0x7F;
     uint8_t* nibbles = out + 4 + 8 * part;
     put_nibbles(in.codes + 16 * part, 8, nibbles);
-    if (in.factors[part] >= 0x80) std::for_each_n(nibbles, 8, [](uint8_t& pair) { pair ^= 0x88; });
+    if (in.sub_block_scales[part] >= 0x80) std::for_each_n(nibbles, 8, [](uint8_t& pair) { pair ^= 0x88; });
   }
 }
 
 void pack_q2_k(const Block& in, uint8_t* out) {
-  for (int i = 0; i < 16; ++i) out[i] = in.factors[i] | in.offset_factors[i] << 4;
+  for (int i = 0; i < 16; ++i) out[i] = in.sub_block_scales[i] | in.sub_block_offsets[i] << 4;
   put_two_bit_codes(in.codes, out + 16);
   put_half(in.scale, out + 80);
   put_half(-in.offset, out + 82);
@@ -111,9 +111,9 @@ void pack_q3_k(const Block& in, uint8_t* out) {
   put_fields(in.codes, 1, 2, out);
   put_two_bit_codes(in.codes, out + 32);
   for (int i = 0; i < 16; ++i) {
-    const int factor = static_cast<int8_t>(in.factors[i]) + 32;
-    out[96 + i % 8] |= (factor & 15) << (i / 8 * 4);
-    out[104 + i % 4] |= (factor >> 4) << (i / 4 * 2);
+    const int scale = static_cast<int8_t>(in.sub_block_scales[i]) + 32;
+    out[96 + i % 8] |= (scale & 15) << (i / 8 * 4);
+    out[104 + i % 4] |= (scale >> 4) << (i / 4 * 2);
   }
   put_half(in.scale, out + 108);
 }
@@ -122,9 +122,9 @@ void put_k_block(const Block& in, uint8_t* out, uint8_t* nibbles) {
   put_half(in.scale, out);
   put_half(-in.offset, out + 2);
   for (int i = 0; i < 4; ++i) {
-    out[4 + i] = in.factors[i] | (in.factors[4 + i] >> 4) << 6;
-    out[8 + i] = in.offset_factors[i] | (in.offset_factors[4 + i] >> 4) << 6;
-    out[12 + i] = (in.factors[4 + i] & 15) | (in.offset_factors[4 + i] & 15) << 4;
+    out[4 + i] = in.sub_block_scales[i] | (in.sub_block_scales[4 + i] >> 4) << 6;
+    out[8 + i] = in.sub_block_offsets[i] | (in.sub_block_offsets[4 + i] >> 4) << 6;
+    out[12 + i] = (in.sub_block_scales[4 + i] & 15) | (in.sub_block_offsets[4 + i] & 15) << 4;
     put_nibbles(in.codes + 64 * i, 32, nibbles + 32 * i);
   }
 }
@@ -141,16 +141,16 @@ void pack_q6_k(const Block& in, uint8_t* out) {
     put_nibbles(in.codes + 128 * half, 64, out + 64 * half);
     put_fields(in.codes + 128 * half, 2, 4, out + 128 + 32 * half);
   }
-  std::memcpy(out + 192, in.factors, 16);
+  std::memcpy(out + 192, in.sub_block_scales, 16);
   put_half(in.scale, out + 208);
 }
 
 void pack_iq4_xs(const Block& in, uint8_t* out) {
   put_half(in.scale, out);
   for (int i = 0; i < 8; ++i) {
-    const int factor = static_cast<int8_t>(in.factors[i]) + 32;
-    out[4 + i / 2] |= (factor & 15) << (i % 2 * 4);
-    out[2 + i / 4] |= (factor >> 4) << (i % 4 * 2);
+    const int scale = static_cast<int8_t>(in.sub_block_scales[i]) + 32;
+    out[4 + i / 2] |= (scale & 15) << (i % 2 * 4);
+    out[2 + i / 4] |= (scale >> 4) << (i % 4 * 2);
     put_nibbles(in.codes + 32 * i, 16, out + 8 + 16 * i);
   }
 }
@@ -162,14 +162,15 @@ const std::map<ggml_type, void (*)(const Block&, uint8_t*)> kPackers = {
     {GGML_TYPE_Q3_K, pack_q3_k},   {GGML_TYPE_Q4_K, pack_q4_k},    {GGML_TYPE_Q5_K, pack_q5_k},
     {GGML_TYPE_Q6_K, pack_q6_k},   {GGML_TYPE_IQ4_XS, pack_iq4_xs}};
 
-// Only GGUF files have these encodings, so their codes and factors are within each type's narrower range.
-constexpr std::array<std::pair<Encoding, ggml_type>, 6> kLargeBlocks = {{
-    {{Codes::kUint4, 0, 256, true, Factors::kInt8, 16, true}, GGML_TYPE_Q2_K},
-    {{Codes::kUint4, 4, 256, true, Factors::kInt8, 16, false}, GGML_TYPE_Q3_K},
-    {{Codes::kUint4, 0, 256, true, Factors::kInt8, 32, true}, GGML_TYPE_Q4_K},
-    {{Codes::kUint5, 0, 256, true, Factors::kInt8, 32, true}, GGML_TYPE_Q5_K},
-    {{Codes::kUint6, 32, 256, true, Factors::kInt8, 16, false}, GGML_TYPE_Q6_K},
-    {{Codes::kIq4, 0, 256, true, Factors::kInt8, 32, false}, GGML_TYPE_IQ4_XS},
+// Only GGUF files have these encodings, so their codes and sub-block scales are within each type's narrower
+// range.
+constexpr std::array<std::pair<Encoding, ggml_type>, 6> kSuperBlockTypes = {{
+    {{Codes::kUint4, 0, 256, true, SubBlockScales::kInt8, 16, true}, GGML_TYPE_Q2_K},
+    {{Codes::kUint4, 4, 256, true, SubBlockScales::kInt8, 16, false}, GGML_TYPE_Q3_K},
+    {{Codes::kUint4, 0, 256, true, SubBlockScales::kInt8, 32, true}, GGML_TYPE_Q4_K},
+    {{Codes::kUint5, 0, 256, true, SubBlockScales::kInt8, 32, true}, GGML_TYPE_Q5_K},
+    {{Codes::kUint6, 32, 256, true, SubBlockScales::kInt8, 16, false}, GGML_TYPE_Q6_K},
+    {{Codes::kIq4, 0, 256, true, SubBlockScales::kInt8, 32, false}, GGML_TYPE_IQ4_XS},
 }};
 
 std::optional<ggml_type> small_block_type(const Encoding& encoding) {
@@ -185,14 +186,16 @@ std::optional<ggml_type> own_type(const Encoding& encoding, int columns) {
   if (encoding.codes == Codes::kF32) return GGML_TYPE_F32;
   if (encoding.codes == Codes::kF16) return GGML_TYPE_F16;
   if (encoding.codes == Codes::kBF16) return GGML_TYPE_BF16;
-  const bool row_scale = encoding.span >= columns;
+  const bool row_scale = encoding.group_size >= columns;
   if (encoding.codes == Codes::kFp4 && row_scale) {
-    if (encoding.factors == Factors::kE8M0 && encoding.group == 32) return GGML_TYPE_MXFP4;
-    if (encoding.factors == Factors::kE4M3 && encoding.group == 16) return GGML_TYPE_NVFP4;
+    if (encoding.sub_block_scales == SubBlockScales::kE8M0 && encoding.sub_block_size == 32)
+      return GGML_TYPE_MXFP4;
+    if (encoding.sub_block_scales == SubBlockScales::kE4M3 && encoding.sub_block_size == 16)
+      return GGML_TYPE_NVFP4;
   }
-  if (encoding.factors == Factors::kNone && (row_scale || encoding.span % 32 == 0))
+  if (encoding.sub_block_scales == SubBlockScales::kNone && (row_scale || encoding.group_size % 32 == 0))
     return small_block_type(encoding);
-  for (const auto& [known, type] : kLargeBlocks) {
+  for (const auto& [known, type] : kSuperBlockTypes) {
     if (known == encoding) return type;
   }
   return std::nullopt;
@@ -242,11 +245,11 @@ float RowPacker::pack(int row, uint8_t* out) {
   const size_t block_bytes = ggml_type_size(format_.type);
   std::memset(out, 0, columns / block_columns * block_bytes);
   for (size_t column = 0; column < columns; column += block_columns, out += block_bytes) {
-    const size_t span = column / encoding.span;
-    const size_t group = encoding.group == 0 ? 0 : column / encoding.group;
-    pack_block({&row_.codes[column], row_.factors.data() + group,
-                row_.offset_factors.data() + (encoding.offsets ? group : 0), row_.scales[span],
-                encoding.offsets ? row_.offsets[span] : 0, encoding.zero},
+    const size_t group = column / encoding.group_size;
+    const size_t sub_block = encoding.sub_block_size == 0 ? 0 : column / encoding.sub_block_size;
+    pack_block({&row_.codes[column], row_.sub_block_scales.data() + sub_block,
+                row_.sub_block_offsets.data() + (encoding.offsets ? sub_block : 0), row_.scales[group],
+                encoding.offsets ? row_.offsets[group] : 0, encoding.zero},
                out);
   }
   return format_.row_scales ? row_.scales[0] : 1;

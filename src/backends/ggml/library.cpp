@@ -173,18 +173,17 @@ void accumulate_in_f32(ggml_tensor* flash_attention) {
 }
 
 ggml_tensor* gated_delta_net(ggml_context* context, ggml_tensor* queries, ggml_tensor* keys,
-                             ggml_tensor* values, ggml_tensor* decay, ggml_tensor* strength,
-                             ggml_tensor* state) {
+                             ggml_tensor* values, ggml_tensor* decay, ggml_tensor* beta, ggml_tensor* state) {
   const auto call = [&](auto... arguments) {
     using Function = ggml_tensor* (*)(decltype(arguments)...);
     return reinterpret_cast<Function>(library().gated_delta_net)(arguments...);
   };
   const auto [dim, heads, rows, sequences] = values->ne;
   if (library().version < kFirstWithSnapshotCount) {
-    return call(context, queries, keys, values, decay, strength,
+    return call(context, queries, keys, values, decay, beta,
                 ggml_reshape_4d(context, state, dim * dim * heads, 1, sequences, 1));
   }
-  return call(context, queries, keys, values, decay, strength,
+  return call(context, queries, keys, values, decay, beta,
               ggml_reshape_4d(context, state, dim, dim, heads, sequences), int64_t{1});
 }
 

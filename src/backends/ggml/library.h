@@ -1,4 +1,4 @@
-// ggml's functions, found at run time. One program thus runs with no ggml, or with any from 0.12 on. That
+// ggml's functions, found at run time. One binary thus runs with no ggml, or with any from 0.12 on. That
 // rules out ggml's numbers for its ops, which change between versions.
 #pragma once
 
@@ -59,8 +59,7 @@ Device named_device(const std::string& name);
 void accumulate_in_f32(ggml_tensor* flash_attention);
 // The result holds the outputs and then the final states. `state` is contiguous, in any shape.
 ggml_tensor* gated_delta_net(ggml_context* context, ggml_tensor* queries, ggml_tensor* keys,
-                             ggml_tensor* values, ggml_tensor* decay, ggml_tensor* strength,
-                             ggml_tensor* state);
+                             ggml_tensor* values, ggml_tensor* decay, ggml_tensor* beta, ggml_tensor* state);
 
 struct Free {
   void operator()(ggml_context* context) const { ggml_free(context); }

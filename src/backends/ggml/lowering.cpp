@@ -5,7 +5,7 @@
 #include <tuple>
 
 #include "backends/ggml/ops/ops.h"
-#include "graph/op_name.h"
+#include "graph/op_info.h"
 
 namespace sluice::ggml {
 namespace {
@@ -13,15 +13,20 @@ namespace {
 // A mask of 128 MiB, which is 512 rows at a depth of 128k.
 constexpr int64_t kMaxCells = int64_t{1} << 26;
 constexpr size_t kTensorsPerNode = 16;
-constexpr size_t kTensorsPerLane = 48;
-constexpr size_t kTensorsPerMixture = 48;
+constexpr size_t kTensorsPerBucket = 48;
+constexpr size_t kTensorsPerMoe = 48;
 
 template <typename... Ops>
 bool is_one_of(const Node& node) {
   return (std::holds_alternative<Ops>(node.op) || ...);
 }
 
-bool writes_cache(const Node& node) { return is_one_of<op::KvWrite, op::CausalConv, op::GatedDelta>(node); }
+bool writes_cache(const Node& node) { return info(node.op).writes_state(); }
+
+// Embed and Rope are given the tokens and positions of the whole micro-batch.
+bool needs_all_rows(const Node& node) {
+  return info(node.op).state != OpInfo::State::kNone || is_one_of<op::Embed, op::Rope>(node);
+}
 
 // The nodes that `is_root` picks, and all that feed them.
 std::vector<bool> with_sources(const std::vector<Node>& nodes, bool (*is_root)(const Node&)) {
@@ -40,11 +45,7 @@ class Lowering {
       : b_(model, context, step),
         step_(step),
         nodes_(model.graph.nodes()),
-        has_all_rows_(with_sources(nodes_,
-                                   [](const Node& node) {
-                                     return writes_cache(node) ||
-                                            is_one_of<op::Embed, op::Rope, op::Attention>(node);
-                                   })),
+        has_all_rows_(with_sources(nodes_, needs_all_rows)),
         results_(nodes_.size()) {}
 
   void run() {
@@ -54,13 +55,8 @@ class Lowering {
       if (!wants_logits && !feeds_cache[index]) continue;
       b_.node = index;
       ggml_tensor* result = results_[index] = std::visit(*this, nodes_[index].op);
-      if (index + 1 == std::ssize(nodes_) && wants_logits) {
-        result = value_of(index, false);
-        // The flag would not keep the memory behind a view.
-        if (result->view_src != nullptr) result = ggml_cont(b_.context, result);
-        ggml_set_output(step_.logits = result);
-      }
       if (result != nullptr) b_.add(result);
+      if (wants_logits) add_outputs(index);
       step_.parts.push_back({index, ggml_graph_n_nodes(step_.graph)});
     }
   }
@@ -73,7 +69,7 @@ class Lowering {
   ggml_tensor* operator()(const op::Glu& op) { return glu(b_, op.gating, input(0), input(1)); }
   ggml_tensor* operator()(const op::Add&) { return ggml_add(b_.context, input(0), input(1)); }
   ggml_tensor* operator()(const op::Scale& op) { return ggml_scale(b_.context, input(0), op.factor); }
-  ggml_tensor* operator()(const op::Attention& op) { return attend(b_, op, input(0)); }
+  ggml_tensor* operator()(const op::Attention& op) { return paged_attention(b_, op, input(0)); }
   ggml_tensor* operator()(const op::CausalConv& op) { return causal_conv(b_, op, input(0)); }
   ggml_tensor* operator()(const op::GatedDelta& op) {
     return gated_delta(b_, op, input(0), input(1), input(2));
@@ -95,7 +91,7 @@ class Lowering {
   ggml_tensor* operator()(const op::Experts& op) {
     const op::TopKRouter& route = second_source<op::TopKRouter>();
     const Value logits = nodes_[nodes_[b_.node].inputs[1].node].inputs[0];
-    return experts(b_, op, route, input(0), value_of(logits.node, has_all_rows_[b_.node]));
+    return fused_moe(b_, op, route, input(0), value_of(logits.node, has_all_rows_[b_.node]));
   }
 
   template <typename Unknown>
@@ -104,8 +100,24 @@ class Lowering {
   }
 
  private:
+  void add_outputs(int node) {
+    const auto keep = [&] {
+      ggml_tensor* tensor = value_of(node, false);
+      // The flag would not keep the memory behind a view.
+      if (tensor->view_src != nullptr) tensor = ggml_cont(b_.context, tensor);
+      ggml_set_output(tensor);
+      b_.add(tensor);
+      return tensor;
+    };
+    if (node + 1 == std::ssize(nodes_)) step_.logits = keep();
+    for (const auto& [name, value] : b_.model.graph.outputs()) {
+      if (value.node == node) step_.outputs[name] = keep();
+    }
+  }
+
   [[noreturn]] void refuse(int node) const {
-    throw Unsupported("the ggml backend cannot run this model's " + op_name(nodes_[node].op) + " op");
+    throw Unsupported("the ggml backend cannot run this model's " + std::string(info(nodes_[node].op).name) +
+                      " op");
   }
 
   template <typename Source>
@@ -128,8 +140,9 @@ class Lowering {
     // The scheduler moves the source of an op, but a view of it would stay behind.
     value = devices[node] == devices[b_.node] ? results_[node] : ggml_cont(b_.context, results_[node]);
     if (has_all_rows_[node] && !all_rows) {
-      ggml_tensor* rows = b_.indices({"logit rows"}, step_.shape.logit_rows,
-                                     [](const Pass& pass, auto& out) { out = pass.logit_rows; });
+      ggml_tensor* rows =
+          b_.indices({"logit rows"}, step_.shape.logit_rows,
+                     [](const MicroBatch& micro_batch, auto& out) { out = micro_batch.logit_rows; });
       value = ggml_get_rows(b_.context, value, rows);
     }
     return value;
@@ -150,8 +163,8 @@ std::string operand_text(const ggml_tensor* tensor) {
 
 }  // namespace
 
-PassLimits pass_limits(const Model& model) {
-  PassLimits limits{.pool_pages = model.cache.pool_pages(), .max_cells = kMaxCells};
+MicroBatchLimits micro_batch_limits(const Model& model) {
+  MicroBatchLimits limits{.pool_blocks = model.cache.pool_blocks(), .max_cells = kMaxCells};
   for (const CacheLayout::KvGroup& group : model.cache.layout().groups)
     limits.windows.push_back(group.window);
   for (int index = 0; index < std::ssize(model.graph.nodes()); ++index) {
@@ -166,11 +179,11 @@ PassLimits pass_limits(const Model& model) {
 }
 
 size_t most_tensors(const Graph& graph) {
-  size_t count = 0;
+  size_t count = kTensorsPerNode * graph.outputs().size();
   for (const Node& node : graph.nodes()) {
     count += kTensorsPerNode;
-    if (is_one_of<op::Attention, op::GatedDelta, op::CausalConv>(node)) count += kTensorsPerLane * kMaxLanes;
-    if (is_one_of<op::Experts>(node)) count += kTensorsPerMixture + node.inputs[1].width;
+    if (!info(node.op).is_row_wise()) count += kTensorsPerBucket * kMaxBuckets;
+    if (is_one_of<op::Experts>(node)) count += kTensorsPerMoe + node.inputs[1].width;
   }
   return count;
 }
@@ -190,8 +203,8 @@ void require_support(const Model& model, const Step& step) {
       const ggml_tensor* op = ggml_graph_node(step.graph, index);
       if (device.supports(op)) continue;
       throw Unsupported(device.info.name + " cannot run this model's " +
-                        op_name(model.graph.nodes()[node].op) + " op: it has no " + ggml_op_desc(op) +
-                        " from " + operand_text(op->src[0]) + " to " + operand_text(op));
+                        std::string(info(model.graph.nodes()[node].op).name) + " op: it has no " +
+                        ggml_op_desc(op) + " from " + operand_text(op->src[0]) + " to " + operand_text(op));
     }
   }
 }

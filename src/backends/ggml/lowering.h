@@ -5,7 +5,7 @@
 
 namespace sluice::ggml {
 
-PassLimits pass_limits(const Model& model);
+MicroBatchLimits micro_batch_limits(const Model& model);
 
 // More tensors than any step of this graph has.
 size_t most_tensors(const Graph& graph);

@@ -12,12 +12,12 @@ double weight_count(const Node& node) {
     return 1.0 * part.weight->rows() * part.weight->columns();
   };
   if (const auto* linear = std::get_if<op::Linear>(&node.op)) return count(linear->projection);
-  const auto* mixture = std::get_if<op::Experts>(&node.op);
-  return mixture == nullptr ? 0 : 3 * count(mixture->experts.front().gate) * mixture->experts.size();
+  const auto* moe = std::get_if<op::Experts>(&node.op);
+  return moe == nullptr ? 0 : 3 * count(moe->experts.front().gate) * moe->experts.size();
 }
 
-// The share of the weights at which each device's part ends. Total memory is used rather than free, so that
-// planning and loading agree. ggml's CPU device has all the machine's, and counts as the smallest.
+// The fraction of the weights at which each device's part ends. Total memory is used rather than free, so
+// that planning and loading agree. ggml's CPU device has all the machine's, and counts as the smallest.
 std::vector<double> borders(const std::vector<Device>& devices) {
   std::vector<double> sizes;
   sizes.reserve(devices.size());
@@ -54,8 +54,7 @@ Placement::Placement(const Graph& graph, const std::vector<std::string>& names)
   for (size_t index = 0; index < nodes.size(); ++index) {
     if (const auto* write = std::get_if<op::KvWrite>(&nodes[index].op))
       of_cache[write->cache] = of_node[index];
-    if (const auto* attend = std::get_if<op::Attention>(&nodes[index].op))
-      of_node[index] = of_cache[attend->cache];
+    if (const auto* op = std::get_if<op::Attention>(&nodes[index].op)) of_node[index] = of_cache[op->cache];
   }
 }
 

@@ -8,8 +8,8 @@
 
 namespace sluice::ggml {
 
-// Each device gets a run of layers, with weights in proportion to its memory. Attention runs where its cache
-// is, so only activations ever cross.
+// Each device gets consecutive layers, with weights in proportion to its memory. Attention runs where its
+// cache is, so only activations ever cross.
 struct Placement {
   // Throws std::runtime_error for a name that is no device's.
   Placement(const Graph& graph, const std::vector<std::string>& names);

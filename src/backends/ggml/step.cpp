@@ -18,13 +18,14 @@ ggml_tensor* StepBuilder::input(const InputKey& key, ggml_type type, std::array<
 }
 
 ggml_tensor* StepBuilder::indices(const InputKey& key, int64_t count,
-                                  std::function<void(const Pass&, std::vector<int32_t>&)> list) {
+                                  std::function<void(const MicroBatch&, std::vector<int32_t>&)> list) {
   return input(key, GGML_TYPE_I32, {count, 1, 1, 1},
                [count, list = std::move(list), numbers = std::vector<int32_t>()](
-                   const StepInput&, const Pass& pass, void* out) mutable {
+                   const StepInput&, const MicroBatch& micro_batch, void* out) mutable {
                  numbers.clear();
-                 list(pass, numbers);
-                 if (std::ssize(numbers) != count) throw std::logic_error("a pass does not fit its graph");
+                 list(micro_batch, numbers);
+                 if (std::ssize(numbers) != count)
+                   throw std::logic_error("a micro-batch does not fit its graph");
                  std::ranges::copy(numbers, static_cast<int32_t*>(out));
                });
 }
@@ -48,10 +49,10 @@ ggml_tensor* StepBuilder::columns_of(ggml_tensor* x, int64_t first, int64_t coun
   return ggml_cont(context, ggml_view_2d(context, x, count, x->ne[1], x->nb[1], first * x->nb[0]));
 }
 
-ggml_tensor* StepBuilder::by_lane(const std::function<ggml_tensor*(int, const Lane&)>& lower) const {
+ggml_tensor* StepBuilder::by_bucket(const std::function<ggml_tensor*(int, const Bucket&)>& lower) const {
   ggml_tensor* all = nullptr;
-  for (int index = 0; index < std::ssize(shape().lanes); ++index) {
-    ggml_tensor* rows = lower(index, shape().lanes[index]);
+  for (int index = 0; index < std::ssize(shape().buckets); ++index) {
+    ggml_tensor* rows = lower(index, shape().buckets[index]);
     all = all == nullptr ? rows : ggml_concat(context, all, rows, 1);
     add(all);
   }

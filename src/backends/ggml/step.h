@@ -9,7 +9,7 @@
 #include <vector>
 
 #include "backends/ggml/cache_store.h"
-#include "backends/ggml/passes.h"
+#include "backends/ggml/micro_batches.h"
 #include "backends/ggml/weights.h"
 
 namespace sluice::ggml {
@@ -21,7 +21,7 @@ struct Model {
         options(chosen),
         placement(graph, options.devices),
         weights(graph, placement, options),
-        cache(graph, placement, limits, options.int8_cache) {}
+        cache(graph, placement, limits, options.precision.fp8_cache) {}
 
   const Graph graph;
   const Options options;
@@ -30,8 +30,8 @@ struct Model {
   CacheStore cache;
 };
 
-// Writes an input's contents for a pass.
-using Fill = std::function<void(const StepInput&, const Pass&, void* out)>;
+// Writes an input's contents for a micro-batch.
+using Fill = std::function<void(const StepInput&, const MicroBatch&, void* out)>;
 
 struct Step {
   struct Input {
@@ -49,7 +49,8 @@ struct Step {
   ggml_cgraph* graph = nullptr;
   std::vector<Part> parts;
   std::vector<Input> inputs;
-  ggml_tensor* logits = nullptr;  // null if none are wanted
+  ggml_tensor* logits = nullptr;                             // null if none are wanted
+  std::map<std::string, ggml_tensor*, std::less<>> outputs;  // the named ones; empty likewise
 };
 
 // In ggml's order of dimensions a value is [width, rows].
@@ -75,7 +76,7 @@ class StepBuilder {
   ggml_tensor* input(const InputKey& key, ggml_type type, std::array<int64_t, 4> extents, Fill fill);
   // A vector of `count` numbers, which `list` appends.
   ggml_tensor* indices(const InputKey& key, int64_t count,
-                       std::function<void(const Pass&, std::vector<int32_t>&)> list);
+                       std::function<void(const MicroBatch&, std::vector<int32_t>&)> list);
   // One of the present node's constant vectors.
   ggml_tensor* floats(int slot, const std::vector<float>& values);
   // Has it computed, after all that was added before, though nothing may use its result.
@@ -85,8 +86,8 @@ class StepBuilder {
   // Both are contiguous copies, unless they are all of `x`.
   ggml_tensor* rows_of(ggml_tensor* x, int64_t first, int64_t count) const;
   ggml_tensor* columns_of(ggml_tensor* x, int64_t first, int64_t count) const;
-  // Calls `lower` for each lane, and joins the rows that it returns.
-  ggml_tensor* by_lane(const std::function<ggml_tensor*(int index, const Lane&)>& lower) const;
+  // Calls `lower` for each bucket, and joins the rows that it returns.
+  ggml_tensor* by_bucket(const std::function<ggml_tensor*(int index, const Bucket&)>& lower) const;
   // The sum of the slices of [width, slices, rows].
   ggml_tensor* sum_slices(ggml_tensor* x) const;
 

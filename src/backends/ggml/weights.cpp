@@ -1,8 +1,6 @@
 #include "backends/ggml/weights.h"
 
 #include <algorithm>
-#include <atomic>
-#include <future>
 #include <mutex>
 #include <set>
 #include <span>
@@ -11,7 +9,7 @@ namespace sluice::ggml {
 namespace {
 
 constexpr size_t kTensorsPerNode = 9;  // the experts' three stacks
-constexpr size_t kPieceBytes = size_t{16} << 20;
+constexpr size_t kWorkItemBytes = size_t{16} << 20;
 
 bool can_multiply(const Device& device, ggml_type type, int columns, int rows, bool has_experts) {
   const Owned<ggml_context> owned = new_context(8);
@@ -37,18 +35,18 @@ Weights::Weights(const Graph& graph, const Placement& placement, const Options& 
     contexts_.push_back(new_context(kTensorsPerNode * graph.nodes().size()));
 }
 
-// Quantizes as the CPU backend does: routers are left alone, and the output keeps 8 bits.
+// Quantizes as the CPU backend does: routers are left alone, and the lm_head keeps 8 bits.
 MatrixPtr Weights::prepared(int node, MatrixPtr source) const {
-  if (options_.quantization_bits != 0 && source->encoding().is_plain()) {
+  if (options_.precision.quantization_bits != 0 && source->encoding().is_plain()) {
     const std::span later = std::span(graph_.nodes()).subspan(node + 1);
     const bool is_router = std::ranges::any_of(later, [&](const Node& user) {
       return std::holds_alternative<op::TopKRouter>(user.op) && user.inputs[0].node == node;
     });
-    const bool is_output = std::ranges::none_of(
+    const bool is_lm_head = std::ranges::none_of(
         later, [](const Node& next) { return std::holds_alternative<op::Linear>(next.op); });
-    if (!is_router) source = quantized(source, is_output ? 8 : options_.quantization_bits);
+    if (!is_router) source = quantized(source, is_lm_head ? 8 : options_.precision.quantization_bits);
   }
-  return options_.float32 ? widened(source) : source;
+  return options_.precision.float32 ? widened(source) : source;
 }
 
 template <typename T>
@@ -147,48 +145,41 @@ void Weights::upload() {
 }
 
 void Weights::upload_matrices() {
-  struct Piece {
+  struct WorkItem {
     Entry* entry;
     size_t matrix;
     int first;
     int rows;
   };
-  std::vector<Piece> pieces;
+  std::vector<WorkItem> items;
   for (auto& [key, entry] : stacks_) {
     const int rows = entry.sources.front()->rows();
     if (entry.format.row_scales) entry.row_scales.resize(entry.sources.size() * rows);
-    const auto step = static_cast<int>(kPieceBytes / entry.stack.matrices->nb[1] + 1);
+    const auto step = static_cast<int>(kWorkItemBytes / entry.stack.matrices->nb[1] + 1);
     for (size_t matrix = 0; matrix < entry.sources.size(); ++matrix) {
       for (int first = 0; first < rows; first += step)
-        pieces.push_back({&entry, matrix, first, std::min(step, rows - first)});
+        items.push_back({&entry, matrix, first, std::min(step, rows - first)});
     }
   }
 
-  std::atomic<size_t> next = 0;
   std::mutex device_mutex;
-  const auto work = [&] {
-    std::vector<uint8_t> bytes;
-    for (size_t index = next++; index < pieces.size(); index = next++) {
-      const auto [entry, matrix, first, rows] = pieces[index];
-      const MatrixPtr& source = entry->sources[matrix];
-      ggml_tensor* tensor = entry->stack.matrices;
-      const size_t stack_row = matrix * source->rows() + first;
-      bytes.resize(rows * tensor->nb[1]);
-      RowPacker packer(source, entry->format);
-      for (int row = 0; row < rows; ++row) {
-        const float scale = packer.pack(first + row, &bytes[row * tensor->nb[1]]);
-        if (entry->format.row_scales) entry->row_scales[stack_row + row] = scale;
-      }
-      source->release_rows(first, rows);
-      const std::lock_guard lock(device_mutex);
-      ggml_backend_tensor_set(tensor, bytes.data(), stack_row * tensor->nb[1], bytes.size());
+  std::vector<std::vector<uint8_t>> staging(options_.pool->size());
+  options_.pool->run_each(static_cast<int>(items.size()), [&](int index, int worker) {
+    const auto [entry, matrix, first, rows] = items[index];
+    const MatrixPtr& source = entry->sources[matrix];
+    ggml_tensor* tensor = entry->stack.matrices;
+    const size_t stack_row = matrix * source->rows() + first;
+    std::vector<uint8_t>& bytes = staging[worker];
+    bytes.resize(rows * tensor->nb[1]);
+    RowPacker packer(source, entry->format);
+    for (int row = 0; row < rows; ++row) {
+      const float scale = packer.pack(first + row, &bytes[row * tensor->nb[1]]);
+      if (entry->format.row_scales) entry->row_scales[stack_row + row] = scale;
     }
-  };
-  std::vector<std::future<void>> helpers;
-  for (int thread = 1; thread < options_.threads; ++thread)
-    helpers.push_back(std::async(std::launch::async, work));
-  work();
-  for (std::future<void>& helper : helpers) helper.get();
+    source->release_rows(first, rows);
+    const std::lock_guard lock(device_mutex);
+    ggml_backend_tensor_set(tensor, bytes.data(), stack_row * tensor->nb[1], bytes.size());
+  });
 }
 
 }  // namespace sluice::ggml

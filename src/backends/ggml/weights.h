@@ -1,5 +1,5 @@
-// The weights on the devices. Lowering asks for what it needs; the first time, that only makes a note, and
-// `upload` then reads them all.
+// The weights on the devices. Lowering asks for what it needs; that only declares the tensors, and `upload`
+// then fills them all.
 #pragma once
 
 #include <functional>

@@ -1,4 +1,4 @@
-// A link over Open MPI. It uses no collective call, since those cannot say which rank they wait for.
+// A communicator over Open MPI. It uses no collective call, since those cannot say which rank they wait for.
 #include <dlfcn.h>
 #include <mpi.h>
 
@@ -10,7 +10,7 @@
 #include <thread>
 #include <vector>
 
-#include "distributed/mpi/link.h"
+#include "distributed/mpi/communicator.h"
 
 namespace sluice::mpi {
 namespace {
@@ -36,9 +36,9 @@ void* find(const char* name) {
 #define SLUICE_MPI(name) \
   reinterpret_cast<decltype(&::name)>(find(#name))  // NOLINT(bugprone-macro-parentheses)
 
-class OpenMpiLink final : public Communicator {
+class OpenMpiCommunicator final : public Communicator {
  public:
-  explicit OpenMpiLink(LossHandler on_loss) : on_loss_(std::move(on_loss)) {
+  explicit OpenMpiCommunicator(LossHandler on_loss) : on_loss_(std::move(on_loss)) {
     int granted = 0;
     SLUICE_MPI(MPI_Init_thread)(nullptr, nullptr, MPI_THREAD_SERIALIZED, &granted);
     if (granted < MPI_THREAD_SERIALIZED)
@@ -118,8 +118,8 @@ class OpenMpiLink final : public Communicator {
 
 }  // namespace
 
-std::unique_ptr<Communicator> open_mpi_link(const LossHandler& on_loss) {
-  return std::make_unique<OpenMpiLink>(on_loss);
+std::unique_ptr<Communicator> open_mpi_communicator(const LossHandler& on_loss) {
+  return std::make_unique<OpenMpiCommunicator>(on_loss);
 }
 
 }  // namespace sluice::mpi

@@ -15,8 +15,8 @@ namespace sluice::models {
 // What the tensors cannot say for themselves.
 struct Quantization {
   std::string method;  // "quant_method"; empty for none
-  std::vector<int>
-      block_sizes;             // the stated lengths of groups and blocks, of which the last may be cut short
+  // The stated sizes of groups and blocks. The last of a row may be shorter.
+  std::vector<int> block_sizes;
   bool symmetric = false;      // GPTQ: every zero point is the middle code
   bool zeros_less_one = true;  // GPTQ's first format stores each zero point less one
 };

@@ -13,16 +13,16 @@ namespace {
 
 using checkpoint::GgufTensor;
 using Codes = Encoding::Codes;
-using Factors = Encoding::Factors;
+using SubBlockScales = Encoding::SubBlockScales;
 using Bytes = const uint8_t* __restrict;
 
 // Where one block's parts go in an EncodedRow.
 struct Block {
   uint8_t* __restrict codes;
   float* scale;
-  uint8_t* factors;
+  uint8_t* sub_block_scales;
   float* offset;
-  uint8_t* offset_factors;
+  uint8_t* sub_block_offsets;
 };
 
 float half_at(Bytes bytes) { return f16_to_float(static_cast<uint16_t>(bytes[0] | bytes[1] << 8)); }
@@ -94,14 +94,14 @@ void unpack_q5_1(Bytes in, const Block& out) {
 
 void unpack_mxfp4(Bytes in, const Block& out) {
   *out.scale = 1;
-  out.factors[0] = in[0];
+  out.sub_block_scales[0] = in[0];
   split_nibbles<16>(in + 1, out.codes);
 }
 
 void unpack_q2_k(Bytes in, const Block& out) {
   for (int i = 0; i < 16; ++i) {
-    out.factors[i] = in[i] & 15;
-    out.offset_factors[i] = in[i] >> 4;
+    out.sub_block_scales[i] = in[i] & 15;
+    out.sub_block_offsets[i] = in[i] >> 4;
   }
   unpack_two_bit_codes(in + 16, out.codes);
   *out.scale = half_at(in + 80);
@@ -114,20 +114,20 @@ void unpack_q3_k(Bytes in, const Block& out) {
   for (int i = 0; i < 16; ++i) {
     const int low = in[96 + i % 8] >> (i / 8 * 4) & 15;
     const int high = in[104 + i % 4] >> (i / 4 * 2) & 3;
-    out.factors[i] = static_cast<uint8_t>((low | high << 4) - 32);
+    out.sub_block_scales[i] = static_cast<uint8_t>((low | high << 4) - 32);
   }
   *out.scale = half_at(in + 108);
 }
 
-// What Q4_K and Q5_K share: two halves, twelve bytes of six-bit factors, and the low nibbles.
+// What Q4_K and Q5_K share: two halves, twelve bytes of six-bit sub-block scales, and the low nibbles.
 void unpack_k_block(Bytes in, Bytes nibbles, const Block& out) {
   *out.scale = half_at(in);
   *out.offset = -half_at(in + 2);
   for (int i = 0; i < 4; ++i) {
-    out.factors[i] = in[4 + i] & 63;
-    out.offset_factors[i] = in[8 + i] & 63;
-    out.factors[4 + i] = (in[12 + i] & 15) | (in[4 + i] >> 6) << 4;
-    out.offset_factors[4 + i] = (in[12 + i] >> 4) | (in[8 + i] >> 6) << 4;
+    out.sub_block_scales[i] = in[4 + i] & 63;
+    out.sub_block_offsets[i] = in[8 + i] & 63;
+    out.sub_block_scales[4 + i] = (in[12 + i] & 15) | (in[4 + i] >> 6) << 4;
+    out.sub_block_offsets[4 + i] = (in[12 + i] >> 4) | (in[8 + i] >> 6) << 4;
     split_nibbles<32>(nibbles + 32 * i, out.codes + 64 * i);
   }
 }
@@ -144,7 +144,7 @@ void unpack_q6_k(Bytes in, const Block& out) {
     split_nibbles<64>(in + 64 * half, out.codes + 128 * half);
     merge_fields<2, 4>(in + 128 + 32 * half, out.codes + 128 * half);
   }
-  std::memcpy(out.factors, in + 192, 16);
+  std::memcpy(out.sub_block_scales, in + 192, 16);
   *out.scale = half_at(in + 208);
 }
 
@@ -153,7 +153,7 @@ void unpack_iq4_xs(Bytes in, const Block& out) {
   for (int i = 0; i < 8; ++i) {
     const int low = in[4 + i / 2] >> (i % 2 * 4) & 15;
     const int high = in[2 + i / 4] >> (i % 4 * 2) & 3;
-    out.factors[i] = static_cast<uint8_t>((low | high << 4) - 32);
+    out.sub_block_scales[i] = static_cast<uint8_t>((low | high << 4) - 32);
     split_nibbles<16>(in + 8 + 16 * i, out.codes + 32 * i);
   }
 }
@@ -165,34 +165,34 @@ void unpack_row(const uint8_t* bytes, const checkpoint::GgufType& type, EncodedR
   const size_t blocks = out.codes.size() / type.block_weights;
   // A part that the encoding lacks, or has once for the row, does not advance.
   const size_t scale_step = out.scales.size() / blocks;
-  const size_t factor_step = out.factors.size() / blocks;
+  const size_t sub_block_scale_step = out.sub_block_scales.size() / blocks;
   const size_t offset_step = out.offsets.size() / blocks;
-  const size_t offset_factor_step = out.offset_factors.size() / blocks;
+  const size_t sub_block_offset_step = out.sub_block_offsets.size() / blocks;
   const size_t code_step = type.block_weights;
   const size_t byte_step = type.block_bytes;
-  Block block{out.codes.data(), out.scales.data(), out.factors.data(), out.offsets.data(),
-              out.offset_factors.data()};
+  Block block{out.codes.data(), out.scales.data(), out.sub_block_scales.data(), out.offsets.data(),
+              out.sub_block_offsets.data()};
   for (size_t i = 0; i < blocks; ++i) {
     kUnpack(bytes + i * byte_step, block);
     block.codes += code_step;
     block.scale += scale_step;
-    block.factors += factor_step;
+    block.sub_block_scales += sub_block_scale_step;
     block.offset += offset_step;
-    block.offset_factors += offset_factor_step;
+    block.sub_block_offsets += sub_block_offset_step;
   }
 }
 
 struct Format {
-  Encoding encoding;  // a span of 0 stands for the whole row
+  Encoding encoding;  // a group size of 0 stands for the whole row
   RowUnpacker unpack;
 };
 
 constexpr Encoding small_blocks(Codes codes, int zero, bool offsets = false) {
-  return {.codes = codes, .zero = zero, .span = 32, .f16_scales = true, .offsets = offsets};
+  return {.codes = codes, .zero = zero, .group_size = 32, .f16_scales = true, .offsets = offsets};
 }
 
-constexpr Encoding large_blocks(Codes codes, int zero, int group, bool offsets = false) {
-  return {codes, zero, 256, true, Factors::kInt8, group, offsets};
+constexpr Encoding super_blocks(Codes codes, int zero, int sub_block_size, bool offsets = false) {
+  return {codes, zero, 256, true, SubBlockScales::kInt8, sub_block_size, offsets};
 }
 
 const std::map<std::string_view, Format>& formats() {
@@ -203,13 +203,15 @@ const std::map<std::string_view, Format>& formats() {
       {"Q5_0", {small_blocks(Codes::kUint5, 16), unpack_row<unpack_q5_0>}},
       {"Q5_1", {small_blocks(Codes::kUint5, 0, true), unpack_row<unpack_q5_1>}},
       {"IQ4_NL", {small_blocks(Codes::kIq4, 0), unpack_row<unpack_q4_0>}},
-      {"Q2_K", {large_blocks(Codes::kUint4, 0, 16, true), unpack_row<unpack_q2_k>}},
-      {"Q3_K", {large_blocks(Codes::kUint4, 4, 16), unpack_row<unpack_q3_k>}},
-      {"Q4_K", {large_blocks(Codes::kUint4, 0, 32, true), unpack_row<unpack_q4_k>}},
-      {"Q5_K", {large_blocks(Codes::kUint5, 0, 32, true), unpack_row<unpack_q5_k>}},
-      {"Q6_K", {large_blocks(Codes::kUint6, 32, 16), unpack_row<unpack_q6_k>}},
-      {"IQ4_XS", {large_blocks(Codes::kIq4, 0, 32), unpack_row<unpack_iq4_xs>}},
-      {"MXFP4", {{.codes = Codes::kFp4, .factors = Factors::kE8M0, .group = 32}, unpack_row<unpack_mxfp4>}},
+      {"Q2_K", {super_blocks(Codes::kUint4, 0, 16, true), unpack_row<unpack_q2_k>}},
+      {"Q3_K", {super_blocks(Codes::kUint4, 4, 16), unpack_row<unpack_q3_k>}},
+      {"Q4_K", {super_blocks(Codes::kUint4, 0, 32, true), unpack_row<unpack_q4_k>}},
+      {"Q5_K", {super_blocks(Codes::kUint5, 0, 32, true), unpack_row<unpack_q5_k>}},
+      {"Q6_K", {super_blocks(Codes::kUint6, 32, 16), unpack_row<unpack_q6_k>}},
+      {"IQ4_XS", {super_blocks(Codes::kIq4, 0, 32), unpack_row<unpack_iq4_xs>}},
+      {"MXFP4",
+       {{.codes = Codes::kFp4, .sub_block_scales = SubBlockScales::kE8M0, .sub_block_size = 32},
+        unpack_row<unpack_mxfp4>}},
   };
   return formats;
 }
@@ -259,7 +261,7 @@ MatrixPtr gguf_matrix(const GgufTensor& tensor) {
   for (size_t i = 0; i + 1 < tensor.shape.size(); ++i) rows *= tensor.shape[i];
   const auto columns = static_cast<int>(tensor.shape.back());
   Format format = found->second;
-  if (format.encoding.span == 0) format.encoding.span = columns;
+  if (format.encoding.group_size == 0) format.encoding.group_size = columns;
   return std::make_shared<BlockMatrix>(rows > INT_MAX ? 0 : rows, columns, format, tensor);
 }
 

@@ -134,7 +134,7 @@ StoredMatrix gptq_matrix(const Module& module, int rows, int columns, const Quan
   if (!quantization.symmetric) {
     parts.zeros = module.part(".qzeros", {parts.scales.per_row(), ceil_div(rows, 32 / bits)}, DType::kI32);
   }
-  std::vector<int> order = parts.order = group_order(module, ".g_idx", columns, parts.scales.span());
+  std::vector<int> order = parts.order = group_order(module, ".g_idx", columns, parts.scales.group_size());
   return {std::make_shared<GptqMatrix>(rows, columns, codes, std::move(parts)), std::move(order)};
 }
 

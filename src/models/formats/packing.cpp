@@ -62,12 +62,13 @@ Scales::Scales(const Tensor& tensor, Order order, int rows, int columns, const Q
   const int64_t row_blocks = order == Order::kByRow ? first : rest;
   const int64_t per_row = order == Order::kByRow ? rest : first;
   block_rows_ = block_length(rows, row_blocks, quantization);
-  span_ = block_length(columns, per_row, quantization);
-  if (block_rows_ == 0 || span_ == 0) {
+  group_size_ = block_length(columns, per_row, quantization);
+  if (block_rows_ == 0 || group_size_ == 0) {
     refuse_shape(tensor.name, tensor.shape, "one scale for each block of " + shape_text({rows, columns}));
   }
-  if (span_ < columns && span_ % 16 != 0) {
-    throw std::runtime_error("tensor " + tensor.name + " has a scale for every " + std::to_string(span_) +
+  if (group_size_ < columns && group_size_ % 16 != 0) {
+    throw std::runtime_error("tensor " + tensor.name + " has a scale for every " +
+                             std::to_string(group_size_) +
                              " columns; use a checkpoint whose group size is a multiple of 16");
   }
   row_blocks_ = static_cast<int>(row_blocks);
@@ -84,13 +85,13 @@ void Scales::read_row(int row, float* out) const {
 Encoding integer_encoding(int bits, const Scales& scales, bool zero_points) {
   return {.codes = bits == 4 ? Encoding::Codes::kUint4 : Encoding::Codes::kUint8,
           .zero = 1 << (bits - 1),
-          .span = scales.span(),
+          .group_size = scales.group_size(),
           // An offset is a scale times a whole number, which needs more bits than an f16 has.
           .f16_scales = scales.are_f16() && !zero_points,
           .offsets = zero_points};
 }
 
-std::vector<int> group_order(const Module& module, const std::string& suffix, int columns, int span) {
+std::vector<int> group_order(const Module& module, const std::string& suffix, int columns, int group_size) {
   if (!module.find(suffix)) return {};
   const Tensor& tensor = module.part(suffix, {columns}, DType::kI32);
   std::vector<int32_t> groups(columns);
@@ -102,8 +103,8 @@ std::vector<int> group_order(const Module& module, const std::string& suffix, in
   const bool in_order = std::ranges::is_sorted(groups);
   if (!in_order) std::ranges::sort(order, {}, [&](int column) { return std::pair(groups[column], column); });
   for (int i = 0; i < columns; ++i) {
-    if (groups[order[i]] == i / span) continue;
-    throw std::runtime_error("tensor " + tensor.name + " does not put " + std::to_string(span) +
+    if (groups[order[i]] == i / group_size) continue;
+    throw std::runtime_error("tensor " + tensor.name + " does not put " + std::to_string(group_size) +
                              " columns in each group; download the model again");
   }
   return in_order ? std::vector<int>() : order;

@@ -37,7 +37,7 @@ class Scales {
   // Finds the block's size from the tensor's shape, and throws when no size fits.
   Scales(const Tensor& tensor, Order order, int rows, int columns, const Quantization& quantization);
 
-  int span() const { return span_; }
+  int group_size() const { return group_size_; }
   int per_row() const { return per_row_; }
   int row_blocks() const { return row_blocks_; }
   int block_of(int row) const { return row / block_rows_; }
@@ -50,14 +50,15 @@ class Scales {
   int row_blocks_ = 1;
   int per_row_ = 1;
   int block_rows_ = 0;
-  int span_ = 0;
+  int group_size_ = 0;
 };
 
 // Codes of 4 or 8 bits that count from the middle code, or else from each group's own zero point.
 Encoding integer_encoding(int bits, const Scales& scales, bool zero_points);
 
-// The order that gathers each group's columns, given each column's group; empty if they are in it already.
-std::vector<int> group_order(const Module& module, const std::string& suffix, int columns, int span);
+// For act-order (g_idx): the permutation that makes each group's columns adjacent, given each column's group;
+// empty if they are in it already.
+std::vector<int> group_order(const Module& module, const std::string& suffix, int columns, int group_size);
 
 void reorder_codes(const std::vector<int>& order, std::vector<uint8_t>& codes);
 

@@ -20,7 +20,9 @@ Encoding encoding_of(const ScaledParts& parts) {
   if (parts.codes.dtype != DType::kF8E4M3) {
     return integer_encoding(parts.bits, parts.scales, parts.zero_points.has_value());
   }
-  return {.codes = Encoding::Codes::kE4M3, .span = parts.scales.span(), .f16_scales = parts.scales.are_f16()};
+  return {.codes = Encoding::Codes::kE4M3,
+          .group_size = parts.scales.group_size(),
+          .f16_scales = parts.scales.are_f16()};
 }
 
 class ScaledMatrix final : public Matrix {
@@ -85,7 +87,7 @@ StoredMatrix scaled_matrix(const Module& module, int rows, int columns, const Qu
   // Despite its name, "weight_scale_inv" multiplies too.
   const Scales scales(module.part(module.find(".weight_scale_inv") ? ".weight_scale_inv" : ".weight_scale"),
                       Scales::Order::kByRow, rows, columns, quantization);
-  std::vector<int> order = group_order(module, ".weight_g_idx", columns, scales.span());
+  std::vector<int> order = group_order(module, ".weight_g_idx", columns, scales.group_size());
   ScaledParts parts{codes, bits, scales, is_float ? std::nullopt : read_zero_points(module, scales, bits),
                     order};
   return {std::make_shared<ScaledMatrix>(rows, columns, std::move(parts)), std::move(order)};

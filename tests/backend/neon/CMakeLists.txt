@@ -18,7 +18,7 @@ add_subdirectory(${SLUICE_ROOT}/src/backends/cpu cpu)
 
 # The distribution has GoogleTest's source, but its library only for the host.
 set(gtest /usr/src/googletest/googletest)
-set(sources ../products_test.cpp ../ops_test.cpp ../invariance_test.cpp ${gtest}/src/gtest-all.cc ${gtest}/src/gtest_main.cc)
+set(sources ../matmul_test.cpp ../ops_test.cpp ../invariance_test.cpp ${gtest}/src/gtest-all.cc ${gtest}/src/gtest_main.cc)
 set_source_files_properties(${sources} PROPERTIES COMPILE_OPTIONS -O0)
 add_executable(backend_test ../interpreter.cpp ../harness.cpp ${sources})
 target_include_directories(backend_test PRIVATE ${SLUICE_ROOT}/tests)

@@ -30,6 +30,7 @@ class Batches : public OnDevice {
 
     const int full = graph.add_cache({1, 64});
     attention(full, true);
+    graph.add_output("first_layer", hidden);
     const Value x = normed();
     const Value qkv = graph.add(op::CausalConv{4, normal(4 * 128)}, {linear(x, 128)});
     add(linear(
@@ -37,7 +38,9 @@ class Batches : public OnDevice {
         kHidden));
     attention(graph.add_cache({1, 64, 20}), true);
     attention(full, false);
-    linear(normed(), kVocabulary);
+    const Value last = normed();
+    graph.add_output(kHiddenStates, last);
+    linear(last, kVocabulary);
     return graph;
   }
 
@@ -50,18 +53,18 @@ class Batches : public OnDevice {
   }
 };
 
-TEST_P(Batches, MatchTheCpuBackendWhateverTheMatesAndPlaces) {
+TEST_P(Batches, MatchTheCpuBackendInAnyBatchAndBlocks) {
   const Graph graph = hybrid_model();
   std::vector<std::vector<Token>> sequences;
   for (const int length : {600, 1, 33, 64, 150, 150}) sequences.push_back(tokens(length, kVocabulary));
-  Runner alone(graph, {.threads = 1, .float32 = true}, sequences);
+  Harness alone(graph, {.threads = 1, .precision = {.float32 = true}}, sequences);
   for (int sequence = 0; sequence < std::ssize(sequences); ++sequence) alone.run(sequence, 600);
 
   for (const auto& [float32, spread] : {std::pair{true, 1}, {true, 9}, {false, 1}, {false, 9}}) {
-    Runner together(compiler(graph, options(float32)), sequences, spread);
+    Harness together(compiler(graph, options(float32)), sequences, spread);
     together.step({{0, 520}}, 3);
     for (;;) {
-      std::vector<Runner::Chunk> chunks;
+      std::vector<Harness::Chunk> chunks;
       for (int sequence = 0; sequence < std::ssize(sequences); ++sequence) {
         const int wanted = random_() % 3 != 0 ? 1 : 1 + static_cast<int>(random_() % 60);
         if (const int rows = std::min(together.rows_left(sequence), wanted))
@@ -79,66 +82,105 @@ TEST_P(Batches, MatchTheCpuBackendWhateverTheMatesAndPlaces) {
   }
 }
 
-TEST_P(Batches, MoreLengthsThanOnePassHolds) {
+TEST_P(Batches, MoreLengthsThanOneMicroBatchHolds) {
   const Graph graph = hybrid_model();
   std::vector<std::vector<Token>> sequences;
-  std::vector<Runner::Chunk> chunks;
+  std::vector<Harness::Chunk> chunks;
   for (int sequence = 0; sequence < 20; ++sequence) {
     sequences.push_back(tokens(1 + sequence * 7 % 20, kVocabulary));
     chunks.push_back({sequence, static_cast<int>(sequences.back().size())});
   }
-  Runner runner(compiler(graph, options()), sequences);
-  runner.step(chunks);
+  Harness harness(compiler(graph, options()), sequences);
+  harness.step(chunks);
   for (int sequence = 0; sequence < std::ssize(sequences); ++sequence) {
-    EXPECT_LT(largest_difference(runner.logits(sequence), interpret(graph, sequences[sequence])),
+    EXPECT_LT(largest_difference(harness.logits(sequence), interpret(graph, sequences[sequence])),
               bound(3e-3, 0.03))
         << sequence;
   }
 }
 
-TEST_P(Batches, AUsedSlotAndUsedPagesLeaveNoTrace) {
+TEST_P(Batches, NamedOutputsOfOneMicroBatchAndOfSeveral) {
   const Graph graph = hybrid_model();
-  Runner runner(compiler(graph, options()), {tokens(50, kVocabulary)});
-  const Table fresh = runner.run(0, 20);
-  EXPECT_EQ(largest_difference(runner.run(0, 20), fresh), 0);
+  std::vector<std::vector<Token>> sequences;
+  std::vector<Harness::Chunk> chunks;
+  for (int sequence = 0; sequence < 20; ++sequence) {
+    sequences.push_back(tokens(20 - sequence, kVocabulary));
+    chunks.push_back({sequence, 20 - sequence});
+  }
+  for (const char* name : {"first_layer", "hidden_states"}) {
+    Harness harness(compiler(graph, options()), sequences);
+    harness.read_instead(name);
+    harness.step(chunks, 3);
+    for (const int sequence : {0, 9, 19}) {
+      const Table expected = interpret(up_to_output(graph, name), sequences[sequence]);
+      EXPECT_LT(error(harness.logits(sequence), expected), bound(3e-3, 0.03)) << name << sequence;
+      EXPECT_LT(largest_difference(harness.run(sequence, 7), expected), bound(3e-3, 0.03))
+          << name << sequence;
+    }
+  }
+}
+
+TEST_P(Batches, TheBackendProfilesEachDevice) {
+  std::vector<ggml::DeviceInfo> devices;
+  for (const std::string& name : options().devices) {
+    for (const ggml::DeviceInfo& device : ggml::devices()) {
+      if (device.name == name) devices.push_back(device);
+    }
+  }
+  const ggml::GgmlBackend backend({}, options().pool, devices);
+  const MemoryProfile profile = backend.profile(hybrid_model(), {64, 4, 4, 256});
+  EXPECT_TRUE(backend.kernels().ends_with(devices.back().name + " through ggml " + ggml::version()));
+  ASSERT_EQ(profile.devices.size(), devices.size());
+  size_t taken = 0;
+  for (const DeviceMemory& device : profile.devices) taken += device.taken_bytes;
+  EXPECT_GT(profile.weight_bytes, 0);
+  EXPECT_GT(taken, profile.weight_bytes);
+  EXPECT_EQ(profile.layout.groups.size(), 2);
+}
+
+TEST_P(Batches, AUsedSlotAndUsedBlocksLeaveNoTrace) {
+  const Graph graph = hybrid_model();
+  Harness harness(compiler(graph, options()), {tokens(50, kVocabulary)});
+  const Table fresh = harness.run(0, 20);
+  EXPECT_EQ(largest_difference(harness.run(0, 20), fresh), 0);
 }
 
 TEST_P(Batches, NotANumberInOneSequenceStaysThere) {
   Graph graph;
   const Value x = graph.add(op::Embed{matrix_of(
       2, 64, [](int row, int column) { return row == 0 ? 0.05F * static_cast<float>(column) : NAN; })});
-  op::Experts mixture{{3, {{weights(64, 64)}, {weights(64, 64)}, {weights(64, 64)}}}};
+  op::Experts moe{{3, {{weights(64, 64)}, {weights(64, 64)}, {weights(64, 64)}}}};
   const Value mixed =
-      graph.add(mixture, {x, graph.add(op::TopKRouter{2}, {graph.add(op::Columns{{0, 1, 2}}, {x})})});
+      graph.add(moe, {x, graph.add(op::TopKRouter{2}, {graph.add(op::Columns{{0, 1, 2}}, {x})})});
   const int cache = graph.add_cache({1, 64});
   graph.add(op::KvWrite{cache}, {mixed, mixed});
   graph.add(op::Attention{cache}, {mixed});
 
   for (const bool float32 : {true, false}) {
-    Runner runner(compiler(graph, options(float32)), {{0, 0, 0}, {1, 1, 1}});
-    runner.step({{1, 3}, {0, 3}});
-    EXPECT_LT(largest_difference(runner.logits(0), interpret(graph, {0, 0, 0})), 0.05) << float32;
+    Harness harness(compiler(graph, options(float32)), {{0, 0, 0}, {1, 1, 1}});
+    harness.step({{1, 3}, {0, 3}});
+    EXPECT_LT(largest_difference(harness.logits(0), interpret(graph, {0, 0, 0})), 0.05) << float32;
   }
 }
 
-TEST_P(Batches, EachDeviceHoldsItsShare) {
+TEST_P(Batches, EachDeviceHoldsSomeLayers) {
   const ggml::Footprint footprint = ggml::footprint(hybrid_model(), {64, 4, 4, 256}, options());
   size_t total = 0;
-  for (const ggml::Share& share : footprint.shares) total += share.weight_bytes;
-  for (const ggml::Share& share : footprint.shares) {
-    EXPECT_GT(share.weight_bytes, total / footprint.shares.size() * 2 / 3);
-    EXPECT_GT(share.stateful_layers, 0);
-    EXPECT_GT(share.working_bytes, 64 * kHidden * sizeof(float));
+  for (const ggml::DeviceUsage& usage : footprint.usage) total += usage.weight_bytes;
+  for (const ggml::DeviceUsage& usage : footprint.usage) {
+    EXPECT_GT(usage.weight_bytes, total / footprint.usage.size() * 2 / 3);
+    EXPECT_GT(usage.stateful_layers, 0);
+    EXPECT_GT(usage.working_bytes, 64 * kHidden * sizeof(float));
   }
 }
 
 TEST_P(Batches, AFaultyBatchIsAnException) {
   const Graph graph = hybrid_model();
-  Runner runner(compiler(graph, options()), {{kVocabulary}});
-  EXPECT_THROW(runner.step({{0, 1}}), std::out_of_range);
+  Harness harness(compiler(graph, options()), {{kVocabulary}});
+  EXPECT_THROW(harness.step({{0, 1}}), std::out_of_range);
   const std::vector<BlockId> table = {1000};
-  EXPECT_THROW(runner.program().run({{0}, {{0, 1, 0, {table, table}}}, {0}}), std::out_of_range);
-  EXPECT_THROW(runner.program().copy_state(0, 1000), std::out_of_range);
+  EXPECT_THROW(harness.runner().run({{0}, {{0, 1, 0, {table, table}}}, {0}}), std::out_of_range);
+  EXPECT_THROW(harness.runner().copy_state(0, 1000), std::out_of_range);
 }
 
 SLUICE_ON_DEVICE(Batches);

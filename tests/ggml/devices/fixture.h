@@ -14,13 +14,13 @@ class OnDevice : public WithRandomWeights {
   static constexpr int kVocabulary = 50;
 
   ggml::Options options(bool float32 = true) const {
-    ggml::Options chosen{.threads = 1, .float32 = float32};
+    ggml::Options chosen{.precision = {.float32 = float32}, .pool = std::make_shared<ThreadPool>(1)};
     std::istringstream names(GetParam());
     for (std::string name; std::getline(names, name, ',');) chosen.devices.push_back(name);
     return chosen;
   }
 
-  static Runner::Compile compiler(const Graph& graph, const ggml::Options& chosen) {
+  static Harness::Compile compiler(const Graph& graph, const ggml::Options& chosen) {
     return [&graph, chosen](Limits limits) {
       limits.blocks.resize(ggml::footprint(graph, limits, chosen).layout.groups.size(),
                            limits.blocks.front());

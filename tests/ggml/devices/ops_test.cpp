@@ -11,7 +11,7 @@ namespace {
 using testing::HasSubstr;
 using testing::ThrowsMessage;
 
-// With pages this far apart, gathering them moves fewer bytes than masking the pool.
+// With blocks this far apart, gathering them moves fewer bytes than masking the pool.
 constexpr int kScattered = 40;
 
 class Ops : public OnDevice {
@@ -23,8 +23,9 @@ class Ops : public OnDevice {
   // Of the graph's last node, over a random sequence run in chunks.
   double error(int length, int chunk_rows, const ggml::Options& chosen, int spread = 1) {
     const std::vector<Token> sequence = tokens(length, kVocabulary);
-    const double difference = largest_difference(
-        Runner(compiler(graph_, chosen), {sequence}, spread).run(0, chunk_rows), interpret(graph_, sequence));
+    const double difference =
+        largest_difference(Harness(compiler(graph_, chosen), {sequence}, spread).run(0, chunk_rows),
+                           interpret(graph_, sequence));
     graph_ = {};
     return difference;
   }
@@ -105,7 +106,7 @@ TEST_P(Ops, AttentionOverAnInt8Cache) {
   for (const bool float32 : {false, true}) {
     for (const int spread : {1, kScattered}) {
       ggml::Options chosen = options(float32);
-      chosen.int8_cache = true;
+      chosen.precision.fp8_cache = true;
       attend({1, 64, 50}, 2, true);
       const size_t block_bytes = ggml::footprint(graph_, {1, 1, 1, 1}, chosen).layout.groups[0].block_bytes;
       EXPECT_EQ(block_bytes, 2 * kBlockTokens * (64 + 2 * 2));
@@ -132,12 +133,12 @@ TEST_P(Ops, GatedDelta) {
 TEST_P(Ops, Experts) {
   for (const op::TopKRouter& route :
        {op::TopKRouter{1}, op::TopKRouter{3, false}, op::TopKRouter{2, true, normal(6)}}) {
-    op::Experts mixture{.gating = {.limit = 1.5F}};
+    op::Experts moe{.gating = {.limit = 1.5F}};
     for (int i = 0; i < 6; ++i) {
-      mixture.experts.push_back(
+      moe.experts.push_back(
           {{weights(72, 40), normal(72)}, {weights(72, 40), normal(72)}, {weights(40, 72), normal(40)}});
     }
-    graph_.add(mixture, {input(40), graph_.add(route, {input(6)})});
+    graph_.add(moe, {input(40), graph_.add(route, {input(6)})});
     EXPECT_LT(error(30, 14), bound(1e-5, 0.02)) << route.top_k;
   }
 }
@@ -145,10 +146,10 @@ TEST_P(Ops, Experts) {
 TEST_P(Ops, WhatCannotRunIsRefusedByName) {
   const auto load = [&] { ggml::footprint(graph_, {4, 1, 1, 4}, options()); };
   graph_.add(op::Scale{2}, {graph_.add(op::TopKRouter{2}, {input(6)})});
-  EXPECT_THAT(load, ThrowsMessage<ggml::Unsupported>(HasSubstr("Route op")));
+  EXPECT_THAT(load, ThrowsMessage<Unsupported>(HasSubstr("TopKRouter op")));
   graph_ = {};
   graph_.add(op::GatedDelta{1, 1, 16, 32, {1}, {0}}, {input(64), input(1), input(1)});
-  EXPECT_THAT(load, ThrowsMessage<ggml::Unsupported>(HasSubstr("16 and 32")));
+  EXPECT_THAT(load, ThrowsMessage<Unsupported>(HasSubstr("16 and 32")));
 }
 
 SLUICE_ON_DEVICE(Ops);

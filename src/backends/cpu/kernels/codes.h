@@ -1,4 +1,4 @@
-// Readers of the integer packings. Each gives one step of a block as a byte for each weight.
+// Unpacks integer weight codes. Each gives one step of a block as a byte for each weight.
 #pragma once
 
 #include "backends/cpu/kernels/vector.h"
@@ -6,24 +6,24 @@
 
 namespace sluice::cpu::SLUICE_ISA {
 
-inline constexpr int kSteps = kBlock / 4;
+inline constexpr int kSteps = kQuantBlock / 4;
 
-// Where a block's words are. With eight of them, it has two lines in each plane.
+// Where a block's words are. With eight of them, it has two lines in each stream.
 template <int kWordCount>
 struct BlockWords {
   static constexpr int kWords = kWordCount;
-  static constexpr int kPlaneCount = kWords == kSteps ? kPlanes : kWords;
-  static constexpr size_t kShareBytes = kWords / kPlaneCount * kPanelVectors * sizeof(Words);
+  static constexpr int kStreamCount = kWords == kSteps ? kStreams : kWords;
+  static constexpr size_t kBlockBytes = kWords / kStreamCount * kPanelVectors * sizeof(Words);
 
-  const uint8_t* share;  // in the first plane
-  size_t plane_bytes;
+  const uint8_t* block;  // in the first stream
+  size_t stream_bytes;
 
   SLUICE_INLINE size_t offset(int word, int v) const {
-    return word % kPlaneCount * plane_bytes + (word / kPlaneCount * kPanelVectors + v) * sizeof(Words);
+    return word % kStreamCount * stream_bytes + (word / kStreamCount * kPanelVectors + v) * sizeof(Words);
   }
-  SLUICE_INLINE Words word(int word, int v) const { return read<Words>(share + offset(word, v)); }
+  SLUICE_INLINE Words word(int word, int v) const { return read<Words>(block + offset(word, v)); }
   SLUICE_INLINE Words nibbles(int s, int v) const { return (word(s % 4, v) >> (s / 4 * 4)) & 0x0F0F0F0F; }
-  SLUICE_INLINE void next_block() { share += kShareBytes; }
+  SLUICE_INLINE void next_block() { block += kBlockBytes; }
 };
 
 // Codes are `kWide` when they use all eight bits, around a zero point of 128.
@@ -69,8 +69,8 @@ struct TableCodes : BlockWords<4> {
 template <typename Codes>
 ByteCodes<Codes::kWide> expand(Codes codes, int blocks, uint8_t* out) {
   using Bytes = ByteCodes<Codes::kWide>;
-  const Bytes bytes{{out, blocks * Bytes::kShareBytes}};
-  for (; blocks > 0; --blocks, codes.next_block(), out += Bytes::kShareBytes) {
+  const Bytes bytes{{out, blocks * Bytes::kBlockBytes}};
+  for (; blocks > 0; --blocks, codes.next_block(), out += Bytes::kBlockBytes) {
     SLUICE_UNROLL for (int v = 0; v < kPanelVectors; ++v) {
       Words steps[kSteps];
       SLUICE_UNROLL for (int s = 0; s < kSteps; ++s) steps[s] = codes.step(s, v);

@@ -1,4 +1,4 @@
-// The inner loop that float projections and attention share.
+// The inner loop that float matmuls and attention share.
 #pragma once
 
 #include "backends/cpu/kernels/vector.h"
@@ -35,53 +35,52 @@ struct BF16Source {
   }
 };
 
-// Fetches what comes next while the present data is worked on, so that memory and arithmetic overlap. When
-// the present data is read in several passes, the fetching is spread over all of them.
-struct Lookahead {
-  const uint8_t* streams[kPlanes];
-  int passes;  // 0 stands still, and leaves the fetching to the hardware
+// Software prefetching, so that memory and arithmetic overlap. When the current data is read in several
+// passes, prefetching the next is spread over all of them.
+struct Prefetcher {
+  const uint8_t* streams[kStreams];
+  int passes;  // 0 leaves it to the hardware prefetcher
 
   SLUICE_INLINE int step_for(int bytes_read) const {
     return passes == 0 ? 0 : tile_count(bytes_read, passes);
   }
 };
 
-SLUICE_INLINE void fetch(const uint8_t* address) { __builtin_prefetch(address, 0, 2); }
+SLUICE_INLINE void prefetch(const uint8_t* address) { __builtin_prefetch(address, 0, 2); }
 
-// Line k is at first + k / kPlanes * round_stride + k % kPlanes * plane_stride.
+// Line k is at first + k / kStreams * round_stride + k % kStreams * stream_stride.
 struct Lines {
   const uint8_t* first;
-  size_t plane_stride;
+  size_t stream_stride;
   size_t round_stride;
 };
 
-// Calls body(k, line) for k from `first` to `end`, which are multiples of kPlanes. Zen 5 reads memory a
-// quarter slower when fetches come too close together, so a body with little to do asks for idle slots after
-// each.
+// Calls body(k, line) for k from `first` to `end`, which are multiples of kStreams. Zen 5 reads memory a
+// quarter slower when prefetches come too close together, so a short body asks for NOPs after each.
 template <int kLineBytes, int kIdleSlots = 0, typename Body>
-SLUICE_INLINE void for_each_line(Lines lines, int first, int end, Lookahead& lookahead, Body body) {
-  const ptrdiff_t step = lookahead.step_for(kLineBytes);
-  const uint8_t* round = lines.first + first / kPlanes * lines.round_stride;
+SLUICE_INLINE void for_each_line(Lines lines, int first, int end, Prefetcher& prefetcher, Body body) {
+  const ptrdiff_t step = prefetcher.step_for(kLineBytes);
+  const uint8_t* round = lines.first + first / kStreams * lines.round_stride;
   ptrdiff_t ahead = 0;
-  for (ptrdiff_t k = first; k < end; k += kPlanes, round += lines.round_stride, ahead += step) {
-    SLUICE_UNROLL for (int plane = 0; plane < kPlanes; ++plane) {
+  for (ptrdiff_t k = first; k < end; k += kStreams, round += lines.round_stride, ahead += step) {
+    SLUICE_UNROLL for (int stream = 0; stream < kStreams; ++stream) {
       SLUICE_UNROLL for (int byte = 0; byte < kLineBytes; byte += 64) {
-        fetch(lookahead.streams[plane] + ahead + byte);
+        prefetch(prefetcher.streams[stream] + ahead + byte);
         SLUICE_UNROLL for (int slot = 0; slot < kIdleSlots; ++slot) asm volatile("nop");
       }
-      body(k + plane, round + plane * lines.plane_stride);
+      body(k + stream, round + stream * lines.stream_stride);
     }
   }
-  for (const uint8_t*& stream : lookahead.streams) stream += ahead;
+  for (const uint8_t*& stream : prefetcher.streams) stream += ahead;
 }
 
 // sums[r] += rows[r][k] * line k, for k from `first` to `end` in order.
 template <typename Source, int kRows, int kVectors>
 SLUICE_INLINE void accumulate(Floats (&sums)[kRows][kVectors], const float* const (&rows)[kRows], Lines lines,
-                              int first, int end, Lookahead& lookahead) {
+                              int first, int end, Prefetcher& prefetcher) {
   constexpr int kLineBytes = kVectors * kLanes * Source::kBytes;
   for_each_line<kLineBytes>(
-      lines, first, end, lookahead, [&](ptrdiff_t k, const uint8_t* stored) SLUICE_LAMBDA {
+      lines, first, end, prefetcher, [&](ptrdiff_t k, const uint8_t* stored) SLUICE_LAMBDA {
         Floats line[kVectors];
         SLUICE_UNROLL for (int v = 0; v < kVectors; ++v) line[v] = Source::vector(stored, v);
         SLUICE_UNROLL for (int r = 0; r < kRows; ++r) {
@@ -92,7 +91,7 @@ SLUICE_INLINE void accumulate(Floats (&sums)[kRows][kVectors], const float* cons
       });
 }
 
-SLUICE_INLINE int whole_rounds(int lines) { return tile_count(lines, kPlanes) * kPlanes; }
+SLUICE_INLINE int whole_rounds(int lines) { return tile_count(lines, kStreams) * kStreams; }
 
 // Calls body(row, vector) for each register of a tile.
 template <int kRows, int kVectors, typename Body>

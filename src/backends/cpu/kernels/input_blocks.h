@@ -1,12 +1,11 @@
-// Rounds activations to int8.
+// Dynamic quantization of activations to int8.
 //
 // Without a dot product instruction, most of an int8 kernel's work is widening 16-bit sums before they can
 // overflow. So with kShortSums the scale is chosen to rule overflow out, whatever the weights:
 //
 // - Two neighbours sum to at most 128 in magnitude, so their products with unsigned weights never saturate.
-// - The eight inputs that one 16-bit sum meets in half a block have magnitudes that total at most 255, so
-// their
-//   sum with signed weights fits. It may wrap on the way, harmlessly.
+// - The eight inputs of half a block that go into one 16-bit sum have magnitudes that total at most 255,
+//   so their sum with signed weights fits. It may wrap on the way, harmlessly.
 //
 // That costs under a bit of precision on evenly spread inputs, and less on a block with an outlier.
 #pragma once
@@ -27,7 +26,8 @@ SLUICE_INLINE Eight neighbour_sums(Eight x) {
   return x + __builtin_shufflevector(x, x, 1, 0, 3, 2, 5, 4, 7, 6);
 }
 
-// Of half a block: element 0 totals what the low 16-bit sum of a lane meets, and element 2 the high one.
+// Of half a block: element 0 totals the inputs of a lane's low 16-bit sum, and element 2 those of its high
+// one.
 template <typename Eight>
 SLUICE_INLINE Eight short_sums(Eight first, Eight second) {
   const Eight pairs = neighbour_sums(first + second);
@@ -49,7 +49,7 @@ SLUICE_INLINE float block_bound(const EightFloats (&x)[4]) {
   return lane_max(bound);
 }
 
-SLUICE_INLINE void round_block(const float* source, int zero, InputBlock& out) {
+SLUICE_INLINE void quantize_block(const float* source, int zero, InputBlock& out) {
   EightFloats x[4];
   SLUICE_UNROLL for (int i = 0; i < 4; ++i) x[i] = load<EightFloats>(source + 8 * i);
   const float bound = greater(1e-30F, block_bound(x));
@@ -72,14 +72,14 @@ SLUICE_INLINE void round_block(const float* source, int zero, InputBlock& out) {
   }
 }
 
-inline void to_blocks(const float* x, int count, int zero, InputBlock* out) {
+inline void quantize_int8(const float* x, int count, int zero, InputBlock* out) {
   if (kSignedWeights && zero == 128) zero = 0;
-  for (; count > 0; count -= kBlock, x += kBlock, ++out) {
-    float padded[kBlock];
-    if (count < kBlock) {
-      for (int i = 0; i < kBlock; ++i) padded[i] = i < count ? x[i] : 0;
+  for (; count > 0; count -= kQuantBlock, x += kQuantBlock, ++out) {
+    float padded[kQuantBlock];
+    if (count < kQuantBlock) {
+      for (int i = 0; i < kQuantBlock; ++i) padded[i] = i < count ? x[i] : 0;
     }
-    round_block(count < kBlock ? padded : x, zero, *out);
+    quantize_block(count < kQuantBlock ? padded : x, zero, *out);
   }
 }
 

@@ -1,7 +1,8 @@
-// Attention over a page of 16-bit integers, whose dot product does twice the work of a float's multiply-add.
+// Attention over a KV block of 16-bit integers, whose dot product does twice the work of a float's
+// multiply-add.
 //
-// The scales rule overflow out. A query and a key are each shorter than 2^15.5, which bounds their product.
-// A value's largest element is 2^15, and so is the total of a query's weights within a page.
+// The scales prevent overflow. The L2 norms of a query and a key are each below 2^15.5, which bounds their
+// product. A value's largest element is 2^15, and so is the total of a query's weights within a block.
 #pragma once
 
 #include "backends/cpu/kernels/softmax.h"
@@ -38,12 +39,12 @@ inline float to_int16(const float* x, int count, Bound kind, void* out) {
 // A row's word k and line k each hold a pair of terms.
 template <int kRows, int kVectors, typename Take>
 SLUICE_INLINE void multiply_pairs(const float* rows, size_t row_stride, Lines lines, int first, int end,
-                                  int done, int vectors, Lookahead& lookahead, Take take) {
+                                  int done, int vectors, Prefetcher& prefetcher, Take take) {
   constexpr int kIdleSlots = kRows > 4 ? 0 : (kLanes == 16 ? 24 : 12) - 3 * kRows;
   for (; done + kVectors <= vectors; done += kVectors, lines.first += kVectors * sizeof(Words)) {
     Words sums[kRows][kVectors] = {};
     for_each_line<kVectors * sizeof(Words), kIdleSlots>(
-        lines, first, end, lookahead, [&](ptrdiff_t k, const uint8_t* stored) SLUICE_LAMBDA {
+        lines, first, end, prefetcher, [&](ptrdiff_t k, const uint8_t* stored) SLUICE_LAMBDA {
           Words line[kVectors];
           SLUICE_UNROLL for (int v = 0; v < kVectors; ++v) line[v] = read<Words>(stored + v * sizeof(Words));
           SLUICE_UNROLL for (int r = 0; r < kRows; ++r) {
@@ -59,42 +60,43 @@ SLUICE_INLINE void multiply_pairs(const float* rows, size_t row_stride, Lines li
     });
   }
   if constexpr (kVectors * kLanes > kMaxLanes)
-    multiply_pairs<kRows, kVectors / 2>(rows, row_stride, lines, first, end, done, vectors, lookahead, take);
+    multiply_pairs<kRows, kVectors / 2>(rows, row_stride, lines, first, end, done, vectors, prefetcher, take);
 }
 
-// Replaces a page's weights with pairs of integers, and returns their scale.
+// Replaces a block's softmax weights with pairs of integers, and returns their scale.
 SLUICE_INLINE float round_weights(float* weights, const float* value_scales) {
-  Floats scaled[kPageVectors];
+  Floats scaled[kBlockVectors];
   Floats sum{};
-  SLUICE_UNROLL for (int v = 0; v < kPageVectors; ++v) {
+  SLUICE_UNROLL for (int v = 0; v < kBlockVectors; ++v) {
     sum += scaled[v] = load(weights + v * kLanes) * load(value_scales + v * kLanes);
   }
   const float scale = greater(lane_sum(sum), kLeastBound) * (1 / kLargestInt16);
   const Floats inverse = splat(1 / scale);
-  SLUICE_UNROLL for (int v = 0; v < kPageVectors; ++v) {
+  SLUICE_UNROLL for (int v = 0; v < kBlockVectors; ++v) {
     write(weights + v * kLanes / 2, round_to_int16(scaled[v] * inverse));
   }
   return scale;
 }
 
 template <int kRows>
-__attribute__((noinline)) void attend_int_rows(const AttentionTile& tile, int page, int first_query,
-                                               float* softmaxes, Lookahead& lookahead) {
-  const int first = greater(first_seen(tile, first_query, page), 0);
-  const int end = lesser(end_seen(tile, first_query + kRows - 1, page), kBlockTokens);
+__attribute__((noinline)) void attend_int_rows(const AttentionTile& tile, int block, int first_query,
+                                               float* softmaxes, Prefetcher& prefetcher) {
+  const int first = greater(first_visible(tile, first_query, block), 0);
+  const int end = lesser(end_visible(tile, first_query + kRows - 1, block), kBlockTokens);
   if (first >= end) return;
 
   constexpr int kWidest = widest_tile(kRows);
   constexpr size_t kKeyLine = kBlockTokens * sizeof(uint32_t);
   const int dim = tile.padded_dim;
-  const uint8_t* keys = tile.head + tile.pages[page] * tile.block_bytes;
+  const uint8_t* keys = tile.head + tile.block_table[block] * tile.block_bytes;
   const uint8_t* values = keys + dim / 2 * kKeyLine;
-  const auto* key_scales = reinterpret_cast<const float*>(tile.scales + tile.pages[page] * tile.block_bytes);
+  const auto* key_scales =
+      reinterpret_cast<const float*>(tile.scales + tile.block_table[block] * tile.block_bytes);
   const float* queries = tile.queries + first_query * dim;
 
   alignas(Floats) float scores[kRows][kBlockTokens];
-  multiply_pairs<kRows, (kWidest < kPageVectors ? kWidest : kPageVectors)>(
-      queries, dim, {keys, kKeyLine, kPlanes * kKeyLine}, 0, dim / 2, 0, kPageVectors, lookahead,
+  multiply_pairs<kRows, (kWidest < kBlockVectors ? kWidest : kBlockVectors)>(
+      queries, dim, {keys, kKeyLine, kStreams * kKeyLine}, 0, dim / 2, 0, kBlockVectors, prefetcher,
       [&](int r, int v, Floats sum) SLUICE_LAMBDA {
         store(scores[r] + v * kLanes, sum * load(key_scales + v * kLanes) * queries[r * dim + dim / 2]);
       });
@@ -103,28 +105,28 @@ __attribute__((noinline)) void attend_int_rows(const AttentionTile& tile, int pa
   softmaxes += first_query * stride;
   float weight_scales[kRows];
   for (int r = 0; r < kRows; ++r) {
-    weigh(scores[r], first_seen(tile, first_query + r, page), end_seen(tile, first_query + r, page), dim,
-          softmaxes + r * stride);
+    update_softmax(scores[r], first_visible(tile, first_query + r, block),
+                   end_visible(tile, first_query + r, block), dim, softmaxes + r * stride);
   }
   for (int r = 0; r < kRows; ++r) weight_scales[r] = round_weights(scores[r], key_scales + kBlockTokens);
 
   const size_t value_line = dim * sizeof(uint32_t);
-  multiply_pairs<kRows, kWidest>(scores[0], kBlockTokens, {values, value_line, kPlanes * value_line},
-                                 first / 2 / kPlanes * kPlanes, whole_rounds((end + 1) / 2), 0, dim / kLanes,
-                                 lookahead, [&](int r, int v, Floats sum) SLUICE_LAMBDA {
+  multiply_pairs<kRows, kWidest>(scores[0], kBlockTokens, {values, value_line, kStreams * value_line},
+                                 first / 2 / kStreams * kStreams, whole_rounds((end + 1) / 2), 0,
+                                 dim / kLanes, prefetcher, [&](int r, int v, Floats sum) SLUICE_LAMBDA {
                                    float* total = softmaxes + r * stride + v * kLanes;
                                    store(total, multiply_add(sum, splat(weight_scales[r]), load(total)));
                                  });
 }
 
-inline void attend_int_page(const AttentionTile& tile, int page, float* softmaxes, Lookahead lookahead) {
-  const bool is_last = page + 1 == tile.end_page;
+inline void attend_int_block(const AttentionTile& tile, int block, float* softmaxes, Prefetcher prefetcher) {
+  const bool is_last = block + 1 == tile.end_block;
   const uint8_t* next_scales =
-      tile.scales + tile.pages[is_last ? tile.first_page : page + 1] * tile.block_bytes;
-  for (size_t byte = 0; byte < kPageScaleBytes; byte += 64)
-    fetch(next_scales + (is_last ? kPageScaleBytes : 0) + byte);
+      tile.scales + tile.block_table[is_last ? tile.first_block : block + 1] * tile.block_bytes;
+  for (size_t byte = 0; byte < kBlockScaleBytes; byte += 64)
+    prefetch(next_scales + (is_last ? kBlockScaleBytes : 0) + byte);
   for_each_tile<kQueryRows>(tile.count, [&](int first_query, auto rows) SLUICE_LAMBDA {
-    attend_int_rows<decltype(rows)::value>(tile, page, first_query, softmaxes, lookahead);
+    attend_int_rows<decltype(rows)::value>(tile, block, first_query, softmaxes, prefetcher);
   });
 }
 #endif

@@ -1,12 +1,13 @@
-// One token's step of the ops that carry state. Going token by token makes chunk borders irrelevant.
+// One token's step of the ops that carry state. Going token by token makes the result independent of
+// chunking.
 #pragma once
 
 #include "backends/cpu/kernels/vector.h"
 
 namespace sluice::cpu::SLUICE_ISA {
 
-inline void convolve(const float* const* inputs, const float* const* weights, int taps, int count,
-                     float* out) {
+inline void causal_conv(const float* const* inputs, const float* const* weights, int taps, int count,
+                        float* out) {
   for_each_vector(count, [&](int i, int lanes) SLUICE_LAMBDA {
     Floats sum{};
     for (int tap = 0; tap < taps; ++tap) {
@@ -16,7 +17,7 @@ inline void convolve(const float* const* inputs, const float* const* weights, in
   });
 }
 
-// The state's columns are independent, so a strip of them is read twice while it is in the nearest cache.
+// The state's columns are independent, so a strip of them is read twice while it is in L1.
 template <int kVectors>
 SLUICE_INLINE void delta_strips(const DeltaStep step, int column) {
   for (; column + kVectors * kLanes <= step.padded_dim; column += kVectors * kLanes) {

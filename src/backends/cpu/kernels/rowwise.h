@@ -56,7 +56,7 @@ inline void norm(const float* x, int count, float epsilon, bool centre, const fl
   if (bias != nullptr) add(out, bias, count, out);
 }
 
-inline void rotate(float* first, float* second, const float* angles, int pairs) {
+inline void rope(float* first, float* second, const float* angles, int pairs) {
   for_each_vector(pairs, [&](int i, int lanes) SLUICE_LAMBDA {
     const Floats cosine = load(angles + i, lanes);
     const Floats sine = load(angles + pairs + i, lanes);

@@ -124,7 +124,7 @@ SLUICE_INLINE Floats within_f16(Floats x) {
   return greater(lesser(x, splat(kLargest)), splat(-kLargest));
 }
 
-// kE4M3Shortfall times too small.
+// kE4M3Correction times too small.
 SLUICE_INLINE Floats widen_e4m3(const uint8_t* codes) {
   return widen((__builtin_convertvector(read<SignedBytes>(codes), Halves) << 7) & 0xBF80);
 }

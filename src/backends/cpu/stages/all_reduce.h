@@ -1,4 +1,4 @@
-// Sums a value over the processes that share a model, all of a step's rows at once.
+// Sums a value over the tensor-parallel ranks, all of a step's rows at once.
 #pragma once
 
 #include <memory>

@@ -6,7 +6,7 @@
 namespace sluice::cpu {
 namespace {
 
-// Runs each of a sequence's independent parts through all its rows.
+// A work item takes one head, or one range of channels, through all the rows of one sequence.
 class RecurrentStage : public Stage {
  public:
   RecurrentStage(int parts, size_t state_offset, Operands operands, Workspace& workspace)
@@ -63,7 +63,7 @@ class CausalConvStage final : public RecurrentStage {
     for (int row = 0; row < sequence.rows; ++row) {
       for (int tap = 0; tap < taps_; ++tap) inputs[tap] = input(row - kept + tap);
       float* out = operands_.output->floats(sequence.first_row + row) + first;
-      workspace_.kernels.convolve(inputs.data(), weights.data(), taps_, count, out);
+      workspace_.kernels.causal_conv(inputs.data(), weights.data(), taps_, count, out);
     }
     for (int row = -kept; row < 0; ++row)
       std::memcpy(input(row), input(row + sequence.rows), count * sizeof(float));
@@ -86,7 +86,7 @@ class GatedDeltaStage final : public RecurrentStage {
   static float softplus(float x) { return x > 20 ? x : std::log1p(std::exp(x)); }
 
   // x / sqrt(sum(x * x) + 1e-6) * factor, by way of the kernel for RMSNorm.
-  void normalise(const float* x, float factor, float* out) const {
+  void normalize(const float* x, float factor, float* out) const {
     const auto length = static_cast<float>(op_.key_dim);
     workspace_.kernels.norm(x, op_.key_dim, 1e-6F / length, false, nullptr, nullptr, out);
     workspace_.kernels.scale(out, factor / std::sqrt(length), op_.key_dim, out);
@@ -104,8 +104,8 @@ class GatedDeltaStage final : public RecurrentStage {
     const int key_column = head / (op_.value_heads / op_.key_heads) * op_.key_dim;
     for (int row = sequence.first_row; row < sequence.first_row + sequence.rows; ++row) {
       const float* qkv = operands_.inputs[0]->floats(row);
-      normalise(qkv + key_column, 1 / std::sqrt(static_cast<float>(op_.key_dim)), query);
-      normalise(qkv + keys_width + key_column, 1, key);
+      normalize(qkv + key_column, 1 / std::sqrt(static_cast<float>(op_.key_dim)), query);
+      normalize(qkv + keys_width + key_column, 1, key);
       step.value = qkv + 2 * keys_width + head * op_.value_dim;
       step.decay = std::exp(-op_.decay_rate[head] *
                             softplus(operands_.inputs[1]->floats(row)[head] + op_.dt_bias[head]));

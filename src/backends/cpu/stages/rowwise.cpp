@@ -45,7 +45,7 @@ void route(const op::TopKRouter& op, const float* logits, int experts, int* orde
                     [&](int a, int b) { return key(a) != key(b) ? key(a) > key(b) : a < b; });
   const auto weight = [&](int rank) { return std::exp(logits[order[rank]] - logits[order[0]]); };
   float total = 0;
-  for (int rank = 0; rank < (op.renormalise ? op.top_k : experts); ++rank) total += weight(rank);
+  for (int rank = 0; rank < (op.renormalize ? op.top_k : experts); ++rank) total += weight(rank);
   for (int rank = 0; rank < op.top_k; ++rank) {
     out[rank] = static_cast<float>(order[rank]);
     out[op.top_k + rank] =
@@ -53,29 +53,32 @@ void route(const op::TopKRouter& op, const float* logits, int experts, int* orde
   }
 }
 
-// Null if none is given for it.
-const float* given_row(const Row& row, int least_width) {
-  const InputEmbeds* span = embeds_at(row.sequence->inputs_embeds, row.position);
-  if (span == nullptr) return nullptr;
-  if (span->width < least_width) throw std::out_of_range("a span has fewer columns than the model reads");
-  return span->values->data() + static_cast<size_t>(row.position - span->position) * span->width;
+// Null if the request has no input embedding for this position.
+const float* input_embedding(const Row& row, int least_width) {
+  const InputEmbeds* embeds = embeds_at(row.sequence->inputs_embeds, row.position);
+  if (embeds == nullptr) return nullptr;
+  if (embeds->width < least_width)
+    throw std::out_of_range("inputs_embeds has " + std::to_string(embeds->width) +
+                            " columns, and the model reads " + std::to_string(least_width));
+  return embeds->values->data() + static_cast<size_t>(row.position - embeds->position) * embeds->width;
 }
 
 // By op::MRope::Axis.
-std::array<int, 3> grid_positions(const Row& row) {
+std::array<int, 3> mrope_positions(const Row& row) {
   int skipped = 0;
-  for (const InputEmbeds& span : row.sequence->inputs_embeds) {
-    if (span.grid_columns == 0 || row.position < span.position) continue;
-    const int start = span.position - skipped;
-    const int cell = row.position - span.position;
-    if (cell < span.rows) return {start, start + cell / span.grid_columns, start + cell % span.grid_columns};
-    skipped += span.rows - std::max(span.grid_columns, span.rows / span.grid_columns);
+  for (const InputEmbeds& embeds : row.sequence->inputs_embeds) {
+    if (embeds.grid_columns == 0 || row.position < embeds.position) continue;
+    const int start = embeds.position - skipped;
+    const int cell = row.position - embeds.position;
+    if (cell < embeds.rows)
+      return {start, start + cell / embeds.grid_columns, start + cell % embeds.grid_columns};
+    skipped += embeds.rows - std::max(embeds.grid_columns, embeds.rows / embeds.grid_columns);
   }
   return {row.position - skipped, row.position - skipped, row.position - skipped};
 }
 
 template <typename PositionOf>
-void write_angles(const op::RopeCosSin& op, PositionOf position_of, float* out) {
+void write_cos_sin(const op::RopeCosSin& op, PositionOf position_of, float* out) {
   const size_t pairs = op.frequencies.size();
   for (size_t i = 0; i < pairs; ++i) {
     const float angle = static_cast<float>(position_of(i)) * op.frequencies[i];
@@ -117,29 +120,30 @@ class Lowering {
 
   RowFunction operator()(const op::RopeCosSin& op) const {
     return [op, out = operands_.output](int index, const Row& row, int) {
-      write_angles(op, [&](size_t) { return row.position; }, out->floats(index));
+      write_cos_sin(op, [&](size_t) { return row.position; }, out->floats(index));
     };
   }
 
   RowFunction operator()(const op::MRope& op) const {
     return [op, out = operands_.output](int index, const Row& row, int) {
-      const std::array<int, 3> positions = grid_positions(row);
-      write_angles(op.angles, [&](size_t i) { return positions[op.axes[i]]; }, out->floats(index));
+      const std::array<int, 3> positions = mrope_positions(row);
+      write_cos_sin(op.angles, [&](size_t i) { return positions[op.axes[i]]; }, out->floats(index));
     };
   }
 
   RowFunction operator()(const op::InputEmbeds& op) const {
     return [op, out = operands_.output](int index, const Row& row, int) {
-      const float* given = given_row(row, op.first + op.width);
-      if (given == nullptr) throw std::out_of_range("no row is given for a position that needs one");
-      std::copy_n(given + op.first, op.width, out->floats(index));
+      const float* embedding = input_embedding(row, op.first + op.width);
+      if (embedding == nullptr)
+        throw std::out_of_range("position " + std::to_string(row.position) + " has no inputs_embeds");
+      std::copy_n(embedding + op.first, op.width, out->floats(index));
     };
   }
 
   RowFunction operator()(const op::MergeEmbeddings&) const {
     return [x = operands_.inputs[0], out = operands_.output, width = width_](int index, const Row& row, int) {
-      const float* given = given_row(row, width);
-      const float* source = given != nullptr ? given : x->floats(index);
+      const float* embedding = input_embedding(row, width);
+      const float* source = embedding != nullptr ? embedding : x->floats(index);
       if (source != out->floats(index)) std::copy_n(source, width, out->floats(index));
     };
   }
@@ -152,11 +156,12 @@ class Lowering {
 
   RowFunction operator()(const op::Rope& op) const {
     const int pairs = node_.inputs[1].width / 2;
-    return binary([op, pairs, rotate = kernels_.rotate, width = width_](const float* x, const float* angles,
-                                                                        float* out) {
-      if (out != x) std::memcpy(out, x, width * sizeof(float));
-      for (int i = 0; i < width; i += op.head_dim) rotate(out + i, out + i + op.pair_distance, angles, pairs);
-    });
+    return binary(
+        [op, pairs, rope = kernels_.rope, width = width_](const float* x, const float* angles, float* out) {
+          if (out != x) std::memcpy(out, x, width * sizeof(float));
+          for (int i = 0; i < width; i += op.head_dim)
+            rope(out + i, out + i + op.pair_distance, angles, pairs);
+        });
   }
 
   RowFunction operator()(const op::Activate& op) const {
@@ -237,13 +242,6 @@ void RowwiseStage::run(const StepInput&, std::span<const Row> rows) {
       for (const RowFunction& function : functions_) function(index, rows[index], worker);
     }
   });
-}
-
-bool works_in_place(const Op& op) {
-  return std::holds_alternative<op::Norm>(op) || std::holds_alternative<op::Activate>(op) ||
-         std::holds_alternative<op::Glu>(op) || std::holds_alternative<op::Add>(op) ||
-         std::holds_alternative<op::Scale>(op) || std::holds_alternative<op::Clamp>(op) ||
-         std::holds_alternative<op::MergeEmbeddings>(op) || std::holds_alternative<op::Lora>(op);
 }
 
 RowFunction row_function(const Node& node, const Operands& operands, Workspace& workspace) {

@@ -1,5 +1,5 @@
-// Ops that work on one row at a time. A run of them is one stage, so that a row goes through them all while
-// it is in the nearest cache.
+// Ops that work on one row at a time. Consecutive ones are fused into one stage, so that a row goes through
+// them all while it is in L1.
 #pragma once
 
 #include <functional>
@@ -22,10 +22,7 @@ class RowwiseStage final : public Stage {
   std::vector<RowFunction> functions_;
 };
 
-// Whether row_function's output may be an input of the same width.
-bool works_in_place(const Op& op);
-
-// For every op but Linear, Attention, MaskedAttention, CausalConv, GatedDelta, Experts and Lora.
+// For the row-wise ops that have no stage of their own.
 RowFunction row_function(const Node& node, const Operands& operands, Workspace& workspace);
 
 }  // namespace sluice::cpu

@@ -1,4 +1,5 @@
-// A program is a list of stages. Each spreads its work over the threads, and ends before the next begins.
+// A compiled graph is a list of stages. Each spreads its work over the threads, and ends before the next
+// begins.
 #pragma once
 
 #include <algorithm>
@@ -20,10 +21,10 @@ struct Row {
   int token_row = 0;
 };
 
-// What the stages of one program share.
+// What the stages of one runner share.
 class Workspace {
  public:
-  Workspace(const Kernels& instruction_set, int threads, CacheStore store)
+  Workspace(const Kernels& instruction_set, ThreadPool& threads, CacheStore store)
       : kernels(instruction_set), pool(threads), cache(std::move(store)) {}
 
   // While stages are made: each worker will need this much to itself, or all of them this much together.
@@ -39,7 +40,7 @@ class Workspace {
   float* shared() const { return reinterpret_cast<float*>(memory_.data()); }
 
   const Kernels& kernels;
-  ThreadPool pool;
+  ThreadPool& pool;
   CacheStore cache;
 
  private:

@@ -7,29 +7,30 @@ namespace sluice::ggml {
 namespace {
 
 // As f16.
-constexpr uint16_t kSeen = 0;
-constexpr uint16_t kHidden = 0xFC00;
+constexpr uint16_t kVisible = 0;
+constexpr uint16_t kMasked = 0xFC00;
 
-// Fills `mask` with a row of `pages` pages for each of the runs' rows. `place` says at which of those pages
-// an entry of a run's page table is.
+// Fills `mask` with a row of `blocks` blocks for each of the chunks' rows. `place` says at which of those
+// blocks an entry of a chunk's block table is.
 template <typename Place>
-void fill_mask(std::span<const Run> runs, int window, size_t pages, void* mask, Place place) {
+void fill_mask(std::span<const Chunk> chunks, int window, size_t blocks, void* mask, Place place) {
   auto* row = static_cast<uint16_t*>(mask);
-  for (const Run& run : runs) {
-    for (int position = run.position; position < run.position + run.rows; ++position) {
-      std::fill_n(row, pages * kBlockTokens, kHidden);
+  for (const Chunk& chunk : chunks) {
+    for (int position = chunk.position; position < chunk.position + chunk.rows; ++position) {
+      std::fill_n(row, blocks * kBlockTokens, kMasked);
       for (int at = window == 0 ? 0 : std::max(0, position + 1 - window); at <= position;) {
         const int count = std::min(position + 1 - at, kBlockTokens - at % kBlockTokens);
-        std::fill_n(row + place(run, at / kBlockTokens) * kBlockTokens + at % kBlockTokens, count, kSeen);
+        std::fill_n(row + place(chunk, at / kBlockTokens) * kBlockTokens + at % kBlockTokens, count,
+                    kVisible);
         at += count;
       }
-      row += pages * kBlockTokens;
+      row += blocks * kBlockTokens;
     }
   }
 }
 
-std::span<const Run> runs_of(const Pass& pass, const Lane& lane) {
-  return std::span(pass.runs).subspan(lane.first_run, lane.sequences);
+std::span<const Chunk> chunks_of(const MicroBatch& micro_batch, const Bucket& bucket) {
+  return std::span(micro_batch.chunks).subspan(bucket.first_chunk, bucket.sequences);
 }
 
 // A view of the same bytes as another type, for which ggml has no op.
@@ -43,27 +44,28 @@ ggml_tensor* retyped(ggml_context* context, ggml_tensor* x, ggml_type type, int6
   return view;
 }
 
-// A copy of the pages of each of the lane's sequences, padded with its last. ggml widens the rows that it
-// gathers to f32 unless they are integers, and on Vulkan copies only the first 512 of those. So pages are
+// A copy of the blocks of each of the bucket's sequences, padded with its last. ggml widens the rows that it
+// gathers to f32 unless they are integers, and on Vulkan copies only the first 512 of those. So blocks are
 // gathered as short rows of integers.
-ggml_tensor* gather(StepBuilder& b, ggml_tensor* cells, int pool, int window, int lane_index) {
-  const auto page_words = static_cast<int>(cells->nb[1] * kBlockTokens / sizeof(int32_t));
-  int row_words = std::min(page_words, 512);
-  while (page_words % row_words != 0) --row_words;
-  const int page_rows = page_words / row_words;
-  const Lane lane = b.shape().lanes[lane_index];
-  const int pages = b.shape().reaches[pool].gathered[lane_index];
-  const auto list = [=](const Pass& pass, std::vector<int32_t>& out) {
-    for (const Run& run : runs_of(pass, lane)) {
-      for (int i = 0; i < pages; ++i) {
-        const BlockId page =
-            run.sequence->block_tables[pool][std::min(run.first_entry(window) + i, run.end_entry() - 1)];
-        for (int row = 0; row < page_rows; ++row) out.push_back(page * page_rows + row);
+ggml_tensor* gather(StepBuilder& b, ggml_tensor* cells, int pool, int window, int bucket_index) {
+  const auto block_words = static_cast<int>(cells->nb[1] * kBlockTokens / sizeof(int32_t));
+  int row_words = std::min(block_words, 512);
+  while (block_words % row_words != 0) --row_words;
+  const int block_rows = block_words / row_words;
+  const Bucket bucket = b.shape().buckets[bucket_index];
+  const int blocks = b.shape().kv_access[pool].gathered[bucket_index];
+  const auto list = [=](const MicroBatch& micro_batch, std::vector<int32_t>& out) {
+    for (const Chunk& chunk : chunks_of(micro_batch, bucket)) {
+      for (int i = 0; i < blocks; ++i) {
+        const BlockId block =
+            chunk.sequence
+                ->block_tables[pool][std::min(chunk.first_entry(window) + i, chunk.end_entry() - 1)];
+        for (int row = 0; row < block_rows; ++row) out.push_back(block * block_rows + row);
       }
     }
   };
   ggml_tensor* rows =
-      b.indices({"pages", pool, lane_index, page_rows}, pages * page_rows * lane.sequences, list);
+      b.indices({"blocks", pool, bucket_index, block_rows}, blocks * block_rows * bucket.sequences, list);
   ggml_tensor* words = ggml_get_rows(b.context, retyped(b.context, cells, GGML_TYPE_I32, row_words), rows);
   return retyped(b.context, words, cells->type, cells->ne[0]);
 }
@@ -110,12 +112,12 @@ ggml_tensor* plain_attention(ggml_context* context, const Operands& in) {
 }  // namespace
 
 bool has_flash_attention(const Model& model, int node) {
-  if (model.options.float32) return false;
+  if (model.options.precision.float32) return false;
   const Node& attention = model.graph.nodes()[node];
   const auto& op = std::get<op::Attention>(attention.op);
   const ggml_tensor* pool = model.cache.kv(op.cache).keys;
   const int head_dim = model.graph.caches()[op.cache].head_dim;
-  constexpr int kKeys = kPageStep * kBlockTokens;
+  constexpr int kKeys = kBlockMultiple * kBlockTokens;
   const Owned<ggml_context> context = new_context(16);
   const auto tensor = [&](ggml_type type, int64_t width, int64_t rows) {
     return ggml_new_tensor_4d(context.get(), type, width, rows, 1, 1);
@@ -129,23 +131,24 @@ bool has_flash_attention(const Model& model, int node) {
 
 void kv_write(StepBuilder& b, const op::KvWrite& op, ggml_tensor* keys, ggml_tensor* values) {
   const CacheStore::Kv& kv = b.model.cache.kv(op.cache);
-  ggml_tensor* cells = b.indices({"cells", kv.pool}, b.shape().rows, [&kv](const Pass& pass, auto& out) {
-    for (const Run& run : pass.runs) {
-      for (int at = run.position; at < run.position + run.rows; ++at)
-        out.push_back(run.sequence->block_tables[kv.pool][at / kBlockTokens] * kBlockTokens +
-                      at % kBlockTokens);
-    }
-  });
+  ggml_tensor* cells =
+      b.indices({"cells", kv.pool}, b.shape().rows, [&kv](const MicroBatch& micro_batch, auto& out) {
+        for (const Chunk& chunk : micro_batch.chunks) {
+          for (int at = chunk.position; at < chunk.position + chunk.rows; ++at)
+            out.push_back(chunk.sequence->block_tables[kv.pool][at / kBlockTokens] * kBlockTokens +
+                          at % kBlockTokens);
+        }
+      });
   // Other sequences multiply these cells by zero, so a NaN here would spread to them.
   b.add(ggml_set_rows(b.context, kv.keys, finite(b, keys), cells));
   b.add(ggml_set_rows(b.context, kv.values, finite(b, values), cells));
 }
 
-ggml_tensor* attend(StepBuilder& b, const op::Attention& op, ggml_tensor* queries) {
+ggml_tensor* paged_attention(StepBuilder& b, const op::Attention& op, ggml_tensor* queries) {
   const CacheStore::Kv& kv = b.model.cache.kv(op.cache);
   const int pool = kv.pool;
   const int window = b.model.graph.caches()[op.cache].window;
-  const Reach& reach = b.shape().reaches[pool];
+  const KvAccess& access = b.shape().kv_access[pool];
   const auto mix = [&, is_flash = has_flash_attention(b.model, b.node)](ggml_tensor* rows, ggml_tensor* mask,
                                                                         const auto& cells_of) {
     const Operands operands{rows,
@@ -159,30 +162,30 @@ ggml_tensor* attend(StepBuilder& b, const op::Attention& op, ggml_tensor* querie
                      rows->ne[1]);
   };
 
-  if (reach.in_place()) {
-    const int64_t cells = int64_t{reach.pages} * kBlockTokens;
-    ggml_tensor* mask =
-        b.input({"mask", pool}, GGML_TYPE_F16, {cells, b.shape().rows, 1, 1},
-                [=](const StepInput&, const Pass& pass, void* out) {
-                  fill_mask(pass.runs, window, reach.pages, out, [&](const Run& run, int entry) {
-                    return run.sequence->block_tables[pool][entry] - reach.first_page;
-                  });
-                });
+  if (access.in_place()) {
+    const int64_t cells = int64_t{access.blocks} * kBlockTokens;
+    ggml_tensor* mask = b.input(
+        {"mask", pool}, GGML_TYPE_F16, {cells, b.shape().rows, 1, 1},
+        [=](const StepInput&, const MicroBatch& micro_batch, void* out) {
+          fill_mask(micro_batch.chunks, window, access.blocks, out, [&](const Chunk& chunk, int entry) {
+            return chunk.sequence->block_tables[pool][entry] - access.first_block;
+          });
+        });
     return mix(queries, mask, [&](ggml_tensor* all) {
       return ggml_view_2d(b.context, all, all->ne[0], cells, all->nb[1],
-                          all->nb[1] * kBlockTokens * reach.first_page);
+                          all->nb[1] * kBlockTokens * access.first_block);
     });
   }
 
-  return b.by_lane([&](int index, const Lane& lane) {
-    const int pages = reach.gathered[index];
-    ggml_tensor* mask =
-        b.input({"mask", pool, index}, GGML_TYPE_F16, {pages * kBlockTokens, lane.rows, 1, lane.sequences},
-                [=](const StepInput&, const Pass& pass, void* out) {
-                  fill_mask(runs_of(pass, lane), window, pages, out,
-                            [&](const Run& run, int entry) { return entry - run.first_entry(window); });
-                });
-    return mix(b.rows_of(queries, lane.first_row, lane.sequences * lane.rows), mask,
+  return b.by_bucket([&](int index, const Bucket& bucket) {
+    const int blocks = access.gathered[index];
+    ggml_tensor* mask = b.input(
+        {"mask", pool, index}, GGML_TYPE_F16, {blocks * kBlockTokens, bucket.rows, 1, bucket.sequences},
+        [=](const StepInput&, const MicroBatch& micro_batch, void* out) {
+          fill_mask(chunks_of(micro_batch, bucket), window, blocks, out,
+                    [&](const Chunk& chunk, int entry) { return entry - chunk.first_entry(window); });
+        });
+    return mix(b.rows_of(queries, bucket.first_row, bucket.sequences * bucket.rows), mask,
                [&](ggml_tensor* all) { return gather(b, all, pool, window, index); });
   });
 }

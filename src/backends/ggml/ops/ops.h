@@ -18,17 +18,17 @@ ggml_tensor* finite(StepBuilder& b, ggml_tensor* x);
 
 // attention.cpp
 void kv_write(StepBuilder& b, const op::KvWrite& op, ggml_tensor* keys, ggml_tensor* values);
-ggml_tensor* attend(StepBuilder& b, const op::Attention& op, ggml_tensor* queries);
-// Without it, all of a pass's scores are held at once.
+ggml_tensor* paged_attention(StepBuilder& b, const op::Attention& op, ggml_tensor* queries);
+// Without it, all of a micro-batch's scores are held at once.
 bool has_flash_attention(const Model& model, int node);
 
 // recurrent.cpp
 ggml_tensor* causal_conv(StepBuilder& b, const op::CausalConv& op, ggml_tensor* x);
 ggml_tensor* gated_delta(StepBuilder& b, const op::GatedDelta& op, ggml_tensor* qkv, ggml_tensor* decay,
-                         ggml_tensor* strength);
+                         ggml_tensor* beta);
 
 // experts.cpp
-ggml_tensor* experts(StepBuilder& b, const op::Experts& op, const op::TopKRouter& route, ggml_tensor* x,
-                     ggml_tensor* logits);
+ggml_tensor* fused_moe(StepBuilder& b, const op::Experts& op, const op::TopKRouter& route, ggml_tensor* x,
+                       ggml_tensor* logits);
 
 }  // namespace sluice::ggml

@@ -7,30 +7,30 @@
 namespace sluice::ggml {
 namespace {
 
-// The rows of a state tensor that `count` runs from `first` start from, or else end in.
+// The rows of a state tensor that `count` chunks from `first` start from, or else end in.
 ggml_tensor* state_rows(StepBuilder& b, int first, int count, int rows_each, bool is_start) {
   const StateSlot zero_slot = b.model.cache.zero_slot();
   return b.indices({is_start ? "old state" : "new state", first, count, rows_each}, count * rows_each,
-                   [=](const Pass& pass, auto& out) {
-                     for (const Run& run : std::span(pass.runs).subspan(first, count)) {
+                   [=](const MicroBatch& micro_batch, auto& out) {
+                     for (const Chunk& chunk : std::span(micro_batch.chunks).subspan(first, count)) {
                        const StateSlot slot =
-                           is_start && run.position == 0 ? zero_slot : run.sequence->state_slot;
+                           is_start && chunk.position == 0 ? zero_slot : chunk.sequence->state_slot;
                        for (int row = 0; row < rows_each; ++row) out.push_back(slot * rows_each + row);
                      }
                    });
 }
 
-// A history is the pass's rows, and then `kept` rows of state for each run. Calls `visit` for each run, with
-// its row count and a function from a row of the run, which is negative for its state, to a row of the
-// history.
+// A history is the micro-batch's rows, and then `kept` rows of state for each chunk. Calls `visit` for each
+// chunk, with its row count and a function from a row of the chunk, which is negative for its state, to a row
+// of the history.
 template <typename Visit>
-void visit_history(const Pass& pass, int kept, Visit visit) {
+void visit_history(const MicroBatch& micro_batch, int kept, Visit visit) {
   int first_row = 0;
-  int end_of_state = pass.shape.rows;
-  for (const Run& run : pass.runs) {
+  int end_of_state = micro_batch.shape.rows;
+  for (const Chunk& chunk : micro_batch.chunks) {
     end_of_state += kept;
-    visit(run.rows, [&](int row) { return row + (row < 0 ? end_of_state : first_row); });
-    first_row += run.rows;
+    visit(chunk.rows, [&](int row) { return row + (row < 0 ? end_of_state : first_row); });
+    first_row += chunk.rows;
   }
 }
 
@@ -42,24 +42,26 @@ ggml_tensor* causal_conv(StepBuilder& b, const op::CausalConv& op, ggml_tensor* 
   const int taps = op.taps;
   const int kept = taps - 1;
   const int64_t channels = x->ne[0];
-  const int runs = b.shape().lanes.back().first_run + b.shape().lanes.back().sequences;
+  const int chunks = b.shape().buckets.back().first_chunk + b.shape().buckets.back().sequences;
   ggml_tensor* state = b.model.cache.state(b.node);
   ggml_tensor* history =
-      ggml_concat(b.context, x, ggml_get_rows(b.context, state, state_rows(b, 0, runs, kept, true)), 1);
+      ggml_concat(b.context, x, ggml_get_rows(b.context, state, state_rows(b, 0, chunks, kept, true)), 1);
 
-  ggml_tensor* last_rows = b.indices({"last rows", taps}, runs * kept, [=](const Pass& pass, auto& out) {
-    visit_history(pass, kept, [&](int rows, const auto& place) {
-      for (int row = rows - kept; row < rows; ++row) out.push_back(place(row));
-    });
-  });
+  ggml_tensor* last_rows =
+      b.indices({"last rows", taps}, chunks * kept, [=](const MicroBatch& micro_batch, auto& out) {
+        visit_history(micro_batch, kept, [&](int rows, const auto& place) {
+          for (int row = rows - kept; row < rows; ++row) out.push_back(place(row));
+        });
+      });
   b.add(ggml_set_rows(b.context, state, ggml_get_rows(b.context, history, last_rows),
-                      state_rows(b, 0, runs, kept, false)));
+                      state_rows(b, 0, chunks, kept, false)));
 
-  ggml_tensor* tap_rows = b.indices({"tap rows", taps}, x->ne[1] * taps, [=](const Pass& pass, auto& out) {
-    visit_history(pass, kept, [&](int rows, const auto& place) {
-      for (int i = 0; i < rows * taps; ++i) out.push_back(place(i / taps + i % taps - kept));
-    });
-  });
+  ggml_tensor* tap_rows =
+      b.indices({"tap rows", taps}, x->ne[1] * taps, [=](const MicroBatch& micro_batch, auto& out) {
+        visit_history(micro_batch, kept, [&](int rows, const auto& place) {
+          for (int i = 0; i < rows * taps; ++i) out.push_back(place(i / taps + i % taps - kept));
+        });
+      });
   ggml_tensor* filters = b.model.weights.floats({b.node, 0}, [&] {
     std::vector<float> by_tap(op.weight.size());
     for (int64_t i = 0; i < std::ssize(by_tap); ++i)
@@ -72,7 +74,7 @@ ggml_tensor* causal_conv(StepBuilder& b, const op::CausalConv& op, ggml_tensor* 
 }
 
 ggml_tensor* gated_delta(StepBuilder& b, const op::GatedDelta& op, ggml_tensor* qkv, ggml_tensor* decay,
-                         ggml_tensor* strength) {
+                         ggml_tensor* beta) {
   if (op.key_dim != op.value_dim) {
     throw Unsupported("ggml's gated delta rule needs keys and values of one size, and this model's are " +
                       std::to_string(op.key_dim) + " and " + std::to_string(op.value_dim));
@@ -84,7 +86,7 @@ ggml_tensor* gated_delta(StepBuilder& b, const op::GatedDelta& op, ggml_tensor* 
   const int64_t key_width = int64_t{op.key_heads} * dim;
   const int64_t rows = qkv->ne[1];
 
-  // ggml deals value heads out to the key heads in turn, so each gets a copy of its own key head.
+  // ggml maps value heads to key heads round-robin, so each gets a copy of its own key head.
   const auto unit_heads = [&](int64_t first) {
     ggml_tensor* x = b.reshape(b.columns_of(qkv, first, key_width), dim, op.key_heads, rows);
     x = ggml_scale(context, ggml_rms_norm(context, x, 1e-6F / dim), 1 / std::sqrt(static_cast<float>(dim)));
@@ -103,23 +105,24 @@ ggml_tensor* gated_delta(StepBuilder& b, const op::GatedDelta& op, ggml_tensor* 
     return negated;
   });
   decay = ggml_mul(context, ggml_softplus(context, ggml_add(context, decay, b.floats(1, op.dt_bias))), rates);
-  strength = ggml_sigmoid(context, strength);
+  beta = ggml_sigmoid(context, beta);
 
   ggml_tensor* state = b.model.cache.state(b.node);
-  return b.by_lane([&](int /*index*/, const Lane& lane) {
-    const int64_t lane_rows = int64_t{lane.sequences} * lane.rows;
+  return b.by_bucket([&](int /*index*/, const Bucket& bucket) {
+    const int64_t bucket_rows = int64_t{bucket.sequences} * bucket.rows;
     const auto part = [&](ggml_tensor* x) {
-      return b.reshape(b.rows_of(x, lane.first_row, lane_rows), x->ne[0] / heads, heads, lane.rows,
-                       lane.sequences);
+      return b.reshape(b.rows_of(x, bucket.first_row, bucket_rows), x->ne[0] / heads, heads, bucket.rows,
+                       bucket.sequences);
     };
     ggml_tensor* before =
-        ggml_get_rows(context, state, state_rows(b, lane.first_run, lane.sequences, 1, true));
-    ggml_tensor* result = gated_delta_net(context, part(queries), part(keys), part(values), part(decay),
-                                          part(strength), before);
-    ggml_tensor* after =
-        ggml_view_2d(context, result, state->ne[0], lane.sequences, state->nb[1], lane_rows * result->nb[1]);
-    b.add(ggml_set_rows(context, state, after, state_rows(b, lane.first_run, lane.sequences, 1, false)));
-    return b.rows_of(result, 0, lane_rows);
+        ggml_get_rows(context, state, state_rows(b, bucket.first_chunk, bucket.sequences, 1, true));
+    ggml_tensor* result =
+        gated_delta_net(context, part(queries), part(keys), part(values), part(decay), part(beta), before);
+    ggml_tensor* after = ggml_view_2d(context, result, state->ne[0], bucket.sequences, state->nb[1],
+                                      bucket_rows * result->nb[1]);
+    b.add(
+        ggml_set_rows(context, state, after, state_rows(b, bucket.first_chunk, bucket.sequences, 1, false)));
+    return b.rows_of(result, 0, bucket_rows);
   });
 }
 

@@ -1,4 +1,4 @@
-// The ops in which each row stands alone.
+// The row-wise ops.
 #include <algorithm>
 #include <cmath>
 #include <numbers>
@@ -22,17 +22,18 @@ ggml_tensor* embed(StepBuilder& b, const op::Embed& op) {
   const size_t width = op.table->columns();
   EncodedRow encoded;
   encoded.resize(op.table->encoding(), op.table->columns());
-  return b.input({"embeddings", b.node}, GGML_TYPE_F32, {op.table->columns(), b.shape().rows, 1, 1},
-                 [&op, width, encoded](const StepInput& batch, const Pass& pass, void* out) mutable {
-                   auto* row = static_cast<float*>(out);
-                   for (const Run& run : pass.runs) {
-                     for (int i = 0; i < run.rows; ++i, row += width) {
-                       op.table->read_row(op.by_position ? run.position + i : batch.tokens[run.batch_row + i],
-                                          encoded);
-                       decode_row(op.table->encoding(), encoded, {row, width});
-                     }
-                   }
-                 });
+  return b.input(
+      {"embeddings", b.node}, GGML_TYPE_F32, {op.table->columns(), b.shape().rows, 1, 1},
+      [&op, width, encoded](const StepInput& batch, const MicroBatch& micro_batch, void* out) mutable {
+        auto* row = static_cast<float*>(out);
+        for (const Chunk& chunk : micro_batch.chunks) {
+          for (int i = 0; i < chunk.rows; ++i, row += width) {
+            op.table->read_row(op.by_position ? chunk.position + i : batch.tokens[chunk.batch_row + i],
+                               encoded);
+            decode_row(op.table->encoding(), encoded, {row, width});
+          }
+        }
+      });
 }
 
 ggml_tensor* linear(StepBuilder& b, const op::Linear& op, ggml_tensor* x) {
@@ -62,20 +63,21 @@ ggml_tensor* norm(StepBuilder& b, const op::Norm& op, ggml_tensor* x) {
 
 // With a base of 1, ggml's angle is the position over a divisor, which can then stand for any frequency.
 ggml_tensor* rope(StepBuilder& b, const op::Rope& op, const op::RopeCosSin& angles, ggml_tensor* x) {
-  constexpr float kStill = 1e30F;
+  constexpr float kNoRotation = 1e30F;
   const auto pairs = std::ssize(angles.frequencies);
   ggml_tensor* divisors = b.model.weights.floats({b.node, 0}, [&] {
-    std::vector<float> values(op.pair_distance, kStill);
+    std::vector<float> values(op.pair_distance, kNoRotation);
     std::ranges::transform(angles.frequencies, values.begin(),
-                           [](float frequency) { return frequency == 0 ? kStill : 1 / frequency; });
+                           [](float frequency) { return frequency == 0 ? kNoRotation : 1 / frequency; });
     return values;
   });
-  ggml_tensor* positions = b.indices({"positions"}, b.shape().rows, [](const Pass& pass, auto& out) {
-    for (const Run& run : pass.runs) {
-      for (int i = 0; i < run.rows; ++i) out.push_back(run.position + i);
-    }
-  });
-  // ggml would also scale the pairs that stand still.
+  ggml_tensor* positions =
+      b.indices({"positions"}, b.shape().rows, [](const MicroBatch& micro_batch, auto& out) {
+        for (const Chunk& chunk : micro_batch.chunks) {
+          for (int i = 0; i < chunk.rows; ++i) out.push_back(chunk.position + i);
+        }
+      });
+  // ggml would also scale the pairs that are not rotated.
   const bool scales_after = pairs < op.pair_distance && angles.scale != 1;
   ggml_tensor* y =
       ggml_rope_ext(b.context, b.reshape(x, op.head_dim, x->ne[0] / op.head_dim, x->ne[1]), positions,
@@ -95,7 +97,7 @@ ggml_tensor* activate(StepBuilder& b, Activation activation, ggml_tensor* x) {
     case Activation::kSilu:
       return ggml_silu(b.context, x);
     case Activation::kGeluTanh:
-      return b.model.options.float32 ? exact_gelu_tanh(b.context, x) : ggml_gelu(b.context, x);
+      return b.model.options.precision.float32 ? exact_gelu_tanh(b.context, x) : ggml_gelu(b.context, x);
     case Activation::kGeluErf:
       return ggml_gelu_erf(b.context, x);
     case Activation::kRelu:
@@ -115,7 +117,7 @@ ggml_tensor* glu(StepBuilder& b, const Gating& gating, ggml_tensor* gate, ggml_t
     return ggml_swiglu_oai(b.context, gate, up, 1.702F, gating.limit);
   }
   if (!is_one_gate && gating.activation == Activation::kSilu) return ggml_swiglu_split(b.context, gate, up);
-  if (!is_one_gate && gating.activation == Activation::kGeluTanh && !b.model.options.float32)
+  if (!is_one_gate && gating.activation == Activation::kGeluTanh && !b.model.options.precision.float32)
     return ggml_geglu_split(b.context, gate, up);
   return ggml_mul(b.context, up, activate(b, gating.activation, gate));
 }

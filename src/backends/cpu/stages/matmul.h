@@ -1,0 +1,42 @@
+// Several matmuls, run as one job.
+#pragma once
+
+#include <memory>
+
+#include "backends/cpu/stages/stage.h"
+#include "backends/cpu/weights.h"
+
+namespace sluice::cpu {
+
+class MatMulJob {
+ public:
+  // For up to `max_matmuls` matmuls that have up to `max_rows` rows in all.
+  MatMulJob(Workspace& workspace, int max_matmuls, int max_rows);
+
+  // Row `r` of the result goes to `output + r * output_stride` bytes. `inputs` must last until run().
+  void add(const PackedProjection& projection, std::span<const uint8_t* const> inputs, float* output,
+           size_t output_stride);
+  // Runs what was added, and forgets it.
+  void run();
+
+ private:
+  // Rows of a matmul, by all its panels. An item of the job is one panel of one strip.
+  struct Strip {
+    MatMul matmul;
+    int end_item;
+  };
+
+  Workspace& workspace_;
+  std::vector<Strip> strips_;
+};
+
+// A projection, with its input already in the form that it takes.
+struct LinearPart {
+  const PackedProjection* projection;
+  const Buffer* input;
+  const Buffer* output;
+};
+
+std::unique_ptr<Stage> linear_stage(std::vector<LinearPart> parts, Workspace& workspace, int max_rows);
+
+}  // namespace sluice::cpu

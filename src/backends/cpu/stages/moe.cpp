@@ -1,0 +1,140 @@
+#include "backends/cpu/stages/moe.h"
+
+#include <numeric>
+#include <stdexcept>
+
+#include "backends/cpu/stages/matmul.h"
+
+namespace sluice::cpu {
+namespace {
+
+// Each (row, expert) pair is one row of a grouped matmul. Pairs are sorted by expert.
+class MoeStage final : public Stage {
+ public:
+  MoeStage(const op::Experts& op, int top_k, Operands operands, const Weights& weights, Workspace& workspace,
+           int max_rows)
+      : gating_(op.gating),
+        top_k_(top_k),
+        operands_(std::move(operands)),
+        workspace_(workspace),
+        job_(workspace, 2 * static_cast<int>(op.experts.size()), 2 * max_rows * top_k),
+        first_pairs_(op.experts.size() + 2),
+        pairs_(size_t{1} * max_rows * top_k),
+        gate_inputs_(pairs_.size()),
+        up_inputs_(pairs_.size()),
+        down_inputs_(pairs_.size()) {
+    for (const auto& expert : op.experts) {
+      experts_.push_back({&weights.of(expert.gate), &weights.of(expert.up), &weights.of(expert.down)});
+      const Expert& first = experts_.front();
+      const Expert& last = experts_.back();
+      if (last.gate->input != first.gate->input || last.up->input != first.up->input ||
+          last.down->input != first.down->input) {
+        throw std::runtime_error(
+            "the experts of one layer are stored in different formats; quantize all of them or none");
+      }
+    }
+    const PackedProjection& down = *experts_.front().down;
+    inner_bytes_ = round_up(down.matrix.columns * sizeof(float), kCacheLine);
+    const size_t result_bytes = round_up(down.matrix.rows * sizeof(float), kCacheLine);
+    down_input_at_ = std::max(2 * inner_bytes_, result_bytes);
+    stride_ = padded_stride(down_input_at_ + down.input.row_bytes(down.matrix.columns));
+    workspace.need_shared(pairs_.size() * stride_);
+  }
+
+  void run(const StepInput&, std::span<const Row> rows) override {
+    const int count = static_cast<int>(rows.size());
+    sort_pairs(count);
+    add_matmuls(&Expert::gate, gate_inputs_, 0);
+    add_matmuls(&Expert::up, up_inputs_, inner_bytes_);
+    job_.run();
+    workspace_.pool.run(count * top_k_, {}, [&](int first, int end, int) {
+      for (int pair = first; pair < end; ++pair) gate(pair);
+    });
+    add_matmuls(&Expert::down, down_inputs_, 0);
+    job_.run();
+    workspace_.pool.run(count, {}, [&](int first, int end, int) {
+      for (int row = first; row < end; ++row) mix(row);
+    });
+  }
+
+ private:
+  struct Expert {
+    const PackedProjection* gate;
+    const PackedProjection* up;
+    const PackedProjection* down;
+  };
+
+  // A pair's memory holds its gate and up, which its result later replaces, and then the input of `down`.
+  uint8_t* bytes(int pair, size_t offset) const {
+    return reinterpret_cast<uint8_t*>(workspace_.shared()) + pair * stride_ + offset;
+  }
+  float* floats(int pair, size_t offset) const { return reinterpret_cast<float*>(bytes(pair, offset)); }
+  const float* route(int row) const { return operands_.inputs[2]->floats(row); }
+
+  // A counting sort, which leaves expert e with the pairs from first_pairs_[e] to first_pairs_[e + 1].
+  void sort_pairs(int rows) {
+    const auto expert_of = [&](int choice) {
+      return static_cast<size_t>(route(choice / top_k_)[choice % top_k_]);
+    };
+    std::ranges::fill(first_pairs_, 0);
+    for (int choice = 0; choice < rows * top_k_; ++choice) ++first_pairs_.at(expert_of(choice) + 2);
+    std::partial_sum(first_pairs_.begin(), first_pairs_.end(), first_pairs_.begin());
+    for (int choice = 0; choice < rows * top_k_; ++choice) {
+      const int pair = pairs_[choice] = first_pairs_[expert_of(choice) + 1]++;
+      gate_inputs_[pair] = operands_.inputs[0]->bytes(choice / top_k_);
+      up_inputs_[pair] = operands_.inputs[1]->bytes(choice / top_k_);
+      down_inputs_[pair] = bytes(pair, down_input_at_);
+    }
+  }
+
+  void add_matmuls(const PackedProjection* Expert::* part, std::span<const uint8_t* const> inputs,
+                   size_t output_at) {
+    for (size_t expert = 0; expert < experts_.size(); ++expert) {
+      const int first = first_pairs_[expert];
+      const int count = first_pairs_[expert + 1] - first;
+      if (count > 0)
+        job_.add(*(experts_[expert].*part), inputs.subspan(first, count), floats(first, output_at), stride_);
+    }
+  }
+
+  void gate(int pair) const {
+    const PackedProjection& down = *experts_.front().down;
+    float* inner = floats(pair, 0);
+    workspace_.kernels.glu(gating_, inner, floats(pair, inner_bytes_), down.matrix.columns, inner);
+    down.input.convert(workspace_.kernels, inner, down.matrix.columns, bytes(pair, down_input_at_));
+  }
+
+  void mix(int row) const {
+    const int width = experts_.front().down->matrix.rows;
+    float* out = operands_.output->floats(row);
+    std::fill_n(out, width, 0.0F);
+    for (int rank = 0; rank < top_k_; ++rank) {
+      workspace_.kernels.add_scaled(floats(pairs_[row * top_k_ + rank], 0), route(row)[top_k_ + rank], width,
+                                    out);
+    }
+  }
+
+  Gating gating_;
+  int top_k_;
+  Operands operands_;
+  Workspace& workspace_;
+  MatMulJob job_;
+  std::vector<Expert> experts_;
+  std::vector<int> first_pairs_;
+  std::vector<int> pairs_;  // of each row's choices, in rank order
+  std::vector<const uint8_t*> gate_inputs_;
+  std::vector<const uint8_t*> up_inputs_;
+  std::vector<const uint8_t*> down_inputs_;
+  size_t inner_bytes_ = 0;
+  size_t down_input_at_ = 0;
+  size_t stride_ = 0;
+};
+
+}  // namespace
+
+std::unique_ptr<Stage> moe_stage(const op::Experts& op, int top_k, const Operands& operands,
+                                 const Weights& weights, Workspace& workspace, int max_rows) {
+  return std::make_unique<MoeStage>(op, top_k, operands, weights, workspace, max_rows);
+}
+
+}  // namespace sluice::cpu

@@ -1,0 +1,37 @@
+// Rank 0's connection to the workers, which its runners share.
+#pragma once
+
+#include <mutex>
+#include <thread>
+
+#include "distributed/mpi/all_reduce.h"
+#include "distributed/mpi/messages.h"
+
+namespace sluice::mpi {
+
+class WorkerChannel {
+ public:
+  explicit WorkerChannel(std::unique_ptr<Communicator> communicator)
+      : communicator_(std::move(communicator)), all_reducer_(*communicator_) {}
+  // Stops the other ranks.
+  ~WorkerChannel();
+
+  // Sends a command to all workers. The communicator is the caller's for as long as it holds the result.
+  std::unique_lock<std::mutex> command(const Message& message);
+  void broadcast(const Message& message);
+  void await_workers();
+
+  // From now on the workers are pinged, so that an idle server notices a loss too.
+  void start_heartbeat(double timeout_seconds);
+
+  Communicator& communicator() { return *communicator_; }
+  AllReducer& all_reducer() { return all_reducer_; }
+
+ private:
+  std::unique_ptr<Communicator> communicator_;
+  AllReducer all_reducer_;
+  std::mutex mutex_;
+  std::jthread heartbeat_;
+};
+
+}  // namespace sluice::mpi

@@ -1,0 +1,65 @@
+#include "graph/op_info.h"
+
+#include <algorithm>
+
+namespace sluice {
+namespace {
+
+using enum OpInfo::State;
+using enum OpInfo::Sharding;
+
+OpInfo in_place(OpInfo info) {
+  info.in_place = true;
+  return info;
+}
+
+OpInfo with_state(OpInfo info, int64_t rows, int64_t width) {
+  info.state_rows = rows;
+  info.state_width = width;
+  return info;
+}
+
+// An op with no overload below lands here, and so does not compile.
+template <typename UnlistedOp>
+OpInfo describe(const UnlistedOp&) = delete;
+
+OpInfo describe(const op::Embed&) { return {"Embed", kNone, kReplicated}; }
+OpInfo describe(const op::Linear&) { return {"Linear", kNone, kCustom}; }
+OpInfo describe(const op::Columns&) { return {"Columns", kNone, kCustom}; }
+OpInfo describe(const op::Norm&) { return in_place({"Norm", kNone, kCustom}); }
+OpInfo describe(const op::RopeCosSin&) { return {"RopeCosSin", kNone, kReplicated}; }
+OpInfo describe(const op::Rope&) { return {"Rope", kNone, kCustom}; }
+OpInfo describe(const op::Activate&) { return in_place({"Activate", kNone, kElementwise}); }
+OpInfo describe(const op::Glu&) { return in_place({"Glu", kNone, kElementwise}); }
+OpInfo describe(const op::Add&) { return in_place({"Add", kNone, kElementwise}); }
+OpInfo describe(const op::Scale&) { return in_place({"Scale", kNone, kElementwise}); }
+OpInfo describe(const op::Clamp&) { return in_place({"Clamp", kNone, kElementwise}); }
+OpInfo describe(const op::KvWrite&) { return {"KvWrite", kKvWrite, kCustom}; }
+OpInfo describe(const op::Attention&) { return {"Attention", kKvRead, kCustom}; }
+OpInfo describe(const op::TopKRouter&) { return {"TopKRouter", kNone, kReplicated}; }
+OpInfo describe(const op::Experts&) { return {"Experts", kNone, kCustom}; }
+OpInfo describe(const op::AllReduce&) { return {"AllReduce", kNone, kUnsupported}; }
+
+// Worker ranks are sent neither input embeddings nor LoRA adapters.
+OpInfo describe(const op::InputEmbeds&) { return {"InputEmbeds", kNone, kUnsupported}; }
+OpInfo describe(const op::MergeEmbeddings&) { return in_place({"MergeEmbeddings", kNone, kUnsupported}); }
+OpInfo describe(const op::MRope&) { return {"MRope", kNone, kUnsupported}; }
+OpInfo describe(const op::MaskedAttention&) { return {"MaskedAttention", kKvRead, kUnsupported}; }
+OpInfo describe(const op::Lora&) { return in_place({"Lora", kNone, kUnsupported}); }
+
+OpInfo describe(const op::CausalConv& op) {
+  return with_state({"CausalConv", kConv, kCustom}, op.taps - 1,
+                    std::ssize(op.weight) / std::max(op.taps, 1));
+}
+
+OpInfo describe(const op::GatedDelta& op) {
+  return with_state({"GatedDelta", kRecurrent, kCustom}, int64_t{op.value_heads} * op.key_dim, op.value_dim);
+}
+
+}  // namespace
+
+OpInfo info(const Op& op) {
+  return std::visit([](const auto& known) { return describe(known); }, op);
+}
+
+}  // namespace sluice

@@ -1,0 +1,100 @@
+#include "graph/split_points.h"
+
+#include <algorithm>
+#include <map>
+#include <numeric>
+
+#include "graph/column_slice.h"
+
+namespace sluice {
+namespace {
+
+// The multiples of columns at which a value inside an attention block or an MLP can be split.
+struct Granularity {
+  int group = 1;  // a whole GQA group, so that nothing is computed twice
+  int head = 1;   // one query head, if KV heads may be replicated
+  std::optional<int> cache;
+};
+
+Granularity common(const Granularity& a, const Granularity& b) {
+  return {std::lcm(a.group, b.group), std::lcm(a.head, b.head), a.cache ? a.cache : b.cache};
+}
+
+int units_in(int width, int unit) { return (width + unit - 1) / unit; }
+
+class SplitPlanner {
+ public:
+  SplitPlanner(const Graph& graph, int rank, int ranks) : graph_(graph), rank_(rank), ranks_(ranks) {}
+
+  std::vector<std::optional<ColumnRange>> run() && {
+    for (const Node& node : graph_.nodes()) {
+      splits_.push_back(split_of(node));
+      granularities_.push_back(splits_.back() ? std::nullopt : granularity_of(node));
+    }
+    return std::move(splits_);
+  }
+
+ private:
+  std::optional<ColumnRange> split_of(const Node& node) {
+    if (const auto* moe = std::get_if<op::Experts>(&node.op))
+      return split(*moe->experts.front().down.weight, {});
+    const auto* linear = std::get_if<op::Linear>(&node.op);
+    if (linear == nullptr || !granularities_[node.inputs[0].node]) return std::nullopt;
+    return split(*linear->projection.weight, *granularities_[node.inputs[0].node]);
+  }
+
+  // Ranks take turns at the larger shard, but layers that read one cache must agree on its heads.
+  std::optional<ColumnRange> split(const Matrix& weight, const Granularity& granularity) {
+    for (const int run : {granularity.group, granularity.head}) {
+      const int unit = std::lcm(run, column_alignment(weight));
+      if (units_in(weight.columns(), unit) < ranks_) continue;
+      return shard_range(weight.columns(), unit, rank_, ranks_,
+                         granularity.cache ? *granularity.cache : turns_[weight.columns()]++);
+    }
+    return std::nullopt;
+  }
+
+  // Nothing for a value on the residual stream, which is replicated.
+  std::optional<Granularity> granularity_of(const Node& node) const {
+    if (std::holds_alternative<op::Linear>(node.op)) return Granularity();
+    if (const auto* op = std::get_if<op::Attention>(&node.op)) {
+      const KvCache& cache = graph_.caches()[op->cache];
+      return Granularity{node.width / cache.heads, cache.head_dim, op->cache};
+    }
+    if (const auto* delta = std::get_if<op::GatedDelta>(&node.op))
+      return Granularity{node.width / delta->key_heads, delta->value_dim};
+    if (node.inputs.empty()) return std::nullopt;
+    Granularity granularity;
+    if (const auto* norm = std::get_if<op::Norm>(&node.op)) granularity = {norm->width, norm->width};
+    for (const Value& input : node.inputs) {
+      if (!granularities_[input.node]) return std::nullopt;
+      granularity = common(granularity, *granularities_[input.node]);
+    }
+    return granularity;
+  }
+
+  const Graph& graph_;
+  int rank_;
+  int ranks_;
+  std::vector<std::optional<ColumnRange>> splits_;
+  std::vector<std::optional<Granularity>> granularities_;
+  std::map<int, int> turns_;  // by the width that is split
+};
+
+}  // namespace
+
+ColumnRange shard_range(int width, int unit, int rank, int ranks, int turn) {
+  const int units = units_in(width, unit);
+  const auto start = [&](int of) {
+    int before = 0;
+    for (int earlier = 0; earlier < of; ++earlier) before += (units + (earlier + turn) % ranks) / ranks;
+    return std::min(width, before * unit);
+  };
+  return {start(rank), start(rank + 1) - start(rank)};
+}
+
+std::vector<std::optional<ColumnRange>> choose_split_points(const Graph& graph, int rank, int ranks) {
+  return SplitPlanner(graph, rank, ranks).run();
+}
+
+}  // namespace sluice
