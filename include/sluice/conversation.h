@@ -1,5 +1,5 @@
-// What a client asks, with no trace of the wire protocol it came by. JSON is carried as text, so that this
-// layer needs no library.
+// A chat's messages and tools, whichever API they came by. JSON is carried as text, so that these headers
+// need no library.
 #pragma once
 
 #include <optional>
@@ -19,7 +19,7 @@ struct ToolCall {
 
 struct Message {
   Role role = Role::kUser;
-  std::string content;  // parts joined; what the model cannot take is a placeholder by now
+  std::string content;  // an image's place in it is given by Image::marker
   std::string name;
   std::string reasoning;             // assistant
   std::vector<ToolCall> tool_calls;  // assistant
@@ -32,7 +32,8 @@ struct Tool {
   std::string parameters;  // a JSON schema; empty when the client gave none
   bool strict = false;
   bool deferred = false;  // callable, but defined inside a message rather than in the list of tools
-  // A tool that this server runs is named SPACE or SPACE.FUNCTION, and has this description of its space.
+  // Set by the server for a tool that it runs itself, which is named NAMESPACE or NAMESPACE.FUNCTION. It
+  // describes the namespace.
   std::optional<std::string> hosted;
 };
 
@@ -40,9 +41,9 @@ struct Tool {
 inline constexpr std::string_view kPythonTool = "python";
 
 struct Image {
-  std::string marker;  // stands for it in a message's content, and is text that no client can guess
-  std::string url;     // data:, file:, http: or https:
-  std::string field;   // where in the request it was, for error messages
+  std::string marker;           // stands for it in a message's content, and should occur in no other text
+  std::string url;              // data:, file:, http: or https:
+  std::string field = "image";  // where in the request it was, for error messages
 };
 
 struct ToolChoice {
@@ -52,7 +53,7 @@ struct ToolChoice {
   bool parallel = true;
 };
 
-// A form that the answer must have. It applies after reasoning.
+// Structured output: a constraint on the answer. It applies after reasoning.
 struct OutputFormat {
   enum class Kind { kText, kJsonObject, kJsonSchema, kRegex, kChoice, kGrammar };
   Kind kind = Kind::kText;

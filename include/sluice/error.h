@@ -1,4 +1,4 @@
-// A refusal of one request. Each API writes it in its own shape.
+// What LLM throws when its caller is at fault.
 #pragma once
 
 #include <stdexcept>
@@ -7,8 +7,15 @@
 
 namespace sluice {
 
+// A fault in EngineArgs. The message names the field, or the flag of the same name, and the value.
+class ConfigError : public std::runtime_error {
+ public:
+  using std::runtime_error::runtime_error;
+};
+
 enum class ErrorKind { kInvalid, kContextOverflow, kNotFound, kOverloaded };
 
+// One request is refused. The LLM goes on serving others.
 class RequestError : public std::runtime_error {
  public:
   // `message` is shown to the client: it names the field and the value, and no path or address.

@@ -51,7 +51,7 @@ struct Finished {
   int reasoning_tokens = 0;
   std::string error;            // with kFailed
   bool grammar_failed = false;  // the failure is the request's fault, and would come again
-  int recovered_calls = 0;      // calls read from a near miss of the dialect's form
+  int recovered_calls = 0;      // tool calls that were parsed although slightly malformed
 };
 
 using Event = std::variant<ReasoningDelta, TextDelta, CallStart, CallArguments, CallEnd, Finished>;

@@ -1,10 +1,10 @@
-// One request for output, as every API hands it to the service.
+// A request to generate text.
 #pragma once
 
 #include <cstdint>
 #include <optional>
 #include <string>
-#include <utility>
+
 #include <variant>
 #include <vector>
 

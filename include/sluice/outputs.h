@@ -1,11 +1,13 @@
-// What the service reports about a GenerateRequest: its prompts once, then each choice's progress.
+// The results of a GenerateRequest: piece by piece from a RequestStream, or whole.
 #pragma once
 
 #include <cstdint>
 #include <optional>
 #include <string>
+#include <variant>
 #include <vector>
 
+#include "sluice/conversation.h"
 #include "sluice/event.h"
 
 namespace sluice {
@@ -39,14 +41,29 @@ struct PromptResult {
   std::vector<ScoredPosition> scores;
 };
 
+// What one choice has added since its last output.
 struct RequestOutput {
   int choice = 0;
-  std::optional<PromptResult> prompt;  // in a choice's first update, unless it ended sooner
+  std::optional<PromptResult> prompt;  // in a choice's first output, unless it ended sooner
   int further_prompt_tokens = 0;       // of the turn that follows a hosted tool's result
   std::vector<int32_t> tokens;
   std::vector<ScoredPosition> scores;  // when asked for, one for each of `tokens`
   std::vector<Event> events;
   std::optional<Transcript> transcript;  // beside Finished
+};
+
+// One choice, whole.
+struct CompletionOutput {
+  std::string text;
+  std::string reasoning;
+  std::vector<ToolCall> tool_calls;  // without any that was cut off
+  std::vector<int32_t> token_ids;
+  std::vector<ScoredPosition> logprobs;  // when asked for, one for each of `token_ids`
+  FinishReason finish_reason = FinishReason::kStop;
+  std::variant<std::monostate, std::string, int32_t> stop_reason;  // the request's stop string or token
+  std::vector<int32_t> prompt_token_ids;
+  std::vector<ScoredPosition> prompt_logprobs;  // as PromptResult has them
+  int num_cached_tokens = 0;
 };
 
 }  // namespace sluice

@@ -1,4 +1,4 @@
-// One request for vectors, classes or scores.
+// A request for embeddings, class probabilities or scores.
 #pragma once
 
 #include <optional>
@@ -13,8 +13,8 @@ enum class PoolingTask { kEmbed, kClassify, kScore, kTokenEmbed, kTokenClassify 
 
 struct PoolingInput {
   Input input;
-  std::string field;   // where in the request it was, for error messages
-  int max_tokens = 0;  // of its own text, with kScore; 0 for no limit
+  std::string field = "input";  // where in the request it was, for error messages
+  int max_tokens = 0;           // of its own text, with kScore; 0 for no limit
 };
 
 struct PoolingRequest {

@@ -3,8 +3,8 @@
 #include <fmt/core.h>
 
 #include "api/choices_writer.h"
-#include "api/limits.h"
 #include "api/parameters.h"
+#include "base/limits.h"
 
 namespace sluice::api {
 namespace {

@@ -5,8 +5,8 @@
 #include <algorithm>
 
 #include "api/choices_writer.h"
-#include "api/limits.h"
 #include "api/parameters.h"
+#include "base/limits.h"
 
 namespace sluice::api {
 namespace {

@@ -1,8 +1,8 @@
 #include "api/generate.h"
 
 #include "api/choices_writer.h"
-#include "api/limits.h"
 #include "api/parameters.h"
+#include "base/limits.h"
 
 namespace sluice::api {
 namespace {

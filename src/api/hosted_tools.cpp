@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "api/limits.h"
+#include "base/limits.h"
 
 namespace sluice::api {
 namespace {

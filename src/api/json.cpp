@@ -7,7 +7,7 @@
 #include <charconv>
 #include <cmath>
 
-#include "api/limits.h"
+#include "base/limits.h"
 #include "sluice/error.h"
 
 namespace sluice::api {

@@ -1,8 +1,8 @@
 #include <map>
 
-#include "api/limits.h"
 #include "api/messages.h"
 #include "api/parameters.h"
+#include "base/limits.h"
 
 namespace sluice::api {
 namespace {

@@ -6,8 +6,8 @@
 #include <charconv>
 #include <set>
 
-#include "api/limits.h"
 #include "api/writer.h"
+#include "base/limits.h"
 #include "sluice/error.h"
 
 namespace sluice::api {

@@ -8,8 +8,8 @@
 #include <numeric>
 
 #include "api/chat_completions.h"
-#include "api/limits.h"
 #include "api/parameters.h"
+#include "base/limits.h"
 
 namespace sluice::api {
 namespace {

@@ -3,9 +3,9 @@
 #include <set>
 
 #include "api/hosted_tools.h"
-#include "api/limits.h"
 #include "api/parameters.h"
 #include "api/responses.h"
+#include "base/limits.h"
 #include "sluice/error.h"
 
 namespace sluice::api {

@@ -75,11 +75,11 @@ std::string cue_text(std::string_view text, bool vtt) {
   return cue;
 }
 
-std::string subtitles(const TranscriptionOutput& heard, bool vtt) {
+std::string subtitles(const TranscriptionOutput& output, bool vtt) {
   std::string text = vtt ? "WEBVTT\n\n" : "";
   const char point = vtt ? '.' : ',';
   int number = 0;
-  for (const Segment& segment : heard.segments) {
+  for (const TranscriptionSegment& segment : output.segments) {
     if (trimmed(segment.text).empty()) continue;
     if (!vtt) text += fmt::format("{}\n", ++number);
     text += fmt::format("{} --> {}\n{}\n\n", clock_time(segment.start, point), clock_time(segment.end, point),
@@ -125,18 +125,18 @@ TranscriptionRequest read_speech(const Field& fields, std::span<const FormPart> 
   if (timed && fields["stream"].boolean() == true)
     fields["response_format"].refuse("json or text with stream");
   return {.file = file->content,
-          .translates = translates,
+          .translate = translates,
           .language = std::string(fields["language"].text()),
           .prompt = std::string(fields["prompt"].text()),
-          .wants_times = timed,
-          .wants_scores = format == "verbose_json",
-          .temperature = fields["temperature"].number(0, 2).value_or(0),
-          .top_p = fields["top_p"].number(1e-6, 1).value_or(1),
-          .top_k = std::max(0, fields["top_k"].integer(-1).value_or(0)),
-          .min_p = fields["min_p"].number(0, 1).value_or(0),
-          .repetition_penalty = fields["repetition_penalty"].number(0.001, 1000).value_or(1),
-          .seed = fields["seed"].integer(),
-          .max_tokens = fields["max_completion_tokens"].integer(1)};
+          .timestamps = timed,
+          .segment_scores = format == "verbose_json",
+          .sampling = {.temperature = fields["temperature"].number(0, 2),
+                       .top_k = fields["top_k"].integer(-1),
+                       .top_p = fields["top_p"].number(1e-6, 1),
+                       .min_p = fields["min_p"].number(0, 1),
+                       .repetition_penalty = fields["repetition_penalty"].number(0.001, 1000),
+                       .seed = fields["seed"].integer(),
+                       .max_tokens = fields["max_completion_tokens"].integer(1)}};
 }
 
 SpeechWriter::SpeechWriter(const Field& fields, const Context& context, const TranscriptionRequest& speech)
@@ -144,8 +144,8 @@ SpeechWriter::SpeechWriter(const Field& fields, const Context& context, const Tr
       format_(read_format(fields)),
       streams_(fields["stream"].boolean().value_or(false)),
       includes_usage_(fields["stream_include_usage"].boolean().value_or(false) || context.force_usage),
-      translates_(speech.translates),
-      temperature_(speech.temperature) {}
+      translates_(speech.translate),
+      temperature_(speech.sampling.temperature.value_or(0)) {}
 
 std::string_view SpeechWriter::content_type() const {
   if (format_.ends_with("json")) return "application/json";
@@ -169,41 +169,41 @@ std::string SpeechWriter::add(std::string_view text) {
   return event(data);
 }
 
-json::object SpeechWriter::verbose(const TranscriptionOutput& heard) const {
+json::object SpeechWriter::verbose(const TranscriptionOutput& output) const {
   json::array segments;
-  for (const Segment& segment : heard.segments) {
+  for (const TranscriptionSegment& segment : output.segments) {
     segments.push_back({{"id", segments.size()},
-                        {"seek", segment.window_frame},
+                        {"seek", segment.seek},
                         {"start", segment.start},
                         {"end", segment.end},
                         {"text", segment.text},
                         {"tokens", json::array(segment.tokens.begin(), segment.tokens.end())},
                         {"temperature", shortest_double(temperature_)},
-                        {"avg_logprob", segment.mean_logprob},
+                        {"avg_logprob", segment.avg_logprob},
                         {"compression_ratio", segment.compression_ratio},
-                        {"no_speech_prob", segment.no_speech}});
+                        {"no_speech_prob", segment.no_speech_prob}});
   }
   return {{"task", translates_ ? "translate" : "transcribe"},
-          {"language", heard.language},
-          {"duration", heard.seconds},
+          {"language", output.language},
+          {"duration", output.seconds},
           {"segments", std::move(segments)}};
 }
 
-std::string SpeechWriter::end(const TranscriptionOutput& heard) const {
+std::string SpeechWriter::end(const TranscriptionOutput& output) const {
   if (streams_) {
-    json::object last = chunk(choice("", heard.cut ? "length" : "stop"));
+    json::object last = chunk(choice("", output.truncated ? "length" : "stop"));
     last.insert({{"type", "transcript.text.done"}, {"text", text_}});
     json::object usage = chunk({});
-    usage["usage"] = {{"prompt_tokens", heard.prompt_tokens},
-                      {"completion_tokens", heard.output_tokens},
-                      {"total_tokens", heard.prompt_tokens + heard.output_tokens}};
+    usage["usage"] = {{"prompt_tokens", output.prompt_tokens},
+                      {"completion_tokens", output.output_tokens},
+                      {"total_tokens", output.prompt_tokens + output.output_tokens}};
     return event(last).append(includes_usage_ ? event(usage) : "").append(kDone);
   }
   if (format_ == "text") return std::string(trimmed(text_)) + "\n";
-  if (format_ == "srt" || format_ == "vtt") return subtitles(heard, format_ == "vtt");
-  json::object reply = format_ == "json" ? json::object() : verbose(heard);
+  if (format_ == "srt" || format_ == "vtt") return subtitles(output, format_ == "vtt");
+  json::object reply = format_ == "json" ? json::object() : verbose(output);
   reply["text"] = text_;
-  reply["usage"] = {{"type", "duration"}, {"seconds", static_cast<int>(std::ceil(heard.seconds))}};
+  reply["usage"] = {{"type", "duration"}, {"seconds", static_cast<int>(std::ceil(output.seconds))}};
   return to_json(std::move(reply));
 }
 

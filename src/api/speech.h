@@ -25,12 +25,12 @@ class SpeechWriter {
 
   // Each gives bytes of the reply, perhaps none.
   std::string add(std::string_view text);
-  std::string end(const TranscriptionOutput& heard) const;
+  std::string end(const TranscriptionOutput& output) const;
   std::string fail(const std::string& error) const;
 
  private:
   json::object chunk(json::array choices) const;
-  json::object verbose(const TranscriptionOutput& heard) const;
+  json::object verbose(const TranscriptionOutput& output) const;
 
   std::string model_;
   std::string format_;

@@ -1,6 +1,10 @@
 find_package(yaml-cpp REQUIRED)
 file(GLOB sources CONFIGURE_DEPENDS *.cpp)
-add_executable(sluice ${sources})
-target_link_libraries(sluice PRIVATE sluice_server sluice_models sluice_backends sluice_mpi sluice_hub sluice_client sluice_net yaml-cpp)
+list(FILTER sources EXCLUDE REGEX "/main.cpp$")
+add_library(sluice_cli STATIC ${sources})
+target_link_libraries(sluice_cli PUBLIC sluice_server PRIVATE sluice_backends sluice_mpi sluice_client sluice_net yaml-cpp)
+
+add_executable(sluice main.cpp)
+target_link_libraries(sluice PRIVATE sluice_cli sluice_hub)
 set_target_properties(sluice PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
 install(TARGETS sluice)

@@ -1,21 +1,20 @@
-// `sluice check`: a minute's proof that a model works here, through the same routes that clients use.
+// `sluice check`: a minute's test of whether a model works on this machine.
 #include <fmt/core.h>
 
-#include <chrono>
+#include <algorithm>
 #include <cmath>
 #include <cstdio>
 
-#include "api/field.h"
+#include "api/writer.h"
 #include "cli/commands.h"
+#include "cli/engine_args.h"
 #include "cli/environment.h"
-#include "cli/load.h"
-#include "cli/options.h"
-#include "server/local_client.h"
+#include "cli/startup.h"
+#include "llm/async_llm.h"
+#include "sluice/llm.h"
 
 namespace sluice::cli {
 namespace {
-
-using api::Field;
 
 constexpr std::string_view kPassage =
     "Bread is made from flour, water, salt and yeast. First, the ingredients are mixed in a large bowl until "
@@ -46,36 +45,38 @@ Finding judge(bool passed, std::string detail) {
   return {passed ? Verdict::kPassed : Verdict::kFailed, std::move(detail)};
 }
 
-json::object message(std::string_view role, std::string_view content) {
-  return {{"role", role}, {"content", content}};
+bool contains(std::string_view text, std::string_view part) {
+  return text.find(part) != std::string_view::npos;
+}
+
+Conversation asking(std::string_view question) { return {.messages = {{.content = std::string(question)}}}; }
+
+bool same_tokens_and_logprobs(const CompletionOutput& first, const CompletionOutput& second) {
+  const auto logprob = [](const ScoredPosition& position) { return position.chosen.logprob; };
+  return first.token_ids == second.token_ids &&
+         std::ranges::equal(first.logprobs, second.logprobs, {}, logprob, logprob);
 }
 
 class Checker {
  public:
-  Checker(server::App& app, const service::Service& service) : app_(app), service_(service) {}
+  explicit Checker(LLM& llm) : llm_(llm), inputs_(llm.impl().inputs()) {}
 
   // Chat models are scored on the passage as their own answer: some are poor at bare text.
   Finding perplexity() {
-    json::object body{{"prompt_logprobs", 0},
-                      {"max_tokens", 1},
-                      {"chat_template_kwargs", json::object{{"enable_thinking", false}}}};
-    if (chats()) {
-      body["messages"] = json::array{message("user", "Explain how bread is made, in one paragraph."),
-                                     message("assistant", kPassage)};
-      body["continue_final_message"] = true;
-    } else {
-      body["prompt"] = kPassage;
-    }
-    const json::value reply = post("/invocations", std::move(body));
-    const json::array& positions =
-        reply.at_pointer(chats() ? "/prompt_logprobs" : "/choices/0/prompt_logprobs").as_array();
+    const Conversation conversation{
+        .messages = {{Role::kUser, "Explain how bread is made, in one paragraph."},
+                     {Role::kAssistant, std::string(kPassage)}},
+        .template_kwargs = R"({"enable_thinking":false})",
+        .add_generation_prompt = false,
+        .continue_final_message = true};
+    const std::vector<ScoredPosition> positions =
+        generate_one(
+            {.inputs = {or_passage(conversation)}, .sampling = {.max_tokens = 1, .prompt_logprobs = 0}})
+            .prompt_logprobs;
     const size_t count =
-        std::min(service_.render(TextInput{std::string(kPassage), false}).tokens.size(), positions.size()) -
-        1;
+        std::min(llm_.tokenize(TextInput{std::string(kPassage), false}).size(), positions.size()) - 1;
     double sum = 0;
-    for (size_t at = positions.size() - count; at < positions.size(); ++at) {
-      sum += positions[at].as_object().begin()->value().at("logprob").to_number<double>();
-    }
+    for (const ScoredPosition& position : std::span(positions).last(count)) sum += position.chosen.logprob;
     const double perplexity = std::exp(-sum / static_cast<double>(count));
     return judge(perplexity < kHighestPerplexity, fmt::format("{:.2f} over {} tokens; the bound is {}",
                                                               perplexity, count, kHighestPerplexity));
@@ -83,114 +84,91 @@ class Checker {
 
   Finding plain_answer() {
     if (!chats()) return {Verdict::kSkipped, "the model has no chat template"};
-    const json::value reply =
-        chat({{"messages", only(message("user", "What is the capital of France?"))}}, false);
-    const std::string_view answer = Field(reply)["content"].text();
-    return judge(answer.find("Paris") != std::string_view::npos,
-                 "the capital of France: " + api::excerpt(answer));
+    const std::string answer = chat(asking("What is the capital of France?"), false).text;
+    return judge(contains(answer, "Paris"), "the capital of France: " + api::excerpt(answer));
   }
 
   Finding thinking_turn() {
     if (!chats()) return {Verdict::kSkipped, "the model has no chat template"};
-    const json::value reply =
-        chat({{"messages", only(message("user", "What is 17 + 25? Answer with the number."))}}, true);
-    const std::string_view reasoning = Field(reply)["reasoning"].text();
-    const std::string_view answer = Field(reply)["content"].text();
-    if (reasoning.empty()) return {Verdict::kSkipped, "the model did not think"};
-    return judge(
-        answer.find("42") != std::string_view::npos,
-        fmt::format("{} bytes of reasoning, then 17 + 25: {}", reasoning.size(), api::excerpt(answer)));
+    const CompletionOutput output = chat(asking("What is 17 + 25? Answer with the number."), true);
+    if (output.reasoning.empty()) return {Verdict::kSkipped, "the model did not think"};
+    return judge(contains(output.text, "42"),
+                 fmt::format("{} bytes of reasoning, then 17 + 25: {}", output.reasoning.size(),
+                             api::excerpt(output.text)));
   }
 
   Finding tool_loop() {
-    if (!chats() || service_.processor().dialect_name() == "none")
+    if (!chats() || inputs_.chat().dialect_name() == "none")
       return {Verdict::kSkipped, "the chat template has no tools"};
-    json::object body = api::parse_object(R"({
-      "messages": [{"role": "user", "content": "What is the temperature in Oslo now? Use the tool."}],
-      "tools": [{"type": "function", "function": {"name": "get_temperature", "description": "The temperature in a city.",
-        "parameters": {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}}}]})",
-                                          "");
-    const json::value asked = chat(body, false);
-    const std::vector<Field> calls = Field(asked)["tool_calls"].items();
-    if (calls.empty())
-      return {Verdict::kFailed, "no call was made: " + api::excerpt(Field(asked)["content"].text())};
-    const std::string_view arguments = calls.front()["function"]["arguments"].text();
-    json::object result = message("tool", "17 degrees Celsius");
-    result["tool_call_id"] = calls.front()["id"].value();
-    body["messages"].as_array().push_back(asked);
-    body["messages"].as_array().push_back(std::move(result));
-    const json::value answered = chat(body, false);
-    const std::string_view answer = Field(answered)["content"].text();
-    return judge(
-        arguments.find("Oslo") != std::string_view::npos && answer.find("17") != std::string_view::npos,
-        fmt::format("called with {}, then {}", api::excerpt(arguments), api::excerpt(answer)));
+    Conversation conversation = asking("What is the temperature in Oslo now? Use the tool.");
+    conversation.tools = {
+        {"get_temperature", "The temperature in a city.",
+         R"({"type":"object","properties":{"city":{"type":"string"}},"required":["city"]})"}};
+    const CompletionOutput asked = chat(conversation, false);
+    if (asked.tool_calls.empty()) return {Verdict::kFailed, "no call was made: " + api::excerpt(asked.text)};
+    const ToolCall& call = asked.tool_calls.front();
+    conversation.messages.push_back({.role = Role::kAssistant,
+                                     .content = asked.text,
+                                     .reasoning = asked.reasoning,
+                                     .tool_calls = asked.tool_calls});
+    conversation.messages.push_back(
+        {.role = Role::kTool, .content = "17 degrees Celsius", .tool_call_id = call.id});
+    const std::string answer = chat(conversation, false).text;
+    return judge(contains(call.arguments, "Oslo") && contains(answer, "17"),
+                 fmt::format("called with {}, then {}", api::excerpt(call.arguments), api::excerpt(answer)));
   }
 
   Finding cache_hit() {
-    json::object body{{"max_tokens", 8},
-                      {"temperature", 0},
-                      {"logprobs", chats() ? json::value(true) : json::value(0)},
-                      {"cache_salt", api::random_id()}};
-    body[chats() ? "messages" : "prompt"] =
-        chats() ? json::value(only(message("user", kPassage))) : json::value(kPassage);
-    const json::value cold = post("/invocations", body);
-    const json::value warm = post("/invocations", body);
-    const int64_t cached = warm.at_pointer("/usage/prompt_tokens_details/cached_tokens").as_int64();
-    const bool same = cold.at("choices") == warm.at("choices");
-    return judge(cached > 0 && same, fmt::format("{} of {} tokens were cached; the logprobs are {}", cached,
-                                                 warm.at_pointer("/usage/prompt_tokens").as_int64(),
-                                                 same ? "identical" : "different"));
+    const GenerateRequest request{.inputs = {or_passage(asking(kPassage))},
+                                  .sampling = {.temperature = 0, .max_tokens = 8, .logprobs = 0},
+                                  .cache_salt = api::random_id()};
+    const CompletionOutput cold = generate_one(request);
+    const CompletionOutput warm = generate_one(request);
+    const bool same = same_tokens_and_logprobs(cold, warm);
+    return judge(warm.num_cached_tokens > 0 && same,
+                 fmt::format("{} of {} tokens were cached; the logprobs are {}", warm.num_cached_tokens,
+                             warm.prompt_token_ids.size(), same ? "identical" : "different"));
   }
 
   Finding prefill_speed() {
-    const int length = std::min(kSpeedPromptTokens, service_.options().max_model_len - 1);
-    json::array prompt;
-    for (int index = 0; index < length; ++index) prompt.emplace_back(index % service_.options().vocab_size);
-    return speed({{"prompt", std::move(prompt)}, {"max_tokens", 1}}, "prompt_tokens");
+    std::vector<int32_t> prompt(std::min(kSpeedPromptTokens, llm_.max_model_len() - 1));
+    for (int index = 0; index < std::ssize(prompt); ++index) prompt[index] = index % inputs_.vocab_size();
+    return speed({.inputs = {prompt}, .sampling = {.max_tokens = 1}}, &CompletionOutput::prompt_token_ids);
   }
 
   Finding decode_speed() {
-    return speed({{"prompt", "A"}, {"max_tokens", kSpeedOutputTokens}, {"ignore_eos", true}},
-                 "completion_tokens");
+    return speed(
+        {.inputs = {TextInput{"A"}}, .sampling = {.ignore_eos = true, .max_tokens = kSpeedOutputTokens}},
+        &CompletionOutput::token_ids);
   }
 
  private:
-  bool chats() const { return !service_.processor().chat_template().empty(); }
+  bool chats() const { return !inputs_.chat().chat_template().empty(); }
 
-  static json::array only(json::object item) {
-    json::array list;
-    list.push_back(std::move(item));
-    return list;
+  // A base model gets the bare passage.
+  Input or_passage(const Conversation& conversation) const {
+    return chats() ? Input(conversation) : TextInput{std::string(kPassage)};
   }
 
-  json::value post(const char* path, json::object body) {
-    const server::HttpResponse response = server::post_locally(app_, path, api::to_json(std::move(body)));
-    json::value reply = api::parse_json(response.body, "the reply");
-    if (response.status != 200)
-      throw std::runtime_error(std::string(Field(reply)["error"]["message"].text()));
-    return reply;
+  CompletionOutput generate_one(const GenerateRequest& request) { return llm_.generate(request).front(); }
+
+  // The budget also holds models that cannot stop thinking.
+  CompletionOutput chat(Conversation conversation, bool thinks) {
+    conversation.thinking = {.effort = "low", .token_budget = 128};
+    conversation.template_kwargs = fmt::format(R"({{"enable_thinking":{}}})", thinks);
+    return llm_.chat(conversation, {.temperature = 0, .max_tokens = 320});
   }
 
-  // The reply's message. The budget also holds models that cannot stop thinking.
-  json::value chat(json::object body, bool thinks) {
-    body.insert({{"temperature", 0},
-                 {"max_tokens", 320},
-                 {"thinking_token_budget", 128},
-                 {"reasoning_effort", "low"}});
-    body["chat_template_kwargs"] = json::object{{"enable_thinking", thinks}};
-    return post("/v1/chat/completions", std::move(body)).at_pointer("/choices/0/message");
+  Finding speed(GenerateRequest request, std::vector<int32_t> CompletionOutput::* counted) {
+    request.cache_salt = api::random_id();
+    const llm::Clock::time_point start = llm::Clock::now();
+    const auto tokens = static_cast<double>((generate_one(request).*counted).size());
+    return {Verdict::kPassed, fmt::format("{:.1f} tokens/s over {} tokens",
+                                          tokens / llm::seconds(llm::Clock::now() - start), tokens)};
   }
 
-  Finding speed(json::object body, std::string_view counted) {
-    body["cache_salt"] = api::random_id();
-    const auto start = std::chrono::steady_clock::now();
-    const auto tokens = post("/v1/completions", std::move(body)).at("usage").at(counted).to_number<double>();
-    const double seconds = std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
-    return {Verdict::kPassed, fmt::format("{:.1f} tokens/s over {} tokens", tokens / seconds, tokens)};
-  }
-
-  server::App& app_;
-  const service::Service& service_;
+  LLM& llm_;
+  const llm::InputProcessor& inputs_;
 };
 
 std::string table_cell(std::string_view text) {
@@ -203,12 +181,11 @@ std::string table_cell(std::string_view text) {
 int check(const Command& command, const Settings& command_line) {
   const Resolved resolved = resolve_serve_settings(command, command_line);
   log_settings(resolved);
-  server::App app(app_options(resolved.settings));
-  const service::Service& service = *load(resolved.settings, app).service;
-  Checker checker(app, service);
+  LLM llm(engine_args(resolved.settings));
+  Checker checker(llm);
   fmt::print("{}\n\nSettings: `{}`\n\n{}\n\n| Check | Result | Detail |\n| --- | --- | --- |\n",
              machine_summary(), api::to_json(resolved.settings.to_json(true)),
-             service.processor().describe());
+             llm.impl().inputs().chat().describe());
   bool failed = false;
   for (const auto& [name, method] :
        {std::pair{"perplexity", &Checker::perplexity}, std::pair{"plain answer", &Checker::plain_answer},

@@ -12,7 +12,7 @@
 namespace sluice::cli {
 namespace {
 
-using enum Takes;
+using enum FlagType;
 
 constexpr Flag kApiKey{"--api-key", kText, "", "The server's key, in place of OPENAI_API_KEY."};
 constexpr Flag kModel{"--model --model-name", kText, "",

@@ -36,7 +36,7 @@ void read_entry(const std::string& spelling, const YAML::Node& node, Settings& s
   if (flag.name() == "--config") throw UsageError("a config file cannot name another");
   if (node.IsNull() || (node.IsSequence() && node.size() == 0)) return;
   std::vector<std::string> values;
-  if (node.IsSequence() && (flag.takes == Takes::kList || flag.fate == Fate::kWorks)) {
+  if (node.IsSequence() && (flag.type == FlagType::kList || flag.support == FlagSupport::kSupported)) {
     for (const auto& item : node) values.push_back(as_text(item));
   } else {
     values.push_back(as_text(node));

@@ -6,7 +6,7 @@ namespace {
 
 // The formatter would break lines inside a flag, where a search could not find it.
 // clang-format off
-const std::vector<FlagGroup> kNoted = {
+const std::vector<FlagGroup> kIgnoredFlags = {
     {"One server runs one copy of the model. For more copies, run replicas behind a router.",
      "--data-parallel-size -dp=,"
      "--decode-context-parallel-size -dcp=,--prefill-context-parallel-size -pcp=,--api-server-count -asc=,"
@@ -44,7 +44,7 @@ const std::vector<FlagGroup> kNoted = {
 // clang-format on
 
 FlagSection device_flags() {
-  using enum Takes;
+  using enum FlagType;
   return {"Devices and replicas",
           {{"--device", kText, "auto",
             "auto, cpu, a driver such as cuda or vulkan, or names from `sluice devices` with commas between. "
@@ -64,8 +64,8 @@ FlagSection device_flags() {
 }  // namespace
 
 std::vector<FlagSection> device_sections() {
-  return {device_flags(),
-          grouped_section("Device flags that are noted at start-up, with no effect", Fate::kNoted, kNoted)};
+  return {device_flags(), grouped_section("Device flags that are noted at start-up, with no effect",
+                                          FlagSupport::kIgnored, kIgnoredFlags)};
 }
 
 }  // namespace sluice::cli

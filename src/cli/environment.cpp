@@ -7,10 +7,10 @@
 #include <fstream>
 
 #include "backends/backends.h"
+#include "base/available_memory.h"
 #include "base/cpu_count.h"
 #include "cli/commands.h"
-#include "cli/devices.h"
-#include "cli/memory.h"
+#include "llm/loading/devices.h"
 
 namespace sluice::cli {
 namespace {
@@ -27,6 +27,30 @@ std::string read_entry(const char* file, std::string_view key, char separator) {
 }
 
 std::string cpu_name() { return read_entry("/proc/cpuinfo", "model name", ':'); }
+
+std::string cpu_kernels() { return make_cpu_backend({}, std::make_shared<ThreadPool>(1))->kernels(); }
+
+std::string device_table() {
+  const auto row = [](std::string_view name, std::string_view memory, std::string_view description) {
+    return fmt::format("{:<10} {:<28} {}\n", name, memory, description);
+  };
+  std::string table = row("cpu", bytes_text(available_memory()) + " free",
+                          fmt::format("sluice's own kernels: {}, {} threads", cpu_kernels(), usable_cores()));
+  try {
+    const std::vector<ggml::DeviceInfo> all = ggml::devices();
+    for (const ggml::DeviceInfo& device : all) {
+      table +=
+          row(device.name,
+              fmt::format("{} free of {}", bytes_text(device.free_bytes), bytes_text(device.total_bytes)),
+              device.description);
+    }
+    const std::vector<ggml::DeviceInfo> gpus = llm::default_gpus(all);
+    return table + fmt::format("\nggml is {}, and --device auto takes {}.\n", ggml::version(),
+                               gpus.empty() ? "cpu" : gpus.front().name);
+  } catch (const ggml::Missing& missing) {
+    return table + fmt::format("\nNo GPU can be used: {}.\n", missing.what());
+  }
+}
 
 int collect_env(const Command& /*command*/, const Settings& /*settings*/) {
   utsname system{};
@@ -57,8 +81,7 @@ int list_devices(const Command& /*command*/, const Settings& /*settings*/) {
 }  // namespace
 
 std::string machine_summary() {
-  return fmt::format("sluice {} on {}, {} kernels", SLUICE_VERSION, cpu_name(),
-                     make_cpu_backend({}, std::make_shared<ThreadPool>(1))->kernels());
+  return fmt::format("sluice {} on {}, {} kernels", SLUICE_VERSION, cpu_name(), cpu_kernels());
 }
 
 Subcommand devices_command() { return {{"devices", "Lists what --device can name."}, list_devices}; }

@@ -26,10 +26,10 @@ size_t edit_distance(std::string_view from, std::string_view to) {
 std::string usage(const Flag& flag) {
   constexpr std::array kPlaceholders = {"", " TEXT", " [TEXT]", " N", " SIZE", " X", " JSON", " TEXT..."};
   const std::string spellings = fmt::format("{}", fmt::join(words(flag.spellings), ", "));
-  if (flag.takes == Takes::kText && !flag.values.empty()) {
+  if (flag.type == FlagType::kText && !flag.values.empty()) {
     return fmt::format("{} {{{}}}", spellings, fmt::join(words(flag.values), ","));
   }
-  return spellings + kPlaceholders.at(static_cast<size_t>(flag.takes));
+  return spellings + kPlaceholders.at(static_cast<size_t>(flag.type));
 }
 
 std::string description(const Flag& flag) {
@@ -38,7 +38,8 @@ std::string description(const Flag& flag) {
 
 // Flags that do not work share a row with those beside them that have the same reason.
 std::string markdown_groups(const std::vector<Flag>& flags) {
-  std::string text = flags.front().fate == Fate::kNoted ? "| Why | Flags |\n" : "| What to do | Flags |\n";
+  std::string text =
+      flags.front().support == FlagSupport::kIgnored ? "| Why | Flags |\n" : "| What to do | Flags |\n";
   text += "| --- | --- |";
   std::string_view reason;
   for (const Flag& flag : flags) {
@@ -62,17 +63,18 @@ std::vector<std::string_view> words(std::string_view text, char separator) {
   return found;
 }
 
-FlagSection grouped_section(std::string_view title, Fate fate, const std::vector<FlagGroup>& groups) {
+FlagSection grouped_section(std::string_view title, FlagSupport support,
+                            const std::vector<FlagGroup>& groups) {
   FlagSection result{title};
   for (const FlagGroup& group : groups) {
     for (const std::string_view entry : words(group.entries, ',')) {
       const size_t mark = std::min(entry.find_first_of("=?*"), entry.size());
-      const Takes takes = mark == entry.size() ? Takes::kSwitch
-                          : entry[mark] == '=' ? Takes::kText
-                          : entry[mark] == '?' ? Takes::kOptionalText
-                                               : Takes::kList;
-      result.flags.push_back({entry.substr(0, mark), takes, "", group.reason,
-                              entry.substr(std::min(mark + 1, entry.size())), fate});
+      const FlagType type = mark == entry.size() ? FlagType::kSwitch
+                            : entry[mark] == '=' ? FlagType::kText
+                            : entry[mark] == '?' ? FlagType::kOptionalText
+                                                 : FlagType::kList;
+      result.flags.push_back({entry.substr(0, mark), type, "", group.reason,
+                              entry.substr(std::min(mark + 1, entry.size())), support});
     }
   }
   return result;
@@ -109,14 +111,14 @@ std::string help_text(const Command& command) {
                                  positional.empty() ? "" : " ", command.summary);
   size_t others = 0;
   for (const FlagSection& section : command.sections) {
-    if (section.flags.front().fate != Fate::kWorks) {
+    if (section.flags.front().support != FlagSupport::kSupported) {
       others += section.flags.size();
       continue;
     }
     text += fmt::format("\n{}:\n", section.title);
     for (const Flag& flag : section.flags) {
       text += fmt::format("  {}\n      {}{}\n", usage(flag), description(flag),
-                          flag.fallback.empty() ? "" : fmt::format(" Default: {}.", flag.fallback));
+                          flag.default_value.empty() ? "" : fmt::format(" Default: {}.", flag.default_value));
     }
   }
   if (others > 0)
@@ -128,13 +130,13 @@ std::string help_markdown(const Command& command) {
   std::string text;
   for (const FlagSection& section : command.sections) {
     text += fmt::format("\n## {}\n\n", section.title);
-    if (section.flags.front().fate != Fate::kWorks) {
+    if (section.flags.front().support != FlagSupport::kSupported) {
       text += markdown_groups(section.flags);
       continue;
     }
     text += "| Flag | Default | Effect |\n| --- | --- | --- |\n";
     for (const Flag& flag : section.flags)
-      text += fmt::format("| `{}` | {} | {} |\n", usage(flag), flag.fallback, description(flag));
+      text += fmt::format("| `{}` | {} | {} |\n", usage(flag), flag.default_value, description(flag));
   }
   return text;
 }

@@ -2,30 +2,31 @@
 // JSON values, lists without commas) is beyond the usual libraries, so the table is read by settings.cpp.
 #pragma once
 
-#include <stdexcept>
 #include <string>
 #include <string_view>
 #include <vector>
 
+#include "sluice/error.h"
+
 namespace sluice::cli {
 
-enum class Takes { kSwitch, kText, kOptionalText, kInteger, kSize, kNumber, kJson, kList };
+enum class FlagType { kSwitch, kText, kOptionalText, kInteger, kSize, kNumber, kJson, kList };
 
-enum class Fate {
-  kWorks,
-  kNoted,    // it cannot change results here, and start-up says so
+enum class FlagSupport {
+  kSupported,
+  kIgnored,  // it cannot change results here, and start-up says so
   kRefused,  // it would change results or security, so start-up stops
 };
 
 struct Flag {
   std::string_view spellings;  // separated by spaces, the main one first: "--quantization -q"
-  Takes takes = Takes::kText;
-  std::string_view fallback;  // the default, as it would be typed; empty for none
-  std::string_view help;      // or why it is noted, or what to do about its refusal
-  // Separated by spaces. Text: the choices. Numbers: the lowest and the highest. Refused: values that ask
-  // for nothing, and are only noted.
+  FlagType type = FlagType::kText;
+  std::string_view default_value;  // as it would be typed; empty for none
+  std::string_view help;           // or why it is ignored, or what to do about its refusal
+  // Separated by spaces. Text: the choices. Numbers: the lowest and the highest. Refused: values that turn
+  // the feature off, and so are only ignored.
   std::string_view values;
-  Fate fate = Fate::kWorks;
+  FlagSupport support = FlagSupport::kSupported;
   std::string_view target;  // another flag, perhaps with a dotted key, that this one sets
 
   std::string_view name() const { return spellings.substr(0, spellings.find(' ')); }
@@ -37,13 +38,14 @@ struct FlagSection {
 };
 
 // Flags with one reason. Each entry is its spellings, and then what it takes: nothing for a switch, "=" for a
-// value, "?" for an optional one, or "*" for a list. Values after the "=" of a refused flag ask for nothing.
+// value, "?" for an optional one, or "*" for a list. Values after the "=" of a refused flag are no-ops.
 struct FlagGroup {
   std::string_view reason;
   std::string_view entries;  // separated by commas
 };
 
-FlagSection grouped_section(std::string_view title, Fate fate, const std::vector<FlagGroup>& groups);
+FlagSection grouped_section(std::string_view title, FlagSupport support,
+                            const std::vector<FlagGroup>& groups);
 
 struct Command {
   std::string_view name;
@@ -54,16 +56,16 @@ struct Command {
 };
 
 // A fault in the command line or the config file.
-class UsageError : public std::runtime_error {
+class UsageError : public ConfigError {
  public:
-  using std::runtime_error::runtime_error;
+  using ConfigError::ConfigError;
 };
 
 std::vector<std::string_view> words(std::string_view text, char separator = ' ');
 
 // `spelling` is in lower case, with dashes.
 const Flag* find_flag(const Command& command, std::string_view spelling);
-// The candidate that `typed` is probably a slip for; empty if none is near.
+// The candidate that `typed` is probably a typo of; empty if none is near.
 std::string_view nearest(std::string_view typed, const std::vector<std::string_view>& candidates);
 
 std::string help_text(const Command& command);

@@ -118,7 +118,7 @@ int launch(const Command& /*command*/, const Settings& settings) {
 Subcommand launch_command() {
   FlagSection flags = connection_flags();
   flags.flags.push_back(
-      {"--client", Takes::kText, "", "The first bare argument sets it too.", "claude codex opencode"});
+      {"--client", FlagType::kText, "", "The first bare argument sets it too.", "claude codex opencode"});
   return {{"launch",
            "Starts a coding agent against a running server. Arguments after -- go to the agent.",
            "--client",

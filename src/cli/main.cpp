@@ -63,7 +63,7 @@ int dispatch(std::span<const std::string> arguments) {
 }
 
 int exit_status(const std::exception& error) {
-  if (dynamic_cast<const UsageError*>(&error) != nullptr) return kBadUsage;
+  if (dynamic_cast<const ConfigError*>(&error) != nullptr) return kBadUsage;
   return dynamic_cast<const hub::ModelUnavailable*>(&error) != nullptr ? kModelUnavailable : kFailed;
 }
 

@@ -32,7 +32,7 @@ int parse(const Command& /*command*/, const Settings& settings) {
 }  // namespace
 
 Subcommand parse_command() {
-  using enum Takes;
+  using enum FlagType;
   const FlagSection flags{
       "Flags",
       {

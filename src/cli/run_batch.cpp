@@ -11,19 +11,19 @@
 #include "api/field.h"
 #include "base/log.h"
 #include "checkpoint/checkpoint.h"
+#include "cli/batch_request.h"
 #include "cli/commands.h"
-#include "cli/load.h"
-#include "cli/options.h"
+#include "cli/server_options.h"
+#include "cli/startup.h"
 #include "cli/values.h"
-#include "server/local_client.h"
-#include "service/recording.h"
+#include "llm/replay/recording.h"
 #include "sluice/error.h"
 
 namespace sluice::cli {
 namespace {
 
 constexpr int kJournalVersion = 1;
-constexpr int kMostAtOnce = 256;
+constexpr int kMaxAtOnce = 256;
 
 struct Line {
   int number = 0;
@@ -33,21 +33,19 @@ struct Line {
   bool failed = false;
 };
 
-void run_line(server::App& app, Line& line) {
+void run_line(BatchRunner& runner, Line& line) {
   json::object result{{"id", line.id}, {"custom_id", nullptr}, {"response", nullptr}, {"error", nullptr}};
   try {
     const json::value value = api::parse_object(line.text, "the request");
     const api::Field request(value);
     result["custom_id"] = request["custom_id"].required().value();
     if (request["method"] && lower_case(request["method"].text()) != "post") request["method"].refuse("POST");
-    const std::string_view url = request["url"].required().one_of(
-        {"/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/messages", "/v1/embeddings",
-         "/classify", "/score", "/v1/score", "/rerank", "/v1/rerank", "/v2/rerank"});
+    const std::string_view url = BatchRunner::read_url(request["url"]);
     for (const char* key : {"stream", "background"}) {
       if (request["body"][key].boolean().value_or(false)) request["body"][key].refuse("false in a batch");
     }
-    const server::HttpResponse response =
-        server::post_locally(app, std::string(url), request["body"].required().object_text());
+    if (!request["body"].required().is_object()) request["body"].refuse("an object");
+    const BatchResponse response = runner.run(url, api::Field(request["body"].value()));
     const json::value body = api::parse_json(response.body, "the reply");
     result["response"] = {{"status_code", response.status}, {"request_id", line.id}, {"body", body}};
     if (response.status != 200) result["error"] = body.at("error");
@@ -65,7 +63,7 @@ class Journal {
   Journal(const std::filesystem::path& file, std::vector<Line>& lines) : total_(lines.size()) {
     const std::string earlier = checkpoint::read_text(file).value_or("");
     std::map<std::string, std::string_view, std::less<>> results;
-    for (const service::NumberedLine& entry : service::split_lines(earlier)) {
+    for (const llm::NumberedLine& entry : llm::split_lines(earlier)) {
       try {
         results.emplace(api::Field(api::parse_json(entry.text, ""))["id"].text(), entry.text);
       } catch (const RequestError&) {
@@ -102,16 +100,18 @@ class Journal {
 };
 
 void run_lines(const Settings& settings, std::vector<Line>& lines, Journal& journal) {
-  server::App app(app_options(settings));
-  load(settings, app);
+  const server::Options options = app_options(settings);
+  WorkerPool unused(0);  // only background responses need its threads
+  server::Serving serving(options, unused, model_loader(settings));
+  BatchRunner runner(serving);
   std::atomic<size_t> next = 0;
-  std::vector<std::jthread> threads(
-      std::min({settings.integer("--max-num-seqs"), kMostAtOnce, static_cast<int>(lines.size())}));
+  std::vector<std::jthread> threads(std::min(
+      {serving.async_llm().args().scheduler.max_num_seqs, kMaxAtOnce, static_cast<int>(lines.size())}));
   for (std::jthread& thread : threads) {
     thread = std::jthread([&] {
       for (size_t at = next++; at < lines.size(); at = next++) {
         if (!lines[at].result.empty()) continue;
-        run_line(app, lines[at]);
+        run_line(runner, lines[at]);
         journal.add(lines[at]);
       }
     });
@@ -134,8 +134,9 @@ int run_batch(const Command& command, const Settings& command_line) {
   settings.set("--max-num-queued-reqs", std::to_string(INT_MAX));
 
   std::vector<Line> lines;
-  for (const auto& [number, content] : service::split_lines(*text)) lines.push_back({number, content});
+  for (const auto& [number, content] : llm::split_lines(*text)) lines.push_back({number, content});
   if (lines.empty()) throw std::runtime_error(input.string() + " holds no requests");
+  // The ids are a stored format, so the settings must go on hashing as they do.
   const std::string setup = api::to_json(settings.to_json(true));
   for (Line& line : lines) {
     const size_t hash = std::hash<std::string>()(fmt::format("{} {} {}", kJournalVersion, setup, line.text));
@@ -164,8 +165,8 @@ Subcommand run_batch_command() {
   sections.insert(
       sections.begin(),
       {"Batch",
-       {{"--input-file -i", Takes::kText, "", "JSON Lines, each with `custom_id`, `url` and `body`."},
-        {"--output-file -o", Takes::kText, "",
+       {{"--input-file -i", FlagType::kText, "", "JSON Lines, each with `custom_id`, `url` and `body`."},
+        {"--output-file -o", FlagType::kText, "",
          "The results, in the same order. A stopped run resumes from FILE.partial."}}});
   return {{"run-batch", "Runs a file of requests in OpenAI's batch format.", "--model", std::move(sections)},
           run_batch};

@@ -6,11 +6,13 @@
 
 #include "base/log.h"
 #include "cli/commands.h"
-#include "cli/engine_setup.h"
-#include "cli/load.h"
-#include "cli/model_files.h"
-#include "cli/options.h"
-#include "cli/ranks.h"
+#include "cli/engine_args.h"
+#include "cli/server_options.h"
+#include "cli/startup.h"
+#include "distributed/mpi/tensor_parallel.h"
+#include "llm/loading/load.h"
+#include "llm/loading/model_files.h"
+#include "server/app.h"
 
 namespace sluice::cli {
 namespace {
@@ -39,22 +41,22 @@ double seconds_since(Clock::time_point start) {
   return std::chrono::duration<double>(Clock::now() - start).count();
 }
 
-void log_until_signal(const Settings& settings, const server::Serving& serving) {
+void log_until_signal(const Settings& settings, server::Serving& serving) {
   const double interval = settings.number("--log-stats-interval");
   while (!await_signal(interval)) {
-    const std::string summary = serving.metrics->summary(serving.service->runner().stats(), interval);
+    const std::string summary = serving.metrics().summary(serving.async_llm().engine().stats(), interval);
     if (!summary.empty() && !settings.on("--disable-log-stats")) log::info(summary);
   }
 }
 
-void drain(const server::HttpServer& http, const service::Service& service, double seconds) {
+void drain(const server::HttpServer& http, const llm::RequestQueue& queue, double seconds) {
   constexpr double kPollSeconds = 0.02;
   log::info(
       fmt::format("shutting down: open requests have {} s to finish; signal again to stop now", seconds));
   const Clock::time_point start = Clock::now();
-  while (http.open_requests() + service.open_sequences() > 0) {
+  while (http.open_requests() + queue.size() > 0) {
     if (seconds_since(start) >= seconds || await_signal(kPollSeconds)) {
-      log::warning(fmt::format("{} sequences were cut off", service.open_sequences()));
+      log::warning(fmt::format("{} sequences were cut off", queue.size()));
       return;
     }
   }
@@ -82,30 +84,32 @@ int serve(const Command& command, const Settings& command_line) {
   const Settings& settings = resolved.settings;
   if (settings.on("--dry-run")) return print_settings(resolved);
   std::signal(SIGPIPE, SIG_IGN);
-  if (rank_count() > 1 && settings.given("--replay"))
+  if (mpi::world_size() > 1 && settings.given("--replay"))
     throw UsageError("--replay has no weights to divide among ranks; run it without mpirun");
-  if (own_rank() > 0) {
+  if (mpi::world_rank() > 0) {
     log::set_level("warning");
-    serve_as_follower(settings);
+    llm::run_worker_rank(engine_args(settings));
     return 0;
   }
   log_settings(resolved);
 
   // Listening comes first, so that a port in use is found before a long download.
-  server::App app(app_options(settings));
-  server::HttpServer http(http_options(settings), app);
-  if (!http.is_local() && settings.list("--api-key").empty() && settings.integer("--ssl-cert-reqs") < 2) {
+  const server::Options options = app_options(settings);
+  const server::HttpOptions listening = http_options(settings);
+  server::App app(options);
+  server::HttpServer http(listening, app);
+  if (!http.is_local() && options.access.api_keys.empty() && listening.tls.client_certificates < 2) {
     log::warning(fmt::format("{} is open to the network with no --api-key: anyone who reaches it can use it",
                              http.address()));
   }
-  const server::Serving& serving = load(settings, app);
+  server::Serving& serving = app.open(model_loader(settings));
   catch_stop_signals();
-  log::info(fmt::format("serving {} on {}, ready in {:.2f} s", model_names(settings).front(), http.address(),
+  log::info(fmt::format("serving {} on {}, ready in {:.2f} s", options.model_names.front(), http.address(),
                         seconds_since(start)));
 
   log_until_signal(settings, serving);
   app.drain();
-  drain(http, *serving.service, settings.number("--shutdown-timeout"));
+  drain(http, serving.async_llm().queue(), settings.number("--shutdown-timeout"));
   http.stop();
   app.stop_workers();
   return 0;
@@ -113,7 +117,8 @@ int serve(const Command& command, const Settings& command_line) {
 
 int download(const Command& /*command*/, const Settings& settings) {
   if (!settings.given("--model")) throw UsageError("no model was given: name a hub id");
-  fmt::print("{}\n", locate(settings.text("--model"), settings.text("--revision"), true, settings).string());
+  const ModelConfig source = model_source(settings);
+  fmt::print("{}\n", llm::locate(source.model, source.revision, true, source).string());
   return 0;
 }
 

@@ -109,8 +109,8 @@ Resolved resolve_serve_settings(const Command& command, const Settings& command_
 std::string flags_page(const Command& command) {
   std::string page = R"(# Flags
 
-`sluice serve` takes the command lines, config files and variables of `vllm serve`. Each flag has one of three
-fates: it works; it cannot change results here, and start-up notes it; or it would change results or security,
+`sluice serve` takes the command lines, config files and variables of `vllm serve`. Each flag is of one of three
+kinds: it works; it cannot change results here, and start-up notes it; or it would change results or security,
 and start-up stops and says what to do. `--dry-run` shows what a command resolves to.
 
 - Dashes and underscores are alike, and `--flag=value` is `--flag value`. Every switch has a `--no-` form.

@@ -10,7 +10,7 @@
 namespace sluice::cli {
 
 std::vector<FlagSection> serve_sections();
-std::vector<FlagSection> working_sections();
+std::vector<FlagSection> supported_sections();
 std::vector<FlagSection> device_sections();
 
 struct Resolved {

@@ -15,7 +15,7 @@ bool looks_like_flag(std::string_view argument) {
          std::isalpha(static_cast<unsigned char>(argument[letter])) != 0;
 }
 
-bool asks_for_nothing(const Flag& flag, const json::value& value) {
+bool is_no_op(const Flag& flag, const json::value& value) {
   if (!value.is_string()) return value == false || value == json::array();
   const std::string text = lower_case(value.get_string());
   const std::vector<std::string_view> harmless = words(flag.values);
@@ -32,7 +32,7 @@ Settings::Spelling Settings::resolve(std::string_view spelling) const {
   Spelling found{find_flag(command_, name), false, std::string(spelling.substr(typed.size()))};
   if (found.flag == nullptr && name.starts_with("--no-")) {
     const Flag* negated = find_flag(command_, "--" + name.substr(5));
-    if (negated != nullptr && negated->takes == Takes::kSwitch) found = {negated, true};
+    if (negated != nullptr && negated->type == FlagType::kSwitch) found = {negated, true};
   }
   if (found.flag != nullptr) return found;
 
@@ -52,12 +52,12 @@ void Settings::set(std::string_view spelling, std::span<const std::string> value
     if (!values.empty()) set(std::string(flag->target) + keys, values);
     return;
   }
-  if (keys.empty() || flag->fate != Fate::kWorks) {
+  if (keys.empty() || flag->support != FlagSupport::kSupported) {
     json::value value = read_value(*flag, values);
     given_[flag->name()] = negated ? json::value(value == false) : std::move(value);
     return;
   }
-  if (flag->takes != Takes::kJson)
+  if (flag->type != FlagType::kJson)
     throw UsageError(fmt::format("{} is not JSON, so it has no key {}", flag->name(), keys));
   if (values.size() != 1) throw UsageError(fmt::format("{} needs one value", spelling));
   json::value* place = &given_[flag->name()];
@@ -88,8 +88,8 @@ void Settings::read_arguments(std::span<const std::string> arguments) {
       set(std::string_view(argument).substr(0, equals), argument.substr(equals + 1));
       continue;
     }
-    const Takes takes = flag(argument).takes;
-    const size_t most = takes == Takes::kSwitch ? 0 : takes == Takes::kList ? arguments.size() : 1;
+    const FlagType type = flag(argument).type;
+    const size_t most = type == FlagType::kSwitch ? 0 : type == FlagType::kList ? arguments.size() : 1;
     size_t count = 0;
     while (count < most && at + count < arguments.size() && !looks_like_flag(arguments[at + count])) ++count;
     set(argument, arguments.subspan(at, count));
@@ -105,9 +105,9 @@ json::value Settings::value(std::string_view name) const {
   if (const auto found = given_.find(name); found != given_.end()) return found->second;
   const Flag* flag = find_flag(command_, name);
   if (flag == nullptr) throw std::logic_error(fmt::format("{} is not in the table of flags", name));
-  const std::string fallback(flag->fallback);
+  const std::string fallback(flag->default_value);
   if (!fallback.empty()) return read_value(*flag, {&fallback, 1});
-  return flag->takes == Takes::kSwitch ? json::value(false) : json::value();
+  return flag->type == FlagType::kSwitch ? json::value(false) : json::value();
 }
 
 std::string Settings::text(std::string_view name) const {
@@ -138,14 +138,14 @@ std::vector<std::string> Settings::notes() const {
   std::map<std::string_view, std::vector<std::string_view>> by_reason;
   for (const auto& [name, value] : given_) {
     const Flag& flag = *find_flag(command_, name);
-    if (flag.fate == Fate::kRefused && !asks_for_nothing(flag, value)) {
+    if (flag.support == FlagSupport::kRefused && !is_no_op(flag, value)) {
       throw UsageError(
           fmt::format("{}{} is not supported. {}", name,
                       value.is_string() && !flag.values.empty() ? " " + api::excerpt(value.get_string()) : "",
                       flag.help));
     }
-    if (flag.fate != Fate::kWorks)
-      by_reason[flag.fate == Fate::kNoted ? flag.help : "It is so already."].push_back(name);
+    if (flag.support != FlagSupport::kSupported)
+      by_reason[flag.support == FlagSupport::kIgnored ? flag.help : "It is so already."].push_back(name);
   }
   std::vector<std::string> lines;
   lines.reserve(by_reason.size());
@@ -159,7 +159,8 @@ json::object Settings::to_json(bool given_only) const {
   for (const FlagSection& section : command_.sections) {
     for (const Flag& flag : section.flags) {
       const std::string_view name = flag.name();
-      if (flag.fate != Fate::kWorks || !flag.target.empty() || (given_only && !given(name))) continue;
+      if (flag.support != FlagSupport::kSupported || !flag.target.empty() || (given_only && !given(name)))
+        continue;
       std::string key(name.substr(2));
       std::ranges::replace(key, '-', '_');
       values[key] = given(name) && (name == "--api-key" || name == "--hf-token") ? "(hidden)" : value(name);

@@ -16,7 +16,7 @@ std::string variable(const char* name, const std::string& fallback) {
 
 }  // namespace
 
-service::TraceOptions trace_options(const Settings& settings) {
+server::TraceOptions trace_options(const Settings& settings) {
   const std::string endpoint = settings.text("--otlp-traces-endpoint");
   if (endpoint.empty()) return {};
   const std::string protocol = variable("OTEL_EXPORTER_OTLP_TRACES_PROTOCOL", "grpc");

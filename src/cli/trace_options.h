@@ -2,11 +2,11 @@
 #pragma once
 
 #include "cli/settings.h"
-#include "service/tracer.h"
+#include "server/tracing/tracer.h"
 
 namespace sluice::cli {
 
 // Throws UsageError.
-service::TraceOptions trace_options(const Settings& settings);
+server::TraceOptions trace_options(const Settings& settings);
 
 }  // namespace sluice::cli

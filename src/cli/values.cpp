@@ -36,22 +36,22 @@ long double unit(std::string_view suffix) {
 
 // Long double holds every 64-bit integer.
 long double read_number(const Flag& flag, const std::string& text) {
-  if (flag.takes == Takes::kSize && lower_case(text) == "auto" && flag.values.starts_with("-1")) return -1;
+  if (flag.type == FlagType::kSize && lower_case(text) == "auto" && flag.values.starts_with("-1")) return -1;
   std::string digits = text;
   std::erase(digits, '_');
   char* end = nullptr;
   long double number = std::strtold(digits.c_str(), &end);
   if (end == digits.c_str()) number = NAN;
-  if (flag.takes == Takes::kSize && *end != '\0') {
+  if (flag.type == FlagType::kSize && *end != '\0') {
     number = std::round(number * unit(end));
   } else if (*end != '\0') {
     number = NAN;
   }
-  if (!std::isfinite(number) || (flag.takes != Takes::kNumber && number != std::floor(number))) {
+  if (!std::isfinite(number) || (flag.type != FlagType::kNumber && number != std::floor(number))) {
     refuse(flag,
-           flag.takes == Takes::kSize      ? "a size such as 4096, 32k or 2G"
-           : flag.takes == Takes::kInteger ? "an integer"
-                                           : "a number",
+           flag.type == FlagType::kSize      ? "a size such as 4096, 32k or 2G"
+           : flag.type == FlagType::kInteger ? "an integer"
+                                             : "a number",
            text);
   }
   const std::vector<std::string_view> range = words(flag.values);
@@ -63,7 +63,7 @@ long double read_number(const Flag& flag, const std::string& text) {
 }
 
 json::value read_text(const Flag& flag, const std::string& text) {
-  if (flag.values.empty() || flag.fate != Fate::kWorks) return json::string(text);
+  if (flag.values.empty() || flag.support != FlagSupport::kSupported) return json::string(text);
   const std::vector<std::string_view> choices = words(flag.values);
   const std::string choice = lower_case(text);
   if (std::ranges::find(choices, choice) == choices.end())
@@ -77,7 +77,7 @@ json::value read_list(const Flag& flag, std::span<const std::string> texts) {
     json::value parsed = read_loose_json(texts[0]);
     if (parsed.is_array() && std::ranges::all_of(parsed.get_array(), &json::value::is_string)) return parsed;
   }
-  if (flag.fate == Fate::kWorks && std::ranges::find(texts, "") != texts.end())
+  if (flag.support == FlagSupport::kSupported && std::ranges::find(texts, "") != texts.end())
     refuse(flag, "text that is not empty", "");
   return json::array(texts.begin(), texts.end());
 }
@@ -85,21 +85,21 @@ json::value read_list(const Flag& flag, std::span<const std::string> texts) {
 }  // namespace
 
 json::value read_value(const Flag& flag, std::span<const std::string> texts) {
-  if (texts.empty() && (flag.takes == Takes::kSwitch || flag.takes == Takes::kOptionalText)) return true;
-  if (flag.takes == Takes::kList && (!texts.empty() || flag.fate != Fate::kWorks))
+  if (texts.empty() && (flag.type == FlagType::kSwitch || flag.type == FlagType::kOptionalText)) return true;
+  if (flag.type == FlagType::kList && (!texts.empty() || flag.support != FlagSupport::kSupported))
     return read_list(flag, texts);
   if (texts.size() != 1)
     throw UsageError(fmt::format("{} needs {} value", flag.name(), texts.empty() ? "a" : "one"));
   const std::string& text = texts[0];
-  switch (flag.takes) {
-    case Takes::kSwitch:
+  switch (flag.type) {
+    case FlagType::kSwitch:
       return read_switch(flag, text);
-    case Takes::kInteger:
-    case Takes::kSize:
+    case FlagType::kInteger:
+    case FlagType::kSize:
       return static_cast<int64_t>(read_number(flag, text));
-    case Takes::kNumber:
+    case FlagType::kNumber:
       return static_cast<double>(read_number(flag, text));
-    case Takes::kJson:
+    case FlagType::kJson:
       if (json::value parsed = read_loose_json(text); parsed.is_object()) return parsed;
       refuse(flag, "a JSON object", text);
     default:

@@ -1,7 +1,8 @@
 find_package(OpenSSL REQUIRED)
 find_package(prometheus-cpp CONFIG REQUIRED)
 find_package(yaml-cpp REQUIRED)
-sluice_layer(server USES sluice_api sluice_service PRIVATE OpenSSL::SSL prometheus-cpp::core yaml-cpp)
+find_package(SQLite3 REQUIRED)
+sluice_layer(server USES sluice_api sluice_llm PRIVATE sluice_net SQLite::SQLite3 OpenSSL::SSL prometheus-cpp::core yaml-cpp)
 target_compile_definitions(sluice_server PUBLIC SLUICE_VERSION="${PROJECT_VERSION}")
 
 # The web page and the routes' schemas, as string literals.

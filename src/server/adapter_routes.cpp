@@ -1,7 +1,7 @@
 // The routes that load and unload LoRA adapters.
 #include "api/field.h"
+#include "llm/lora/registry.h"
 #include "server/routes.h"
-#include "service/adapters.h"
 
 namespace sluice::server {
 namespace {
@@ -11,19 +11,19 @@ HttpResponse success(std::string_view name, std::string_view deed) {
           kTextType};
 }
 
-HttpResponse load(const Exchange& exchange) {
-  const api::json::value value = api::parse_object(exchange.request.body, "the body");
+HttpResponse load(const RouteContext& http) {
+  const api::json::value value = api::parse_object(http.request.body, "the body");
   const api::Field body(value);
   const std::string name(body["lora_name"].required().text());
-  exchange.serving.service->options().adapters->load(name, std::string(body["lora_path"].required().text()),
-                                                     body["load_inplace"].boolean().value_or(false));
+  http.serving.async_llm().loras()->load(name, std::string(body["lora_path"].required().text()),
+                                         body["load_inplace"].boolean().value_or(false));
   return success(name, "added");
 }
 
-HttpResponse unload(const Exchange& exchange) {
-  const api::json::value value = api::parse_object(exchange.request.body, "the body");
+HttpResponse unload(const RouteContext& http) {
+  const api::json::value value = api::parse_object(http.request.body, "the body");
   const std::string_view name = api::Field(value)["lora_name"].required().text();
-  exchange.serving.service->options().adapters->unload(name);
+  http.serving.async_llm().loras()->unload(name);
   return success(name, "removed");
 }
 
@@ -31,10 +31,10 @@ HttpResponse unload(const Exchange& exchange) {
 
 std::vector<Route> adapter_routes() {
   return {
-      {"POST", "/v1/load_lora_adapter", Audience::kUser, false, load, "Load a LoRA adapter under a name",
-       Ability::kLoadAdapters},
-      {"POST", "/v1/unload_lora_adapter", Audience::kUser, false, unload, "Forget a LoRA adapter",
-       Ability::kLoadAdapters},
+      {"POST", "/v1/load_lora_adapter", AccessLevel::kUser, false, load, "Load a LoRA adapter under a name",
+       Capability::kLoadAdapters},
+      {"POST", "/v1/unload_lora_adapter", AccessLevel::kUser, false, unload, "Forget a LoRA adapter",
+       Capability::kLoadAdapters},
   };
 }
 

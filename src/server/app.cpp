@@ -34,18 +34,6 @@ std::string allowed_methods(std::string_view path) {
   return fmt::format("{}", fmt::join(methods, ", "));
 }
 
-api::Failure unserved(const Serving& serving, const Route& route) {
-  if (route.needs == Ability::kLoadAdapters)
-    return {404, "the adapter routes are off; see --enable-lora and --enable-lora-routes"};
-  std::vector<std::string_view> paths;
-  for (const Route& other : all_routes()) {
-    const bool is_minor = other.path.find('{') != std::string_view::npos || other.path.ends_with("/render");
-    if (other.needs != Ability::kNone && serves(serving, other) && !is_minor) paths.push_back(other.path);
-  }
-  return {404, fmt::format("the model {} cannot serve {}. It serves {}", serving.options.model_names.front(),
-                           route.path, fmt::join(paths, ", "))};
-}
-
 }  // namespace
 
 App::App(Options options)
@@ -54,12 +42,11 @@ App::App(Options options)
       pool_(kWorkerThreads),
       large_body_pool_(kLargeBodyThreads) {}
 
-Serving& App::open(std::unique_ptr<Metrics> metrics, std::unique_ptr<service::Service> service,
-                   Extras extras) {
-  serving_ = std::make_unique<Serving>(options_, access_, std::move(metrics), std::move(service),
-                                       std::move(extras), pool_);
+Serving& App::open(const LoadModel& load) {
+  serving_ = std::make_unique<Serving>(options_, pool_, load);
   // Some of them will be waiting for a download.
-  if (serving_->service->options().images || options_.adapter_routes) pool_.grow(3 * kWorkerThreads);
+  if (serving_->async_llm().inputs().images() != nullptr || options_.adapter_routes)
+    pool_.grow(3 * kWorkerThreads);
   ready_ = true;
   return *serving_;
 }
@@ -80,19 +67,20 @@ std::optional<api::Failure> App::refusal(const HttpRequest& request) const {
     return api::Failure{match.other_method ? 405 : 404,
                         fmt::format("there is no route {} {}", request.method, api::excerpt(request.path))};
   }
-  const Audience audience = match.route->audience;
-  if (audience == Audience::kDocs && !options_.docs)
+  const AccessLevel access_level = match.route->access_level;
+  if (access_level == AccessLevel::kDocs && !options_.docs)
     return api::Failure{404, "the documentation routes are off"};
-  if (audience == Audience::kControl && !options_.control_routes) {
+  if (access_level == AccessLevel::kControl && !options_.control_routes) {
     return api::Failure{404, "control routes are off; see --enable-control-routes"};
   }
-  if (audience == Audience::kUser || audience == Audience::kControl ||
-      (audience == Audience::kMonitor && options_.metrics_need_key)) {
+  if (access_level == AccessLevel::kUser || access_level == AccessLevel::kControl ||
+      (access_level == AccessLevel::kMonitor && options_.metrics_need_key)) {
     if (auto failure = access_.refusal(request)) return failure;
   }
   if (!ready_) return api::Failure{503, "the model is still loading"};
   if (!serves(*serving_, *match.route)) return unserved(*serving_, *match.route);
-  if (draining_ && audience != Audience::kMonitor) return api::Failure{503, "the server is shutting down"};
+  if (draining_ && access_level != AccessLevel::kMonitor)
+    return api::Failure{503, "the server is shutting down"};
   if (const std::string_view coding = request.header("content-encoding");
       !coding.empty() && coding != "identity") {
     return api::Failure{415, fmt::format("the Content-Encoding {} is not supported", api::excerpt(coding))};
@@ -114,7 +102,7 @@ std::optional<HttpResponse> App::screen(const HttpRequest& request) {
 
 void App::handle(const std::shared_ptr<HttpRequest>& request, std::function<void(HttpResponse)> respond) {
   const Match match = find_route(request->method, route_path(*request));
-  if (match.route->quick) return respond(run(*match.route, *request, match.id));
+  if (match.route->runs_inline) return respond(run(*match.route, *request, match.id));
   WorkerPool& pool = request->body.size() > kLargeBodyBytes ? large_body_pool_ : pool_;
   pool.post([this, match, waiting = std::weak_ptr(request), respond = std::move(respond)] {
     if (const std::shared_ptr<HttpRequest> request = waiting.lock())
@@ -125,7 +113,7 @@ void App::handle(const std::shared_ptr<HttpRequest>& request, std::function<void
 HttpResponse App::run(const Route& route, HttpRequest& request, std::string_view id) {
   if (!serves(*serving_, route)) return failure_response(route.path, unserved(*serving_, route));
   try {
-    return route.handle({*serving_, route, request, id});
+    return route.handle({*serving_, access_, route, request, id});
   } catch (const Unavailable& error) {
     return failure_response(route.path, {503, error.what()});
   } catch (const std::exception& error) {

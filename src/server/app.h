@@ -9,62 +9,9 @@
 #include "base/worker_pool.h"
 #include "server/access.h"
 #include "server/http.h"
-#include "server/metrics.h"
-#include "server/stored_responses.h"
-#include "service/service.h"
-
-namespace sluice::service {
-class Pooler;
-class Transcriber;
-}  // namespace sluice::service
+#include "server/serving.h"
 
 namespace sluice::server {
-
-struct Options {
-  std::vector<std::string> model_names;
-  std::string model_root;  // what the operator typed as MODEL
-  bool any_model_name = false;
-  AccessOptions access;
-  bool metrics_need_key = false;
-  bool control_routes = false;
-  bool adapter_routes = false;
-  bool docs = true;
-  std::string root_path;
-  bool request_id_headers = false;
-  bool force_usage = false;
-  bool tokens_as_ids = false;
-  bool access_log = true;
-  std::vector<std::string> unlogged_paths;
-  service::StoreOptions store;
-};
-
-// Each may be null. A model with a pooler or a transcriber generates no text.
-struct Extras {
-  std::shared_ptr<service::Pooler> pooler;
-  std::shared_ptr<service::Transcriber> transcriber;
-};
-
-// What the routes work with, once the model is loaded.
-struct Serving {
-  Serving(const Options& options, const Access& access, std::unique_ptr<Metrics> metrics,
-          std::unique_ptr<service::Service> service, Extras extras, WorkerPool& pool)
-      : options(options),
-        access(access),
-        pool(pool),
-        metrics(std::move(metrics)),
-        service(std::move(service)),
-        extras(std::move(extras)),
-        responses(options.store, pool) {}
-
-  const Options& options;
-  const Access& access;
-  WorkerPool& pool;
-  std::unique_ptr<Metrics> metrics;
-  std::unique_ptr<service::Service> service;
-  Extras extras;
-  StoredResponses responses;
-  std::atomic<bool> refusing = false;  // paused, in a mode that turns new requests away
-};
 
 struct Route;
 
@@ -73,10 +20,8 @@ class App final : public Handler {
   explicit App(Options options);
   ~App() override { stop_workers(); }
 
-  // Until `open`, and from `drain` on, routes that need the model answer 503. `metrics` is the service's
-  // observer.
-  Serving& open(std::unique_ptr<Metrics> metrics, std::unique_ptr<service::Service> service,
-                Extras extras = {});
+  // Until `open`, and from `drain` on, routes that need the model answer 503.
+  Serving& open(const LoadModel& load);
   void drain() { draining_ = true; }
   // Call between stopping the HttpServer and destroying it.
   void stop_workers() {

@@ -11,23 +11,23 @@ namespace sluice::server {
 class Body {
  public:
   // Takes the request's JSON.
-  explicit Body(const Exchange& exchange);
+  explicit Body(const RouteContext& http);
   // For fields that came in another form.
-  Body(const Exchange& exchange, api::json::object fields);
+  Body(const RouteContext& http, api::json::object fields);
 
-  service::Service& service() const { return *exchange_.serving.service; }
+  const llm::InputProcessor& inputs() const { return http_.serving.async_llm().inputs(); }
   bool streams() const { return field["stream"].boolean().value_or(false); }
 
-  // What the caches know this request by. It is never shown to the client.
+  // The client's cache salt, after that of its API key. It is never shown to the client.
   std::string cache_salt() const;
   // Likewise, for a reader that has found the client's salt itself.
   std::string cache_salt(std::string_view given) const;
 
   // For a request that is about to run.
-  service::Origin admit() const;
+  Origin admit() const;
 
  private:
-  const Exchange& exchange_;
+  const RouteContext& http_;
   api::json::value value_;
 
  public:

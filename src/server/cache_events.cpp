@@ -21,7 +21,7 @@ using Packable = nlohmann::ordered_json;
 // What happens within this time goes into one message.
 constexpr std::chrono::milliseconds kPeriod{10};
 // The replay buffer's bound, beside its count of messages.
-constexpr size_t kMostKeptBytes = size_t{64} << 20;
+constexpr size_t kMaxKeptBytes = size_t{64} << 20;
 // Routers score by medium, and this is the one that they take for "ready to use".
 constexpr const char* kMedium = "GPU";
 
@@ -74,13 +74,13 @@ class Publisher final : public engine::CacheObserver {
  public:
   Publisher(const api::Field& config, const std::string& endpoint)
       : topic_(config["topic"].text()),
-        most_waiting_(config["max_queue_size"].integer(1).value_or(100000)),
-        most_kept_(config["buffer_steps"].integer(1, INT_MAX / 4).value_or(10000)),
+        max_waiting_(config["max_queue_size"].integer(1).value_or(100000)),
+        max_kept_(config["buffer_steps"].integer(1, INT_MAX / 4).value_or(10000)),
         socket_(ZmqSocket::Kind::kPublisher, endpoint,
                 config["bind"].boolean().value_or(binds_by_default(endpoint)),
                 config["hwm"].integer(0).value_or(100000)) {
     if (const api::Field replay = config["replay_endpoint"])
-      replay_.emplace(ZmqSocket::Kind::kRouter, std::string(replay.text()), true, 2 * (most_kept_ + 1));
+      replay_.emplace(ZmqSocket::Kind::kRouter, std::string(replay.text()), true, 2 * (max_kept_ + 1));
     thread_ = std::jthread([this](const std::stop_token& stop) { run(stop); });
   }
 
@@ -108,7 +108,7 @@ class Publisher final : public engine::CacheObserver {
 
   // The engine cannot wait for room. A router that is told to forget loses hits, but expects no false ones.
   void add(Event event) {
-    if (std::ssize(waiting_) >= most_waiting_) waiting_ = {{Event::Kind::kCleared}};
+    if (std::ssize(waiting_) >= max_waiting_) waiting_ = {{Event::Kind::kCleared}};
     waiting_.push_back(std::move(event));
   }
 
@@ -132,7 +132,7 @@ class Publisher final : public engine::CacheObserver {
     if (!replay_) return;
     kept_bytes_ += bytes.size();
     kept_.emplace_back(std::move(number), std::move(bytes));
-    for (; std::ssize(kept_) > most_kept_ || kept_bytes_ > kMostKeptBytes; kept_.pop_front())
+    for (; std::ssize(kept_) > max_kept_ || kept_bytes_ > kMaxKeptBytes; kept_.pop_front())
       kept_bytes_ -= kept_.front().second.size();
   }
 
@@ -147,8 +147,8 @@ class Publisher final : public engine::CacheObserver {
   }
 
   const std::string topic_;
-  const int most_waiting_;
-  const int most_kept_;
+  const int max_waiting_;
+  const int max_kept_;
 
   std::mutex mutex_;
   std::vector<Event> waiting_;

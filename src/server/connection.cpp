@@ -208,8 +208,8 @@ class HttpConnection final : public Connection, public std::enable_shared_from_t
     }
   }
 
-  // Nothing is pulled while a write is pending. A slow client thus fills its own mailbox and no more, and a
-  // busy thread sends many events in one write.
+  // Nothing is pulled while a write is pending. A slow client thus fills its own output queue and no more,
+  // and a busy thread sends many events in one write.
   void pump() {
     if (!response_.producer || writing()) return;
     const bool complete = response_.producer->pull(response_.body);

@@ -17,7 +17,8 @@ class RequestParser {
   explicit RequestParser(size_t max_body_bytes);
   ~RequestParser();
 
-  // Takes bytes off the front of `input`, up to the next step, and fills in `request` as far as it is known.
+  // Takes bytes off the front of `input`, up to the next step, and fills in `request` as far as it is
+  // known.
   Step parse(std::string& input, HttpRequest& request);
 
   // From kHead on.

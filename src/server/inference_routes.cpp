@@ -19,68 +19,67 @@ using api::Field;
 using Reader = api::Call (*)(const Field&, const api::Context&);
 
 template <Reader kRead, api::Protocol kProtocol = api::Protocol::kOpenAi>
-HttpResponse generate(const Exchange& exchange) {
-  const Body body(exchange);
+HttpResponse generate(const RouteContext& http) {
+  const Body body(http);
   api::Call call = kRead(body.field, body.context);
   call.generation.adapter = body.adapter;
   call.generation.cache_salt = body.cache_salt(call.generation.cache_salt);
-  return respond_with(
-      std::make_shared<ReplyProducer>(body.service(), std::move(call), kProtocol, body.admit()),
-      body.streams());
+  return respond_with(std::make_shared<ReplyProducer>(http.serving, std::move(call), kProtocol, body.admit()),
+                      body.streams());
 }
 
 api::Call read_invocation(const Field& body, const api::Context& context) {
   return body["messages"] ? api::read_chat_completion(body, context) : api::read_completion(body, context);
 }
 
-api::ResponseCall read_response(const Exchange& exchange, const Body& body) {
+api::ResponseCall read_response(const RouteContext& http, const Body& body) {
   api::ResponseCall read = api::read_response(
-      body.field, body.context, [&](std::string_view id) { return exchange.serving.responses.find(id); });
+      body.field, body.context, [&](std::string_view id) { return http.serving.responses().find(id); });
   read.call.generation.adapter = body.adapter;
   return read;
 }
 
-HttpResponse create_response(const Exchange& exchange) {
-  const Body body(exchange);
-  api::ResponseCall read = read_response(exchange, body);
+HttpResponse create_response(const RouteContext& http) {
+  const Body body(http);
+  api::ResponseCall read = read_response(http, body);
   read.call.generation.cache_salt = body.cache_salt();
-  return exchange.serving.responses.start(body.service(), std::move(read), body.streams(), body.admit());
+  return http.serving.responses().start(http.serving, std::move(read), body.streams(), body.admit());
 }
 
-HttpResponse get_response(const Exchange& exchange) {
-  StoredResponses& responses = exchange.serving.responses;
-  const api::Query query(exchange.request.query);
+HttpResponse get_response(const RouteContext& http) {
+  StoredResponses& responses = http.serving.responses();
+  const api::Query query(http.request.query);
   const std::optional<int> seen = query.integer("starting_after", 0);
-  if (!query.boolean("stream").value_or(false)) return {200, responses.get(exchange.id).response};
-  return responses.follow(exchange.id, seen ? static_cast<size_t>(*seen) + 1 : 0);
+  if (!query.boolean("stream").value_or(false)) return {200, responses.get(http.id).response};
+  return responses.follow(http.id, seen ? static_cast<size_t>(*seen) + 1 : 0);
 }
 
-HttpResponse list_input_items(const Exchange& exchange) {
-  return json_response(api::input_item_page(exchange.id, exchange.serving.responses.get(exchange.id).input,
-                                            api::Query(exchange.request.query)));
+HttpResponse list_input_items(const RouteContext& http) {
+  return json_response(api::input_item_page(http.id, http.serving.responses().get(http.id).input,
+                                            api::Query(http.request.query)));
 }
 
-HttpResponse cancel_response(const Exchange& exchange) {
-  return {200, exchange.serving.responses.cancel(exchange.id)};
+HttpResponse cancel_response(const RouteContext& http) {
+  return {200, http.serving.responses().cancel(http.id)};
 }
 
-HttpResponse delete_response(const Exchange& exchange) {
-  exchange.serving.responses.erase(exchange.id);
-  return json_response({{"id", exchange.id}, {"object", "response"}, {"deleted", true}});
+HttpResponse delete_response(const RouteContext& http) {
+  http.serving.responses().erase(http.id);
+  return json_response({{"id", http.id}, {"object", "response"}, {"deleted", true}});
 }
 
-HttpResponse count_response_tokens(const Exchange& exchange) {
-  const Body body(exchange);
+HttpResponse count_response_tokens(const RouteContext& http) {
+  const Body body(http);
   const chat::Prompt prompt =
-      body.service().render(read_response(exchange, body).call.generation.inputs.front(), body.cache_salt());
+      body.inputs().render(read_response(http, body).call.generation.inputs.front(), body.cache_salt());
   return json_response({{"object", "response.input_tokens"}, {"input_tokens", prompt.tokens.size()}});
 }
 
-HttpResponse count_message_tokens(const Exchange& exchange) {
-  const Body body(exchange);
+HttpResponse count_message_tokens(const RouteContext& http) {
+  const Body body(http);
   return json_response(
       {{"input_tokens",
-        body.service()
+        body.inputs()
             .render(api::read_messages_conversation(body.field, body.context.takes_images), body.cache_salt())
             .tokens.size()}});
 }
@@ -90,10 +89,10 @@ json::array generate_requests(const Body& body, const GenerateRequest& generatio
   salted.cache_salt = body.cache_salt();
   json::array requests;
   for (const Input& input : generation.inputs) {
-    const service::Prompt prompt = body.service().render_to_fit(input, salted);
-    if (!prompt.pictures.empty())
+    const llm::Prompt prompt = body.inputs().render_to_fit(input, salted);
+    if (!prompt.processed_images.empty())
       throw RequestError("messages", "a generate request holds tokens alone, so images cannot be rendered");
-    const SamplingParams sampling = body.service().resolve(generation.sampling, prompt.tokens.size());
+    const SamplingParams sampling = body.inputs().resolve(generation.sampling, prompt.tokens.size());
     requests.push_back(
         api::generate_request(generation, sampling, prompt.tokens, body.context, body.streams()));
   }
@@ -101,48 +100,48 @@ json::array generate_requests(const Body& body, const GenerateRequest& generatio
 }
 
 template <Reader kRead, bool kAsList = false>
-HttpResponse render(const Exchange& exchange) {
-  const Body body(exchange);
+HttpResponse render(const RouteContext& http) {
+  const Body body(http);
   json::array requests = generate_requests(body, kRead(body.field, body.context).generation);
   return {200, kAsList ? api::to_json(std::move(requests)) : api::to_json(requests.front())};
 }
 
-HttpResponse render_response(const Exchange& exchange) {
-  const Body body(exchange);
-  return {200, api::to_json(generate_requests(body, read_response(exchange, body).call.generation).front())};
+HttpResponse render_response(const RouteContext& http) {
+  const Body body(http);
+  return {200, api::to_json(generate_requests(body, read_response(http, body).call.generation).front())};
 }
 
-HttpResponse tokenize(const Exchange& exchange) {
-  const Body body(exchange);
+HttpResponse tokenize(const RouteContext& http) {
+  const Body body(http);
   const Field& field = body.field;
   const Input input = field["messages"] ? Input(api::read_chat_conversation(field, body.context.takes_images))
                                         : TextInput{std::string(field["prompt"].required().text()),
                                                     field["add_special_tokens"].boolean().value_or(true)};
-  const std::vector<Token> tokens = body.service().render(input, body.cache_salt()).tokens;
+  const std::vector<Token> tokens = body.inputs().render(input, body.cache_salt()).tokens;
   json::object reply{{"count", tokens.size()},
-                     {"max_model_len", body.service().options().max_model_len},
+                     {"max_model_len", body.inputs().max_model_len()},
                      {"tokens", api::id_array(tokens)},
                      {"token_strs", nullptr}};
   if (field["return_token_strs"].boolean().value_or(false)) {
     json::array& pieces = reply["token_strs"].emplace_array();
-    for (const Token token : tokens) pieces.emplace_back(body.service().processor().tokenizer().piece(token));
+    for (const Token token : tokens) pieces.emplace_back(body.inputs().tokenizer().piece(token));
   }
   return json_response(std::move(reply));
 }
 
-HttpResponse detokenize(const Exchange& exchange) {
-  const Body body(exchange);
+HttpResponse detokenize(const RouteContext& http) {
+  const Body body(http);
   const std::vector<Token> tokens = body.field["tokens"].required().token_ids();
-  body.service().check_tokens(tokens, "tokens");
-  return json_response({{"prompt", body.service().processor().tokenizer().decode(tokens, false)}});
+  body.inputs().check_tokens(tokens, "tokens");
+  return json_response({{"prompt", body.inputs().tokenizer().decode(tokens, false)}});
 }
 
 }  // namespace
 
 std::vector<Route> inference_routes() {
-  const auto post = [](std::string_view path, HttpResponse (*handle)(const Exchange&),
-                       std::string_view summary, Ability needs = Ability::kGenerate) {
-    return Route{"POST", path, Audience::kUser, false, handle, summary, needs};
+  const auto post = [](std::string_view path, HttpResponse (*handle)(const RouteContext&),
+                       std::string_view summary, Capability needs = Capability::kGenerate) {
+    return Route{"POST", path, AccessLevel::kUser, false, handle, summary, needs};
   };
   return {
       post("/v1/chat/completions", generate<api::read_chat_completion>, "OpenAI Chat Completions"),
@@ -153,12 +152,12 @@ std::vector<Route> inference_routes() {
       post("/v1/responses/input_tokens", count_response_tokens, "The length of a Responses request's prompt"),
       post("/v1/responses/{id}/cancel", cancel_response, "Cancel a background response"),
       // An id may hold slashes, so the longer path comes first.
-      {"GET", "/v1/responses/{id}/input_items", Audience::kUser, false, list_input_items,
-       "The items that a stored response was made from", Ability::kGenerate},
-      {"GET", "/v1/responses/{id}", Audience::kUser, false, get_response,
-       "A stored response, or with ?stream=true its events", Ability::kGenerate},
-      {"DELETE", "/v1/responses/{id}", Audience::kUser, false, delete_response, "Delete a stored response",
-       Ability::kGenerate},
+      {"GET", "/v1/responses/{id}/input_items", AccessLevel::kUser, false, list_input_items,
+       "The items that a stored response was made from", Capability::kGenerate},
+      {"GET", "/v1/responses/{id}", AccessLevel::kUser, false, get_response,
+       "A stored response, or with ?stream=true its events", Capability::kGenerate},
+      {"DELETE", "/v1/responses/{id}", AccessLevel::kUser, false, delete_response, "Delete a stored response",
+       Capability::kGenerate},
       post("/invocations", generate<read_invocation>, "A chat or a plain completion, as SageMaker sends it"),
       post("/inference/v1/generate", generate<api::read_generate>, "Token ids in, token ids out"),
       post("/v1/chat/completions/render", render<api::read_chat_completion>,
@@ -167,8 +166,8 @@ std::vector<Route> inference_routes() {
            "A completion request as generate requests"),
       post("/v1/messages/render", render<api::read_messages>, "A Messages request as a generate request"),
       post("/v1/responses/render", render_response, "A Responses request as a generate request"),
-      post("/tokenize", tokenize, "The token ids of `prompt` or `messages`", Ability::kNone),
-      post("/detokenize", detokenize, "The text of `tokens`", Ability::kNone),
+      post("/tokenize", tokenize, "The token ids of `prompt` or `messages`", Capability::kNone),
+      post("/detokenize", detokenize, "The text of `tokens`", Capability::kNone),
   };
 }
 

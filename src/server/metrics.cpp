@@ -15,8 +15,8 @@ namespace sluice::server {
 namespace {
 
 using engine::Stats;
+using llm::FinishedRequestStats;
 using prometheus::MetricType;
-using service::SequenceReport;
 using Labels = std::vector<prometheus::ClientMetric::Label>;
 using Counter = std::atomic<uint64_t>;
 
@@ -36,12 +36,12 @@ struct HistogramRow {
   const char* name;
   const char* help;
   const std::vector<double>& buckets;
-  double (*of)(const SequenceReport&);  // null for the two that are observed for each token
+  double (*of)(const FinishedRequestStats&);  // null for the two that are observed for each token
 };
 
 enum { kFirstTokenRow, kInterTokenRow };
 
-using Report = const SequenceReport&;
+using Report = const FinishedRequestStats&;
 const std::vector<HistogramRow> kHistograms = {
     {"vllm:time_to_first_token_seconds", "From arrival to the first token.", kFirstTokenSeconds, nullptr},
     {"vllm:inter_token_latency_seconds", "Between one token and the next.", kTokenSeconds, nullptr},
@@ -165,8 +165,8 @@ std::vector<Family> families(const Stats& stats, const Metrics::Totals& totals, 
 
 }  // namespace
 
-Metrics::Metrics(std::string model_name, CacheInfo cache)
-    : model_name_(std::move(model_name)), cache_(std::move(cache)), totals_(std::make_unique<Totals>()) {
+Metrics::Metrics(std::string model_name)
+    : model_name_(std::move(model_name)), totals_(std::make_unique<Totals>()) {
   for (const HistogramRow& row : kHistograms) totals_->histograms.emplace_back(row.buckets);
 }
 
@@ -183,7 +183,7 @@ void Metrics::on_token(double seconds, bool first) {
   totals_->histograms[first ? kFirstTokenRow : kInterTokenRow].Observe(seconds);
 }
 
-void Metrics::on_finish(const SequenceReport& report) {
+void Metrics::on_finish(const FinishedRequestStats& report) {
   // A stop and a stop with calls share a label, and so one counter.
   ++totals_->finished[std::max<size_t>(static_cast<size_t>(report.finished.reason), 1)];
   ++totals_->cuts[static_cast<size_t>(report.finished.reasoning_cut)];
@@ -193,10 +193,10 @@ void Metrics::on_finish(const SequenceReport& report) {
   }
 }
 
-std::string Metrics::scrape(const Stats& stats) const {
+std::string Metrics::scrape(const Stats& stats, const CacheInfo& cache) const {
   const Labels common = {{"engine", "0"}, {"model_name", model_name_}};
   std::vector<prometheus::MetricFamily> collected;
-  for (const Family& family : families(stats, *totals_, cache_)) {
+  for (const Family& family : families(stats, *totals_, cache)) {
     const bool counter = std::string_view(family.name).ends_with("_total");
     collected.push_back({family.name, family.help, counter ? MetricType::Counter : MetricType::Gauge});
     for (const Sample& sample : family.samples) {

@@ -6,7 +6,7 @@
 #include <string>
 
 #include "engine/stats.h"
-#include "service/observer.h"
+#include "llm/stat_logger.h"
 
 namespace sluice::server {
 
@@ -18,17 +18,17 @@ struct CacheInfo {
 };
 
 // Any thread may call any method, and none waits for the engine.
-class Metrics final : public service::Observer {
+class Metrics final : public llm::StatLogger {
  public:
-  Metrics(std::string model_name, CacheInfo cache);
+  explicit Metrics(std::string model_name);
   ~Metrics() override;
 
   void on_prompt(int tokens, int cached_tokens) override;
   void on_token(double seconds, bool first) override;
-  void on_finish(const service::SequenceReport& report) override;
+  void on_finish(const llm::FinishedRequestStats& report) override;
 
   // In Prometheus' text format.
-  std::string scrape(const engine::Stats& stats) const;
+  std::string scrape(const engine::Stats& stats, const CacheInfo& cache) const;
   // Covers the `seconds` since the last call. Empty if the server has been idle since.
   std::string summary(const engine::Stats& stats, double seconds);
 
@@ -36,7 +36,7 @@ class Metrics final : public service::Observer {
 
  private:
   std::string model_name_;
-  CacheInfo cache_;
+
   std::unique_ptr<Totals> totals_;
 };
 

@@ -131,8 +131,8 @@ json::array parameters(const Route& route, const json::object& entry) {
 
 json::object operation(const Route& route, const Options& options) {
   const json::object& entry = source().at("routes").at(entry_name(route)).as_object();
-  const bool keyed =
-      route.audience >= Audience::kUser || (route.audience == Audience::kMonitor && options.metrics_need_key);
+  const bool keyed = route.access_level >= AccessLevel::kUser ||
+                     (route.access_level == AccessLevel::kMonitor && options.metrics_need_key);
   json::object result{{"summary", route.summary}};
   if (json::array list = parameters(route, entry); !list.empty()) result["parameters"] = std::move(list);
   for (const std::string_view key : {"body", "form"}) {

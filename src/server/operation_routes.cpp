@@ -4,8 +4,8 @@
 #include <algorithm>
 
 #include "api/query.h"
+#include "llm/lora/registry.h"
 #include "server/routes.h"
-#include "service/adapters.h"
 #include "sluice/error.h"
 
 namespace sluice::server {
@@ -13,55 +13,58 @@ namespace {
 
 namespace json = api::json;
 
-// Far above the slowest honest step, so that a busy server is not taken for a hung one.
+// Far above the slowest real step, so that a busy server is not taken for a hung one.
 constexpr double kStalledSeconds = 600;
 
-service::Runner& runner(const Exchange& exchange) { return exchange.serving.service->runner(); }
+llm::EngineClient& engine_of(const RouteContext& http) { return http.serving.async_llm().engine(); }
 
-HttpResponse health(const Exchange& exchange) {
-  // An engine that has taken a pause is idle, not stalled. One that is stuck has only been asked to.
-  if (runner(exchange).stats().seconds_stalled > kStalledSeconds)
+HttpResponse health(const RouteContext& http) {
+  // A paused engine counts as idle, not stalled. A stuck one never takes the pause, and so still fails.
+  if (engine_of(http).stats().seconds_stalled > kStalledSeconds)
     throw Unavailable("the engine has stopped advancing");
   return {};
 }
 
-HttpResponse version(const Exchange& /*exchange*/) { return json_response({{"version", SLUICE_VERSION}}); }
+HttpResponse version(const RouteContext& /*http*/) { return json_response({{"version", SLUICE_VERSION}}); }
 
-HttpResponse metrics(const Exchange& exchange) {
-  return {200, exchange.serving.metrics->scrape(runner(exchange).stats()),
+HttpResponse metrics(const RouteContext& http) {
+  const llm::KvCacheInfo& cache = http.serving.async_llm().kv_cache();
+  const CacheInfo info{cache.block_size, cache.num_blocks, cache.enable_prefix_caching,
+                       cache.block_size > 0 ? http.serving.options().cache_dtype : ""};
+  return {200, http.serving.metrics().scrape(engine_of(http).stats(), info),
           "text/plain; version=0.0.4; charset=utf-8"};
 }
 
-HttpResponse load(const Exchange& exchange) {
-  return json_response({{"server_load", exchange.serving.service->open_sequences()}});
+HttpResponse load(const RouteContext& http) {
+  return json_response({{"server_load", http.serving.async_llm().queue().size()}});
 }
 
 // With OpenAI's members, vLLM's and Anthropic's.
 json::object model_card(const Serving& serving, const std::string& name) {
   static const int64_t created = api::unix_seconds();
-  const auto& adapters = serving.service->options().adapters;
-  const std::vector known = adapters ? adapters->list() : std::vector<service::NamedAdapter>();
-  const auto adapter = std::ranges::find(known, name, &service::NamedAdapter::name);
+  const llm::LoraRegistry* adapters = serving.async_llm().loras();
+  const std::vector known = adapters != nullptr ? adapters->list() : std::vector<llm::LoraAdapter>();
+  const auto adapter = std::ranges::find(known, name, &llm::LoraAdapter::name);
   const bool is_adapter = adapter != known.end();
   return {{"id", name},
           {"object", "model"},
           {"created", created},
           {"owned_by", "sluice"},
-          {"root", is_adapter ? adapter->source : serving.options.model_root},
-          {"parent", is_adapter ? json::value(serving.options.model_names.front()) : json::value()},
-          {"max_model_len", serving.service->options().max_model_len},
+          {"root", is_adapter ? adapter->source : serving.async_llm().args().model.model},
+          {"parent", is_adapter ? json::value(serving.options().model_names.front()) : json::value()},
+          {"max_model_len", serving.async_llm().inputs().max_model_len()},
           {"permission", json::array()},
           {"type", "model"},
           {"display_name", name},
           {"created_at", fmt::format("{:%Y-%m-%dT%H:%M:%SZ}", fmt::gmtime(created))},
           {"lifecycle", "active"},
-          {"max_input_tokens", serving.service->options().max_model_len}};
+          {"max_input_tokens", serving.async_llm().inputs().max_model_len()}};
 }
 
-HttpResponse list_models(const Exchange& exchange) {
+HttpResponse list_models(const RouteContext& http) {
   json::array cards;
-  const std::vector<std::string> names = served_names(exchange.serving);
-  for (const std::string& name : names) cards.push_back(model_card(exchange.serving, name));
+  const std::vector<std::string> names = http.serving.served_names();
+  for (const std::string& name : names) cards.push_back(model_card(http.serving, name));
   return json_response({{"object", "list"},
                         {"data", std::move(cards)},
                         {"first_id", names.front()},
@@ -69,54 +72,54 @@ HttpResponse list_models(const Exchange& exchange) {
                         {"has_more", false}});
 }
 
-HttpResponse get_model(const Exchange& exchange) {
-  const Options& options = exchange.serving.options;
-  const std::string name = api::percent_decoded(exchange.id);
-  if (!options.any_model_name && std::ranges::count(served_names(exchange.serving), name) == 0) {
+HttpResponse get_model(const RouteContext& http) {
+  const Options& options = http.serving.options();
+  const std::string name = api::percent_decoded(http.id);
+  if (!options.any_model_name && std::ranges::count(http.serving.served_names(), name) == 0) {
     throw RequestError("model", fmt::format("The model {} does not exist.", api::excerpt(name)),
                        ErrorKind::kNotFound);
   }
-  return json_response(model_card(exchange.serving, name));
+  return json_response(model_card(http.serving, name));
 }
 
-HttpResponse tokenizer_info(const Exchange& exchange) {
-  const service::Service& service = *exchange.serving.service;
+HttpResponse tokenizer_info(const RouteContext& http) {
+  const llm::AsyncLLM& model = http.serving.async_llm();
   json::object info{{"tokenizer_class", "PreTrainedTokenizerFast"},
-                    {"model_max_length", service.options().max_model_len},
-                    {"chat_template", service.processor().chat_template()},
-                    {"dialect", service.processor().dialect_name()}};
-  for (const auto& [role, token] : service.options().special_tokens) info[role] = token;
+                    {"model_max_length", model.inputs().max_model_len()},
+                    {"chat_template", model.inputs().chat().chat_template()},
+                    {"dialect", model.inputs().chat().dialect_name()}};
+  for (const auto& [role, token] : model.special_tokens()) info[role] = token;
   return json_response(std::move(info));
 }
 
-HttpResponse pause(const Exchange& exchange) {
-  const api::Query query(exchange.request.query);
+HttpResponse pause(const RouteContext& http) {
+  const api::Query query(http.request.query);
   const std::string_view mode = query["mode"].one_of({"abort", "wait", "keep"});
   const bool clears_cache = query.boolean("clear_cache").value_or(true);
-  exchange.serving.refusing = mode != "keep";
-  runner(exchange).pause(mode == "keep"   ? engine::PauseMode::kKeep
-                         : mode == "wait" ? engine::PauseMode::kWait
-                                          : engine::PauseMode::kAbort);
-  if (clears_cache) runner(exchange).reset_prefix_cache();
+  http.serving.refusing = mode != "keep";
+  engine_of(http).pause(mode == "keep"   ? engine::PauseMode::kKeep
+                        : mode == "wait" ? engine::PauseMode::kWait
+                                         : engine::PauseMode::kAbort);
+  if (clears_cache) engine_of(http).reset_prefix_cache();
   return json_response({{"status", "paused"}});
 }
 
-HttpResponse resume(const Exchange& exchange) {
-  runner(exchange).unpause();
-  exchange.serving.refusing = false;
+HttpResponse resume(const RouteContext& http) {
+  engine_of(http).unpause();
+  http.serving.refusing = false;
   return json_response({{"status", "resumed"}});
 }
 
-HttpResponse is_paused(const Exchange& exchange) {
-  return json_response({{exchange.route.path.substr(1), runner(exchange).stats().paused}});
+HttpResponse is_paused(const RouteContext& http) {
+  return json_response({{http.route.path.substr(1), engine_of(http).stats().paused}});
 }
 
-HttpResponse reset_prefix_cache(const Exchange& exchange) {
-  runner(exchange).reset_prefix_cache();
+HttpResponse reset_prefix_cache(const RouteContext& http) {
+  engine_of(http).reset_prefix_cache();
   return json_response({{"success", true}});
 }
 
-HttpResponse is_scaling(const Exchange& /*exchange*/) {
+HttpResponse is_scaling(const RouteContext& /*http*/) {
   return json_response({{"is_scaling_elastic_ep", false},
                         {"phase", "idle"},
                         {"epoch", nullptr},
@@ -124,7 +127,7 @@ HttpResponse is_scaling(const Exchange& /*exchange*/) {
                         {"requested_data_parallel_size", nullptr}});
 }
 
-HttpResponse scale(const Exchange& /*exchange*/) {
+HttpResponse scale(const RouteContext& /*http*/) {
   throw RequestError("new_data_parallel_size",
                      "sluice has no expert parallelism to scale; run more replicas behind a router, as "
                      "docs/replicas.md shows");
@@ -133,7 +136,7 @@ HttpResponse scale(const Exchange& /*exchange*/) {
 }  // namespace
 
 std::vector<Route> operation_routes() {
-  using enum Audience;
+  using enum AccessLevel;
   return {
       {"GET", "/health", kAnyone, true, health, "200 when ready; 503 while loading, draining or stalled"},
       {"GET", "/ping", kAnyone, true, health, "The same as /health"},

@@ -15,7 +15,7 @@ class Outbox {
   // The status counts only for a body that is not streamed.
   void end(std::string_view bytes, int status = 200) { put(bytes, true, status); }
 
-  // `work` is let go of as soon as the client has gone, or has the whole reply.
+  // `work` is released as soon as the client has gone, or has the whole reply.
   static std::shared_ptr<Producer> producer(std::shared_ptr<Outbox> outbox, std::shared_ptr<void> work);
 
  private:

@@ -13,7 +13,7 @@ constexpr std::string_view kPage =
 #include "page.inc"
     ;
 
-HttpResponse page(const Exchange& /*exchange*/) {
+HttpResponse page(const RouteContext& /*http*/) {
   return {200,
           std::string(kPage),
           kHtmlType,
@@ -26,19 +26,19 @@ HttpResponse page(const Exchange& /*exchange*/) {
 std::vector<Route> listed_routes(const Serving& serving) {
   std::vector<Route> routes = all_routes();
   std::erase_if(routes, [&](const Route& route) {
-    return (route.audience == Audience::kControl && !serving.options.control_routes) ||
+    return (route.access_level == AccessLevel::kControl && !serving.options().control_routes) ||
            !serves(serving, route);
   });
   return routes;
 }
 
-HttpResponse openapi(const Exchange& exchange) {
-  return json_response(openapi_document(listed_routes(exchange.serving), exchange.serving.options));
+HttpResponse openapi(const RouteContext& http) {
+  return json_response(openapi_document(listed_routes(http.serving), http.serving.options()));
 }
 
-HttpResponse docs(const Exchange& exchange) {
+HttpResponse docs(const RouteContext& http) {
   std::string rows;
-  for (const Route& route : listed_routes(exchange.serving)) {
+  for (const Route& route : listed_routes(http.serving)) {
     rows += fmt::format("<tr><td>{}<td><code>{}</code><td>{}\n", route.method, route.path, route.summary);
   }
   return {200,
@@ -54,10 +54,10 @@ HttpResponse docs(const Exchange& exchange) {
 
 std::vector<Route> page_routes() {
   return {
-      {"GET", "/", Audience::kAnyone, true, page, "A chat, live plots and client set-up"},
-      {"GET", "/docs", Audience::kDocs, true, docs, "This list"},
-      {"GET", "/redoc", Audience::kDocs, true, docs, "This list"},
-      {"GET", "/openapi.json", Audience::kDocs, false, openapi, "This list as OpenAPI, with schemas"},
+      {"GET", "/", AccessLevel::kAnyone, true, page, "A chat, live plots and client set-up"},
+      {"GET", "/docs", AccessLevel::kDocs, true, docs, "This list"},
+      {"GET", "/redoc", AccessLevel::kDocs, true, docs, "This list"},
+      {"GET", "/openapi.json", AccessLevel::kDocs, false, openapi, "This list as OpenAPI, with schemas"},
   };
 }
 

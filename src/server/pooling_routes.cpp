@@ -1,22 +1,22 @@
 // The routes that give vectors, classes and scores.
 #include "api/pooling.h"
+#include "llm/pooling/pooler.h"
 #include "server/body.h"
 #include "server/outbox.h"
 #include "server/reply_producer.h"
-#include "service/pooler.h"
 
 namespace sluice::server {
 namespace {
 
 template <api::PoolingCall (*kRead)(const api::Field&, const api::PoolingContext&)>
-HttpResponse pool(const Exchange& exchange) {
-  const Body body(exchange);
-  const service::Pooler& pooler = *exchange.serving.extras.pooler;
+HttpResponse pool(const RouteContext& http) {
+  const Body body(http);
+  const llm::Pooler& pooler = http.serving.async_llm().pooler();
   api::PoolingCall call = kRead(body.field, {body.context, pooler.usual_task(), pooler.labels()});
   call.pooling.cache_salt = body.cache_salt();
   body.admit();
   const auto outbox = std::make_shared<Outbox>();
-  auto done = [outbox, &workers = exchange.serving.pool, write = std::move(call.write)](
+  auto done = [outbox, &workers = http.serving.pool(), write = std::move(call.write)](
                   PoolingOutput result, std::string error) mutable {
     if (!error.empty()) {
       outbox->end(api::to_json(api::error_body(api::Protocol::kOpenAi, {500, std::move(error)})), 500);
@@ -31,11 +31,11 @@ HttpResponse pool(const Exchange& exchange) {
 }  // namespace
 
 std::vector<Route> pooling_routes() {
-  const auto post = [](std::string_view path, HttpResponse (*handle)(const Exchange&), Ability needs,
+  const auto post = [](std::string_view path, HttpResponse (*handle)(const RouteContext&), Capability needs,
                        std::string_view summary) {
-    return Route{"POST", path, Audience::kUser, false, handle, summary, needs};
+    return Route{"POST", path, AccessLevel::kUser, false, handle, summary, needs};
   };
-  using enum Ability;
+  using enum Capability;
   return {
       post("/v1/embeddings", pool<api::read_embeddings>, kEmbed, "OpenAI Embeddings"),
       post("/pooling", pool<api::read_pooling>, kPool, "The model's numbers, for each input or each token"),

@@ -2,17 +2,16 @@
 
 namespace sluice::server {
 
-ReplyProducer::ReplyProducer(service::Service& service, api::Call call, api::Protocol protocol,
-                             service::Origin origin)
+ReplyProducer::ReplyProducer(Serving& serving, api::Call call, api::Protocol protocol, Origin origin)
     : writer_(std::move(call.writer)),
-      job_(service.start(call.generation, writer_->streams(), std::move(origin))),
+      stream_(serving.submit(call.generation, writer_->streams(), std::move(origin))),
       protocol_(protocol) {
-  writer_->start(job_->take_prompts(), call.generation.n);
+  writer_->start(stream_->take_prompts(), call.generation.n);
 }
 
 bool ReplyProducer::advance() {
   if (writer_->finished()) return true;
-  for (RequestOutput& update : job_->take()) writer_->add(std::move(update));
+  for (RequestOutput& output : stream_->take()) writer_->add(std::move(output));
   return writer_->finished();
 }
 
@@ -35,7 +34,7 @@ void ReplyProducer::keep_alive(std::string& out) {
 
 void ReplyProducer::cancel() {
   if (advance()) return;
-  job_.reset();
+  stream_.reset();
   writer_->add({.events = {Finished{FinishReason::kCancelled}}});
 }
 

@@ -1,33 +1,33 @@
-// Feeds a RequestStream's updates to a Writer, and the Writer's bytes to a connection.
+// Feeds a RequestStream's outputs to a Writer, and the Writer's bytes to a connection.
 #pragma once
 
 #include <memory>
 
 #include "api/writer.h"
 #include "server/http.h"
-#include "service/service.h"
+#include "server/serving.h"
 
 namespace sluice::server {
 
 class ReplyProducer : public Producer {
  public:
   // Starts the call. Throws RequestError.
-  ReplyProducer(service::Service& service, api::Call call, api::Protocol protocol, service::Origin origin);
+  ReplyProducer(Serving& serving, api::Call call, api::Protocol protocol, Origin origin);
 
-  void watch(std::function<void()> wake) override { job_->watch(std::move(wake)); }
+  void watch(std::function<void()> wake) override { stream_->watch(std::move(wake)); }
   bool pull(std::string& out) override;
   void keep_alive(std::string& out) override;
   int status() const override { return writer_->failure() ? writer_->failure()->status : 200; }
 
   const api::Writer& writer() const { return *writer_; }
-  // Gives the writer the updates that have come. True once the reply has ended.
+  // Gives the writer the outputs that have come. True once the reply has ended.
   bool advance();
   // Ends a reply of one choice where it stands.
   void cancel();
 
  private:
   std::unique_ptr<api::Writer> writer_;
-  std::unique_ptr<service::RequestStream> job_;
+  std::unique_ptr<RequestStream> stream_;
   api::Protocol protocol_;
 };
 

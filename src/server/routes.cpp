@@ -1,7 +1,6 @@
 #include "server/routes.h"
 
-#include "service/adapters.h"
-#include "service/pooler.h"
+#include <fmt/format.h>
 
 namespace sluice::server {
 namespace {
@@ -33,26 +32,38 @@ const std::vector<Route>& all_routes() {
 }
 
 bool serves(const Serving& serving, const Route& route) {
-  const Extras& extras = serving.extras;
+  const llm::AsyncLLM& model = serving.async_llm();
   switch (route.needs) {
-    case Ability::kGenerate:
-      return !extras.pooler && !extras.transcriber;
-    case Ability::kPool:
-      return extras.pooler != nullptr;
-    case Ability::kEmbed:
-      return extras.pooler && extras.pooler->can(PoolingTask::kEmbed);
-    case Ability::kClassify:
-      return extras.pooler && extras.pooler->can(PoolingTask::kClassify);
-    case Ability::kScore:
-      return extras.pooler && extras.pooler->can(PoolingTask::kScore);
-    case Ability::kTranscribe:
-      return extras.transcriber != nullptr;
-    case Ability::kLoadAdapters:
-      return serving.options.adapter_routes && serving.service->options().adapters;
-    case Ability::kNone:
+    case Capability::kGenerate:
+      return model.generates();
+    case Capability::kPool:
+      return model.pools();
+    case Capability::kEmbed:
+      return model.pools() && model.pooler().supports(PoolingTask::kEmbed);
+    case Capability::kClassify:
+      return model.pools() && model.pooler().supports(PoolingTask::kClassify);
+    case Capability::kScore:
+      return model.pools() && model.pooler().supports(PoolingTask::kScore);
+    case Capability::kTranscribe:
+      return model.transcribes();
+    case Capability::kLoadAdapters:
+      return serving.options().adapter_routes && model.loras() != nullptr;
+    case Capability::kNone:
       break;
   }
   return true;
+}
+
+api::Failure unserved(const Serving& serving, const Route& route) {
+  if (route.needs == Capability::kLoadAdapters)
+    return {404, "the adapter routes are off; see --enable-lora and --enable-lora-routes"};
+  std::vector<std::string_view> paths;
+  for (const Route& other : all_routes()) {
+    const bool is_minor = other.path.find('{') != std::string_view::npos || other.path.ends_with("/render");
+    if (other.needs != Capability::kNone && serves(serving, other) && !is_minor) paths.push_back(other.path);
+  }
+  return {404, fmt::format("the model {} cannot serve {}. It serves {}",
+                           serving.options().model_names.front(), route.path, fmt::join(paths, ", "))};
 }
 
 Match find_route(std::string_view method, std::string_view path) {
@@ -64,14 +75,6 @@ Match find_route(std::string_view method, std::string_view path) {
     match.other_method = match.other_method || id;
   }
   return match;
-}
-
-std::vector<std::string> served_names(const Serving& serving) {
-  std::vector<std::string> names = serving.options.model_names;
-  if (const auto& adapters = serving.service->options().adapters) {
-    for (service::NamedAdapter& adapter : adapters->list()) names.push_back(std::move(adapter.name));
-  }
-  return names;
 }
 
 HttpResponse json_response(api::json::object body) { return {200, api::to_json(std::move(body))}; }

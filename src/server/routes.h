@@ -10,7 +10,7 @@
 
 namespace sluice::server {
 
-enum class Audience {
+enum class AccessLevel {
   kAnyone,
   kDocs,     // anyone, unless switched off
   kMonitor,  // anyone, unless metrics need the key
@@ -19,10 +19,11 @@ enum class Audience {
 };
 
 // What a route needs of the model.
-enum class Ability { kNone, kGenerate, kPool, kEmbed, kClassify, kScore, kTranscribe, kLoadAdapters };
+enum class Capability { kNone, kGenerate, kPool, kEmbed, kClassify, kScore, kTranscribe, kLoadAdapters };
 
-struct Exchange {
+struct RouteContext {
   Serving& serving;
+  const Access& access;
   const Route& route;
   HttpRequest& request;
   std::string_view id;  // what stood for {id} in the path
@@ -31,11 +32,11 @@ struct Exchange {
 struct Route {
   std::string_view method;
   std::string_view path;
-  Audience audience;
-  bool quick;  // runs on the I/O thread, so that it never waits behind other requests
-  HttpResponse (*handle)(const Exchange&);  // may throw RequestError or Unavailable
+  AccessLevel access_level;
+  bool runs_inline;  // on the I/O thread, so that it never waits behind other requests
+  HttpResponse (*handle)(const RouteContext&);  // may throw RequestError or Unavailable
   std::string_view summary;
-  Ability needs = Ability::kNone;
+  Capability needs = Capability::kNone;
 };
 
 // The server cannot take the request now.
@@ -53,6 +54,8 @@ std::vector<Route> page_routes();
 const std::vector<Route>& all_routes();
 
 bool serves(const Serving& serving, const Route& route);
+// The answer to a route that it does not serve.
+api::Failure unserved(const Serving& serving, const Route& route);
 
 struct Match {
   const Route* route = nullptr;
@@ -61,9 +64,6 @@ struct Match {
 };
 
 Match find_route(std::string_view method, std::string_view path);
-
-// The model's own names, then its adapters'.
-std::vector<std::string> served_names(const Serving& serving);
 
 HttpResponse json_response(api::json::object body);
 

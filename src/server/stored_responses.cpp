@@ -13,9 +13,8 @@ namespace sluice::server {
 // The end of the reply waits until the response is stored, so that its id works as soon as a client has it.
 class StoredResponses::Foreground final : public ReplyProducer {
  public:
-  Foreground(StoredResponses& owner, service::Service& service, api::ResponseCall call,
-             service::Origin origin)
-      : ReplyProducer(service, std::move(call.call), api::Protocol::kOpenAi, std::move(origin)),
+  Foreground(StoredResponses& owner, Serving& serving, api::ResponseCall call, Origin origin)
+      : ReplyProducer(serving, std::move(call.call), api::Protocol::kOpenAi, std::move(origin)),
         owner_(owner),
         id_(std::move(call.id)),
         input_(std::move(call.input)),
@@ -38,8 +37,8 @@ class StoredResponses::Foreground final : public ReplyProducer {
     out.resize(start);
     stored_ = std::make_shared<std::atomic<bool>>(false);
     owner_.pool_.post([&owner = owner_, id = id_,
-                       entry = service::ResponseStore::Entry{writer().whole(), std::move(input_)},
-                       stored = stored_, wake = wake_] {
+                       entry = ResponseStore::Entry{writer().whole(), std::move(input_)}, stored = stored_,
+                       wake = wake_] {
       owner.keep(id, entry);
       *stored = true;
       wake();
@@ -60,13 +59,12 @@ class StoredResponses::Foreground final : public ReplyProducer {
 // A reply that the pool drives, with no client. It keeps its events for any who attach.
 class StoredResponses::Background : public std::enable_shared_from_this<Background> {
  public:
-  Background(StoredResponses& owner, service::Service& service, api::ResponseCall call,
-             service::Origin origin)
+  Background(StoredResponses& owner, Serving& serving, api::ResponseCall call, Origin origin)
       : owner_(owner),
         id_(std::move(call.id)),
         input_(std::move(call.input)),
         held_(owner.held_.hold(input_.size())),
-        reply_(service, std::move(call.call), api::Protocol::kOpenAi, std::move(origin)) {}
+        reply_(serving, std::move(call.call), api::Protocol::kOpenAi, std::move(origin)) {}
 
   void start() {
     reply_.watch([&pool = owner_.pool_, weak = weak_from_this()] {
@@ -152,7 +150,7 @@ class StoredResponses::Follower final : public Producer {
   size_t position_ = 0;
 };
 
-void StoredResponses::keep(const std::string& id, const service::ResponseStore::Entry& entry) {
+void StoredResponses::keep(const std::string& id, const ResponseStore::Entry& entry) {
   try {
     store_.put(id, entry, api::unix_seconds());
   } catch (const std::exception& error) {
@@ -160,20 +158,19 @@ void StoredResponses::keep(const std::string& id, const service::ResponseStore::
   }
 }
 
-HttpResponse StoredResponses::start(service::Service& service, api::ResponseCall call, bool streams,
-                                    service::Origin origin) {
+HttpResponse StoredResponses::start(Serving& serving, api::ResponseCall call, bool streams, Origin origin) {
   if (!call.store) {
-    return respond_with(std::make_shared<ReplyProducer>(service, std::move(call.call), api::Protocol::kOpenAi,
+    return respond_with(std::make_shared<ReplyProducer>(serving, std::move(call.call), api::Protocol::kOpenAi,
                                                         std::move(origin)),
                         streams);
   }
   held_.check_room();
   if (!call.background) {
-    return respond_with(std::make_shared<Foreground>(*this, service, std::move(call), std::move(origin)),
+    return respond_with(std::make_shared<Foreground>(*this, serving, std::move(call), std::move(origin)),
                         streams);
   }
   const std::string id = call.id;
-  const auto background = std::make_shared<Background>(*this, service, std::move(call), std::move(origin));
+  const auto background = std::make_shared<Background>(*this, serving, std::move(call), std::move(origin));
   api::StoredResponse first = background->snapshot();
   if (const size_t bytes = first.response.size() + first.input.size(); bytes > store_.largest_entry()) {
     throw RequestError(
@@ -199,7 +196,7 @@ std::shared_ptr<StoredResponses::Background> StoredResponses::running(std::strin
 
 std::optional<api::StoredResponse> StoredResponses::find(std::string_view id) {
   if (const auto background = running(id)) return background->snapshot();
-  std::optional<service::ResponseStore::Entry> entry = store_.find(id, api::unix_seconds());
+  std::optional<ResponseStore::Entry> entry = store_.find(id, api::unix_seconds());
   if (!entry) return std::nullopt;
   api::json::object response = api::parse_object(entry->response, "a stored response");
   if (response["status"] == "in_progress") {

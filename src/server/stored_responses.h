@@ -9,20 +9,21 @@
 
 #include "api/responses.h"
 #include "base/worker_pool.h"
+#include "llm/memory_quota.h"
 #include "server/http.h"
-#include "service/held_bytes.h"
-#include "service/response_store.h"
-#include "service/service.h"
+#include "server/response_store.h"
 
 namespace sluice::server {
+
+class Serving;
+struct Origin;
 
 // Its methods touch the disk, so they belong on the pool. They throw RequestError.
 class StoredResponses {
  public:
-  StoredResponses(service::StoreOptions options, WorkerPool& pool)
-      : store_(std::move(options)), pool_(pool) {}
+  StoredResponses(StoreOptions options, WorkerPool& pool) : store_(std::move(options)), pool_(pool) {}
 
-  HttpResponse start(service::Service& service, api::ResponseCall call, bool streams, service::Origin origin);
+  HttpResponse start(Serving& serving, api::ResponseCall call, bool streams, Origin origin);
 
   std::optional<api::StoredResponse> find(std::string_view id);
   api::StoredResponse get(std::string_view id);
@@ -31,6 +32,8 @@ class StoredResponses {
   // Returns the response.
   std::string cancel(std::string_view id);
   void erase(std::string_view id);
+  // Stores a finished response. A full disk must not cost the client its reply, so a failure is only logged.
+  void keep(const std::string& id, const ResponseStore::Entry& entry);
 
  private:
   class Foreground;
@@ -38,13 +41,11 @@ class StoredResponses {
   class Follower;
 
   std::shared_ptr<Background> running(std::string_view id);
-  // A full disk must not cost the client its reply, so a failure is only logged.
-  void keep(const std::string& id, const service::ResponseStore::Entry& entry);
 
-  service::ResponseStore store_;
+  ResponseStore store_;
   WorkerPool& pool_;
   // A request of a few bytes that names an earlier response holds all of that one's input.
-  service::HeldBytes held_{"input for stored responses", size_t{2} << 30};
+  llm::MemoryQuota held_{"input for stored responses", size_t{2} << 30};
   std::mutex mutex_;
   std::map<std::string, std::shared_ptr<Background>, std::less<>> running_;
 };

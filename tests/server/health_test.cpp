@@ -1,15 +1,16 @@
 #include <gtest/gtest.h>
 
 #include "server/app.h"
+#include "text/byte_tokenizer.h"
 
 namespace sluice::server {
 namespace {
 
-class ReportingRunner final : public service::Runner {
+class ReportingClient final : public llm::EngineClient {
  public:
-  explicit ReportingRunner(engine::Stats stats) : stats_(std::move(stats)) {}
+  explicit ReportingClient(engine::Stats stats) : stats_(std::move(stats)) {}
 
-  engine::RequestId submit(engine::Request /*request*/, chat::Reply& /*reply*/) override { return 0; }
+  engine::RequestId submit(engine::Request /*request*/) override { return 0; }
   void cancel(engine::RequestId /*id*/) override {}
   void resume(engine::RequestId /*id*/) override {}
   void pause(engine::PauseMode /*mode*/) override {}
@@ -30,20 +31,23 @@ int health(App& app) {
 }
 
 void open(App& app, const engine::Stats& stats) {
-  auto metrics = std::make_unique<Metrics>("model", CacheInfo());
-  auto service = std::make_unique<service::Service>(nullptr, std::make_unique<ReportingRunner>(stats),
-                                                    service::Options(), *metrics);
-  app.open(std::move(metrics), std::move(service));
+  app.open([&](llm::StatLogger& stat_logger) {
+    llm::LoadedTokenizer tokenizer{
+        std::make_unique<chat::Processor>(chat::Assets{text::byte_tokenizer_json({})}, chat::Options())};
+    return LLM(std::make_unique<llm::AsyncLLM>(EngineArgs(), std::move(tokenizer),
+                                               llm::LoadedModel{std::make_unique<ReportingClient>(stats)},
+                                               &stat_logger));
+  });
 }
 
 int health_with(const engine::Stats& stats) {
-  App app(Options{});
+  App app(Options{.model_names = {"model"}});
   open(app, stats);
   return health(app);
 }
 
 TEST(Health, FailsWhileLoadingAndDraining) {
-  App app(Options{});
+  App app(Options{.model_names = {"model"}});
   EXPECT_EQ(health(app), 503);
   open(app, {});
   EXPECT_EQ(health(app), 200);

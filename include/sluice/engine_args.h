@@ -1,0 +1,160 @@
+// What an LLM loads, and how it runs it. A field has the name and the default of its flag in `sluice serve`,
+// and so vLLM's where vLLM has one. docs/flags.md describes them.
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "sluice/sampling_params.h"
+
+namespace sluice {
+
+struct ModelConfig {
+  enum class Dtype { kAuto, kFloat32 };
+  enum class Runner { kAuto, kGenerate, kPooling };
+  enum class Convert { kAuto, kEmbed, kClassify };
+
+  std::string model;  // a hub id, a folder or a GGUF file
+  std::string revision = "main";
+  std::string tokenizer;  // empty: the model's own
+  std::string tokenizer_revision = "main";
+  std::filesystem::path download_dir;  // empty: the cache under HF_HOME
+  std::string hf_token;                // empty: HF_TOKEN, or the stored token
+  std::string hf_overrides;            // a JSON object that is merged into config.json, or empty
+  Runner runner = Runner::kAuto;
+  Convert convert = Convert::kAuto;
+  Dtype dtype = Dtype::kAuto;
+  std::string quantization;          // "int8" or "int4" quantizes at load
+  std::optional<int> max_model_len;  // unset: the model's own, or what fits in memory
+  bool allow_long_max_model_len = false;
+  // Where sampling defaults come from: "auto" for the model, "vllm" for neutral ones, or a folder.
+  std::string generation_config = "auto";
+  // Its temperature, top_k, top_p, min_p and penalties replace those defaults. Its max_tokens caps every
+  // output.
+  SamplingParams override_generation_config;
+  std::optional<uint64_t> seed;                // seeds the requests that bring no seed
+  int max_logprobs = 20;                       // -1 for no limit
+  std::vector<std::string> served_model_name;  // empty: `model`. No LoRA adapter may have one of these names.
+};
+
+struct CacheConfig {
+  enum class Dtype { kAuto, kFp8 };
+
+  bool enable_prefix_caching = true;
+  Dtype kv_cache_dtype = Dtype::kAuto;
+  // The first of these three that is set sizes the cache. With none, it takes half of what the weights leave.
+  std::optional<int> num_gpu_blocks_override;
+  std::optional<int64_t> kv_cache_memory_bytes;
+  std::optional<double> gpu_memory_utilization;
+  std::filesystem::path kv_cache_dir;  // keeps prefixes across restarts
+  int64_t kv_cache_dir_max_bytes = int64_t{16} << 30;
+};
+
+struct SchedulerConfig {
+  enum class Policy { kFcfs, kPriority };
+
+  int max_num_seqs = 256;
+  std::optional<int> max_num_batched_tokens;  // the backend sets the default, and a cap
+  int max_num_queued_reqs = 4096;             // sequences, running or waiting
+  Policy policy = Policy::kFcfs;
+  int stream_interval = 1;
+};
+
+struct DeviceConfig {
+  // "auto", "cpu", a driver such as "cuda", or names from `sluice devices` with commas between.
+  std::string device = "auto";
+  std::vector<std::string> device_ids;  // GPUs by number, such as "0"
+  // 0 takes what the affinity mask and the cgroup allow. A process has one pool of compute threads, so this
+  // has no effect while another LLM exists.
+  int threads = 0;
+};
+
+struct ParallelConfig {
+  int tensor_parallel_size = 1;
+  int pipeline_parallel_size = 1;
+  double distributed_timeout_seconds = 60;
+};
+
+struct SpeculativeConfig {
+  enum class Method { kNone, kNgram, kDraftModel };
+
+  Method method = Method::kNone;
+  std::string model;  // with kDraftModel
+  std::string revision = "main";
+  int num_speculative_tokens = 5;
+  // The n-gram lengths that are looked up: 2 to 5, or as near to that as the one that is set allows.
+  std::optional<int> prompt_lookup_min;
+  std::optional<int> prompt_lookup_max;
+};
+
+struct ChatConfig {
+  enum class ContentFormat { kAuto, kString, kOpenAi };
+
+  std::string chat_template;  // a template or its file, in place of the checkpoint's
+  ContentFormat chat_template_content_format = ContentFormat::kAuto;
+  std::string default_chat_template_kwargs;  // a JSON object, or empty
+  std::string tool_call_parser;              // empty: detected from the template
+  std::string reasoning_parser;              // likewise
+  std::string reasoning_start_str;
+  std::string reasoning_end_str;
+  bool exclude_tools_when_tool_choice_none = false;
+  bool constrain_tool_calls = true;
+  bool close_runaway_reasoning = true;
+  bool escape_control_tokens = true;
+};
+
+struct LoraModule {
+  std::string name;  // for GenerateRequest::adapter
+  std::string path;  // a folder or a hub id
+};
+
+struct LoraConfig {
+  bool enable_lora = false;  // implied by `lora_modules`
+  std::vector<LoraModule> lora_modules;
+};
+
+struct MultiModalConfig {
+  bool language_model_only = false;
+  std::optional<int> limit_images_per_prompt;
+  std::string mm_processor_kwargs;  // a JSON object, or empty
+  double mm_processor_cache_gb = 1;
+  std::vector<std::string> allowed_media_domains;
+  std::filesystem::path allowed_local_media_path;
+  int max_audio_seconds = 3600;
+};
+
+// Each replaces the model's own setting.
+struct PoolerConfig {
+  enum class PoolingType { kCls, kLast, kMean };
+
+  std::optional<PoolingType> pooling_type;
+  std::optional<bool> use_activation;
+  std::optional<int> dimensions;
+};
+
+struct ObservabilityConfig {
+  bool enable_log_requests = false;
+  bool enable_log_outputs = false;
+  std::optional<int> max_log_len;
+  std::filesystem::path record;  // each raw output is appended to this JSON Lines file
+  std::filesystem::path replay;  // outputs come from such a file, and no weights are loaded
+};
+
+struct EngineArgs {
+  ModelConfig model;
+  CacheConfig cache;
+  SchedulerConfig scheduler;
+  DeviceConfig device;
+  ParallelConfig parallel;
+  SpeculativeConfig speculative;
+  ChatConfig chat;
+  LoraConfig lora;
+  MultiModalConfig multimodal;
+  PoolerConfig pooler;
+  ObservabilityConfig observability;
+};
+
+}  // namespace sluice

@@ -1,0 +1,23 @@
+// The most that one request may hold. docs/reliability.md lists these.
+#pragma once
+
+#include <cstddef>
+
+namespace sluice::limits {
+
+inline constexpr size_t kJsonDepth = 128;
+inline constexpr size_t kMessages = 20000;
+inline constexpr size_t kImages = 512;
+inline constexpr size_t kTools = 2048;
+inline constexpr int kChoices = 1024;  // prompts times n
+inline constexpr size_t kPooledInputs = 4096;
+inline constexpr size_t kStops = 256;
+inline constexpr size_t kStopBytes = 1024;
+inline constexpr size_t kTokenList = 4096;  // stop_token_ids, logit_bias and choices of structured output
+inline constexpr size_t kFormatBytes = size_t{1} << 20;
+inline constexpr int kRepetitionPattern = 1024;
+// These two are copied for each sequence and each tool, so their cost is a product.
+inline constexpr size_t kSaltBytes = 1024;
+inline constexpr size_t kNamespaceBytes = 256;
+
+}  // namespace sluice::limits

@@ -1,0 +1,28 @@
+#include "llm/engine_client.h"
+
+namespace sluice::llm {
+namespace {
+
+class InprocClient final : public EngineClient {
+ public:
+  explicit InprocClient(std::unique_ptr<engine::Engine> engine) : engine_(std::move(engine)) {}
+
+  engine::RequestId submit(engine::Request request) override { return engine_->submit(std::move(request)); }
+  void cancel(engine::RequestId id) override { engine_->cancel(id); }
+  void resume(engine::RequestId id) override { engine_->resume(id); }
+  void pause(engine::PauseMode mode) override { engine_->pause(mode).wait(); }
+  void unpause() override { engine_->unpause(); }
+  void reset_prefix_cache() override { engine_->reset_prefix_cache().wait(); }
+  engine::Stats stats() const override { return engine_->stats(); }
+
+ private:
+  std::unique_ptr<engine::Engine> engine_;
+};
+
+}  // namespace
+
+std::unique_ptr<EngineClient> make_engine_client(std::unique_ptr<engine::Engine> engine) {
+  return std::make_unique<InprocClient>(std::move(engine));
+}
+
+}  // namespace sluice::llm

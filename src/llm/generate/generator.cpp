@@ -1,0 +1,203 @@
+#include "llm/generate/generator.h"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+
+#include "base/current_error.h"
+#include "base/log.h"
+#include "llm/generate/generate_stream.h"
+#include "llm/validation/checks.h"
+#include "llm/validation/requests.h"
+#include "sluice/error.h"
+
+namespace sluice::llm {
+namespace {
+
+constexpr size_t kTokensPerUnstreamedOutput = 64;
+constexpr size_t kMaxCopiedBytes = size_t{16} << 20;
+
+// Each choice has its own copy of these, which takes some ten times their size in memory.
+size_t bytes_per_choice(const GenerateRequest& request, const Input& input) {
+  size_t bytes = request.format.definition.size();
+  for (const std::string& choice : request.format.choices) bytes += choice.size();
+  for (const std::string& stop : request.sampling.stop) bytes += stop.size();
+  if (const auto* conversation = std::get_if<Conversation>(&input)) {
+    for (const Tool& tool : conversation->tools) bytes += tool.name.size() + tool.parameters.size();
+  }
+  return bytes;
+}
+
+void check_copies(const GenerateRequest& request, const Input& input, size_t prompt_tokens) {
+  const size_t choices = request.inputs.size() * request.n;
+  const size_t bytes = (choices - 1) * bytes_per_choice(request, input) + (request.n - 1) * prompt_tokens;
+  if (bytes <= kMaxCopiedBytes) return;
+  throw RequestError(
+      request.n > 1 ? "n" : "prompt",
+      fmt::format("{} choices would each repeat the prompt, tools, stop strings and output format: "
+                  "{} bytes in all, but the limit is {}; ask for fewer at a time",
+                  choices, bytes, kMaxCopiedBytes));
+}
+
+size_t max_log_bytes(const ObservabilityConfig& config) {
+  return config.max_log_len ? *config.max_log_len : SIZE_MAX;
+}
+
+}  // namespace
+
+Generator::Generator(const EngineArgs& args, const InputProcessor& inputs, RequestQueue& queue,
+                     std::vector<Token> stop_tokens, const LoraRegistry* loras, Recorder* recorder)
+    : args_(args),
+      inputs_(inputs),
+      queue_(queue),
+      stop_tokens_(std::move(stop_tokens)),
+      loras_(loras),
+      recorder_(recorder),
+      seeds_(args.model.seed.value_or(std::random_device()())),
+      image_thread_(inputs.images() != nullptr ? 1 : 0) {}
+
+void Generator::check(const GenerateRequest& request) const {
+  validate(request);
+  const SamplingParams& sampling = request.sampling;
+  const int max_logprobs = args_.model.max_logprobs;
+  for (const auto& [field, count] :
+       {std::pair{"logprobs", sampling.logprobs}, std::pair{"prompt_logprobs", sampling.prompt_logprobs}}) {
+    if (max_logprobs < 0 || count <= max_logprobs) continue;
+    throw RequestError(field, fmt::format("{} asks for {} alternatives, but the limit (--max-logprobs) is {}",
+                                          field, *count, max_logprobs));
+  }
+  if (sampling.max_tokens && sampling.min_tokens > *sampling.max_tokens) {
+    throw RequestError("min_tokens",
+                       fmt::format("min_tokens must be at most max_tokens, which is {}, but is {}",
+                                   *sampling.max_tokens, sampling.min_tokens));
+  }
+  inputs_.check_tokens(sampling.stop_token_ids, "stop_token_ids");
+  for (const auto& bias : sampling.logit_bias) inputs_.check_tokens({&bias.first, 1}, "logit_bias");
+  queue_.check_room(static_cast<int>(request.inputs.size()) * request.n);
+}
+
+LoraAdapter Generator::find_adapter(const std::string& name) const {
+  if (name.empty()) return {};
+  if (loras_ == nullptr) refuse("adapter", "empty without enable_lora", quote(name));
+  return loras_->get(name);
+}
+
+std::shared_ptr<RequestState> Generator::make_state(const GenerateRequest& request,
+                                                    SubmitOptions options) const {
+  const std::shared_ptr<RequestState> state(
+      new RequestState{.processor = inputs_.chat(),
+                       .stat_logger = queue_.stat_logger(),
+                       .recorder = recorder_,
+                       .recorded = std::make_shared<RecordedRequest>(std::move(options.recorded)),
+                       .on_finish = std::move(options.on_finish),
+                       .wants_transcript = request.wants_transcript});
+  state->tokens_per_output = options.streamed
+                                 ? request.stream_interval.value_or(args_.scheduler.stream_interval)
+                                 : kTokensPerUnstreamedOutput;
+  if (args_.observability.enable_log_outputs) state->logged_output_bytes = max_log_bytes(args_.observability);
+  return state;
+}
+
+engine::Request Generator::make_engine_request(const GenerateRequest& request, const Prompt& prompt,
+                                               int index) {
+  SamplingParams sampling = inputs_.resolve(request.sampling, prompt.tokens.size());
+  if (!sampling.seed) {
+    const std::lock_guard lock(seeds_mutex_);
+    sampling.seed = seeds_();
+  }
+  *sampling.seed += index;
+  sampling.stop = {};  // only the reply reads them
+  std::vector<Token>& stops = sampling.stop_token_ids;
+  if (!sampling.ignore_eos) stops.insert(stops.end(), stop_tokens_.begin(), stop_tokens_.end());
+  return {.prompt = prompt.tokens,
+          .sampling = std::move(sampling),
+          .snapshot_hints = prompt.snapshot_hints,
+          .cache_salt = request.cache_salt,
+          .priority = queue_.priority(request.priority),
+          .media = prompt.media};
+}
+
+std::shared_ptr<chat::Reply> Generator::make_reply(const GenerateRequest& request, const Input& input,
+                                                   const chat::Prompt& prompt) const {
+  const chat::ReplyOptions options{inputs_.resolve(request.sampling, prompt.tokens.size()), request.format,
+                                   stop_tokens_};
+  const auto* conversation = std::get_if<Conversation>(&input);
+  return conversation != nullptr ? inputs_.chat().chat_reply(*conversation, prompt, options)
+                                 : inputs_.chat().text_reply(prompt.tokens, options);
+}
+
+Transcript Generator::transcript(const Input& input, const chat::Prompt& prompt) const {
+  const auto* conversation = std::get_if<Conversation>(&input);
+  const bool harmony = conversation != nullptr && inputs_.chat().dialect_name() == "harmony";
+  return {prompt.text.empty() ? inputs_.tokenizer().decode(prompt.tokens, false) : prompt.text,
+          harmony ? inputs_.chat().harmony_input_messages(*conversation) : ""};
+}
+
+std::unique_ptr<RequestStream> Generator::submit(const GenerateRequest& request, SubmitOptions options) {
+  check(request);
+  const LoraAdapter adapter = find_adapter(request.adapter);
+  const std::shared_ptr<RequestState> state = make_state(request, std::move(options));
+
+  // Nothing is submitted until every choice is known to be valid.
+  std::vector<RenderedPrompt> prompts;
+  std::vector<Choice> choices;
+  for (const Input& input : request.inputs) {
+    Prompt prompt = inputs_.render_to_fit(input, request);
+    check_copies(request, input, prompt.tokens.size());
+    for (int index = 0; index < request.n; ++index) {
+      engine::Request sequence = make_engine_request(request, prompt, index);
+      const std::shared_ptr<chat::Reply> reply = make_reply(request, input, prompt);
+      const auto output =
+          std::make_shared<OutputProcessor>(state, reply, sequence, choices.size(), request.n);
+      sequence.adapter = adapter.weights;
+      sequence.cache_salt.insert(0, adapter.cache_salt);
+      sequence.guide = reply;
+      sequence.listener = output;
+      choices.push_back({std::move(sequence), output, prompt.processed_images});
+    }
+    if (args_.observability.enable_log_requests)
+      log::info("prompt: " + transcript(input, prompt).text.substr(0, max_log_bytes(args_.observability)));
+    Transcript shown = request.wants_transcript ? transcript(input, prompt) : Transcript();
+    prompts.push_back({std::move(prompt.tokens), std::move(shown)});
+  }
+  const auto group = std::make_shared<SequenceGroup>(queue_.engine(), choices.size());
+  std::unique_ptr<RequestStream> stream =
+      make_generate_stream(state, group, std::move(prompts), choices.size());
+  submit_choices(group, std::move(choices));
+  return stream;
+}
+
+void Generator::submit_choices(const std::shared_ptr<SequenceGroup>& group, std::vector<Choice> choices) {
+  for (Choice& choice : choices) choice.output->hold(queue_.take_slot());
+  if (std::ranges::any_of(choices, [](const Choice& choice) { return !choice.images.empty(); })) {
+    image_thread_.post(
+        [this, group, choices = std::move(choices)]() mutable { encode_images_and_submit(*group, choices); });
+    return;
+  }
+  try {
+    for (size_t choice = 0; choice < choices.size(); ++choice)
+      group->submit(choice, std::move(choices[choice].request));
+  } catch (const std::invalid_argument& error) {
+    throw RequestError("", error.what());
+  }
+}
+
+// An image takes seconds to encode, which neither the engine's thread nor those that render can spare.
+void Generator::encode_images_and_submit(SequenceGroup& group, std::vector<Choice>& choices) const {
+  for (size_t choice = 0; choice < choices.size(); ++choice) {
+    auto& [request, output, images] = choices[choice];
+    try {
+      for (size_t index = 0; index < images.size() && !group.is_cancelled(); ++index)
+        request.media.spans[index].values = inputs_.images()->encode(*images[index]);
+      if (group.is_cancelled()) {
+        output->on_finish({engine::Finish::kCancelled});
+      } else {
+        group.submit(choice, std::move(request));
+      }
+    } catch (...) {
+      output->on_finish({engine::Finish::kFailed, current_error()});
+    }
+  }
+}
+
+}  // namespace sluice::llm

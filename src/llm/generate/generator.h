@@ -1,0 +1,59 @@
+// Text generation: renders a request's prompts, and submits a sequence for each choice.
+#pragma once
+
+#include <memory>
+#include <mutex>
+#include <random>
+#include <vector>
+
+#include "base/worker_pool.h"
+#include "llm/generate/output_processor.h"
+#include "llm/input_processor.h"
+#include "llm/lora/registry.h"
+#include "llm/request_queue.h"
+#include "sluice/engine_args.h"
+#include "sluice/request_stream.h"
+
+namespace sluice::llm {
+
+class SequenceGroup;
+
+// Any thread may call `submit`.
+class Generator {
+ public:
+  // `stop_tokens` are the model's own. `loras` and `recorder` may be null. All must outlive it.
+  Generator(const EngineArgs& args, const InputProcessor& inputs, RequestQueue& queue,
+            std::vector<Token> stop_tokens, const LoraRegistry* loras, Recorder* recorder);
+
+  // Renders and tokenizes, so it may take a while. Throws RequestError.
+  std::unique_ptr<RequestStream> submit(const GenerateRequest& request, SubmitOptions options);
+
+ private:
+  struct Choice {
+    engine::Request request;
+    std::shared_ptr<OutputProcessor> output;
+    std::vector<std::shared_ptr<const ProcessedImage>> images;
+  };
+
+  void check(const GenerateRequest& request) const;
+  LoraAdapter find_adapter(const std::string& name) const;
+  std::shared_ptr<RequestState> make_state(const GenerateRequest& request, SubmitOptions options) const;
+  engine::Request make_engine_request(const GenerateRequest& request, const Prompt& prompt, int index);
+  std::shared_ptr<chat::Reply> make_reply(const GenerateRequest& request, const Input& input,
+                                          const chat::Prompt& prompt) const;
+  Transcript transcript(const Input& input, const chat::Prompt& prompt) const;
+  void submit_choices(const std::shared_ptr<SequenceGroup>& group, std::vector<Choice> choices);
+  void encode_images_and_submit(SequenceGroup& group, std::vector<Choice>& choices) const;
+
+  const EngineArgs& args_;
+  const InputProcessor& inputs_;
+  RequestQueue& queue_;
+  std::vector<Token> stop_tokens_;
+  const LoraRegistry* loras_;
+  Recorder* recorder_;
+  std::mutex seeds_mutex_;
+  std::mt19937_64 seeds_;  // for requests that bring none
+  WorkerPool image_thread_;
+};
+
+}  // namespace sluice::llm

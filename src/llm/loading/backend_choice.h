@@ -1,0 +1,39 @@
+// Chooses where models run: on this machine's CPU, on ggml's devices, or on the CPUs of several ranks.
+#pragma once
+
+#include <memory>
+#include <vector>
+
+#include "distributed/mpi/tensor_parallel.h"
+#include "engine/options.h"
+#include "executor/backend.h"
+#include "sluice/engine_args.h"
+
+namespace sluice::llm {
+
+Precision precision_of(const EngineArgs& args);
+
+// On the process's one pool of compute threads. That is started with `config.threads`, and ends with the last
+// backend or runner that uses it.
+std::unique_ptr<Backend> cpu_backend(const DeviceConfig& config, const Precision& precision);
+
+// The scheduler's settings, with the backend's defaults and limits. A step holds at least `min_step_tokens`.
+engine::Options engine_options(const EngineArgs& args, const Backend& backend, int max_model_len,
+                               int min_step_tokens = 0);
+
+struct ChosenBackend {
+  std::unique_ptr<Backend> backend;
+  engine::Options options;
+  std::vector<MemoryProfile> profiles;  // for each graph
+};
+
+// For a model that generates text, and its draft model. The graphs must outlive the result. Logs its choice,
+// and reads no weight.
+ChosenBackend choose_backend(const EngineArgs& args, const std::vector<const Graph*>& graphs,
+                             int max_model_len, int min_step_tokens);
+
+// Throws ConfigError if the settings do not suit the ranks that mpirun has started.
+mpi::TensorParallelConfig tensor_parallel_config(const EngineArgs& args,
+                                                 const std::vector<const Graph*>& graphs);
+
+}  // namespace sluice::llm

@@ -1,0 +1,175 @@
+#include "llm/loading/generative_model.h"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+
+#include "base/available_memory.h"
+#include "base/log.h"
+#include "llm/loading/backend_choice.h"
+#include "llm/loading/devices.h"
+#include "llm/loading/memory_plan.h"
+#include "llm/loading/model_files.h"
+#include "llm/lora/loader.h"
+#include "llm/validation/checks.h"
+#include "models/model.h"
+
+namespace sluice::llm {
+namespace {
+
+bool wants_images(const EngineArgs& args) {
+  if (args.multimodal.language_model_only || args.multimodal.limit_images_per_prompt == 0) return false;
+  // Only the CPU backend of one process takes images, and a model should not lose its GPU for their sake.
+  return mpi::world_size() == 1 && choose_devices(args).empty();
+}
+
+void check_model(const ModelConfig& config, const models::Model& model) {
+  const std::string& asked = config.quantization;
+  if (!asked.empty() && asked != "int8" && asked != "int4" && model.quantization.empty()) {
+    throw ConfigError(fmt::format(
+        "--quantization is {}, but the checkpoint is not quantized; int8 and int4 quantize at load",
+        quote(asked)));
+  }
+  if (config.max_model_len > model.max_context && !config.allow_long_max_model_len) {
+    throw ConfigError(fmt::format(
+        "--max-model-len is {}, but the model was made for {}; lower it, or add --allow-long-max-model-len",
+        *config.max_model_len, model.max_context));
+  }
+}
+
+// With its vision encoder, where the settings allow that and it can be read.
+models::Model load_target(const EngineArgs& args, const std::filesystem::path& location) {
+  models::LoadOptions options{.config_overrides = args.model.hf_overrides,
+                              .context = args.model.max_model_len.value_or(0),
+                              .adapters = args.lora.enable_lora,
+                              .images = wants_images(args),
+                              .image_settings = args.multimodal.mm_processor_kwargs};
+  try {
+    return models::load(location, options);
+  } catch (const models::BadTower& error) {
+    if (!args.multimodal.mm_processor_kwargs.empty()) throw;
+    log::warning(fmt::format("the model takes no images, because {}", error.what()));
+    options.images = false;
+    return models::load(location, options);
+  }
+}
+
+struct Models {
+  models::Model target;
+  std::optional<models::Model> draft;
+
+  std::vector<const Graph*> graphs() const {
+    std::vector<const Graph*> all = {&target.graph};
+    if (draft) all.push_back(&draft->graph);
+    return all;
+  }
+};
+
+Models load_models(const EngineArgs& args, const std::filesystem::path& location) {
+  Models loaded{load_target(args, location)};
+  check_model(args.model, loaded.target);
+  const SpeculativeConfig& speculative = args.speculative;
+  if (speculative.method == SpeculativeConfig::Method::kDraftModel) {
+    loaded.draft = models::load(locate(speculative.model, speculative.revision, true, args.model),
+                                {"", args.model.max_model_len.value_or(0)});
+  }
+  return loaded;
+}
+
+// An image with bidirectional attention must be computed in one step, beside the sequences that are decoding.
+int min_step_tokens(const models::Model& model) {
+  constexpr int kDecodingRows = 64;
+  return model.vision && model.vision->bidirectional ? model.vision->max_tokens + kDecodingRows : 0;
+}
+
+std::filesystem::path local_media_folder(const std::filesystem::path& folder) {
+  if (folder.empty()) return {};
+  if (!std::filesystem::is_directory(folder))
+    throw ConfigError(
+        fmt::format("--allowed-local-media-path is {}, which is not a folder", quote(folder.string())));
+  return std::filesystem::canonical(folder);
+}
+
+std::unique_ptr<ImageProcessor> make_image_processor(const EngineArgs& args, const models::Model& model) {
+  if (!model.vision) return nullptr;
+  log::info(fmt::format("images: at most {} tokens each", model.vision->max_tokens));
+  const MultiModalConfig& config = args.multimodal;
+  // Quantization and an fp8 cache are for the language model alone.
+  return std::make_unique<ImageProcessor>(
+      model.vision, cpu_backend(args.device, {.float32 = precision_of(args).float32}),
+      ImageOptions{{config.allowed_media_domains, local_media_folder(config.allowed_local_media_path)},
+                   static_cast<size_t>(config.limit_images_per_prompt.value_or(INT_MAX)),
+                   static_cast<size_t>(config.mm_processor_cache_gb * (1 << 30))});
+}
+
+engine::SpeculationOptions speculation_options(const SpeculativeConfig& config) {
+  engine::SpeculationOptions options;
+  if (config.method == SpeculativeConfig::Method::kNone) return options;
+  options.num_speculative_tokens = config.num_speculative_tokens;
+  options.prompt_lookup_max = config.prompt_lookup_max.value_or(
+      std::max(options.prompt_lookup_max, config.prompt_lookup_min.value_or(1)));
+  options.prompt_lookup_min =
+      config.prompt_lookup_min.value_or(std::min(options.prompt_lookup_min, options.prompt_lookup_max));
+  return options;
+}
+
+engine::DiskCacheOptions disk_cache_options(const EngineArgs& args, const std::filesystem::path& location,
+                                            const Backend& backend) {
+  if (args.cache.kv_cache_dir.empty()) return {};
+  const Precision precision = precision_of(args);
+  // The fingerprint is a stored format. It has the length because some RoPE scalings depend on that.
+  return {args.cache.kv_cache_dir, static_cast<uint64_t>(args.cache.kv_cache_dir_max_bytes),
+          fmt::format("{} {} {} {} {} {} {} {}", SLUICE_VERSION, weights_fingerprint(location),
+                      backend.kernels(), precision.float32, precision.quantization_bits, precision.fp8_cache,
+                      args.model.hf_overrides, args.model.max_model_len.value_or(-1)),
+          [](const std::string& message) { log::warning(message); }};
+}
+
+}  // namespace
+
+LoadedModel load_generative_model(const EngineArgs& args, const std::filesystem::path& location,
+                                  const Hooks& hooks) {
+  const Models models = load_models(args, location);
+  const models::Model& model = models.target;
+  LoadedModel loaded{.stop_tokens = model.stop_tokens, .images = make_image_processor(args, model)};
+
+  ChosenBackend chosen = choose_backend(
+      args, models.graphs(), args.model.max_model_len.value_or(model.max_context), min_step_tokens(model));
+  const std::shared_ptr<const Backend> backend = std::move(chosen.backend);
+  if (args.lora.enable_lora) loaded.loras = load_loras(args, model, backend);
+  engine::Options& options = chosen.options;
+  options.speculation = speculation_options(args.speculative);
+  options.disk_cache = disk_cache_options(args, location, *backend);
+  if (hooks.make_cache_observer) options.cache_observer = hooks.make_cache_observer();
+
+  const MemoryPlan plan = plan_memory(chosen.profiles, args.cache, options, !args.model.max_model_len);
+  if (plan.max_model_len < options.max_model_len) {
+    log::warning(
+        fmt::format("the context is {} tokens rather than the model's {}, which would not fit in the cache",
+                    plan.max_model_len, options.max_model_len));
+  }
+  loaded.max_model_len = options.max_model_len = plan.max_model_len;
+  const int64_t tokens = engine::cache_tokens(chosen.profiles.front().layout, plan.limits.front());
+  loaded.kv_cache = {kBlockTokens, static_cast<int>(tokens / kBlockTokens), options.enable_prefix_caching};
+  log::info(fmt::format("model: {}, {} of weights, {}", model.type, bytes_text(plan.weight_bytes),
+                        backend->summary()));
+  log::info(fmt::format(
+      "KV cache size: {} tokens in at most {}. Maximum concurrency for {} tokens per request: {:.2f}x",
+      tokens, bytes_text(plan.cache_bytes), plan.max_model_len,
+      static_cast<double>(tokens) / plan.max_model_len));
+
+  std::unique_ptr<ModelRunner> runner = backend->compile(model.graph, plan.limits.front());
+  std::unique_ptr<ModelRunner> draft =
+      models.draft ? backend->compile(models.draft->graph, plan.limits.back()) : nullptr;
+  loaded.vocab_size = runner->vocab_size();
+  loaded.engine =
+      make_engine_client(std::make_unique<engine::Engine>(std::move(runner), options, std::move(draft)));
+  return loaded;
+}
+
+void run_generative_worker(const EngineArgs& args, const std::filesystem::path& location) {
+  const Models models = load_models(args, location);
+  mpi::run_worker(tensor_parallel_config(args, models.graphs()));
+}
+
+}  // namespace sluice::llm

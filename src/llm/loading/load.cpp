@@ -1,0 +1,106 @@
+#include "llm/loading/load.h"
+
+#include <fmt/core.h>
+
+#include <future>
+
+#include "base/log.h"
+#include "checkpoint/checkpoint.h"
+#include "distributed/mpi/tensor_parallel.h"
+#include "llm/loading/generative_model.h"
+#include "llm/loading/model_files.h"
+#include "llm/loading/non_generative_models.h"
+#include "llm/loading/tokenizer.h"
+#include "llm/replay/replay_client.h"
+#include "llm/validation/engine_args.h"
+
+namespace sluice::llm {
+namespace {
+
+using models::RunnerType;
+
+// A replay script has no context length of its own. This one holds what agents send.
+constexpr int kReplayMaxModelLen = 131072;
+
+EngineArgs with_implied_settings(EngineArgs args) {
+  if (!args.lora.lora_modules.empty()) args.lora.enable_lora = true;
+  if (args.model.served_model_name.empty()) args.model.served_model_name = {args.model.model};
+  return args;
+}
+
+// The checkpoint's own, unless the settings ask for another.
+RunnerType choose_runner_type(const ModelConfig& config, const std::filesystem::path& location) {
+  const bool generates = config.runner == ModelConfig::Runner::kGenerate;
+  const bool converts = config.convert != ModelConfig::Convert::kAuto;
+  if (generates && converts) {
+    throw ConfigError(fmt::format("--convert {} cannot be used with --runner generate",
+                                  config.convert == ModelConfig::Convert::kEmbed ? "embed" : "classify"));
+  }
+  if (config.runner == ModelConfig::Runner::kPooling || converts) return RunnerType::kPooling;
+  const RunnerType own = models::runner_type_of(location, {config.hf_overrides});
+  return generates && own == RunnerType::kPooling ? RunnerType::kGenerate : own;
+}
+
+void check_lora_and_ranks(const EngineArgs& args, bool has_generative_weights) {
+  if (args.lora.enable_lora && !has_generative_weights)
+    throw ConfigError("--enable-lora needs the weights of a model that generates text; leave it out");
+  if (mpi::world_size() > 1 && (args.lora.enable_lora || !has_generative_weights))
+    throw ConfigError("adapters, pooling and speech run in one process; start the server without mpirun");
+}
+
+std::filesystem::path locate_tokenizer(const ModelConfig& config, const std::filesystem::path& model) {
+  return config.tokenizer.empty() ? model
+                                  : locate(config.tokenizer, config.tokenizer_revision, false, config);
+}
+
+std::pair<LoadedTokenizer, LoadedModel> load_replay(const EngineArgs& args) {
+  const std::filesystem::path& file = args.observability.replay;
+  const std::optional<std::string> script = checkpoint::read_text(file);
+  if (!script) throw ConfigError(fmt::format("--replay names {}, which does not exist", file.string()));
+  if (args.lora.enable_lora) check_lora_and_ranks(args, false);
+  const chat::Options options = chat_options(args.chat);
+  const std::filesystem::path location = locate(args.model.model, args.model.revision, false, args.model);
+  LoadedTokenizer tokenizer =
+      load_tokenizer(args.model, options, location, locate_tokenizer(args.model, location));
+  log::info(tokenizer.processor->describe());
+  log::info("replaying a script: no weights are loaded");
+  LoadedModel model{.engine = make_replay_client(*tokenizer.processor, *script),
+                    .max_model_len = args.model.max_model_len.value_or(kReplayMaxModelLen),
+                    .vocab_size = tokenizer.processor->tokenizer().size()};
+  return {std::move(tokenizer), std::move(model)};
+}
+
+std::pair<LoadedTokenizer, LoadedModel> load_weights(const EngineArgs& args, const Hooks& hooks) {
+  const chat::Options options = chat_options(args.chat);
+  const std::filesystem::path location = locate(args.model.model, args.model.revision, true, args.model);
+  const std::filesystem::path tokenizer_location = locate_tokenizer(args.model, location);
+  // A large vocabulary takes about as long to load as a small model's weights.
+  std::future<LoadedTokenizer> loading = std::async(
+      std::launch::async, [&] { return load_tokenizer(args.model, options, location, tokenizer_location); });
+
+  const RunnerType type = choose_runner_type(args.model, location);
+  check_lora_and_ranks(args, type == RunnerType::kGenerate);
+  LoadedModel model = type == RunnerType::kPooling         ? load_pooling_model(args, location)
+                      : type == RunnerType::kTranscription ? load_speech_model(args, location)
+                                                           : load_generative_model(args, location, hooks);
+  LoadedTokenizer tokenizer = loading.get();
+  if (type == RunnerType::kGenerate) log::info(tokenizer.processor->describe());
+  return {std::move(tokenizer), std::move(model)};
+}
+
+}  // namespace
+
+LLM load(const EngineArgs& given, const Hooks& hooks) {
+  validate(given);
+  EngineArgs args = with_implied_settings(given);
+  auto [tokenizer, model] = args.observability.replay.empty() ? load_weights(args, hooks) : load_replay(args);
+  return LLM(
+      std::make_unique<AsyncLLM>(std::move(args), std::move(tokenizer), std::move(model), hooks.stat_logger));
+}
+
+void run_worker_rank(const EngineArgs& args) {
+  validate(args);
+  run_generative_worker(args, locate(args.model.model, args.model.revision, true, args.model));
+}
+
+}  // namespace sluice::llm

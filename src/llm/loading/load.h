@@ -1,0 +1,26 @@
+// From EngineArgs to a running LLM.
+#pragma once
+
+#include <functional>
+#include <memory>
+
+#include "engine/kv_cache/observer.h"
+#include "llm/stat_logger.h"
+#include "sluice/llm.h"
+
+namespace sluice::llm {
+
+// How a server watches the engine.
+struct Hooks {
+  StatLogger* stat_logger = nullptr;  // must outlive the LLM
+  // Called only for a model that generates text. It may give null.
+  std::function<std::shared_ptr<engine::CacheObserver>()> make_cache_observer;
+};
+
+// Logs what it chose. Throws as LLM's constructor does, with one line that names the cause and the remedy.
+LLM load(const EngineArgs& args, const Hooks& hooks = {});
+
+// For a tensor-parallel rank other than 0: computes its shard of each step, until rank 0 stops.
+void run_worker_rank(const EngineArgs& args);
+
+}  // namespace sluice::llm

@@ -1,0 +1,138 @@
+#include "llm/loading/memory_plan.h"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <numeric>
+#include <optional>
+
+#include "base/available_memory.h"
+#include "engine/engine.h"
+
+namespace sluice::llm {
+namespace {
+
+using Profiles = std::vector<MemoryProfile>;
+
+// Activations, the tokenizer, and requests in flight.
+constexpr size_t kWorkingBytes = size_t{256} << 20;
+// A device's kernels, and their scratch memory.
+constexpr size_t kDriverBytes = size_t{256} << 20;
+constexpr double kDefaultUtilization = 0.9;
+
+size_t block_bytes(const CacheLayout& layout) {
+  size_t bytes = 0;
+  for (const CacheLayout::KvGroup& group : layout.groups) bytes += group.block_bytes;
+  return bytes;
+}
+
+size_t block_bytes(const Profiles& profiles) {
+  size_t bytes = 0;
+  for (const MemoryProfile& profile : profiles) bytes += block_bytes(profile.layout);
+  return bytes;
+}
+
+// What the models need together. Its layout means nothing.
+MemoryProfile total_of(const Profiles& profiles) {
+  MemoryProfile total = profiles.front();
+  for (const MemoryProfile& profile : std::span(profiles).subspan(1)) {
+    total.weight_bytes += profile.weight_bytes;
+    total.available_bytes = std::min(total.available_bytes, profile.available_bytes);
+    for (size_t index = 0; index < total.devices.size(); ++index) {
+      DeviceMemory& device = total.devices[index];
+      device.taken_bytes += profile.devices[index].taken_bytes;
+      device.cache_fraction = std::max(device.cache_fraction, profile.devices[index].cache_fraction);
+    }
+  }
+  return total;
+}
+
+// A model and its draft model share the cache in proportion to what a token costs each.
+std::vector<Limits> plan_limits(const Profiles& profiles, const engine::Options& options,
+                                size_t cache_bytes) {
+  std::vector<Limits> limits;
+  for (const MemoryProfile& profile : profiles) {
+    const size_t share = profiles.size() == 1
+                             ? cache_bytes
+                             : cache_bytes / block_bytes(profiles) * block_bytes(profile.layout);
+    limits.push_back(engine::plan_limits(profile.layout, options, share));
+  }
+  return limits;
+}
+
+bool fits(const Profiles& profiles, const engine::Options& options, size_t cache_bytes) {
+  try {
+    plan_limits(profiles, options, cache_bytes);
+    return true;
+  } catch (const std::runtime_error&) {
+    return false;
+  }
+}
+
+std::optional<size_t> requested_bytes(const Profiles& profiles, const CacheConfig& config) {
+  if (config.num_gpu_blocks_override) return *config.num_gpu_blocks_override * block_bytes(profiles);
+  return config.kv_cache_memory_bytes;
+}
+
+// As in vLLM, the utilization is a share of all of a device's memory. The fullest device sets the bound.
+size_t device_cache_budget(const Profiles& profiles, const CacheConfig& config) {
+  const std::optional<size_t> requested = requested_bytes(profiles, config);
+  const double share = requested ? 1 : config.gpu_memory_utilization.value_or(kDefaultUtilization);
+  size_t budget = requested.value_or(SIZE_MAX);
+  for (const DeviceMemory& device : total_of(profiles).devices) {
+    const size_t allowed = std::min(static_cast<size_t>(share * device.total_bytes),
+                                    device.free_bytes - std::min(device.free_bytes, kDriverBytes));
+    const size_t needed =
+        device.taken_bytes + static_cast<size_t>(device.cache_fraction * requested.value_or(0));
+    if (allowed <= needed) {
+      throw std::runtime_error(fmt::format(
+          "too little memory on {}: the model needs {}, and {} is available{}; free some, or use "
+          "--quantization int4, more devices, or a smaller {}",
+          device.name, bytes_text(needed), bytes_text(allowed),
+          requested ? "" : " under --gpu-memory-utilization", requested ? "cache" : "--max-model-len"));
+    }
+    if (!requested && device.cache_fraction > 0)
+      budget = std::min(budget, static_cast<size_t>((allowed - needed) / device.cache_fraction));
+  }
+  return budget;
+}
+
+size_t host_cache_budget(const Profiles& profiles, const CacheConfig& config,
+                         const engine::Options& options) {
+  const MemoryProfile total = total_of(profiles);
+  const std::optional<size_t> requested = requested_bytes(profiles, config);
+  const std::optional<double> utilization = config.gpu_memory_utilization;
+  const size_t taken = total.weight_bytes + kWorkingBytes;
+  const double share = requested ? 1 : utilization.value_or(kDefaultUtilization);
+  const auto allowed = static_cast<size_t>(share * static_cast<double>(total.available_bytes));
+  if (allowed <= taken) {
+    throw std::runtime_error(fmt::format(
+        "too little memory: the model needs {}, and {} is available{}; free some, or use "
+        "--quantization int4 or a smaller model",
+        bytes_text(taken), bytes_text(allowed), utilization ? " under --gpu-memory-utilization" : ""));
+  }
+  if (requested) return *requested;
+  // Finished prefixes stay cached until the pool is full, and the machine has other work to do.
+  const size_t half = (total.available_bytes - taken) / 2;
+  return !utilization && half < allowed - taken && fits(profiles, options, half) ? half : allowed - taken;
+}
+
+}  // namespace
+
+MemoryPlan plan_memory(const Profiles& profiles, const CacheConfig& config, engine::Options options,
+                       bool auto_fit) {
+  const size_t budget = profiles.front().devices.empty() ? host_cache_budget(profiles, config, options)
+                                                         : device_cache_budget(profiles, config);
+  if (auto_fit && !fits(profiles, options, budget)) {
+    int fitting = std::min(kBlockTokens, options.max_model_len);
+    for (int too_long = options.max_model_len; too_long - fitting > 1;) {
+      options.max_model_len = std::midpoint(fitting, too_long);
+      (fits(profiles, options, budget) ? fitting : too_long) = options.max_model_len;
+    }
+    options.max_model_len = fitting;
+  }
+  return {options.max_model_len, total_of(profiles).weight_bytes, budget,
+          plan_limits(profiles, options, budget)};
+}
+
+}  // namespace sluice::llm

@@ -1,0 +1,115 @@
+#include "llm/loading/non_generative_models.h"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+
+#include "base/available_memory.h"
+#include "base/log.h"
+#include "llm/loading/backend_choice.h"
+#include "models/pooling.h"
+#include "sluice/error.h"
+
+namespace sluice::llm {
+namespace {
+
+// An encoder keeps nothing in the KV cache between requests, so the cache needs room for only a few steps.
+constexpr int kStepsInCache = 8;
+
+// `encoder_rows` is the longest input that must be computed in one step, or 0 for a causal model.
+LoadedModel start_engine(const EngineArgs& args, const models::Model& model, int max_model_len,
+                         int encoder_rows, bool pools) {
+  const std::unique_ptr<Backend> backend = cpu_backend(args.device, precision_of(args));
+  engine::Options options = engine_options(args, *backend, max_model_len);
+  const int step = options.max_num_batched_tokens;
+  options.max_num_batched_tokens = pools ? std::max(step, encoder_rows) : step + encoder_rows;
+  if (encoder_rows > 0) options.enable_prefix_caching = false;
+
+  const MemoryProfile profile = backend->profile(model.graph, engine::plan_limits({}, options, 0));
+  size_t cache_bytes =
+      (profile.available_bytes - std::min(profile.available_bytes, profile.weight_bytes)) / 2;
+  if (args.cache.kv_cache_memory_bytes) {
+    cache_bytes = *args.cache.kv_cache_memory_bytes;
+  } else if (encoder_rows > 0) {
+    const size_t blocks =
+        kStepsInCache * options.max_num_batched_tokens / kBlockTokens + options.max_num_seqs;
+    cache_bytes = std::min(cache_bytes, blocks * profile.layout.groups.front().block_bytes);
+  }
+  Limits limits = engine::plan_limits(profile.layout, options, cache_bytes);
+  if (pools) limits.max_logit_rows = limits.max_batch_tokens;
+  log::info(fmt::format("model: {}, {} of weights, {}, at most {} tokens for each input", model.type,
+                        bytes_text(profile.weight_bytes), backend->summary(), max_model_len));
+
+  std::unique_ptr<ModelRunner> runner = backend->compile(model.graph, limits);
+  const int vocab_size = runner->vocab_size();
+  return {.engine = make_engine_client(std::make_unique<engine::Engine>(std::move(runner), options)),
+          .max_model_len = max_model_len,
+          .vocab_size = vocab_size,
+          .kv_cache = {kBlockTokens,
+                       static_cast<int>(engine::cache_tokens(profile.layout, limits) / kBlockTokens),
+                       options.enable_prefix_caching}};
+}
+
+std::optional<models::Reduction> reduction_of(const PoolerConfig& config) {
+  if (!config.pooling_type) return std::nullopt;
+  switch (*config.pooling_type) {
+    case PoolerConfig::PoolingType::kCls:
+      return models::Reduction::kFirst;
+    case PoolerConfig::PoolingType::kLast:
+      return models::Reduction::kLast;
+    case PoolerConfig::PoolingType::kMean:
+      break;
+  }
+  return models::Reduction::kMean;
+}
+
+PoolerOptions pooler_options(const EngineArgs& args, const models::PoolingModel& model) {
+  PoolerOptions options{.rules = model.rules,
+                        .hidden_width = model.body.graph.nodes().back().width,
+                        .use_activation = args.pooler.use_activation,
+                        .dimensions = args.pooler.dimensions};
+  int width = options.hidden_width * static_cast<int>(model.rules.reductions.size());
+  if (model.head) {
+    options.head =
+        std::make_shared<StatelessModel>(*cpu_backend(args.device, {.float32 = true}), *model.head, 1);
+    width = options.head->width();
+  }
+  if (options.dimensions > width) {
+    throw ConfigError(
+        fmt::format("--pooler-config.dimensions must be at most {}, but is {}", width, *options.dimensions));
+  }
+  return options;
+}
+
+}  // namespace
+
+LoadedModel load_pooling_model(const EngineArgs& args, const std::filesystem::path& location) {
+  const ModelConfig& config = args.model;
+  const models::PoolingModel model =
+      models::load_pooling(location, {.load = {config.hf_overrides, config.max_model_len.value_or(0)},
+                                      .drops_classifier = config.convert == ModelConfig::Convert::kEmbed,
+                                      .reduction = reduction_of(args.pooler)});
+  const models::PoolingRules& rules = model.rules;
+  if (config.convert == ModelConfig::Convert::kClassify && rules.labels.empty())
+    throw ConfigError(
+        "--convert is classify, but the model has no classifier; use one that was trained with it");
+  if (config.max_model_len > model.body.max_context) {
+    throw ConfigError(fmt::format("--max-model-len is {}, but the model was made for {}; lower it",
+                                  *config.max_model_len, model.body.max_context));
+  }
+  PoolerOptions options = pooler_options(args, model);
+  const int length = config.max_model_len.value_or(rules.usual_length);
+  LoadedModel loaded = start_engine(args, model.body, length, rules.segments > 0 ? length : 0, true);
+  loaded.vocab_size = rules.vocab_size;
+  loaded.pooler = std::move(options);
+  return loaded;
+}
+
+LoadedModel load_speech_model(const EngineArgs& args, const std::filesystem::path& location) {
+  const models::SpeechModel model = models::load_speech(location, {args.model.hf_overrides});
+  LoadedModel loaded = start_engine(args, model.body, model.body.max_context, model.rules.audio_rows, false);
+  loaded.speech = model.rules;
+  return loaded;
+}
+
+}  // namespace sluice::llm

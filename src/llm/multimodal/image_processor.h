@@ -1,0 +1,91 @@
+// Images: from a request's URLs to placeholder tokens in its prompt, and to the embeddings that replace
+// those.
+#pragma once
+
+#include <list>
+#include <map>
+#include <mutex>
+#include <semaphore>
+
+#include "chat/processor.h"
+#include "engine/request.h"
+#include "llm/memory_quota.h"
+#include "llm/multimodal/image_reader.h"
+#include "llm/stateless_model.h"
+#include "models/vision.h"
+
+namespace sluice::llm {
+
+struct ProcessedImage : std::enable_shared_from_this<ProcessedImage> {
+  std::string key;  // a hash of the resized pixels
+  models::Grid grid;
+  std::shared_ptr<void> held;  // counts its bytes against the quota
+  // Only the thread that encodes touches these. It replaces the pixels with the embeddings.
+  mutable std::vector<uint8_t> rgb;
+  mutable std::vector<float> rows;
+};
+
+struct Prompt : chat::Prompt {
+  engine::Media media;  // its spans have no values until the images are encoded
+  std::vector<std::shared_ptr<const ProcessedImage>> processed_images;  // for each span
+};
+
+struct ImageOptions {
+  MediaSources sources;
+  size_t max_images = 0;   // in one prompt
+  size_t cache_bytes = 0;  // agents send every earlier screenshot again with each turn
+};
+
+class ImageProcessor {
+ public:
+  ImageProcessor(std::shared_ptr<const models::Vision> vision, std::unique_ptr<Backend> backend,
+                 ImageOptions options);
+
+  // A prompt with a span for each image, refused as soon as those alone pass `max_image_tokens`. Any thread
+  // may call it. Throws RequestError. A cache hit saves seconds, which a client can measure, so the cache is
+  // keyed by `cache_salt` too.
+  Prompt render(const chat::Processor& processor, const Conversation& conversation, size_t max_text_tokens,
+                size_t max_image_tokens, std::string_view cache_salt);
+
+  // For one thread. The encoder's weights are packed when it is first needed.
+  std::shared_ptr<const std::vector<float>> encode(const ProcessedImage& processed);
+
+ private:
+  struct Entry {
+    std::string file_digest;
+    std::shared_ptr<const ProcessedImage> processed;
+  };
+
+  // One of a prompt's files: the processed image if that was cached, and else its bytes.
+  struct File {
+    std::string digest;
+    std::string bytes;
+    std::shared_ptr<const ProcessedImage> processed;
+  };
+
+  // One for each of `order`. Those with the same bytes are one object.
+  std::vector<std::shared_ptr<File>> read_files(std::span<const Image> images, std::span<const int> order,
+                                                std::string_view cache_salt);
+  std::shared_ptr<const ProcessedImage> decode(const Image& image, std::string_view file);
+  std::shared_ptr<const ProcessedImage> find_cached(const std::string& file_digest);
+  void add_to_cache(const File& file);
+  size_t bytes_of(const ProcessedImage& processed) const;
+
+  std::shared_ptr<const models::Vision> vision_;
+  std::unique_ptr<Backend> backend_;
+  ImageOptions options_;
+  std::optional<StatelessModel> encoder_;
+  std::optional<StatelessModel> merger_;
+  MemoryQuota quota_;
+  std::counting_semaphore<> decoders_;
+
+  std::mutex mutex_;
+  std::list<Entry> lru_;  // the latest first
+  std::map<std::string, std::list<Entry>::iterator> by_digest_;
+  size_t cached_bytes_ = 0;
+};
+
+// Keeps `count` of the prompt's tokens from `first`, less any part of an image at either end.
+void keep_tokens(Prompt& prompt, int first, int count);
+
+}  // namespace sluice::llm

@@ -1,0 +1,223 @@
+#include "llm/pooling/pooler.h"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <array>
+#include <cmath>
+
+#include "llm/pooling/reduction.h"
+#include "llm/validation/checks.h"
+#include "llm/validation/requests.h"
+#include "sluice/error.h"
+
+namespace sluice::llm {
+namespace {
+
+using models::Reduction;
+using Finish = models::PoolingRules::Finish;
+using Output = models::PoolingRules::Output;
+
+// In one reply. As JSON they take some 400 MB.
+constexpr int64_t kMaxValues = int64_t{1} << 25;
+
+const char* task_name(PoolingTask task) {
+  constexpr std::array kNames = {"embed", "classify", "score", "token_embed", "token_classify"};
+  return kNames.at(static_cast<size_t>(task));
+}
+
+bool is_by_token(PoolingTask task) {
+  return task == PoolingTask::kTokenEmbed || task == PoolingTask::kTokenClassify;
+}
+
+// What the sequences of one request share. After they are submitted, only the engine thread touches it.
+struct PoolingState {
+  std::shared_ptr<const PoolerOptions> model;
+  Pooler::Done done;
+  bool by_token = false;
+  bool uses_head = false;
+  Finish finish = Finish::kNone;
+  size_t queries = 0;  // when scores are cosines: the number of queries, whose values come last
+  size_t open = 0;
+  PoolingOutput result;
+  std::string error;
+
+  void add(size_t index, std::vector<float> row) {
+    if (uses_head) row = model->head->run(std::move(row), 1);
+    row.resize(result.width);
+    apply_finish(finish, row);
+    if (!std::ranges::all_of(row, [](float value) { return std::isfinite(value); }))
+      error = "the model gave a number that is not finite";
+    result.values[index].insert(result.values[index].end(), row.begin(), row.end());
+  }
+
+  void close() {
+    if (--open > 0) return;
+    if (queries > 0 && error.empty()) compare_with_queries();
+    done(std::move(result), std::move(error));
+  }
+
+  void compare_with_queries() {
+    std::vector<std::vector<float>>& values = result.values;
+    const size_t documents = values.size() - queries;
+    for (size_t index = 0; index < documents; ++index)
+      values[index] = {cosine(values[index], values[documents + index % queries])};
+    values.resize(documents);
+    result.width = 1;
+  }
+};
+
+class PoolingListener final : public engine::Listener {
+ public:
+  PoolingListener(std::shared_ptr<PoolingState> state, size_t index)
+      : state_(std::move(state)), index_(index), reducer_(state_->model->rules.reductions) {}
+
+  void on_prompt(int /*cached_tokens*/, std::vector<PositionLogprobs> /*logprobs*/) override {
+    if (!state_->by_token) state_->add(index_, reducer_.result());
+  }
+
+  void on_output(std::span<const float> row) override {
+    if (state_->by_token) {
+      state_->add(index_, {row.begin(), row.end()});
+    } else {
+      reducer_.add(row);
+    }
+  }
+
+  bool on_token(Token /*token*/, std::optional<PositionLogprobs> /*logprobs*/) override { return true; }
+
+  void on_finish(const engine::Outcome& outcome) override {
+    if (outcome.finish == engine::Finish::kCancelled) state_->error = "the request was cancelled";
+    if (outcome.finish == engine::Finish::kFailed) state_->error = outcome.error;
+    state_->close();
+  }
+
+ private:
+  std::shared_ptr<PoolingState> state_;
+  size_t index_;
+  Reducer reducer_;
+};
+
+// The last layer skips the rows that are not asked for.
+engine::Outputs outputs_of(const PoolingState& state, int length) {
+  const std::vector<Reduction>& reductions = state.model->rules.reductions;
+  if (!state.by_token && reductions == std::vector{Reduction::kFirst}) return {0, 1};
+  if (!state.by_token && reductions == std::vector{Reduction::kLast}) return {length - 1, 1};
+  return {0, length};
+}
+
+InputEmbeds token_type_embeds(const PoolingPrompt& prompt, int segments) {
+  const size_t rows = prompt.tokens.size();
+  auto values = std::make_shared<std::vector<float>>(rows * segments);
+  for (size_t row = 0; row < rows; ++row)
+    (*values)[row * segments + (segments > 1 && row >= prompt.second_segment ? 1 : 0)] = 1;
+  return {
+      .rows = static_cast<int>(rows), .width = segments, .values = std::move(values), .bidirectional = true};
+}
+
+PoolingState plan(const std::shared_ptr<const PoolerOptions>& model, const PoolingRequest& pooling) {
+  const models::PoolingRules& rules = model->rules;
+  const bool embeds = rules.output == Output::kEmbedding;
+  PoolingState state{.model = model, .by_token = is_by_token(pooling.task)};
+  state.uses_head = model->head && pooling.task != PoolingTask::kTokenEmbed;
+  state.queries = embeds ? pooling.queries.size() : 0;
+  const std::optional<bool> activates =
+      pooling.use_activation ? pooling.use_activation : model->use_activation;
+  state.finish = activates == false    ? Finish::kNone
+                 : activates && embeds ? Finish::kUnitLength
+                                       : rules.finish;
+
+  const int parts = state.by_token ? 1 : static_cast<int>(rules.reductions.size());
+  const int width = state.uses_head ? model->head->width() : model->hidden_width * parts;
+  const std::optional<int> dimensions = pooling.dimensions ? pooling.dimensions : model->dimensions;
+  if (dimensions > width || (pooling.dimensions && !embeds)) {
+    throw RequestError("dimensions",
+                       embeds ? fmt::format("dimensions must be at most {}, but is {}", width, *dimensions)
+                              : "dimensions cannot be given to a classifier");
+  }
+  state.result.width = embeds ? dimensions.value_or(width) : width;
+  return state;
+}
+
+}  // namespace
+
+PoolingJob::~PoolingJob() {
+  for (const engine::RequestId id : ids_) engine_.cancel(id);
+}
+
+Pooler::Pooler(const InputProcessor& inputs, RequestQueue& queue, PoolerOptions options)
+    : queue_(queue),
+      options_(std::make_shared<PoolerOptions>(std::move(options))),
+      prompts_(inputs, options_->rules) {}
+
+PoolingTask Pooler::usual_task() const {
+  const Output output = options_->rules.output;
+  return output == Output::kEmbedding ? PoolingTask::kEmbed
+         : output == Output::kClasses ? PoolingTask::kClassify
+                                      : PoolingTask::kTokenClassify;
+}
+
+bool Pooler::supports(PoolingTask task) const {
+  const PoolingTask usual = usual_task();
+  if (task == PoolingTask::kScore)
+    return usual == PoolingTask::kEmbed || (usual == PoolingTask::kClassify && labels().size() == 1);
+  return task == usual || (task == PoolingTask::kTokenEmbed && usual == PoolingTask::kEmbed);
+}
+
+std::vector<PoolingPrompt> Pooler::prompts_of(const PoolingRequest& pooling) const {
+  const bool is_cross_encoder = pooling.task == PoolingTask::kScore && usual_task() == PoolingTask::kClassify;
+  std::vector<PoolingPrompt> prompts;
+  prompts.reserve(pooling.inputs.size() + pooling.queries.size());
+  if (is_cross_encoder) {
+    std::vector<std::vector<Token>> queries;
+    queries.reserve(pooling.queries.size());
+    for (const PoolingInput& query : pooling.queries)
+      queries.push_back(prompts_.text_tokens(query, pooling.truncation));
+    for (const PoolingInput& input : pooling.inputs)
+      prompts.push_back(prompts_.pair(queries[prompts.size() % queries.size()], input, pooling.truncation));
+    return prompts;
+  }
+  for (const PoolingInput& input : pooling.inputs)
+    prompts.push_back(prompts_.single(input, pooling.truncation));
+  for (const PoolingInput& query : pooling.queries)
+    prompts.push_back(prompts_.single(query, pooling.truncation));
+  return prompts;
+}
+
+std::unique_ptr<PoolingJob> Pooler::start(const PoolingRequest& pooling, Done done) const {
+  validate(pooling);
+  if (!supports(pooling.task)) {
+    refuse("task", fmt::format("one that the model has, such as {}", task_name(usual_task())),
+           task_name(pooling.task));
+  }
+  const auto state = std::make_shared<PoolingState>(plan(options_, pooling));
+  queue_.check_room(static_cast<int>(pooling.inputs.size() + state->queries));
+  std::vector<PoolingPrompt> prompts = prompts_of(pooling);
+  PoolingOutput& result = state->result;
+  for (const PoolingPrompt& prompt : prompts) result.prompt_tokens += std::ssize(prompt.tokens);
+  const int64_t values = result.width * (state->by_token ? result.prompt_tokens : std::ssize(prompts));
+  if (values > kMaxValues) {
+    throw RequestError(
+        "input", fmt::format("input would give {} numbers, but the limit is {}; send it in parts", values,
+                             kMaxValues));
+  }
+  result.values.resize(prompts.size());
+  state->open = prompts.size();
+  state->done = std::move(done);
+
+  auto job = std::make_unique<PoolingJob>(queue_.engine());
+  for (PoolingPrompt& prompt : prompts) {
+    engine::Request request{.cache_salt = pooling.cache_salt,
+                            .priority = pooling.priority,
+                            .listener = std::make_shared<PoolingListener>(state, job->ids_.size()),
+                            .outputs = outputs_of(*state, static_cast<int>(prompt.tokens.size()))};
+    if (options_->rules.segments > 0)
+      request.media.spans = {token_type_embeds(prompt, options_->rules.segments)};
+    request.prompt = std::move(prompt.tokens);
+    request.sampling.max_tokens = 0;
+    job->ids_.push_back(queue_.submit_tracked(std::move(request)));
+  }
+  return job;
+}
+
+}  // namespace sluice::llm

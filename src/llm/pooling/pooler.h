@@ -1,0 +1,63 @@
+// Embedding, classifying and scoring. Each input is a sequence of the engine, and shares steps with any
+// others.
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "llm/pooling/prompts.h"
+#include "llm/request_queue.h"
+#include "llm/stateless_model.h"
+#include "sluice/pooling.h"
+
+namespace sluice::llm {
+
+struct PoolerOptions {
+  models::PoolingRules rules;
+  int hidden_width = 0;
+  std::shared_ptr<StatelessModel> head;  // may be null; runs on the engine thread
+  // For requests that do not say.
+  std::optional<bool> use_activation;
+  std::optional<int> dimensions;
+};
+
+// Destroying it cancels what is left.
+class PoolingJob {
+ public:
+  explicit PoolingJob(EngineClient& engine) : engine_(engine) {}
+  ~PoolingJob();
+
+ private:
+  friend class Pooler;
+  EngineClient& engine_;
+  std::vector<engine::RequestId> ids_;
+};
+
+// Any thread may call any method.
+class Pooler {
+ public:
+  // Called once, on the engine thread, with the result or else the cause of a failure.
+  using Done = std::function<void(PoolingOutput result, std::string error)>;
+
+  Pooler(const InputProcessor& inputs, RequestQueue& queue, PoolerOptions options);
+
+  bool supports(PoolingTask task) const;
+  // What /pooling does when the request names no task.
+  PoolingTask usual_task() const;
+  const std::vector<std::string>& labels() const { return options_->rules.labels; }
+
+  // Tokenizes, so it may take a while. Throws RequestError.
+  std::unique_ptr<PoolingJob> start(const PoolingRequest& pooling, Done done) const;
+
+ private:
+  std::vector<PoolingPrompt> prompts_of(const PoolingRequest& pooling) const;
+
+  RequestQueue& queue_;
+  std::shared_ptr<const PoolerOptions> options_;
+  PoolingPrompts prompts_;
+};
+
+}  // namespace sluice::llm

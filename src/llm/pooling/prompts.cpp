@@ -1,0 +1,108 @@
+#include "llm/pooling/prompts.h"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+
+#include "sluice/error.h"
+#include "text/utf8.h"
+
+namespace sluice::llm {
+namespace {
+
+// Tokenizing megabytes takes seconds, so only this much for each token of the context is looked at.
+constexpr size_t kMaxBytesPerToken = 256;
+
+void truncate(std::vector<Token>& tokens, size_t length, bool keep_start) {
+  if (tokens.size() <= length) return;
+  if (!keep_start) tokens.erase(tokens.begin(), tokens.end() - static_cast<ptrdiff_t>(length));
+  tokens.resize(length);
+}
+
+void append(std::vector<Token>& tokens, const std::vector<Token>& more) {
+  tokens.insert(tokens.end(), more.begin(), more.end());
+}
+
+}  // namespace
+
+PoolingPrompts::PoolingPrompts(const InputProcessor& inputs, const models::PoolingRules& rules)
+    : inputs_(inputs), rules_(rules), frame_(inputs.tokenizer().frame()) {}
+
+std::vector<Token> PoolingPrompts::text_tokens(const PoolingInput& input, Truncation truncation) const {
+  std::vector<Token> tokens;
+  if (const auto* given = std::get_if<TextInput>(&input.input)) {
+    std::string_view text = given->text;
+    const size_t most = kMaxBytesPerToken * inputs_.max_model_len();
+    if (text.size() > most && truncation.tokens == 0 && input.max_tokens == 0) {
+      throw RequestError(
+          input.field,
+          fmt::format("{} is too long: {} bytes, for at most {} tokens; truncate_prompt_tokens cuts it",
+                      input.field, text.size(), inputs_.max_model_len()),
+          ErrorKind::kContextOverflow);
+    }
+    if (text.size() > most) text = text.substr(truncation.keep_start ? 0 : text.size() - most, most);
+    const std::string valid = text::to_valid_utf8(text);
+    tokens = inputs_.tokenizer().encode(rules_.lower_case ? text::lower_case(valid) : valid, false);
+  } else if (const auto* ids = std::get_if<std::vector<Token>>(&input.input)) {
+    tokens = *ids;
+  } else {
+    tokens = inputs_.render(input.input).tokens;
+  }
+  inputs_.check_tokens(tokens, input.field);
+  if (input.max_tokens > 0) truncate(tokens, input.max_tokens, truncation.keep_start);
+  return tokens;
+}
+
+// How many of `tokens` may stay beside `frame` special tokens.
+size_t PoolingPrompts::text_room(size_t tokens, size_t frame, Truncation truncation,
+                                 const std::string& field) const {
+  const size_t context = inputs_.max_model_len();
+  if (truncation.tokens > 0 &&
+      (std::cmp_greater(truncation.tokens, context) || std::cmp_less_equal(truncation.tokens, frame))) {
+    throw RequestError("truncate_prompt_tokens",
+                       fmt::format("truncate_prompt_tokens must be -1, or from {} to {}, but is {}",
+                                   frame + 1, context, truncation.tokens));
+  }
+  if (tokens + frame == 0) throw RequestError(field, field + " is empty");
+  if (tokens + frame > context && (truncation.tokens == 0 || frame >= context)) {
+    throw RequestError(field,
+                       fmt::format("{} is too long: {} tokens > {} maximum; truncate_prompt_tokens cuts it",
+                                   field, tokens + frame, context),
+                       ErrorKind::kContextOverflow);
+  }
+  return (truncation.tokens > 0 ? truncation.tokens : context) - frame;
+}
+
+PoolingPrompt PoolingPrompts::single(const PoolingInput& input, Truncation truncation) const {
+  const auto* text = std::get_if<TextInput>(&input.input);
+  const bool framed = text != nullptr && text->add_special_tokens;
+  std::vector<Token> tokens = text_tokens(input, truncation);
+  const size_t frame = framed ? frame_.opening.size() + frame_.closing.size() : 0;
+  truncate(tokens, text_room(tokens.size(), frame, truncation, input.field), truncation.keep_start);
+  if (!framed) return {std::move(tokens)};
+  tokens.insert(tokens.begin(), frame_.opening.begin(), frame_.opening.end());
+  append(tokens, frame_.closing);
+  return {std::move(tokens)};
+}
+
+PoolingPrompt PoolingPrompts::pair(std::vector<Token> first, const PoolingInput& second,
+                                   Truncation truncation) const {
+  std::vector<Token> a = std::move(first);
+  std::vector<Token> b = text_tokens(second, truncation);
+  const size_t frame = frame_.opening.size() + frame_.closing.size() * (1 + rules_.pair_separators);
+  const size_t room = text_room(a.size() + b.size(), frame, truncation, second.field);
+  // Hugging Face's longest_first: the longer text is truncated until both have half.
+  const auto [shorter, longer] = a.size() > b.size() ? std::pair(&b, &a) : std::pair(&a, &b);
+  truncate(*shorter, room / 2, truncation.keep_start);
+  truncate(*longer, room - shorter->size(), truncation.keep_start);
+
+  PoolingPrompt prompt{frame_.opening};
+  append(prompt.tokens, a);
+  for (int count = 0; count < rules_.pair_separators; ++count) append(prompt.tokens, frame_.closing);
+  prompt.second_segment = prompt.tokens.size();
+  append(prompt.tokens, b);
+  append(prompt.tokens, frame_.closing);
+  return prompt;
+}
+
+}  // namespace sluice::llm

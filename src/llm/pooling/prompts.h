@@ -1,0 +1,36 @@
+// From a pooling request's inputs to the tokens that the model reads.
+#pragma once
+
+#include <vector>
+
+#include "llm/input_processor.h"
+#include "models/pooling.h"
+#include "sluice/pooling.h"
+
+namespace sluice::llm {
+
+struct PoolingPrompt {
+  std::vector<Token> tokens;
+  size_t second_segment = SIZE_MAX;  // where a pair's second text begins
+};
+
+// Its methods throw RequestError. Truncation takes text away, and leaves the special tokens around it.
+class PoolingPrompts {
+ public:
+  // Both must outlive it.
+  PoolingPrompts(const InputProcessor& inputs, const models::PoolingRules& rules);
+
+  PoolingPrompt single(const PoolingInput& input, Truncation truncation) const;
+  // `first` is from `text_tokens`, as one query often goes with many documents.
+  PoolingPrompt pair(std::vector<Token> first, const PoolingInput& second, Truncation truncation) const;
+  std::vector<Token> text_tokens(const PoolingInput& input, Truncation truncation) const;
+
+ private:
+  size_t text_room(size_t tokens, size_t frame, Truncation truncation, const std::string& field) const;
+
+  const InputProcessor& inputs_;
+  const models::PoolingRules& rules_;
+  text::Frame frame_;
+};
+
+}  // namespace sluice::llm

@@ -1,0 +1,40 @@
+// What the engine's clients report for metrics and traces.
+#pragma once
+
+#include <chrono>
+
+#include "sluice/event.h"
+
+namespace sluice::llm {
+
+using Clock = std::chrono::steady_clock;
+
+inline double seconds(Clock::duration duration) { return std::chrono::duration<double>(duration).count(); }
+
+// Of one sequence. Times are in seconds.
+struct FinishedRequestStats {
+  Finished finished;
+  int prompt_tokens = 0;
+  int cached_tokens = 0;
+  int output_tokens = 0;
+  int max_tokens = 0;
+  int n = 1;
+  float temperature = 0;
+  float top_p = 0;
+  double queued = 0;
+  double prefill = 0;
+  double decode = 0;
+};
+
+// Called mostly on the engine thread, so it must be quick.
+class StatLogger {
+ public:
+  virtual ~StatLogger() = default;
+
+  virtual void on_prompt(int tokens, int cached_tokens) = 0;
+  // The time since the token before, or for the first since the request arrived.
+  virtual void on_token(double seconds, bool first) = 0;
+  virtual void on_finish(const FinishedRequestStats& stats) = 0;
+};
+
+}  // namespace sluice::llm

@@ -1,0 +1,1 @@
+sluice_suite(cli sluice_cli)

@@ -1,0 +1,1 @@
+sluice_suite(llm sluice_llm sluice_api)
