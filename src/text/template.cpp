@@ -3,7 +3,7 @@
 #include <ctime>
 
 #include "text/bridge_call.h"
-#include "text/early_exits.h"
+#include "text/gemma4_loops.h"
 
 namespace sluice::text {
 namespace {
@@ -41,7 +41,7 @@ std::string without_generation_tags(std::string source) {
 }  // namespace
 
 Template::Template(std::string_view source, uint64_t max_steps) : max_steps_(max_steps) {
-  const std::string prepared = with_early_exits(without_generation_tags(with_line_feeds(source)));
+  const std::string prepared = add_gemma4_loop_breaks(without_generation_tags(with_line_feeds(source)));
   BridgeCall call;
   handle_.reset(
       call.check(sluice_template_new(bridge_bytes(prepared), max_steps, format_time, call.output())),

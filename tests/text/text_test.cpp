@@ -1,9 +1,11 @@
 #include <gmock/gmock.h>
 
+#include <filesystem>
+#include <fstream>
 #include <random>
 
 #include "text/byte_tokenizer.h"
-#include "text/early_exits.h"
+#include "text/gemma4_loops.h"
 #include "text/grammar.h"
 #include "text/prompt_encoder.h"
 #include "text/stop_strings.h"
@@ -202,15 +204,16 @@ std::string searching(const std::string& body) {
   return "{%- set s = namespace(done=false) -%}{%- for i in range(9999) -%}\n" + body + "\n{%- endfor -%}.";
 }
 
-TEST(Template, ALoopThatIdlesOnceItsFlagIsSetEndsThere) {
+TEST(Template, OtherTemplatesSearchLoopsRunAsWritten) {
   const std::string work = "{{ i }}{% if i == 2 %}{% set s.done = true %}{% else %},{% endif %}";
   for (const std::string& body : {"{% if not s.done %}" + work + "{{ '{% endif %}'[:0] }} \n{%- endif %}",
                                   "{%- if s.done -%}\n{%- elif true -%}" + work + "{%- endif -%}"}) {
-    EXPECT_EQ(Template(searching(body), 1000).render("{}"), "0,1,2.") << body;
+    EXPECT_EQ(Template(searching(body)).render("{}"), "0,1,2.") << body;
+    EXPECT_THROW(Template(searching(body), 1000).render("{}"), TemplateTooCostly) << body;
   }
 }
 
-TEST(Template, ALoopThatMayStillDoSomethingIsLeftAlone) {
+TEST(Template, LoopsThatAreNotSearchesAreUnchanged) {
   for (const char* body :
        {"{% if not s.done %}a{% else %}b{% endif %}", "{% if not s.done %}a{% elif i %}b{% endif %}",
         "{% if not s.done %}a{% endif %}b", "a{% if not s.done %}{% endif %}",
@@ -220,8 +223,60 @@ TEST(Template, ALoopThatMayStillDoSomethingIsLeftAlone) {
         "{% if s.done %} {% else %}a{% endif %}", "{% if s.done %}{% if i %}a{% endif %}{% endif %}",
         "{% if not s.done %}{% endif %}{% else %}a",
         "{% if not s.done %}{% raw %}{% endif %}{% endraw %}{% endif %}"}) {
-    EXPECT_EQ(with_early_exits(searching(body)), searching(body));
+    EXPECT_EQ(add_gemma4_loop_breaks(searching(body)), searching(body));
   }
+}
+
+TEST(Template, BreaksGemma4sSearchLoopOnlyIfItsGuardComesFirst) {
+  const auto source = [](const std::string& before_guard) {
+    return "{%- set loop_messages = range(9999) -%}{%- set next_nt = namespace(found=false) -%}"
+           "{%- for once in [0] -%}{%- for j in range(loop.index0 + 1, loop_messages | length) -%}\n  " +
+           before_guard +
+           "{%- if not next_nt.found -%}{{ j }}{% set next_nt.found = j == 2 %}{%- endif -%}"
+           "{%- endfor -%}{%- endfor -%}";
+  };
+  EXPECT_EQ(Template(source(""), 1000).render("{}"), "12");
+  EXPECT_EQ(add_gemma4_loop_breaks(source("x")), source("x"));
+}
+
+// A chat template's variables for `count` rounds of a question, a tool call, its result and an answer.
+std::string tool_rounds(int count) {
+  std::string messages;
+  for (int round = 0; round < count; ++round) {
+    messages += round > 0 ? "," : "";
+    messages += R"({"role":"user","content":"q"},
+        {"role":"assistant","content":"","tool_calls":[{"id":"1","function":{"name":"f","arguments":{}}}]},
+        {"role":"tool","tool_call_id":"1","content":"r"}, {"role":"assistant","content":"a"})";
+  }
+  return R"({"bos_token":"<bos>","messages":[)" + messages + "]}";
+}
+
+TEST(Template, OfThePublishedTemplatesOnlyGemma4sAreRewritten) {
+  const std::filesystem::path folder = SLUICE_SOURCE_DIR "/../shared/templates";
+  if (!std::filesystem::is_directory(folder)) GTEST_SKIP() << "../shared/templates is absent";
+  int rewritten = 0;
+  for (const std::filesystem::path file : std::filesystem::directory_iterator(folder)) {
+    SCOPED_TRACE(file);
+    std::ifstream stream(file);
+    const std::string source(std::istreambuf_iterator<char>(stream), {});
+    if (!file.filename().string().starts_with("gemma-4")) {
+      EXPECT_TRUE(add_gemma4_loop_breaks(source) == source);
+      continue;
+    }
+    ++rewritten;
+    // An extra space defeats the exact match, which gives the template as its publisher wrote it.
+    std::string original = source;
+    for (size_t at = 0; (at = original.find("{%- for", at)) != std::string::npos;)
+      original.insert(at += 3, " ");
+    ASSERT_TRUE(add_gemma4_loop_breaks(original) == original);
+    EXPECT_EQ(Template(source).render(tool_rounds(3)), Template(original).render(tool_rounds(3)));
+
+    constexpr int kRounds = 500;
+    constexpr uint64_t kLinearSteps = uint64_t{1500} * kRounds;
+    EXPECT_NO_THROW(Template(source, kLinearSteps).render(tool_rounds(kRounds)));
+    EXPECT_THROW(Template(original, kLinearSteps).render(tool_rounds(kRounds)), TemplateTooCostly);
+  }
+  EXPECT_GT(rewritten, 0);
 }
 
 TEST(Grammar, AllowsOnlyWhatFitsAndCopiesAreIndependent) {
