@@ -29,7 +29,7 @@ void sluice_tokenizer_free(SluiceTokenizer* tokenizer);
 // Writes 32-bit ids.
 bool sluice_tokenizer_encode(const SluiceTokenizer* tokenizer, SluiceBytes text, bool add_special_tokens,
                              SluiceOutput out);
-// Likewise. Once the added tokens are found, a lone `mark` is removed and two in a row become one.
+// Writes 32-bit ids. After added tokens are matched, a single `mark` is removed and a pair becomes one.
 bool sluice_tokenizer_encode_marked(const SluiceTokenizer* tokenizer, SluiceBytes text, char32_t mark,
                                     SluiceOutput out);
 bool sluice_tokenizer_decode(const SluiceTokenizer* tokenizer, const int32_t* ids, size_t count,
@@ -37,7 +37,7 @@ bool sluice_tokenizer_decode(const SluiceTokenizer* tokenizer, const int32_t* id
 bool sluice_tokenizer_piece(const SluiceTokenizer* tokenizer, int32_t id, SluiceOutput out);
 // Negative when there is no such token.
 int32_t sluice_tokenizer_find(const SluiceTokenizer* tokenizer, SluiceBytes piece);
-// Writes each id's bytes in turn, after a 32-bit word that holds their count and these flags.
+// For each id in order, writes a 32-bit word that holds its byte length and the flags below, then its bytes.
 bool sluice_tokenizer_vocabulary(const SluiceTokenizer* tokenizer, SluiceOutput out);
 constexpr uint32_t kSluiceTokenAdded = 1U << 31;
 constexpr uint32_t kSluiceTokenSpecial = 1U << 30;
@@ -61,10 +61,11 @@ SluiceMatcher* sluice_matcher_new(const SluiceGrammars* grammars, SluiceBytes ki
                                   SluiceOutput out);
 SluiceMatcher* sluice_matcher_clone(const SluiceMatcher* matcher, SluiceOutput out);
 void sluice_matcher_free(SluiceMatcher* matcher);
-// Sets the bits of the tokens that may come next, and leaves the others as they are.
+// ORs the allowed next tokens into the bitmask.
 bool sluice_matcher_allow(SluiceMatcher* matcher, uint32_t* mask, size_t words, SluiceOutput out);
-// Both return false for input that the grammar does not allow. A matcher that has passed a limit takes
-// anything, and reports that at the next mask, so that its failure cannot pass for the end of the grammar.
+// Both return false for input that the grammar rejects. A matcher that has exceeded a limit accepts anything
+// and reports the error from the next bitmask call, so that a failure is never mistaken for the grammar's
+// end.
 bool sluice_matcher_accept_token(SluiceMatcher* matcher, int32_t id);
 bool sluice_matcher_accept_bytes(SluiceMatcher* matcher, SluiceBytes bytes);
 bool sluice_matcher_may_end(SluiceMatcher* matcher);

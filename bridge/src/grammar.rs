@@ -18,7 +18,8 @@ impl TokenizerEnv for Vocabulary {
         &self.trie
     }
 
-    /// The tokenizer's own split where it spells the same bytes: some add a space, or normalise.
+    /// Uses the tokenizer's own tokens if they decode to the same bytes: some tokenizers add a space or
+    /// normalise.
     fn tokenize_bytes(&self, bytes: &[u8]) -> Vec<TokenId> {
         let encoding =
             std::str::from_utf8(bytes).ok().and_then(|text| self.tokenizer.encode_fast(text, false).ok());
@@ -37,19 +38,20 @@ fn factory(tokenizer: &tokenizer::Shared, mut tokens: Vec<Vec<u8>>) -> Result<Pa
     tokens.push(b"\xFF<end>".to_vec());
     let trie = TokTrie::from(&TokRxInfo::new(end + 1, end), &tokens);
     let vocabulary: TokEnv = Arc::new(Vocabulary { tokenizer: tokenizer.clone(), trie });
-    // Tokens that a string takes whole are allowed in one go. llguidance's own sets have `<`, which many end at.
+    // llguidance's slicer allows whole classes of tokens inside a string without walking the trie. Its
+    // default slices include `<`, which ends a string in many tool call formats, so these leave it out.
     let plain = r#"[^<"\\\x00-\x1F\x7F]"#;
     let slices = [format!("{plain}{{1,10}}"), format!("{plain}{{1,30}}"), format!("{plain}+")];
     let mut factory = ParserFactory::new(&vocabulary, Default::default(), &slices)?;
     let limits = factory.quiet().limits_mut();
     limits.verbose_errors = false;
-    // The first mask of a text with a length limit builds a state for each length that a token can have.
+    // The first bitmask for a string with `maxLength` builds a lexer state for every possible token length.
     limits.step_lexer_fuel = 1_000_000;
     Ok(factory)
 }
 
-/// llguidance follows references by recursion and sets no bound on a chain of them, so the stack that it needs
-/// grows with the definition. Pages that it does not reach cost nothing.
+/// llguidance resolves references recursively with no depth limit, so the stack it needs grows with the
+/// grammar's size. Untouched stack pages cost no memory.
 fn with_stack_for<T: Send>(definition_bytes: usize, work: impl FnOnce() -> Result<T> + Send) -> Result<T> {
     const LEAST_BYTES: usize = 8 << 20;
     const BYTES_FOR_EACH: usize = 1024;

@@ -1,4 +1,4 @@
-//! Values written as Python writes them, which is what chat templates were tried with.
+//! Formats values as Python does, because chat templates are written and tested against Jinja2.
 
 use std::fmt::{self, Write};
 use std::sync::Arc;
@@ -13,7 +13,7 @@ fn float(value: &Value) -> Option<String> {
     if !value.is_number() || value.is_integer() {
         return None;
     }
-    // Rust turns to an exponent at the same sizes, but writes it without sign or padding.
+    // Rust switches to exponent notation at the same magnitudes, but omits the exponent's sign and padding.
     let text = format!("{:?}", f64::try_from(value.clone()).ok()?);
     Some(match text.split_once('e') {
         Some((digits, exponent)) => format!("{digits}e{:+03}", exponent.parse::<i32>().ok()?),
@@ -21,7 +21,8 @@ fn float(value: &Value) -> Option<String> {
     })
 }
 
-/// A float with an exponent, as Python spells it. minijinja's `~` has no hook, but lets an object write itself.
+/// A float in Python's exponent notation. minijinja's `~` operator has no hook, but an object can format
+/// itself.
 pub struct SpelledFloat(String);
 
 impl fmt::Debug for SpelledFloat {
@@ -99,7 +100,7 @@ impl Dumper {
             return self.out.push_str(&quoted);
         }
         for letter in quoted.chars() {
-            // Unicode's noncharacters are the caller's own marks, and must stay recognisable.
+            // The caller uses Unicode noncharacters as escape marks, so they must not become \u escapes.
             if letter < '\x7F' || ('\u{FDD0}'..='\u{FDEF}').contains(&letter) {
                 self.out.push(letter);
             } else {

@@ -11,7 +11,7 @@ type FormatTime = extern "C" fn(*const c_char, *mut u8, usize) -> usize;
 
 const NAME: &str = "template";
 
-/// Far more than any context holds. src/text/template.cpp knows the words of the complaint.
+/// Far larger than any context window. src/text/template.cpp matches on the text of the error message.
 const MOST_BYTES: usize = 128 << 20;
 
 pub fn check_length(bytes: usize) -> std::result::Result<(), Error> {

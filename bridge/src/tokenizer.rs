@@ -18,7 +18,8 @@ const SPECIAL: u32 = 1 << 30;
 const IGNORES_CONTEXT: u32 = 1 << 29;
 
 fn load(json: &[u8]) -> Result<Tokenizer> {
-    // Read as "any model", the vocabulary is copied twice more, which doubles the time and memory.
+    // Deserializing into the generic model wrapper copies the vocabulary twice more, doubling the time and
+    // memory.
     type Bpe =
         TokenizerImpl<BPE, NormalizerWrapper, PreTokenizerWrapper, PostProcessorWrapper, DecoderWrapper>;
     let mut tokenizer = match serde_json::from_slice::<Bpe>(json) {
@@ -33,7 +34,7 @@ fn id_bytes(ids: impl Iterator<Item = u32>) -> Vec<u8> {
     ids.flat_map(u32::to_ne_bytes).collect()
 }
 
-/// The model's tokens for `text`, with any added token that its merges reach spelled out instead.
+/// Tokenizes `text` with the model. If the merges produce an added token, it is split into single characters.
 fn spell(tokenizer: &Tokenizer, text: &str) -> Result<Vec<Token>> {
     let added = tokenizer.get_added_vocabulary().get_added_tokens_decoder();
     let mut tokens = Vec::new();
@@ -71,7 +72,7 @@ fn byte_level_alphabet() -> HashMap<char, u8> {
     printable.into_iter().map(|byte| (char::from(byte), byte)).chain(('\u{100}'..).zip(others)).collect()
 }
 
-/// A function from a piece of the vocabulary to the bytes it adds in the middle of a text.
+/// Returns a function from a vocabulary entry to the bytes it detokenizes to in the middle of a text.
 fn piece_reader(tokenizer: &Tokenizer) -> Result<impl Fn(String) -> Result<Vec<u8>> + '_> {
     let decoder = tokenizer.get_decoder();
     let description = serde_json::to_string(&decoder)?;

@@ -65,7 +65,7 @@ class ChatWriter final : public ChoicesWriter {
   }
 
  private:
-  json::object whole_choice(const Choice& choice) const override {
+  json::object full_choice(const Choice& choice) const override {
     json::array calls;
     for (const Block& block : choice.blocks) {
       if (block.kind == Block::Kind::kCall) calls.push_back(call_object(block));
@@ -101,15 +101,15 @@ class ChatWriter final : public ChoicesWriter {
             {"function", {{"name", block.name}, {"arguments", block.text}}}};
   }
 
-  void on_start() override { greeted_.resize(choices().size()); }
+  void on_start() override { sent_role_.resize(choices().size()); }
 
-  // The role waits for the first token: benchmarks time the first chunk.
-  void before_update(const Choice& choice, const RequestOutput& update) override {
-    if (!greeted_[choice.index]) {
-      greeted_[choice.index] = true;
+  // The role chunk is delayed until the first token, because benchmarks measure TTFT at the first chunk.
+  void before_output(const Choice& choice, const RequestOutput& output) override {
+    if (!sent_role_[choice.index]) {
+      sent_role_[choice.index] = true;
       send_delta(choice, {{"role", "assistant"}, {"content", echo_}});
     }
-    ChoicesWriter::before_update(choice, update);
+    ChoicesWriter::before_output(choice, output);
   }
 
   void on_open(const Choice& choice) override {
@@ -138,7 +138,7 @@ class ChatWriter final : public ChoicesWriter {
     end_chunk(choice);
   }
 
-  void after_update(const Choice& choice) override {
+  void after_output(const Choice& choice) override {
     if (choice.finished || has_unsent_tokens()) send_delta(choice, {}, choice.finished.has_value());
   }
 
@@ -151,7 +151,7 @@ class ChatWriter final : public ChoicesWriter {
 
   std::string echo_;
   bool include_reasoning_;
-  std::vector<bool> greeted_;
+  std::vector<bool> sent_role_;
 };
 
 }  // namespace
@@ -181,15 +181,15 @@ Call read_chat_completion(const Field& body, const Context& context) {
   const Message& last = conversation.messages.back();
   const bool echo = body["echo"].boolean().value_or(false) && last.role == Role::kAssistant;
   Call call{read_parameters(body), std::make_unique<ChatWriter>(body, context, echo ? last.content : "")};
-  GenerateRequest& generation = call.generation;
-  generation.inputs.emplace_back(std::move(conversation));
-  generation.n = body["n"].integer(1, limits::kChoices).value_or(1);
-  generation.wants_transcript = body["return_prompt_text"].boolean().value_or(false);
-  generation.sampling.max_tokens = body["max_tokens"].integer(1);
-  if (const auto limit = body["max_completion_tokens"].integer(1)) generation.sampling.max_tokens = limit;
+  GenerateRequest& request = call.request;
+  request.inputs.emplace_back(std::move(conversation));
+  request.n = body["n"].integer(1, limits::kChoices).value_or(1);
+  request.wants_transcript = body["return_prompt_text"].boolean().value_or(false);
+  request.sampling.max_tokens = body["max_tokens"].integer(1);
+  if (const auto limit = body["max_completion_tokens"].integer(1)) request.sampling.max_tokens = limit;
   const int alternatives = body["top_logprobs"].integer(0).value_or(0);
   if (body["logprobs"].boolean().value_or(false)) {
-    generation.sampling.logprobs = alternatives;
+    request.sampling.logprobs = alternatives;
   } else if (alternatives > 0) {
     body["logprobs"].refuse("true when top_logprobs is given");
   }

@@ -49,7 +49,7 @@ json::object chat_logprob(const TokenScore& score, bool as_id) {
   json::array bytes;
   for (const char byte : score.bytes) bytes.emplace_back(static_cast<int>(static_cast<unsigned char>(byte)));
   return {{"token", shown_token(score, as_id)},
-          {"logprob", shown_logprob(score.logprob)},
+          {"logprob", clamped_logprob(score.logprob)},
           {"bytes", std::move(bytes)}};
 }
 
@@ -85,20 +85,20 @@ std::string ChoicesWriter::whole() const {
   json::array list;
   for (const Choice& choice : choices()) {
     json::object members{{"index", choice.index}};
-    for (auto& member : whole_choice(choice)) members[member.key()] = std::move(member.value());
+    for (auto& member : full_choice(choice)) members[member.key()] = std::move(member.value());
     if (wants_token_ids_) members["token_ids"] = id_array(choice.tokens);
     add_finish(choice, members);
     list.push_back(std::move(members));
   }
-  json::value reply = envelope(names_.whole_object);
+  json::value reply = envelope(names_.response_object);
   reply.get_object()["choices"] = std::move(list);
   reply.get_object()["usage"] = usage_object(usage());
   add_members(reply.get_object());
   return to_json(reply);
 }
 
-void ChoicesWriter::before_update(const Choice& /*choice*/, const RequestOutput& update) {
-  unsent_tokens_ = update.tokens.size();
+void ChoicesWriter::before_output(const Choice& /*choice*/, const RequestOutput& output) {
+  unsent_tokens_ = output.tokens.size();
 }
 
 void ChoicesWriter::begin_chunk(const Choice& choice) {
@@ -164,7 +164,7 @@ json::array ChoicesWriter::prompt_logprobs(const Choice& choice) const {
     json::object entries;
     const auto add = [&](const TokenScore& score) {
       entries[std::to_string(score.token)] = {
-          {"logprob", shown_logprob(score.logprob)}, {"rank", score.rank}, {"decoded_token", score.bytes}};
+          {"logprob", clamped_logprob(score.logprob)}, {"rank", score.rank}, {"decoded_token", score.bytes}};
     };
     add(position.chosen);
     for (const TokenScore& score : position.top) add(score);
@@ -173,7 +173,7 @@ json::array ChoicesWriter::prompt_logprobs(const Choice& choice) const {
   return positions;
 }
 
-double shown_logprob(float logprob) {
+double clamped_logprob(float logprob) {
   constexpr double kFloor = -9999;
   return logprob > kFloor ? shortest_double(logprob) : kFloor;
 }

@@ -52,7 +52,7 @@ class CompletionWriter final : public ChoicesWriter {
     int64_t offset = 0;  // in characters
   };
 
-  json::object whole_choice(const Choice& choice) const override {
+  json::object full_choice(const Choice& choice) const override {
     json::object members{{"text", echo(choice) + choice.joined(Block::Kind::kText)}, {"logprobs", nullptr}};
     int64_t offset = 0;
     if (wants_logprobs_) members["logprobs"] = table(choice, echo_, choice.scores, offset);
@@ -81,16 +81,17 @@ class CompletionWriter final : public ChoicesWriter {
   }
 
   void add_row(LogprobTable& columns, const ScoredPosition& position, int64_t& offset) const {
-    // Parts of characters are all shown as U+FFFD. Spelling them so here lets the likeliest keep that key.
+    // Partial UTF-8 characters all serialize as U+FFFD. Converting here makes their keys collide, so that the
+    // most likely one is kept.
     const auto key = [&](const TokenScore& score) {
       return parse_json(to_json(json::string(token_text(score))), "a token").as_string();
     };
     json::object top;
-    for (const TokenScore& score : position.top) top.emplace(key(score), shown_logprob(score.logprob));
-    top.emplace(key(position.chosen), shown_logprob(position.chosen.logprob));
+    for (const TokenScore& score : position.top) top.emplace(key(score), clamped_logprob(score.logprob));
+    top.emplace(key(position.chosen), clamped_logprob(position.chosen.logprob));
     columns.top_logprobs.push_back(std::move(top));
     columns.text_offset.emplace_back(offset);
-    columns.token_logprobs.emplace_back(shown_logprob(position.chosen.logprob));
+    columns.token_logprobs.emplace_back(clamped_logprob(position.chosen.logprob));
     columns.tokens.emplace_back(token_text(position.chosen));
     offset += std::ranges::count_if(position.chosen.bytes, [](char byte) { return (byte & 0xC0) != 0x80; });
   }
@@ -99,7 +100,7 @@ class CompletionWriter final : public ChoicesWriter {
 
   void on_start() override { progress_.resize(choices().size()); }
 
-  void before_update(const Choice& choice, const RequestOutput& update) override {
+  void before_output(const Choice& choice, const RequestOutput& output) override {
     Progress& progress = progress_[choice.index];
     if (echo_ && !std::exchange(progress.echoed, true)) {
       begin_text(choice, echo(choice));
@@ -107,13 +108,13 @@ class CompletionWriter final : public ChoicesWriter {
       append_json(stream_, wants_logprobs_ ? json::value(table(choice, true, {}, progress.offset)) : nullptr);
       stream_ += ",\"finish_reason\":null}]}\n\n";
     }
-    ChoicesWriter::before_update(choice, update);
+    ChoicesWriter::before_output(choice, output);
   }
 
   void on_delta(const Choice& /*choice*/, std::string_view text) override { unsent_text_ += text; }
 
-  // One chunk an update, even with no text, so that a benchmark sees when each token came.
-  void after_update(const Choice& choice) override {
+  // One chunk per RequestOutput, even with no text, so that benchmarks can measure inter-token latency.
+  void after_output(const Choice& choice) override {
     begin_text(choice, unsent_text_);
     unsent_text_.clear();
     end_chunk(choice, choice.finished.has_value());
@@ -134,17 +135,16 @@ class CompletionWriter final : public ChoicesWriter {
 
 Call read_completion(const Field& body, const Context& context) {
   Call call{read_parameters(body), std::make_unique<CompletionWriter>(body, context)};
-  GenerateRequest& generation = call.generation;
-  generation.inputs = read_prompts(body);
-  generation.n = body["n"].integer(1, limits::kChoices).value_or(1);
-  if (generation.n * generation.inputs.size() > limits::kChoices) {
+  GenerateRequest& request = call.request;
+  request.inputs = read_prompts(body);
+  request.n = body["n"].integer(1, limits::kChoices).value_or(1);
+  if (request.n * request.inputs.size() > limits::kChoices) {
     body["n"].refuse(fmt::format("such that prompts times n is within the limit of {}", limits::kChoices));
   }
-  if (body["best_of"].integer(1) > generation.n)
-    body["best_of"].refuse("at most n, as choices are not ranked");
+  if (body["best_of"].integer(1) > request.n) body["best_of"].refuse("at most n, as choices are not ranked");
   const bool echo = body["echo"].boolean().value_or(false);
-  generation.wants_transcript = echo;
-  SamplingParams& sampling = generation.sampling;
+  request.wants_transcript = echo;
+  SamplingParams& sampling = request.sampling;
   // An explicit null lifts the limit, as in vLLM.
   sampling.max_tokens = body["max_tokens"].integer(echo || sampling.prompt_logprobs ? 0 : 1);
   if (!body.value().as_object().contains("max_tokens")) sampling.max_tokens = kDefaultMaxTokens;

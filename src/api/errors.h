@@ -1,4 +1,4 @@
-// A failure, in the shape of each family of APIs.
+// Error responses in OpenAI's and Anthropic's formats.
 #pragma once
 
 #include <exception>
@@ -14,7 +14,7 @@ struct Failure {
   int status = 500;
   std::string message;
   std::string field;
-  std::string code;  // where clients look for a word; else the status is given, as vLLM does
+  std::string code;  // a named code that clients match on; if empty, the status is used, as in vLLM
 };
 
 // Only a RequestError's message is passed on: any other may hold a path or an address.

@@ -1,4 +1,4 @@
-// A place in a request. Reading it checks its type, and a refusal names the place and the value.
+// A field of a request body. Reading it checks its type, and errors name the field's path and value.
 #pragma once
 
 #include <climits>

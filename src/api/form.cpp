@@ -9,17 +9,17 @@
 namespace sluice::api {
 namespace {
 
-constexpr size_t kMostParts = 256;
-constexpr size_t kLongestHead = 8192;
-constexpr size_t kLongestBoundary = 200;
-constexpr auto kNowhere = std::string_view::npos;
+constexpr size_t kMaxParts = 256;
+constexpr size_t kMaxHeaderBytes = 8192;
+constexpr size_t kMaxBoundaryBytes = 200;
+constexpr auto kNone = std::string_view::npos;
 
 bool starts_with_word(std::string_view text, std::string_view lower) {
   return std::ranges::equal(text.substr(0, lower.size()), lower,
                             [](unsigned char a, char b) { return std::tolower(a) == b; });
 }
 
-// The value in `; KEY=VALUE` or `; KEY="VALUE"`; `key` ends with the sign.
+// The value in `; KEY=VALUE` or `; KEY="VALUE"`. `key` includes the `=`.
 std::string_view parameter(std::string_view header, std::string_view key) {
   bool quoted = false;
   for (size_t at = 0; at < header.size(); ++at) {
@@ -37,14 +37,14 @@ std::string_view parameter(std::string_view header, std::string_view key) {
 // In linear time, whatever the bytes are.
 size_t find(std::string_view text, std::string_view wanted) {
   const void* found = memmem(text.data(), text.size(), wanted.data(), wanted.size());
-  return found == nullptr ? kNowhere : static_cast<const char*>(found) - text.data();
+  return found == nullptr ? kNone : static_cast<const char*>(found) - text.data();
 }
 
 [[noreturn]] void refuse(const std::string& fault) { throw RequestError("", "the form " + fault); }
 
 FormPart read_part(std::string_view part) {
-  const size_t end = part.substr(0, kLongestHead).find("\r\n\r\n");
-  if (end == kNowhere) refuse("has a part whose headers do not end");
+  const size_t end = part.substr(0, kMaxHeaderBytes).find("\r\n\r\n");
+  if (end == kNone) refuse("has a part whose headers do not end");
   for (size_t at = part.find("\r\n"); at < end; at = part.find("\r\n", at + 2)) {
     const std::string_view line = part.substr(at + 2, part.find("\r\n", at + 2) - at - 2);
     if (starts_with_word(line, "content-disposition:"))
@@ -58,20 +58,20 @@ FormPart read_part(std::string_view part) {
 std::vector<FormPart> parse_form(std::string_view content_type, std::string_view body) {
   const std::string_view boundary = parameter(content_type, "boundary=");
   if (!starts_with_word(content_type, "multipart/form-data") || boundary.empty() ||
-      boundary.size() > kLongestBoundary) {
+      boundary.size() > kMaxBoundaryBytes) {
     throw RequestError(
         "", "Content-Type must be multipart/form-data with a boundary, but is " + excerpt(content_type));
   }
   const std::string border = "\r\n--" + std::string(boundary);
   const size_t first = find(body, std::string_view(border).substr(2));
-  if (first == kNowhere) refuse("does not hold its boundary");
+  if (first == kNone) refuse("does not hold its boundary");
   body.remove_prefix(first + border.size() - 2);
 
   std::vector<FormPart> parts;
   while (!body.starts_with("--")) {
     const size_t end = find(body, border);
-    if (end == kNowhere) refuse("is cut off before its last boundary");
-    if (parts.size() == kMostParts) refuse("has more than " + std::to_string(kMostParts) + " parts");
+    if (end == kNone) refuse("is cut off before its last boundary");
+    if (parts.size() == kMaxParts) refuse("has more than " + std::to_string(kMaxParts) + " parts");
     parts.push_back(read_part(body.substr(0, end)));
     body.remove_prefix(end + border.size());
   }

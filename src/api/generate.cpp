@@ -8,7 +8,7 @@ namespace sluice::api {
 namespace {
 
 json::object id_logprob(const TokenScore& score) {
-  return {{"token_id", score.token}, {"logprob", shown_logprob(score.logprob)}, {"rank", score.rank}};
+  return {{"token_id", score.token}, {"logprob", clamped_logprob(score.logprob)}, {"rank", score.rank}};
 }
 
 class GenerateWriter final : public ChoicesWriter {
@@ -22,7 +22,7 @@ class GenerateWriter final : public ChoicesWriter {
   }
 
  private:
-  json::object whole_choice(const Choice& choice) const override {
+  json::object full_choice(const Choice& choice) const override {
     json::object members{{"logprobs", wants_logprobs_ ? scored(choice.scores) : nullptr}};
     if (as_text_) members["text"] = choice.joined(Block::Kind::kText);
     return members;
@@ -53,7 +53,7 @@ class GenerateWriter final : public ChoicesWriter {
 
   void on_delta(const Choice& /*choice*/, std::string_view text) override { unsent_text_ += text; }
 
-  void after_update(const Choice& choice) override {
+  void after_output(const Choice& choice) override {
     begin_chunk(choice);
     if (as_text_) {
       stream_ += R"("text":)";
@@ -92,19 +92,19 @@ json::value structured_outputs(const OutputFormat& format) {
 Call read_generate(const Field& body, const Context& context) {
   const Field parameters = body["sampling_params"];
   Call call{read_parameters(parameters), std::make_unique<GenerateWriter>(body, context)};
-  GenerateRequest& generation = call.generation;
-  generation.inputs.emplace_back(body["token_ids"].required().token_ids());
-  generation.n = parameters["n"].integer(1, limits::kChoices).value_or(1);
-  generation.sampling.max_tokens = parameters["max_tokens"].integer(0);
-  generation.sampling.logprobs = parameters["logprobs"].integer(0);
-  if (body["cache_salt"]) generation.cache_salt = read_cache_salt(body);
-  generation.priority = body["priority"].integer().value_or(generation.priority);
+  GenerateRequest& request = call.request;
+  request.inputs.emplace_back(body["token_ids"].required().token_ids());
+  request.n = parameters["n"].integer(1, limits::kChoices).value_or(1);
+  request.sampling.max_tokens = parameters["max_tokens"].integer(0);
+  request.sampling.logprobs = parameters["logprobs"].integer(0);
+  if (body["cache_salt"]) request.cache_salt = read_cache_salt(body);
+  request.priority = body["priority"].integer().value_or(request.priority);
   return call;
 }
 
-json::object generate_request(const GenerateRequest& generation, const SamplingParams& sampling,
+json::object generate_request(const GenerateRequest& request, const SamplingParams& sampling,
                               std::span<const int32_t> prompt, const Context& context, bool streams) {
-  json::object parameters{{"n", generation.n},
+  json::object parameters{{"n", request.n},
                           {"max_tokens", *sampling.max_tokens},
                           {"min_tokens", sampling.min_tokens},
                           {"top_k", *sampling.top_k},
@@ -113,7 +113,7 @@ json::object generate_request(const GenerateRequest& generation, const SamplingP
                           {"ignore_eos", sampling.ignore_eos},
                           {"include_stop_str_in_output", sampling.include_stop_str_in_output},
                           {"skip_special_tokens", sampling.skip_special_tokens},
-                          {"structured_outputs", structured_outputs(generation.format)}};
+                          {"structured_outputs", structured_outputs(request.format)}};
   for (const auto& [key, value] :
        {std::pair{"temperature", sampling.temperature}, std::pair{"top_p", sampling.top_p},
         std::pair{"min_p", sampling.min_p}, std::pair{"presence_penalty", sampling.presence_penalty},
@@ -131,14 +131,14 @@ json::object generate_request(const GenerateRequest& generation, const SamplingP
   }
   json::object& biases = parameters["logit_bias"].emplace_object();
   for (const auto& [token, bias] : sampling.logit_bias) biases[std::to_string(token)] = shortest_double(bias);
-  json::object request{{"request_id", context.request_id.empty() ? random_id() : context.request_id},
-                       {"model", context.model},
-                       {"token_ids", id_array(prompt)},
-                       {"sampling_params", std::move(parameters)},
-                       {"stream", streams},
-                       {"priority", generation.priority}};
-  if (!generation.cache_salt.empty()) request["cache_salt"] = generation.cache_salt;
-  return request;
+  json::object body{{"request_id", context.request_id.empty() ? random_id() : context.request_id},
+                    {"model", context.model},
+                    {"token_ids", id_array(prompt)},
+                    {"sampling_params", std::move(parameters)},
+                    {"stream", streams},
+                    {"priority", request.priority}};
+  if (!request.cache_salt.empty()) body["cache_salt"] = request.cache_salt;
+  return body;
 }
 
 }  // namespace sluice::api

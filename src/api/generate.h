@@ -1,4 +1,4 @@
-// vLLM's routes for tokens in and tokens out: /inference/v1/generate, and /render, which writes its requests.
+// vLLM's tokens-in, tokens-out routes: /inference/v1/generate, and /render, which produces its requests.
 #pragma once
 
 #include <span>
@@ -10,8 +10,8 @@ namespace sluice::api {
 
 Call read_generate(const Field& body, const Context& context);
 
-// `sampling` is the generation's, with its defaults filled in.
-json::object generate_request(const GenerateRequest& generation, const SamplingParams& sampling,
+// `sampling` is the request's, with the defaults filled in.
+json::object generate_request(const GenerateRequest& request, const SamplingParams& sampling,
                               std::span<const int32_t> prompt, const Context& context, bool streams);
 
 }  // namespace sluice::api

@@ -9,11 +9,11 @@ namespace {
 
 constexpr std::string_view kBrowser = "browser";
 
-std::string_view space_of(std::string_view tool) { return tool.substr(0, tool.find('.')); }
+std::string_view namespace_of(std::string_view tool) { return tool.substr(0, tool.find('.')); }
 std::string_view function_of(std::string_view tool) { return tool.substr(tool.find('.') + 1); }
 
-// The server that stands for one of OpenAI's own tools; empty if `type` is none of those.
-std::string_view builtin_space(std::string_view type) {
+// The MCP server that implements one of OpenAI's built-in tools; empty if `type` is not one.
+std::string_view builtin_namespace(std::string_view type) {
   return type == "code_interpreter" ? kPythonTool : type.starts_with("web_search") ? kBrowser : "";
 }
 
@@ -35,18 +35,18 @@ std::vector<Tool> read_hosted_tools(const Field& definition, std::span<const Too
   if (hosted.empty()) return {};
   const bool is_mcp = definition["type"].text() == "mcp";
   const Field label = definition[is_mcp ? "server_label" : "type"];
-  const std::string_view builtin = builtin_space(label.text());
-  const std::string_view space = builtin.empty() && is_mcp ? label.text() : builtin;
+  const std::string_view builtin = builtin_namespace(label.text());
+  const std::string_view tool_namespace = builtin.empty() && is_mcp ? label.text() : builtin;
   std::vector<Tool> tools;
   std::ranges::copy_if(hosted, std::back_inserter(tools),
-                       [&](const Tool& tool) { return space_of(tool.name) == space; });
+                       [&](const Tool& tool) { return namespace_of(tool.name) == tool_namespace; });
   if (!is_mcp) return tools;
 
   if (tools.empty()) {
     std::string known;
     for (size_t index = 0; index < hosted.size(); ++index) {
-      if (index == 0 || space_of(hosted[index].name) != space_of(hosted[index - 1].name))
-        known.append(index == 0 ? "" : ", ").append(space_of(hosted[index].name));
+      if (index == 0 || namespace_of(hosted[index].name) != namespace_of(hosted[index - 1].name))
+        known.append(index == 0 ? "" : ", ").append(namespace_of(hosted[index].name));
     }
     label.refuse("a server that the operator has named (" + known + ")");
   }
@@ -65,12 +65,12 @@ std::vector<Tool> read_hosted_tools(const Field& definition, std::span<const Too
 
 std::vector<std::string> chosen_hosted_tools(const Field& choice, std::span<const Tool> tools) {
   const bool is_mcp = choice["type"].text() == "mcp";
-  const std::string_view space =
-      is_mcp ? choice["server_label"].text() : builtin_space(choice["type"].text());
+  const std::string_view tool_namespace =
+      is_mcp ? choice["server_label"].text() : builtin_namespace(choice["type"].text());
   const std::string_view function = is_mcp ? choice["name"].text() : "";
   std::vector<std::string> names;
   for (const Tool& tool : tools) {
-    if (tool.hosted && space_of(tool.name) == space &&
+    if (tool.hosted && namespace_of(tool.name) == tool_namespace &&
         (function.empty() || function == function_of(tool.name)))
       names.push_back(tool.name);
   }
@@ -80,14 +80,14 @@ std::vector<std::string> chosen_hosted_tools(const Field& choice, std::span<cons
 }
 
 std::string_view hosted_item_type(std::string_view tool) {
-  return tool == kPythonTool          ? "code_interpreter_call"
-         : space_of(tool) == kBrowser ? "web_search_call"
-                                      : "mcp_call";
+  return tool == kPythonTool              ? "code_interpreter_call"
+         : namespace_of(tool) == kBrowser ? "web_search_call"
+                                          : "mcp_call";
 }
 
 void add_hosted_call(const Block& block, const json::value& arguments, json::object& item) {
   item.insert({{"type", hosted_item_type(block.name)},
-               {"server_label", space_of(block.name)},
+               {"server_label", namespace_of(block.name)},
                {"name", function_of(block.name)},
                {"arguments", block.text},
                {"output", nullptr},
@@ -98,7 +98,8 @@ void add_hosted_call(const Block& block, const json::value& arguments, json::obj
   } else if (block.result) {
     item["output"] = block.result->text;
   }
-  if (space_of(block.name) == kBrowser) item["action"] = browser_action(function_of(block.name), arguments);
+  if (namespace_of(block.name) == kBrowser)
+    item["action"] = browser_action(function_of(block.name), arguments);
   if (block.name != kPythonTool) return;
   json::array outputs;
   if (block.result) outputs.push_back({{"type", "logs"}, {"logs", block.result->text}});

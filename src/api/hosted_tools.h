@@ -1,4 +1,4 @@
-// The tools that this server runs, in the words of the Responses API.
+// Hosted (server-side MCP) tools in the Responses API.
 #pragma once
 
 #include <span>
@@ -11,13 +11,13 @@ namespace sluice::api {
 // Those of `hosted` that one entry of a request's `tools` asks for; none if it is of another kind.
 std::vector<Tool> read_hosted_tools(const Field& definition, std::span<const Tool> hosted);
 
-// The hosted tools that an object in `tool_choice` names by its type; of a browser's, the search is first.
+// The hosted tools that a `tool_choice` object selects by type. For the browser, `search` comes first.
 std::vector<std::string> chosen_hosted_tools(const Field& choice, std::span<const Tool> tools);
 
 // "code_interpreter_call", "web_search_call" or "mcp_call".
 std::string_view hosted_item_type(std::string_view tool);
 
-// Each kind has its own fields, and also those of an mcp_call, by which it can be read back.
+// Writes the item type's own fields, and also those of an mcp_call, which `read_hosted_call` reads back.
 void add_hosted_call(const Block& block, const json::value& arguments, json::object& item);
 
 struct HostedCall {

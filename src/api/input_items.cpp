@@ -8,8 +8,8 @@
 namespace sluice::api {
 namespace {
 
-constexpr int kUsualPage = 20;
-constexpr int kLongestPage = 100;
+constexpr int kDefaultPageSize = 20;
+constexpr int kMaxPageSize = 100;
 
 void fill(json::object& object, std::string_view key, json::value fallback) {
   if (json::value& value = object[key]; value.is_null()) value = std::move(fallback);
@@ -47,7 +47,7 @@ json::object full_item(json::object item) {
   return item;
 }
 
-// Pages are found by id, so one that came twice would send a client round in circles.
+// Pagination is by id, so a duplicate id would make a client loop forever.
 void give_unique_ids(json::array& items, std::string_view response_id) {
   std::set<std::string> taken;
   for (size_t index = 0; index < items.size(); ++index) {
@@ -60,7 +60,7 @@ void give_unique_ids(json::array& items, std::string_view response_id) {
 }  // namespace
 
 json::object input_item_page(std::string_view response_id, std::string_view input, const Query& query) {
-  const int limit = query.integer("limit", 1, kLongestPage).value_or(kUsualPage);
+  const int limit = query.integer("limit", 1, kMaxPageSize).value_or(kDefaultPageSize);
   json::array items = std::move(parse_json(input, "a stored input").as_array());
   give_unique_ids(items, response_id);
   if (query["order"].one_of({"asc", "desc"}) != "asc") std::reverse(items.begin(), items.end());

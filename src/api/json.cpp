@@ -22,16 +22,16 @@ unsigned escaped_unit(std::string_view text, size_t at) {
 }
 
 std::string without_lone_surrogates(std::string_view text) {
-  std::string mended(text);
-  for (size_t at = mended.find('\\'); at != std::string::npos; at = mended.find('\\', at + 2)) {
-    const unsigned unit = escaped_unit(mended, at);
-    if ((unit & 0xFC00) == 0xD800 && (escaped_unit(mended, at + 6) & 0xFC00) == 0xDC00) {
+  std::string repaired(text);
+  for (size_t at = repaired.find('\\'); at != std::string::npos; at = repaired.find('\\', at + 2)) {
+    const unsigned unit = escaped_unit(repaired, at);
+    if ((unit & 0xFC00) == 0xD800 && (escaped_unit(repaired, at + 6) & 0xFC00) == 0xDC00) {
       at += 6;
     } else if ((unit & 0xF800) == 0xD800) {
-      mended.replace(at + 2, 4, "fffd");
+      repaired.replace(at + 2, 4, "fffd");
     }
   }
-  return mended;
+  return repaired;
 }
 
 // The length of the character of several bytes that starts `text`, or 0 if none does.

@@ -51,7 +51,7 @@ class ConversationReader {
         conversation_.tools.push_back(std::move(tool));
       }
     }
-    // With no one to search for them, deferred tools would be out of reach.
+    // sluice does not run Anthropic's tool search, so deferred tools would be unreachable: load them all.
     if (!hosted_search) return;
     for (auto& [name, tool] : std::exchange(deferred_, {})) conversation_.tools.push_back(std::move(tool));
   }
@@ -88,8 +88,8 @@ class ConversationReader {
     if (!has_results) {
       add(Role::kUser, std::move(text));
     } else {
-      // A user turn here would end the model's own: templates then drop its reasoning, and Gemma answers
-      // the note instead of the question.
+      // A separate user turn would end the assistant's turn: templates then drop its reasoning, and Gemma
+      // answers this text instead of the original question.
       append_line(conversation_.messages.back().content, text);
     }
   }
@@ -108,7 +108,7 @@ class ConversationReader {
     return failed ? "Error: " + text : text;
   }
 
-  // The definition goes here, not into the tool list, so that the prompt before this point stays as it was.
+  // The definition goes into the tool result, not the tool list, so that the prompt's prefix stays cached.
   std::string load_tool(std::string_view name) {
     const auto found = deferred_.find(name);
     if (found == deferred_.end() || found->second.deferred)
@@ -153,7 +153,7 @@ void read_thinking(const Field& body, Thinking& thinking) {
   if (const Field effort = body["output_config"]["effort"]) thinking.effort = effort.text();
   const Field field = body["thinking"];
   const std::string_view type = field["type"].text();
-  // gpt-oss cannot stop thinking, and takes the effort as its lowest.
+  // gpt-oss cannot turn thinking off, and maps the effort "none" to its lowest.
   if (type == "disabled") thinking = {false, "none"};
   if (type == "enabled" || type == "adaptive" || type == "between_tools") thinking.enabled = true;
   if (const auto budget = field["budget_tokens"].integer(0)) thinking.token_budget = budget;
@@ -164,7 +164,7 @@ void read_thinking(const Field& body, Thinking& thinking) {
 Conversation read_messages_conversation(const Field& body, bool takes_images) {
   Conversation conversation = ConversationReader(takes_images).read(body);
   read_tool_choice(body["tool_choice"], conversation.tool_choice);
-  // A choice that points at a tool which was left out cannot be met, and a plain answer is accepted.
+  // If every tool was left out, `tool_choice` cannot be met, so a plain answer is allowed.
   if (conversation.tools.empty() && !body["tools"].items().empty()) conversation.tool_choice = {};
   read_template_fields(body, conversation);
   read_thinking(body, conversation.thinking);
@@ -178,12 +178,12 @@ Conversation read_messages_conversation(const Field& body, bool takes_images) {
 
 Call read_messages(const Field& body, const Context& context) {
   Call call{read_parameters(body), make_messages_writer(body, context)};
-  GenerateRequest& generation = call.generation;
-  generation.inputs.emplace_back(read_messages_conversation(body, context.takes_images));
-  generation.sampling.max_tokens = body["max_tokens"].integer(0);  // 0 only fills the cache
-  if (const Field stops = body["stop_sequences"]) generation.sampling.stop = read_stops(stops);
-  read_response_format(body["output_config"]["format"], generation.format);
-  read_response_format(body["output_format"], generation.format);
+  GenerateRequest& request = call.request;
+  request.inputs.emplace_back(read_messages_conversation(body, context.takes_images));
+  request.sampling.max_tokens = body["max_tokens"].integer(0);  // 0 only fills the cache
+  if (const Field stops = body["stop_sequences"]) request.sampling.stop = read_stops(stops);
+  read_response_format(body["output_config"]["format"], request.format);
+  read_response_format(body["output_format"], request.format);
   return call;
 }
 

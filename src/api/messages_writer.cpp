@@ -5,7 +5,7 @@
 namespace sluice::api {
 namespace {
 
-// Clients hand it back unread. The reasoning itself travels in the block, whatever `display` says.
+// A placeholder that clients send back. The reasoning is always in the block, whatever `display` says.
 constexpr std::string_view kSignature = "c2x1aWNl";
 
 json::object stop_members(const Choice& choice) {
@@ -41,14 +41,14 @@ class MessagesWriter final : public Writer {
 
   void keep_alive() override { send_event({{"type", "ping"}}); }
 
-  // `input` must be an object, so there is no way to show a cut call that a client could not run.
+  // `input` must be an object, which a client would run, so a truncated call is left out.
   std::string whole() const override {
     const Choice& choice = choices().front();
     json::object reply = message();
     for (auto& member : stop_members(choice)) reply[member.key()] = std::move(member.value());
     std::string content;
     for (const Block& block : choice.blocks) {
-      if (!block.cut) content += (content.empty() ? "" : ",") + block_text(block);
+      if (!block.truncated) content += (content.empty() ? "" : ",") + block_text(block);
     }
     std::string text = to_json(std::move(reply));
     text.pop_back();

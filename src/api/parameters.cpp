@@ -151,15 +151,15 @@ GenerateRequest read_parameters(const Field& body) {
   refuse_unsupported(body,
                      {"use_beam_search", "allowed_token_ids", "bad_words", "logits_processors", "suffix",
                       "prompt_embeds", "logprob_token_ids", "chat_template", "documents", "moderation"});
-  GenerateRequest generation;
-  generation.sampling = read_sampling(body);
-  generation.format = read_structured_outputs(body);
-  generation.truncation.tokens = body["truncate_prompt_tokens"].integer(-1).value_or(0);
-  generation.truncation.keep_start = body["truncation_side"].one_of({"left", "right"}) == "right";
-  generation.cache_salt = read_cache_salt(body);
-  generation.priority = body["priority"].integer().value_or(0);
-  generation.stream_interval = body["stream_interval"].integer(1);
-  return generation;
+  GenerateRequest request;
+  request.sampling = read_sampling(body);
+  request.format = read_structured_outputs(body);
+  request.truncation.tokens = body["truncate_prompt_tokens"].integer(-1).value_or(0);
+  request.truncation.keep_start = body["truncation_side"].one_of({"left", "right"}) == "right";
+  request.cache_salt = read_cache_salt(body);
+  request.priority = body["priority"].integer().value_or(0);
+  request.stream_interval = body["stream_interval"].integer(1);
+  return request;
 }
 
 std::vector<std::string> read_stops(const Field& stops) {

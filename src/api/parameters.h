@@ -10,12 +10,12 @@
 
 namespace sluice::api {
 
-// SamplingParams, stops, structured output and scheduling, under vLLM's names. The length limit and logprobs
-// of the output are left to each API, which spell them differently.
+// SamplingParams, stop conditions, structured output and scheduling, under vLLM's field names. The output
+// length limit and logprobs are left to each API, because their names differ.
 GenerateRequest read_parameters(const Field& body);
 
-// For fields that cannot be ignored, as the output would then be other than the client asked for. An empty
-// value passes.
+// Rejects fields that cannot be ignored without changing the output that the client asked for. An empty or
+// false value is accepted.
 void refuse_unsupported(const Field& body, std::initializer_list<const char*> keys);
 
 std::vector<std::string> read_stops(const Field& stops);
@@ -34,15 +34,15 @@ void read_template_fields(const Field& body, Conversation& conversation);
 // From an object that has `name`, `description`, `strict`, and a schema under `schema_key`.
 Tool read_tool(const Field& definition, std::string_view schema_key);
 
-// The names that the model knows for the tools that an object in `tool_choice` points at: one or more.
+// Maps a `tool_choice` object to the names, as the model sees them, of the one or more tools it selects.
 using ChosenNames = std::function<std::vector<std::string>(const Field& choice)>;
 
 // The string and object forms of both OpenAI APIs. May take tools out of the conversation.
 void read_openai_tool_choice(const Field& body, Conversation& conversation, const ChosenNames& chosen_names);
 
-// A string, or parts joined by newlines. A part that is not text becomes a placeholder, so that a history
-// which holds one can go on.
-// With `images`, an image joins that list instead, and its marker the text.
+// Reads a string, or content parts joined by newlines. A part that is not text becomes a placeholder, so that
+// a conversation containing one can continue. With `images`, an image is appended to that list instead, and
+// its marker to the text.
 std::string read_content(const Field& content, std::vector<Image>* images = nullptr);
 std::string read_part(const Field& part);
 void append_part(std::string& text, const Field& part, std::vector<Image>* images);

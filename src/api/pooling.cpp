@@ -30,12 +30,12 @@ std::vector<PoolingInput> read_inputs(const Field& body) {
   const Field input = body["input"];
   const bool is_one_list =
       input.is_array() && !input.value().get_array().empty() && input.value().at(0).is_number();
-  const bool framed = body["add_special_tokens"].boolean().value_or(true);
+  const bool add_special_tokens = body["add_special_tokens"].boolean().value_or(true);
   std::vector<PoolingInput> inputs;
   for (const Field& item : is_one_list ? std::vector{input} : one_or_many(input)) {
     if (!item.is_string() && !item.is_array()) item.refuse("a string or an array of token ids");
     inputs.push_back(
-        {item.is_string() ? Input(TextInput{std::string(item.text()), framed}) : item.token_ids(),
+        {item.is_string() ? Input(TextInput{std::string(item.text()), add_special_tokens}) : item.token_ids(),
          item.path()});
   }
   return inputs;
@@ -83,7 +83,7 @@ json::object head(std::string_view kind, const Context& context) {
           {"model", context.model}};
 }
 
-// `items` is the text of a JSON array's items. They are too many numbers to go through a json::value.
+// `items` is the serialized contents of a JSON array. There are too many numbers to build a json::value.
 std::string reply(json::object members, const PoolingOutput& pooled, std::string_view key,
                   std::string_view items) {
   members["usage"] = {{"prompt_tokens", pooled.prompt_tokens},
@@ -155,11 +155,11 @@ PoolingCall read_embeddings(const Field& body, const PoolingContext& context) {
 
 PoolingCall read_pooling(const Field& body, const PoolingContext& context) {
   const std::string_view name =
-      context.usual_task == PoolingTask::kEmbed
+      context.default_task == PoolingTask::kEmbed
           ? body["task"].one_of({"embed", "token_embed"})
           : body["task"].one_of(
-                {context.usual_task == PoolingTask::kClassify ? "classify" : "token_classify"});
-  return read_vectors(body, name == "token_embed" ? PoolingTask::kTokenEmbed : context.usual_task,
+                {context.default_task == PoolingTask::kClassify ? "classify" : "token_classify"});
+  return read_vectors(body, name == "token_embed" ? PoolingTask::kTokenEmbed : context.default_task,
                       head("pool", context.request), R"("object":"pooling","data":)");
 }
 

@@ -19,7 +19,7 @@ struct PoolingCall {
 // What a reader must know of the model.
 struct PoolingContext {
   const Context& request;
-  PoolingTask usual_task;
+  PoolingTask default_task;
   const std::vector<std::string>& labels;
 };
 

@@ -1,4 +1,4 @@
-// The parameters in a URL, which are read and refused like a body's fields.
+// URL query parameters, validated like the fields of a body.
 #pragma once
 
 #include <optional>

@@ -20,7 +20,7 @@ struct StoredResponse {
 using ResponseFinder = std::function<std::optional<StoredResponse>(std::string_view id)>;
 
 struct ResponseCall {
-  Call call;  // its writer's `whole` gives the response as it stands, at any time after `start`
+  Call call;  // its writer's `whole` gives the response so far, at any time after `start`
   std::string id;
   bool store = false;
   bool background = false;
@@ -32,12 +32,12 @@ ResponseCall read_response(const Field& body, const Context& context, const Resp
 // The event that ends the stream of a response with this status.
 std::string last_event_type(std::string_view status);
 
-// The model sees every tool as a function with one flat name. This is how the client knows it.
+// The model sees every tool as a function with a flat name. This is the tool as the client declared it.
 struct ClientTool {
   enum class Kind { kFunction, kCustom, kSearch, kHosted };
   Kind kind = Kind::kFunction;
   std::string name;
-  std::string space;  // its namespace, if any
+  std::string tool_namespace;  // its namespace, if any
 };
 using ClientTools = std::map<std::string, ClientTool, std::less<>>;
 

@@ -15,8 +15,10 @@ constexpr std::string_view kCustomToolSchema =
     R"({"type":"object","properties":{"input":{"type":"string"}},"required":["input"],"additionalProperties":false})";
 
 // "functions" is the namespace of every tool that names none.
-std::string flat_name(std::string_view space, std::string_view name) {
-  return space.empty() || space == "functions" ? std::string(name) : fmt::format("{}__{}", space, name);
+std::string flat_name(std::string_view tool_namespace, std::string_view name) {
+  return tool_namespace.empty() || tool_namespace == "functions"
+             ? std::string(name)
+             : fmt::format("{}__{}", tool_namespace, name);
 }
 
 Tool read_custom_tool(const Field& definition) {
@@ -39,7 +41,7 @@ class ConversationReader {
 
   // Returns the definitions of deferred tools. Tools that OpenAI's servers would run are left out, unless
   // this one can run them.
-  std::string read_tools(const Field& list, bool deferred, std::string_view space = {}) {
+  std::string read_tools(const Field& list, bool deferred, std::string_view tool_namespace = {}) {
     std::string definitions;
     for (const Field& definition : list.items(limits::kTools)) {
       const std::string_view type = definition["type"].required().text();
@@ -50,7 +52,7 @@ class ConversationReader {
         append_line(definitions, read_tools(definition["tools"], deferred, name.text()));
       } else if (type == "function" || type == "custom" ||
                  (type == "tool_search" && definition["parameters"])) {
-        append_line(definitions, add_tool(definition, deferred, space));
+        append_line(definitions, add_tool(definition, deferred, tool_namespace));
       } else {
         for (Tool& tool : read_hosted_tools(definition, context_.hosted_tools)) {
           if (client_tools.emplace(tool.name, ClientTool{ClientTool::Kind::kHosted}).second)
@@ -99,7 +101,7 @@ class ConversationReader {
   }
 
  private:
-  std::string add_tool(const Field& definition, bool deferred, std::string_view space) {
+  std::string add_tool(const Field& definition, bool deferred, std::string_view tool_namespace) {
     const std::string_view type = definition["type"].text();
     Tool tool;
     ClientTool::Kind kind = ClientTool::Kind::kFunction;
@@ -113,8 +115,8 @@ class ConversationReader {
     } else {
       tool = read_tool(definition["function"].or_else(definition), "parameters");
     }
-    ClientTool known{kind, tool.name, std::string(space)};
-    tool.name = flat_name(space, tool.name);
+    ClientTool known{kind, tool.name, std::string(tool_namespace)};
+    tool.name = flat_name(tool_namespace, tool.name);
     tool.deferred = deferred;
     if (client_tools.emplace(tool.name, std::move(known)).second) conversation.tools.push_back(tool);
     return deferred ? tool_definition(tool) : "";
@@ -180,7 +182,8 @@ bool is_reference(const Field& item) {
   return item["type"] ? item["type"].text() == "item_reference" : item["id"] && !item["role"];
 }
 
-// Each response is read once and each item given once, so that a short request cannot cost much.
+// Each stored response is read once and each item can be referenced once, so that a small request cannot
+// expand into a huge one.
 class ReferencedItems {
  public:
   explicit ReferencedItems(const ResponseFinder& find) : find_(find) {}
@@ -262,15 +265,15 @@ ResponseCall read_response(const Field& body, const Context& context, const Resp
   });
   read_template_fields(body, reader.conversation);
 
-  GenerateRequest generation = read_parameters(body);
-  generation.inputs.emplace_back(std::move(reader.conversation));
-  generation.sampling.max_tokens = body["max_output_tokens"].integer(1);
-  if (body["prompt_cache_options"]["prewarm"].boolean().value_or(false)) generation.sampling.max_tokens = 0;
-  generation.max_tool_calls = body["max_tool_calls"].integer(0);
-  generation.wants_transcript = body["enable_response_messages"].boolean().value_or(false);
-  if (body["truncation"].one_of({"auto", "disabled"}) == "auto") generation.truncation.tokens = -1;
-  read_response_format(body["text"]["format"], generation.format);
-  result.call = {std::move(generation),
+  GenerateRequest request = read_parameters(body);
+  request.inputs.emplace_back(std::move(reader.conversation));
+  request.sampling.max_tokens = body["max_output_tokens"].integer(1);
+  if (body["prompt_cache_options"]["prewarm"].boolean().value_or(false)) request.sampling.max_tokens = 0;
+  request.max_tool_calls = body["max_tool_calls"].integer(0);
+  request.wants_transcript = body["enable_response_messages"].boolean().value_or(false);
+  if (body["truncation"].one_of({"auto", "disabled"}) == "auto") request.truncation.tokens = -1;
+  read_response_format(body["text"]["format"], request.format);
+  result.call = {std::move(request),
                  make_response_writer(body, context, result.id, std::move(reader.client_tools))};
   return result;
 }

@@ -10,9 +10,9 @@ namespace {
 
 using Kind = Block::Kind;
 
-// The request's fields that a response repeats, with their defaults.
-json::object repeated_fields(const Field& body) {
-  // No reader has looked at these, and a wrong type would make the response itself invalid.
+// The request fields that a response echoes, with their defaults.
+json::object echoed_fields(const Field& body) {
+  // Nothing else validates these, and echoing a wrong type would make the response invalid.
   for (const char* key : {"prompt_cache_key", "safety_identifier", "user"}) body[key].text();
   body["metadata"].object_text();
   json::object fields{{"background", false},
@@ -77,16 +77,16 @@ json::value transcript_messages(const Transcript& transcript, std::span<const in
 
 class ResponseWriter final : public Writer {
  public:
-  // A background response is always written as a stream too, for whoever attaches to it.
+  // A background response is always streamed too, because a client may attach to it later.
   ResponseWriter(const Field& body, const Context& context, std::string id, ClientTools tools)
       : Writer(body["stream"].boolean().value_or(false) || body["background"].boolean().value_or(false)),
         id_(std::move(id)),
         model_(context.model),
-        repeated_(repeated_fields(body)),
+        echoed_(echoed_fields(body)),
         tools_(std::move(tools)),
         wants_messages_(body["enable_response_messages"].boolean().value_or(false)) {}
 
-  // Codex does not count comments, and the `openai` package refuses `ping`.
+  // Codex's idle timeout ignores SSE comments, and the `openai` package rejects `ping` events.
   void keep_alive() override { emit("keepalive", {}); }
 
   std::string whole() const override { return to_json(response()); }
@@ -122,7 +122,7 @@ class ResponseWriter final : public Writer {
                        {"error", nullptr},
                        {"incomplete_details", nullptr},
                        {"usage", nullptr}};
-    reply.insert(repeated_.begin(), repeated_.end());
+    reply.insert(echoed_.begin(), echoed_.end());
     if (!choice().finished) return reply;
     if (!ended_) ended_ = unix_seconds();
     if (status() == "completed") reply["completed_at"] = *ended_;
@@ -163,11 +163,11 @@ class ResponseWriter final : public Writer {
     const bool last = index + 1 == choice().blocks.size();
     const bool open = last && choice().block_open;
     const bool stopped_early = last && choice().finished && status() != "completed";
-    const bool cut = block.kind == Kind::kCall ? block.cut : stopped_early;
+    const bool truncated = block.kind == Kind::kCall ? block.truncated : stopped_early;
     json::object item{{"id", item_id(index)},
-                      {"status", open  ? "in_progress"
-                                 : cut ? "incomplete"
-                                       : "completed"}};
+                      {"status", open        ? "in_progress"
+                                 : truncated ? "incomplete"
+                                             : "completed"}};
     if (block.kind == Kind::kCall) {
       add_call(block, item);
       return item;
@@ -191,7 +191,7 @@ class ResponseWriter final : public Writer {
       return;
     }
     item["name"] = tool.name;
-    if (!tool.space.empty()) item["namespace"] = tool.space;
+    if (!tool.tool_namespace.empty()) item["namespace"] = tool.tool_namespace;
     if (tool.kind == ClientTool::Kind::kCustom) {
       item.insert({{"type", "custom_tool_call"}, {"input", custom_input(block)}});
     } else {
@@ -259,7 +259,7 @@ class ResponseWriter final : public Writer {
       emit_inner("response.output_text.done", {{"text", block.text}, {"logprobs", json::array()}});
     } else if (block.kind == Kind::kReasoning) {
       emit_inner("response.reasoning_text.done", {{"text", block.text}});
-    } else if (!block.cut) {
+    } else if (!block.truncated) {
       close_call(block);
     }
     if (block.kind != Kind::kCall) emit_inner("response.content_part.done", {{"part", content_part(block)}});
@@ -298,11 +298,11 @@ class ResponseWriter final : public Writer {
   std::string model_;
   int64_t created_ = unix_seconds();
   mutable std::optional<int64_t> ended_;  // kept, so that the stored response equals the one that was sent
-  json::object repeated_;
+  json::object echoed_;
   ClientTools tools_;
   bool wants_messages_;
   int64_t sequence_ = 0;
-  std::string delta_start_;  // of the open item's delta events; empty if it has none
+  std::string delta_start_;  // the prefix of the open item's delta events; empty if it has none
 };
 
 }  // namespace

@@ -25,21 +25,21 @@ void Writer::start(std::vector<RenderedPrompt> prompts, int n) {
   if (streams_) on_start();
 }
 
-void Writer::add(RequestOutput update) {
-  Choice& choice = choices_.at(update.choice);
-  if (update.prompt) {
-    choice.prompt = std::move(*update.prompt);
+void Writer::add(RequestOutput output) {
+  Choice& choice = choices_.at(output.choice);
+  if (output.prompt) {
+    choice.prompt = std::move(*output.prompt);
     if (choice.index % n_ == 0) usage_.cached += choice.prompt.cached_tokens;
   }
-  if (update.transcript) choice.transcript = std::move(*update.transcript);
-  usage_.prompt += update.further_prompt_tokens;
-  usage_.output += std::ssize(update.tokens);
-  choice.tokens.insert(choice.tokens.end(), update.tokens.begin(), update.tokens.end());
-  choice.scores.insert(choice.scores.end(), update.scores.begin(), update.scores.end());
+  if (output.transcript) choice.transcript = std::move(*output.transcript);
+  usage_.prompt += output.further_prompt_tokens;
+  usage_.output += std::ssize(output.tokens);
+  choice.tokens.insert(choice.tokens.end(), output.tokens.begin(), output.tokens.end());
+  choice.scores.insert(choice.scores.end(), output.scores.begin(), output.scores.end());
 
-  if (streams_) before_update(choice, update);
-  for (Event& event : update.events) apply(choice, event);
-  if (streams_) after_update(choice);
+  if (streams_) before_output(choice, output);
+  for (Event& event : output.events) apply(choice, event);
+  if (streams_) after_output(choice);
   if (streams_ && finished()) on_end();
 }
 
@@ -83,8 +83,8 @@ void Writer::add_text(Choice& choice, Block::Kind kind, std::string_view text) {
   extend(choice, text);
 }
 
-// Some clients run a call as soon as its arguments parse. A last brace therefore waits for more arguments or
-// for the call's end.
+// Some clients run a tool call as soon as its arguments parse. A trailing brace is therefore held back until
+// more arguments or the call's end arrive.
 void Writer::add_arguments(Choice& choice, std::string_view text) {
   std::string piece = std::move(choice.held_arguments);
   piece += text;
@@ -99,10 +99,10 @@ void Writer::close(Choice& choice, bool call_ended) {
   if (!choice.block_open) return;
   Block& block = choice.blocks.back();
   if (block.kind == Block::Kind::kCall) {
-    block.cut = !call_ended;
+    block.truncated = !call_ended;
     if (call_ended) extend(choice, choice.held_arguments);
     choice.held_arguments.clear();
-    // Clients read no arguments at all as {}, which would make a cut call runnable.
+    // Clients treat empty arguments as {}, which would make a truncated call runnable.
     if (block.text.empty()) extend(choice, call_ended ? "{}" : "{");
   }
   choice.block_open = false;

@@ -1,5 +1,5 @@
-// A reply, folded from RequestOutputs. A stream is written as the fold goes, and a whole reply from its
-// result, so the two cannot differ.
+// Accumulates RequestOutputs into an API response. Stream chunks are written as each output is added, and the
+// non-streaming response from the accumulated state, so the two cannot differ.
 #pragma once
 
 #include <cstdint>
@@ -17,7 +17,7 @@
 
 namespace sluice::api {
 
-// A run of reasoning or of text, or one call.
+// A content block: reasoning, text, or one tool call.
 struct Block {
   enum class Kind { kReasoning, kText, kCall };
   Kind kind = Kind::kText;
@@ -25,7 +25,7 @@ struct Block {
   std::string call_id;
   std::string name;
   int call_index = 0;
-  bool cut = false;                  // a call that was never finished; its arguments are never valid JSON
+  bool truncated = false;            // a truncated call; its arguments are never valid JSON
   std::optional<CallResult> result;  // of a call that this server ran
 };
 
@@ -68,27 +68,27 @@ class Writer {
 
   // Call `start` once, then `add` until `finished`.
   void start(std::vector<RenderedPrompt> prompts, int n);
-  void add(RequestOutput update);
+  void add(RequestOutput output);
   bool finished() const { return open_choices_ == 0; }
 
   bool streams() const { return streams_; }
   // Appends the server-sent events written since the last call.
   void take_stream(std::string& out);
-  // Writes something that this API's clients count as a sign of life.
+  // Writes the event that resets the idle timeout of this API's clients.
   virtual void keep_alive() { stream_ += ": keep-alive\n\n"; }
 
-  // Set once a choice has failed. It then takes the place of the whole reply.
+  // Set once a choice has failed. The error then replaces the response.
   const std::optional<Failure>& failure() const { return failure_; }
   virtual std::string whole() const = 0;
 
  protected:
   // Called only when streaming. The block in question is the choice's last.
   virtual void on_start() {}
-  virtual void before_update(const Choice& /*choice*/, const RequestOutput& /*update*/) {}
+  virtual void before_output(const Choice& /*choice*/, const RequestOutput& /*output*/) {}
   virtual void on_open(const Choice& /*choice*/) {}
   virtual void on_delta(const Choice& choice, std::string_view text) = 0;
   virtual void on_close(const Choice& /*choice*/) {}
-  virtual void after_update(const Choice& /*choice*/) {}
+  virtual void after_output(const Choice& /*choice*/) {}
   virtual void on_end() = 0;
 
   const std::vector<Choice>& choices() const { return choices_; }
@@ -119,9 +119,9 @@ class Writer {
   std::optional<Failure> failure_;
 };
 
-// A request that has been read: what to run, and what will write its reply.
+// A parsed request, and the writer of its response.
 struct Call {
-  GenerateRequest generation;
+  GenerateRequest request;
   std::unique_ptr<Writer> writer;
 };
 

@@ -1,4 +1,4 @@
-// The most that one request may hold. docs/reliability.md lists these.
+// Limits on the size of one request. docs/reliability.md lists these.
 #pragma once
 
 #include <cstddef>
@@ -16,7 +16,7 @@ inline constexpr size_t kStopBytes = 1024;
 inline constexpr size_t kTokenList = 4096;  // stop_token_ids, logit_bias and choices of structured output
 inline constexpr size_t kFormatBytes = size_t{1} << 20;
 inline constexpr int kRepetitionPattern = 1024;
-// These two are copied for each sequence and each tool, so their cost is a product.
+// The salt is copied for every sequence and the namespace for every tool, so their sizes multiply.
 inline constexpr size_t kSaltBytes = 1024;
 inline constexpr size_t kNamespaceBytes = 256;
 

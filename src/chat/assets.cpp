@@ -29,7 +29,7 @@ std::string read_file(const fs::path& file) {
 
 json::value read_settings(const fs::path& file) {
   std::string text = read_file(file);
-  // Python writes these, though JSON has no such numbers.
+  // Python's json module writes these, though they are not valid JSON.
   for (const std::string_view word : {": Infinity", ": -Infinity", ": NaN"}) {
     for (size_t at = 0; !parse_json(text) && (at = text.find(word, at)) != std::string::npos;)
       text.replace(at, word.size(), ": null");
@@ -42,9 +42,9 @@ json::value read_settings(const fs::path& file) {
 void read_special_tokens(const json::value& settings, Assets& assets) {
   if (!settings.is_object()) return;
   for (const auto& [key, value] : settings.get_object()) {
-    const std::string_view spelling =
+    const std::string_view token_text =
         value.is_string() ? value.get_string() : string_member(value, "content");
-    if (key.ends_with("_token") && !spelling.empty()) assets.special_tokens.emplace(key, spelling);
+    if (key.ends_with("_token") && !token_text.empty()) assets.special_tokens.emplace(key, token_text);
   }
 }
 

@@ -1,4 +1,4 @@
-// What a checkpoint says about its text: tokenizer, chat template and stop tokens.
+// A checkpoint's tokenizer, chat template and stop tokens.
 #pragma once
 
 #include <filesystem>
@@ -17,7 +17,7 @@ struct Assets {
   std::string chat_template;                          // empty for a base model
   std::string tool_template;                          // used instead when tools are offered, if not empty
   std::map<std::string, std::string> special_tokens;  // the template's "bos_token", "eos_token" and so on
-  std::vector<Token> stop_tokens;                     // beside "eos_token" and the dialect's own
+  std::vector<Token> stop_tokens;                     // in addition to "eos_token" and the dialect's
 };
 
 // Reads tokenizer.json, tokenizer_config.json, special_tokens_map.json, chat_template.jinja (or .json),

@@ -15,20 +15,20 @@ namespace sluice::chat {
 
 std::vector<Event> parse_output(std::string_view raw, const ParseOptions& options) {
   const Dialect& dialect = dialect_named(options.dialect, "--dialect");
-  bool cut_short = options.cut_by_length;
+  bool truncated = options.cut_by_length;
   for (const std::string_view stop : dialect.stops) {
     if (!trim_end(raw).ends_with(stop)) continue;
     raw = raw.substr(0, raw.rfind(stop));
-    cut_short = false;
+    truncated = false;
   }
 
   Parser parser(dialect, {.tools = options.tools, .starts_in_reasoning = options.starts_in_reasoning});
   std::vector<Event> events;
   const size_t chunk = options.chunk > 0 ? std::min(options.chunk, raw.size()) : raw.size();
   for (size_t at = 0; at < raw.size(); at += chunk) parser.push(raw.substr(at, chunk), events);
-  parser.finish(cut_short, events);
+  parser.finish(truncated, events);
   const FinishReason ended = parser.finished_calls() > 0 ? FinishReason::kToolCalls : FinishReason::kStop;
-  events.emplace_back(Finished{.reason = cut_short ? FinishReason::kLength : ended,
+  events.emplace_back(Finished{.reason = truncated ? FinishReason::kLength : ended,
                                .recovered_calls = parser.recovered_calls()});
   return events;
 }
@@ -50,7 +50,7 @@ std::string summarize(const std::vector<Event>& events) {
     if (std::holds_alternative<CallEnd>(event))
       calls.append(calls.empty() ? "" : ",").append(call).append("}");
   }
-  // Raw line ends can only be the model's spacing of JSON, and the summary is one line.
+  // Unescaped newlines can only be JSON formatting by the model, and the summary must be one line.
   std::erase_if(calls, [](char byte) { return byte == '\n' || byte == '\r'; });
   std::string summary = "{\"reasoning\":";
   append_quoted(reasoning, summary);
@@ -94,7 +94,7 @@ std::vector<std::string_view> tool_call_parser_names() {
 
 std::vector<std::string_view> reasoning_parser_names() {
   std::vector<std::string_view> names;
-  for (const NamedReasoning& parser : reasoning_parsers()) names.push_back(parser.name);
+  for (const ReasoningParserEntry& parser : reasoning_parsers()) names.push_back(parser.name);
   return names;
 }
 

@@ -1,4 +1,4 @@
-// Raw output read with no model: the work behind `sluice parse`.
+// Runs the reasoning and tool parsers on raw model output, with no model. Implements `sluice parse`.
 #pragma once
 
 #include <string>

@@ -25,7 +25,7 @@ text::Tokenizer load_tokenizer(std::string& json) {
   }
 }
 
-json::object read_default_switches(const std::string& text) {
+json::object read_default_template_kwargs(const std::string& text) {
   if (text.empty()) return {};
   std::optional<json::value> value = parse_json(text);
   if (!value || !value->is_object())
@@ -33,10 +33,10 @@ json::object read_default_switches(const std::string& text) {
   return std::move(value->get_object());
 }
 
-// A way to write prompts, and to find one's way in them.
-struct Writer {
+// A renderer, and the boundary finder for the prompts it produces.
+struct PromptFormat {
   std::unique_ptr<Renderer> renderer;
-  PromptBoundaries landmarks;
+  PromptBoundaries boundaries;
 };
 
 }  // namespace
@@ -45,7 +45,7 @@ struct Processor::Parts {
   Parts(Assets assets, const Options& options)
       : flags(options),
         chat_template(assets.chat_template),
-        default_switches(read_default_switches(options.default_template_kwargs)),
+        default_template_kwargs(read_default_template_kwargs(options.default_template_kwargs)),
         dialect(choose_dialect(assets.chat_template + assets.tool_template, options)),
         tokenizer(load_tokenizer(assets.tokenizer_json)),
         encoder(tokenizer),
@@ -53,41 +53,41 @@ struct Processor::Parts {
         escaper(tokenizer, dialect, assets.chat_template + assets.tool_template,
                 options.escape_control_tokens),
         grammars(tokenizer, dialect, markers.stops),
-        writer(make_writer(assets.chat_template, assets)),
-        tool_writer(make_writer(assets.tool_template, assets)) {}
+        prompt_format(make_prompt_format(assets.chat_template, assets)),
+        tool_prompt_format(make_prompt_format(assets.tool_template, assets)) {}
 
-  std::optional<Writer> make_writer(const std::string& source, const Assets& assets) const {
-    // A parser flag alone does not make another model's template speak Harmony.
+  std::optional<PromptFormat> make_prompt_format(const std::string& source, const Assets& assets) const {
+    // --tool-call-parser alone must not replace another model's chat template with the Harmony renderer.
     const bool is_harmony = dialect.is_harmony() && (source.empty() || detect_dialect(source).is_harmony());
     if (source.empty() && (!is_harmony || !assets.chat_template.empty())) return std::nullopt;
     try {
       auto renderer = is_harmony ? make_harmony_renderer(escaper)
                                  : make_template_renderer(source, assets, dialect, escaper,
                                                           flags.content_format == "openai");
-      PromptBoundaries landmarks(*renderer, dialect, escaper);
-      return Writer{std::move(renderer), std::move(landmarks)};
+      PromptBoundaries boundaries(*renderer, dialect, escaper);
+      return PromptFormat{std::move(renderer), std::move(boundaries)};
     } catch (const std::runtime_error& error) {
       throw std::runtime_error(std::string("the chat template cannot be read (") + error.what() +
                                "); give another with --chat-template");
     }
   }
 
-  json::object switches(const Conversation& conversation) const {
-    return template_switches(default_switches, conversation);
+  json::object merged_kwargs(const Conversation& conversation) const {
+    return merge_template_kwargs(default_template_kwargs, conversation);
   }
-  Language language() const { return {tokenizer, dialect, markers}; }
+  ReplyContext context() const { return {tokenizer, dialect, markers}; }
 
   Options flags;
   std::string chat_template;
-  json::object default_switches;
+  json::object default_template_kwargs;
   Dialect dialect;
   text::Tokenizer tokenizer;
   text::PromptEncoder encoder;
   MarkerTokens markers;
   Escaper escaper;
-  GrammarLibrary grammars;
-  std::optional<Writer> writer;
-  std::optional<Writer> tool_writer;
+  GrammarCache grammars;
+  std::optional<PromptFormat> prompt_format;
+  std::optional<PromptFormat> tool_prompt_format;
 };
 
 Processor::Processor(Assets assets, const Options& options) {
@@ -119,32 +119,34 @@ std::string Processor::describe() const {
 }
 
 Prompt Processor::render(const Conversation& conversation, std::string_view image_text,
-                         size_t most_tokens) const {
-  const std::optional<Writer>& writer =
-      !conversation.tools.empty() && parts_->tool_writer ? parts_->tool_writer : parts_->writer;
-  if (!writer) {
+                         size_t max_tokens) const {
+  const std::optional<PromptFormat>& prompt_format = !conversation.tools.empty() && parts_->tool_prompt_format
+                                                         ? parts_->tool_prompt_format
+                                                         : parts_->prompt_format;
+  if (!prompt_format) {
     throw RequestError("messages",
                        "this model has no chat template: send plain text in place of messages, or start the "
                        "server with --chat-template");
   }
   if (conversation.messages.empty()) throw RequestError("messages", "messages must not be empty");
-  const json::value switches = parts_->switches(conversation);
-  // Harmony's renderer escapes the text that it makes of them.
-  const json::value escaped = parts_->dialect.is_harmony() ? switches : parts_->escaper.strings(switches);
-  std::string marked = writer->renderer->render(conversation, escaped.as_object());
-  parts_->tokenizer.refuse_far_beyond(marked, most_tokens);
-  std::vector<size_t> shared = writer->landmarks.shared_prefixes(marked, conversation);
-  std::vector<int> images = spell_images(conversation.images, image_text, marked, shared);
+  const json::value template_kwargs = parts_->merged_kwargs(conversation);
+  // The Harmony renderer does its own escaping.
+  const json::value escaped =
+      parts_->dialect.is_harmony() ? template_kwargs : parts_->escaper.strings(template_kwargs);
+  std::string escaped_text = prompt_format->renderer->render(conversation, escaped.as_object());
+  parts_->tokenizer.reject_if_far_too_long(escaped_text, max_tokens);
+  std::vector<size_t> shared = prompt_format->boundaries.shared_prefixes(escaped_text, conversation);
+  std::vector<int> images = insert_image_placeholders(conversation.images, image_text, escaped_text, shared);
 
-  text::EncodedPrompt encoded = parts_->encoder.encode(marked, shared);
+  text::EncodedPrompt encoded = parts_->encoder.encode(escaped_text, shared);
   Prompt prompt{
-      .text = without_marks(marked), .tokens = std::move(encoded.tokens), .images = std::move(images)};
+      .text = unescape(escaped_text), .tokens = std::move(encoded.tokens), .images = std::move(images)};
   for (const int hint : encoded.shared_tokens) {
     if (hint > (prompt.snapshot_hints.empty() ? 0 : prompt.snapshot_hints.back()))
       prompt.snapshot_hints.push_back(hint);
   }
-  writer->landmarks.find_reply_start(marked, conversation, prompt);
-  const json::value* thinks = member(switches, "enable_thinking");
+  prompt_format->boundaries.find_reply_start(escaped_text, conversation, prompt);
+  const json::value* thinks = member(template_kwargs, "enable_thinking");
   if (thinks != nullptr && *thinks == false && !parts_->dialect.is_harmony())
     prompt.may_open_reasoning = false;
   return prompt;
@@ -152,9 +154,9 @@ Prompt Processor::render(const Conversation& conversation, std::string_view imag
 
 std::shared_ptr<Reply> Processor::chat_reply(const Conversation& conversation, const Prompt& prompt,
                                              const ReplyOptions& options) const {
-  const Language language = parts_->language();
-  return make_reply(language,
-                    plan_chat_reply(language, parts_->grammars, parts_->flags, conversation, prompt, options),
+  const ReplyContext context = parts_->context();
+  return make_reply(context,
+                    plan_chat_reply(context, parts_->grammars, parts_->flags, conversation, prompt, options),
                     options);
 }
 
@@ -164,13 +166,13 @@ std::shared_ptr<Reply> Processor::text_reply(std::span<const Token> prompt,
   plan.drops_first_space = tokenizer().drops_first_space() && std::ranges::all_of(prompt, [&](Token token) {
                              return tokenizer().is_special(token);
                            });
-  plan.holds_answer = options.format.kind != OutputFormat::Kind::kText;
-  if (plan.holds_answer) plan.grammars.format = parts_->grammars.format(options.format);
-  return make_reply(parts_->language(), std::move(plan), options);
+  plan.constrains_answer = options.format.kind != OutputFormat::Kind::kText;
+  if (plan.constrains_answer) plan.grammars.format = parts_->grammars.format(options.format);
+  return make_reply(parts_->context(), std::move(plan), options);
 }
 
 std::string Processor::harmony_input_messages(const Conversation& conversation) const {
-  return json::serialize(to_harmony_messages(conversation, parts_->switches(conversation)));
+  return json::serialize(to_harmony_messages(conversation, parts_->merged_kwargs(conversation)));
 }
 
 }  // namespace sluice::chat

@@ -1,4 +1,4 @@
-// A model's text side: conversations to prompts, and a Reply for each sequence.
+// The text front end of a model: applies the chat template, tokenizes, and creates a Reply for each sequence.
 #pragma once
 
 #include <memory>
@@ -14,18 +14,18 @@
 
 namespace sluice::chat {
 
-// The server's flags.
+// Chat settings that apply to every request.
 struct Options {
   std::string chat_template;            // a template's text, in place of the checkpoint's
   std::string tool_call_parser;         // empty: detected from the template
   std::string reasoning_parser;         // likewise
   std::string default_template_kwargs;  // a JSON object, or empty
-  std::string reasoning_start;          // --reasoning-config's markers; the end may hold a phrase too
+  std::string reasoning_start;          // from --reasoning-config; the end may include a phrase
   std::string reasoning_end;
   std::string content_format = "auto";  // or "string", or "openai" for a list of parts
-  bool escape_control_tokens = true;    // control tokens spelled in a message stay text
-  bool close_runaway_reasoning = true;  // reasoning that loops, or leaves no room to answer, is closed
-  bool constrain_tool_calls = true;     // a grammar holds a call that the model opens by itself
+  bool escape_control_tokens = true;    // control tokens typed in a message are tokenized as text
+  bool close_runaway_reasoning = true;  // force-close reasoning that loops or leaves no room to answer
+  bool constrain_tool_calls = true;     // apply the tool call grammar under `tool_choice: "auto"` too
 };
 
 struct Prompt {
@@ -34,11 +34,11 @@ struct Prompt {
   std::vector<int> snapshot_hints;  // for engine::Request
   bool starts_in_reasoning = false;
   bool may_open_reasoning = false;
-  std::string prefill;      // the end of `text` that is already part of the reply
-  std::vector<int> images;  // the conversation's that it shows, in the order in which it shows them
+  std::string prefill;      // the suffix of `text` that is already part of the reply
+  std::vector<int> images;  // indices into Conversation::images, in prompt order
 };
 
-// Any thread may call any method. A fault in a request is a RequestError.
+// Thread-safe. An invalid request throws RequestError.
 class Processor {
  public:
   // Throws std::runtime_error with one line: a broken tokenizer or template, an unknown parser name.
@@ -46,25 +46,25 @@ class Processor {
   ~Processor();
 
   const text::Tokenizer& tokenizer() const;
-  // The checkpoint's and the dialect's, for SamplingParams::stop_tokens unless `ignore_eos`.
+  // The checkpoint's and the dialect's stop tokens, which end a reply unless `ignore_eos` is set.
   std::span<const Token> stop_tokens() const;
   // Empty for a base model, which `render` then refuses.
   const std::string& chat_template() const;
-  // Such as "gemma4" or "harmony"; "none" where the template shows no way to call a tool.
+  // Such as "gemma4" or "harmony"; "none" if the chat template has no tool call format.
   std::string_view dialect_name() const;
   // One line for the log: the dialect, the reasoning markers and how they were chosen.
   std::string describe() const;
 
-  // `image_text` is how the model's template spells an image. A prompt of many times `most_tokens` throws
-  // text::TooManyTokens.
+  // Applies the chat template and tokenizes. `image_text` is the model's image placeholder. Throws
+  // text::TooManyTokens for a prompt many times longer than `max_tokens`.
   Prompt render(const Conversation& conversation, std::string_view image_text = {},
-                size_t most_tokens = SIZE_MAX) const;
+                size_t max_tokens = SIZE_MAX) const;
 
   // Both may compile a grammar, so keep them off the I/O and engine threads. Call once for each of `n`
   // choices. The Processor must outlive the Reply.
   std::shared_ptr<Reply> chat_reply(const Conversation& conversation, const Prompt& prompt,
                                     const ReplyOptions& options) const;
-  // A plain completion: every token is text.
+  // For /v1/completions: no reasoning or tool parsing.
   std::shared_ptr<Reply> text_reply(std::span<const Token> prompt, const ReplyOptions& options) const;
 
   // The messages of a gpt-oss prompt, as a JSON array in the form of the `openai-harmony` package.
@@ -75,7 +75,7 @@ class Processor {
   std::unique_ptr<Parts> parts_;
 };
 
-// Likewise, the messages in a gpt-oss Reply's `raw`.
+// The messages in a gpt-oss Reply's `raw`, in the same form as `harmony_input_messages`.
 std::string harmony_output_messages(std::string_view raw);
 
 }  // namespace sluice::chat

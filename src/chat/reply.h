@@ -1,4 +1,5 @@
-// One reply in the making: decides what may come next, and turns the tokens into Events.
+// Per-sequence output processing: the grammar bitmask for the next token, incremental detokenization, stop
+// conditions, and reasoning and tool parsing. Tokens go in, and Events come out.
 #pragma once
 
 #include <optional>
@@ -16,9 +17,9 @@ namespace sluice::chat {
 using text::Token;
 
 struct ReplyOptions {
-  SamplingParams sampling;  // as given to the engine, so that reasoning can leave room within `max_tokens`
+  SamplingParams sampling;  // `max_tokens` is needed to close reasoning in time for an answer
   OutputFormat format;
-  std::vector<Token> model_stop_tokens;  // the model family's, which end the reply as the EOS token does
+  std::vector<Token> model_stop_tokens;  // the model family's extra EOS tokens
 };
 
 // `accept` answers kStop at a stop token, a stop string or a detected repetition. One thread at a time.
@@ -31,14 +32,14 @@ class Reply : public Guide {
   // `take_events` then ends in Finished, whose reason may be a finer one: kToolCalls or kRepetition.
   virtual void finish(FinishReason reason, std::string error = {}) = 0;
 
-  // All that was generated, with every marker and the stop token.
+  // Everything generated, including markers and the stop token.
   virtual const std::string& raw() const = 0;
 
-  // What the reply insists on next, if anything. It lets a Script follow the guide without computing masks.
+  // The text that the reply forces next, if any. Lets a Script obey it without computing bitmasks.
   struct Forced {
     std::string text;
-    std::string marker;     // the part of `text` that recorded output would have too
-    bool inserted = false;  // the server says it whether or not the model would
+    std::string marker;     // the part of `text` that a recording would contain too
+    bool inserted = false;  // the server inserts it regardless of the model's output
   };
   virtual std::optional<Forced> forced() const = 0;
   virtual bool may_stop() const = 0;

@@ -5,7 +5,7 @@
 namespace sluice::chat {
 namespace {
 
-// Where both say something else, `from` wins: that may allow too much, but never refuses a schema.
+// On a conflict `from` wins. The result may be too permissive, but merging never fails.
 void merge(json::object& into, const json::value& from) {
   if (!from.is_object()) return;
   for (const auto& [key, value] : from.get_object()) {
@@ -29,7 +29,7 @@ json::value take(json::object& schema, std::string_view key) {
   return value;
 }
 
-// Roughly, the work of copying it.
+// An estimate of the cost of copying the value.
 int64_t weight(const json::value& value);
 
 int64_t weight(const json::object& members) {
@@ -53,7 +53,7 @@ class Expander {
 
   void expand(json::object schema, const json::value& part, int depth) {
     if (part.is_bool() && !part.get_bool()) return;
-    // References may form a cycle, and choices multiply.
+    // References may form a cycle, and nested choices grow exponentially.
     gave_up |= depth > 32 || --steps_left_ < 0;
     if (gave_up) return;
     merge(schema, part);
@@ -167,16 +167,16 @@ std::vector<json::value> alternatives(const json::value& schema, const json::val
   return exact_alternatives(schema, root).value_or(std::vector<json::value>{json::object()});
 }
 
-void drop_idle_bounds(json::value& schema) {
+void drop_large_bounds(json::value& schema) {
   // The lexer would need a new state for every character of a long string.
-  constexpr int64_t kLargestBound = 16384;
+  constexpr int64_t kMaxBound = 16384;
   if (json::array* items = schema.if_array()) {
-    for (json::value& item : *items) drop_idle_bounds(item);
+    for (json::value& item : *items) drop_large_bounds(item);
   } else if (json::object* members = schema.if_object()) {
     for (const std::string_view bound : {"maxLength", "maxItems"}) {
-      if (count_member(schema, bound) > kLargestBound) members->erase(bound);
+      if (count_member(schema, bound) > kMaxBound) members->erase(bound);
     }
-    for (auto& entry : *members) drop_idle_bounds(entry.value());
+    for (auto& entry : *members) drop_large_bounds(entry.value());
   }
 }
 

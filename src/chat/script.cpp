@@ -10,7 +10,7 @@ Script::Script(const Processor& processor, std::string_view raw)
     : processor_(processor), tokens_(processor.tokenizer().encode_continuation(raw)) {}
 
 Token Script::next(Reply& reply) {
-  if (position_ >= followed_until_) {
+  if (position_ >= forced_until_) {
     if (const auto forced = reply.forced()) skip_to(*forced);
   }
   const std::span<const Token> stops = processor_.stop_tokens();
@@ -28,12 +28,12 @@ void Script::skip_to(const Reply::Forced& forced) {
   if (!forced.inserted) {
     if (at == 0 || at == std::string::npos) return;
     tokens_ = tokenizer.encode_continuation(std::string_view(rest).substr(at));
-    position_ = followed_until_ = 0;
+    position_ = forced_until_ = 0;
     return;
   }
   tokens_ = tokenizer.encode_continuation(forced.text);
   position_ = 0;
-  followed_until_ = tokens_.size();
+  forced_until_ = tokens_.size();
   if (at == std::string::npos) return;
   const std::string_view after = trim_start(std::string_view(rest).substr(at + forced.marker.size()));
   std::ranges::copy(tokenizer.encode_continuation(after), std::back_inserter(tokens_));

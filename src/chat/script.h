@@ -1,4 +1,4 @@
-// Recorded output that stands in for a model.
+// Replays recorded output in place of a model, for --replay.
 #pragma once
 
 #include <string_view>
@@ -13,9 +13,9 @@ class Script {
   // The Processor must outlive the Script.
   Script(const Processor& processor, std::string_view raw);
 
-  // The token for `reply` to accept next; a stop token once the text has run out. Where the reply forces a
-  // marker, the script says it and goes on after that marker's next place in the text. Where the text breaks
-  // a grammar it is still followed, so that a fault recorded elsewhere shows as it was.
+  // The next token for `reply` to accept, or a stop token at the end of the recording. When the reply forces
+  // a marker, the script emits it and resumes after that marker's next occurrence in the recording. A
+  // recording that violates a grammar is still followed, so that a recorded failure reproduces unchanged.
   Token next(Reply& reply);
 
  private:
@@ -24,7 +24,7 @@ class Script {
   const Processor& processor_;
   std::vector<Token> tokens_;
   size_t position_ = 0;
-  size_t followed_until_ = 0;  // the tokens before this say what was forced
+  size_t forced_until_ = 0;  // tokens before this index are the forced text
 };
 
 }  // namespace sluice::chat

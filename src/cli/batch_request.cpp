@@ -32,14 +32,14 @@ std::string_view BatchRunner::read_url(const api::Field& url) {
 
 std::unique_ptr<api::Writer> BatchRunner::generate(std::string_view url, const api::Field& body,
                                                    api::Call call, const std::string& adapter) {
-  call.generation.adapter = adapter;
+  call.request.adapter = adapter;
   std::unique_ptr<RequestStream> stream;
   {
     rendering_.acquire();
     const std::shared_ptr<void> turn(nullptr, [this](void* /*null*/) { rendering_.release(); });
-    stream = serving_.submit(call.generation, false, {serving_.recorded(url, body)});
+    stream = serving_.submit(call.request, false, {serving_.recorded(url, body)});
   }
-  call.writer->start(stream->take_prompts(), call.generation.n);
+  call.writer->start(stream->take_prompts(), call.request.n);
   while (!call.writer->finished()) {
     for (RequestOutput& output : stream->next()) call.writer->add(std::move(output));
   }
@@ -51,7 +51,7 @@ BatchResponse BatchRunner::respond(std::string_view url, const api::Field& body,
   server::StoredResponses& stored = serving_.responses();
   api::ResponseCall read =
       api::read_response(body, model.context, [&](std::string_view id) { return stored.find(id); });
-  read.call.generation.cache_salt = api::read_cache_salt(body);
+  read.call.request.cache_salt = api::read_cache_salt(body);
   const std::unique_ptr<api::Writer> writer = generate(url, body, std::move(read.call), model.adapter);
   if (read.store) stored.keep(read.id, {writer->whole(), std::move(read.input)});
   return written(url, *writer);

@@ -22,8 +22,8 @@ template <Reader kRead, api::Protocol kProtocol = api::Protocol::kOpenAi>
 HttpResponse generate(const RouteContext& http) {
   const Body body(http);
   api::Call call = kRead(body.field, body.context);
-  call.generation.adapter = body.adapter;
-  call.generation.cache_salt = body.cache_salt(call.generation.cache_salt);
+  call.request.adapter = body.adapter;
+  call.request.cache_salt = body.cache_salt(call.request.cache_salt);
   return respond_with(std::make_shared<ReplyProducer>(http.serving, std::move(call), kProtocol, body.admit()),
                       body.streams());
 }
@@ -35,14 +35,14 @@ api::Call read_invocation(const Field& body, const api::Context& context) {
 api::ResponseCall read_response(const RouteContext& http, const Body& body) {
   api::ResponseCall read = api::read_response(
       body.field, body.context, [&](std::string_view id) { return http.serving.responses().find(id); });
-  read.call.generation.adapter = body.adapter;
+  read.call.request.adapter = body.adapter;
   return read;
 }
 
 HttpResponse create_response(const RouteContext& http) {
   const Body body(http);
   api::ResponseCall read = read_response(http, body);
-  read.call.generation.cache_salt = body.cache_salt();
+  read.call.request.cache_salt = body.cache_salt();
   return http.serving.responses().start(http.serving, std::move(read), body.streams(), body.admit());
 }
 
@@ -71,7 +71,7 @@ HttpResponse delete_response(const RouteContext& http) {
 HttpResponse count_response_tokens(const RouteContext& http) {
   const Body body(http);
   const chat::Prompt prompt =
-      body.inputs().render(read_response(http, body).call.generation.inputs.front(), body.cache_salt());
+      body.inputs().render(read_response(http, body).call.request.inputs.front(), body.cache_salt());
   return json_response({{"object", "response.input_tokens"}, {"input_tokens", prompt.tokens.size()}});
 }
 
@@ -108,7 +108,7 @@ HttpResponse render(const RouteContext& http) {
 
 HttpResponse render_response(const RouteContext& http) {
   const Body body(http);
-  return {200, api::to_json(generate_requests(body, read_response(http, body).call.generation).front())};
+  return {200, api::to_json(generate_requests(body, read_response(http, body).call.request).front())};
 }
 
 HttpResponse tokenize(const RouteContext& http) {

@@ -4,9 +4,9 @@ namespace sluice::server {
 
 ReplyProducer::ReplyProducer(Serving& serving, api::Call call, api::Protocol protocol, Origin origin)
     : writer_(std::move(call.writer)),
-      stream_(serving.submit(call.generation, writer_->streams(), std::move(origin))),
+      stream_(serving.submit(call.request, writer_->streams(), std::move(origin))),
       protocol_(protocol) {
-  writer_->start(stream_->take_prompts(), call.generation.n);
+  writer_->start(stream_->take_prompts(), call.request.n);
 }
 
 bool ReplyProducer::advance() {

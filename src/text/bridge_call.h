@@ -11,7 +11,7 @@ namespace sluice::text {
 
 inline SluiceBytes bridge_bytes(std::string_view text) { return {text.data(), text.size()}; }
 
-// Takes what one call writes: its result, or the cause of its failure.
+// Collects what one bridge call writes: its result, or its error message.
 class BridgeCall {
  public:
   SluiceOutput output() {

@@ -13,29 +13,29 @@ SluiceMatcher* clone(const SluiceMatcher* matcher) {
 
 }  // namespace
 
-Matcher::Matcher(SluiceMatcher* handle) : handle_(handle, sluice_matcher_free) {}
+GrammarMatcher::GrammarMatcher(SluiceMatcher* handle) : handle_(handle, sluice_matcher_free) {}
 
-Matcher::Matcher(const Matcher& other) : Matcher(clone(other.handle_.get())) {}
+GrammarMatcher::GrammarMatcher(const GrammarMatcher& other) : GrammarMatcher(clone(other.handle_.get())) {}
 
-void Matcher::allow(std::span<uint32_t> mask) {
+void GrammarMatcher::fill_bitmask(std::span<uint32_t> mask) {
   BridgeCall call;
   call.check(sluice_matcher_allow(handle_.get(), mask.data(), mask.size(), call.output()));
 }
 
-bool Matcher::accept(Token token) { return sluice_matcher_accept_token(handle_.get(), token); }
+bool GrammarMatcher::accept(Token token) { return sluice_matcher_accept_token(handle_.get(), token); }
 
-bool Matcher::accept(std::string_view bytes) {
+bool GrammarMatcher::accept(std::string_view bytes) {
   return sluice_matcher_accept_bytes(handle_.get(), bridge_bytes(bytes));
 }
 
-bool Matcher::may_end() { return sluice_matcher_may_end(handle_.get()); }
+bool GrammarMatcher::is_accepting() { return sluice_matcher_may_end(handle_.get()); }
 
-bool Matcher::must_end() const { return sluice_matcher_must_end(handle_.get()); }
+bool GrammarMatcher::is_terminated() const { return sluice_matcher_must_end(handle_.get()); }
 
-Grammars::Grammars(const Tokenizer& tokenizer, std::vector<Token> excluded)
+GrammarCompiler::GrammarCompiler(const Tokenizer& tokenizer, std::vector<Token> excluded)
     : tokenizer_(tokenizer), excluded_(std::move(excluded)) {}
 
-const SluiceGrammars* Grammars::tables() const {
+const SluiceGrammars* GrammarCompiler::tables() const {
   const std::lock_guard lock(mutex_);
   if (!tables_) {
     std::vector<SluiceBytes> tokens(tokenizer_.size());
@@ -53,12 +53,12 @@ const SluiceGrammars* Grammars::tables() const {
   return tables_.get();
 }
 
-Matcher Grammars::compile(GrammarKind kind, std::string_view definition) const {
+GrammarMatcher GrammarCompiler::compile(GrammarKind kind, std::string_view definition) const {
   const std::string_view name = kind == GrammarKind::kLark    ? "lark"
                                 : kind == GrammarKind::kRegex ? "regex"
                                                               : "json_schema";
   BridgeCall call;
-  return Matcher(
+  return GrammarMatcher(
       call.check(sluice_matcher_new(tables(), bridge_bytes(name), bridge_bytes(definition), call.output())));
 }
 

@@ -1,4 +1,4 @@
-// Grammars over bytes, and the tokens they allow.
+// The structured output backend: compiles grammars with llguidance, and computes token bitmasks.
 #pragma once
 
 #include <cstdint>
@@ -15,41 +15,43 @@ struct SluiceMatcher;
 
 namespace sluice::text {
 
-// A place in a grammar. Copies are independent, and far cheaper than compiling again.
-class Matcher {
+// The state of a match against a compiled grammar (llguidance). Copies are independent, and far cheaper than
+// compiling again.
+class GrammarMatcher {
  public:
-  Matcher(const Matcher& other);
-  Matcher(Matcher&&) = default;
-  Matcher& operator=(Matcher&&) = default;
+  GrammarMatcher(const GrammarMatcher& other);
+  GrammarMatcher(GrammarMatcher&&) = default;
+  GrammarMatcher& operator=(GrammarMatcher&&) = default;
 
-  // Sets the bits of the tokens that may come next, never a stop token's. Where the grammar leaves no choice
-  // of bytes that is a single token. Throws std::runtime_error when one step costs too much.
-  void allow(std::span<uint32_t> mask);
-  // After false, which means that the grammar does not allow it, the matcher is of no further use.
+  // ORs the allowed next tokens into the grammar bitmask; stop tokens are never set. Where the grammar forces
+  // the next bytes, exactly one token is set, which enables jump-forward decoding. Throws std::runtime_error
+  // when computing the bitmask exceeds llguidance's limits.
+  void fill_bitmask(std::span<uint32_t> mask);
+  // Both return false if the grammar rejects the input, after which the matcher must not be used.
   bool accept(Token token);
   bool accept(std::string_view bytes);
 
-  bool may_end();
-  bool must_end() const;
+  bool is_accepting();
+  bool is_terminated() const;
 
  private:
-  friend class Grammars;
-  explicit Matcher(SluiceMatcher* handle);
+  friend class GrammarCompiler;
+  explicit GrammarMatcher(SluiceMatcher* handle);
 
   std::unique_ptr<SluiceMatcher, void (*)(SluiceMatcher*)> handle_;
 };
 
 enum class GrammarKind { kLark, kRegex, kJsonSchema };
 
-// Compiles grammars for one vocabulary, on any thread. Its tables are built at first use, so a server that
-// constrains nothing pays nothing.
-class Grammars {
+// Compiles grammars for one vocabulary. Thread-safe. The token trie is built on first use, so a server that
+// never uses structured output pays nothing.
+class GrammarCompiler {
  public:
   // No grammar produces a token of `excluded`. The tokenizer must outlive this.
-  Grammars(const Tokenizer& tokenizer, std::vector<Token> excluded);
+  GrammarCompiler(const Tokenizer& tokenizer, std::vector<Token> excluded);
 
   // Throws std::runtime_error with the cause.
-  Matcher compile(GrammarKind kind, std::string_view definition) const;
+  GrammarMatcher compile(GrammarKind kind, std::string_view definition) const;
 
  private:
   const SluiceGrammars* tables() const;

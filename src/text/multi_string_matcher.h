@@ -11,17 +11,17 @@ namespace sluice::text {
 class MultiStringMatcher {
  public:
   MultiStringMatcher() = default;
-  explicit MultiStringMatcher(std::vector<std::string> spellings);
+  explicit MultiStringMatcher(std::vector<std::string> patterns);
 
-  // The first offset from `from` at which one of them begins, or npos.
+  // The first offset at or after `from` where a pattern begins, or npos.
   size_t find(std::string_view text, size_t from) const;
-  // Likewise, but one that the end of `text` cuts short counts too.
-  size_t find_whole_or_cut(std::string_view text, size_t from) const;
+  // Like `find`, but also matches a prefix of a pattern at the end of `text`.
+  size_t find_full_or_partial(std::string_view text, size_t from) const;
 
  private:
-  size_t search(std::string_view text, size_t from, bool cut_counts) const;
+  size_t search(std::string_view text, size_t from, bool allow_partial) const;
 
-  std::vector<std::string> sorted_;  // none begins with another
+  std::vector<std::string> sorted_;  // no pattern is a prefix of another
   std::bitset<256> first_bytes_;
 };
 

@@ -1,6 +1,6 @@
-// Encodes prompts piece by piece and remembers the pieces, so that a conversation which is sent again costs
-// only what is new in it. The result is that of encoding the whole text, unless 2 MiB of it have no safe cut.
-// Any thread may use it.
+// Tokenizes prompts in chunks and caches each chunk's tokens, so a multi-turn conversation only pays for its
+// new text. The result equals tokenizing the whole text, unless 2 MiB of it contain no safe split point.
+// Thread-safe.
 #pragma once
 
 #include <atomic>
@@ -8,15 +8,16 @@
 #include <string_view>
 #include <vector>
 
+#include "text/lru_cache.h"
 #include "text/multi_string_matcher.h"
-#include "text/recent.h"
 #include "text/tokenizer.h"
 
 namespace sluice::text {
 
 struct EncodedPrompt {
   std::vector<Token> tokens;
-  // For each offset asked about: how many tokens any text with the same bytes before that offset shares.
+  // For each requested offset: the number of leading tokens shared by every text that has the same bytes up
+  // to that offset.
   std::vector<int> shared_tokens;
 };
 
@@ -25,20 +26,20 @@ class PromptEncoder {
   // The tokenizer must outlive this.
   explicit PromptEncoder(const Tokenizer& tokenizer);
 
-  // `text` may have marks. `offsets` ascend, and lie between characters.
+  // `text` may contain kEscapeMark. `offsets` are ascending and on character boundaries.
   EncodedPrompt encode(std::string_view text, std::span<const size_t> offsets = {}) const;
 
-  // How much text has gone to the tokenizer so far.
+  // Bytes passed to the tokenizer so far, that is, the cache misses.
   size_t bytes_encoded() const { return bytes_encoded_; }
 
  private:
-  size_t end_of_piece(std::string_view text, size_t start) const;
-  std::shared_ptr<const std::vector<Token>> encode_piece(std::string_view piece) const;
+  size_t end_of_chunk(std::string_view text, size_t start) const;
+  std::shared_ptr<const std::vector<Token>> encode_chunk(std::string_view chunk) const;
 
   const Tokenizer& tokenizer_;
-  MultiStringMatcher cut_before_;
-  bool cuts_at_lines_;
-  mutable Recent<std::vector<Token>> pieces_;
+  MultiStringMatcher split_before_;
+  bool splits_at_lines_;
+  mutable LruCache<std::vector<Token>> chunk_cache_;
   mutable std::atomic<size_t> bytes_encoded_ = 0;
 };
 

@@ -1,4 +1,4 @@
-// Ends a stream of text at the first of some strings, and shows no part of that string before.
+// Streaming stop string matching. Text that could be the start of a stop string is held back.
 #pragma once
 
 #include <string>
@@ -14,7 +14,7 @@ class StopStrings {
   // Appends to `out` what can no longer begin a stop string. Returns the stop string once one is complete;
   // `out` then has all that came before it, and `text` all that came after.
   const std::string* push(std::string_view& text, std::string& out);
-  // Releases what is held, and matches afresh from here.
+  // Appends the held-back text to `out`, and resets the match state.
   void flush(std::string& out);
 
  private:

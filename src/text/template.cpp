@@ -15,7 +15,7 @@ size_t format_time(const char* format, char* buffer, size_t size) {
   return std::strftime(buffer, size, format, &local);
 }
 
-// Jinja reads every kind of line end as a line feed.
+// Jinja2 normalises CR LF and CR to LF.
 std::string with_line_feeds(std::string_view source) {
   std::string out;
   for (size_t i = 0; i < source.size(); ++i) {

@@ -1,4 +1,4 @@
-// A Jinja template, rendered as `transformers` renders chat templates. Any thread may use it.
+// A Jinja template, rendered as `transformers` renders chat templates. Thread-safe.
 #pragma once
 
 #include <cstdint>
@@ -18,14 +18,14 @@ class TemplateTooCostly : public std::runtime_error {
 
 class Template {
  public:
-  // A few seconds' worth.
+  // A few seconds of rendering.
   static constexpr uint64_t kMaxSteps = 100'000'000;
 
   // Throws std::runtime_error, with the line, for bad syntax.
   explicit Template(std::string_view source, uint64_t max_steps = kMaxSteps);
 
-  // `context` is a JSON object of the variables. Throws std::runtime_error with the template's complaint,
-  // which is TemplateTooCostly after `max_steps`, or 128 MiB of text.
+  // `context` is a JSON object of the variables. Throws std::runtime_error with the template's error message,
+  // or TemplateTooCostly after `max_steps` or 128 MiB of output.
   std::string render(std::string_view context) const;
 
  private:

@@ -18,11 +18,11 @@ std::vector<Token> to_tokens(const std::string& bytes) {
 
 }  // namespace
 
-size_t first_piece(std::string_view text, size_t most_bytes) {
+size_t first_chunk_size(std::string_view text, size_t max_bytes) {
   constexpr size_t kNear = 2048;
-  if (text.size() <= most_bytes) return text.size();
-  const size_t near_end = most_bytes - std::min(kNear, most_bytes / 2);
-  const std::string_view tail = text.substr(near_end, most_bytes - near_end);
+  if (text.size() <= max_bytes) return text.size();
+  const size_t near_end = max_bytes - std::min(kNear, max_bytes / 2);
+  const std::string_view tail = text.substr(near_end, max_bytes - near_end);
   const size_t word = tail.find_last_of(" <[");
   return near_end + (word != std::string_view::npos ? word : character_start(tail, tail.size() - 1));
 }
@@ -36,15 +36,15 @@ Tokenizer::Tokenizer(std::string_view json) {
   for (size_t at = 0; at < table.size();) {
     uint32_t word = 0;
     std::memcpy(&word, table.data() + at, sizeof(word));
-    const std::string_view spelling(table.data() + at + sizeof(word), word % kSluiceTokenIgnoresContext);
+    const std::string_view token_bytes(table.data() + at + sizeof(word), word % kSluiceTokenIgnoresContext);
     const bool special = (word & kSluiceTokenSpecial) != 0;
     if ((word & kSluiceTokenAdded) != 0) {
       added_.push_back({size(), piece(size()), special, (word & kSluiceTokenIgnoresContext) != 0});
     }
     special_.push_back(special);
-    bytes_ += spelling;
+    bytes_ += token_bytes;
     offsets_.push_back(bytes_.size());
-    at += sizeof(word) + spelling.size();
+    at += sizeof(word) + token_bytes.size();
   }
 
   for (Token token = 0; token < size(); ++token) {
@@ -54,47 +54,49 @@ Tokenizer::Tokenizer(std::string_view json) {
   }
 }
 
-std::vector<Token> Tokenizer::encode_piece(std::string_view text, bool add_special_tokens) const {
+std::vector<Token> Tokenizer::encode_chunk(std::string_view text, bool add_special_tokens) const {
   BridgeCall call;
   return to_tokens(call.text(
       sluice_tokenizer_encode(handle_.get(), bridge_bytes(text), add_special_tokens, call.output())));
 }
 
 std::vector<Token> Tokenizer::encode(std::string_view text, bool add_special_tokens) const {
-  if (text.size() <= kLongestPiece) return encode_piece(text, add_special_tokens);
-  auto [tokens, closing] = add_special_tokens ? frame() : Frame();
+  if (text.size() <= kMaxChunkBytes) return encode_chunk(text, add_special_tokens);
+  auto [tokens, suffix] = add_special_tokens ? post_processor_tokens() : PostProcessorTokens();
   while (!text.empty()) {
-    const size_t size = first_piece(text, kLongestPiece);
-    std::ranges::copy(encode_piece(text.substr(0, size), false), std::back_inserter(tokens));
+    const size_t size = first_chunk_size(text, kMaxChunkBytes);
+    std::ranges::copy(encode_chunk(text.substr(0, size), false), std::back_inserter(tokens));
     text.remove_prefix(size);
   }
-  tokens.insert(tokens.end(), closing.begin(), closing.end());
+  tokens.insert(tokens.end(), suffix.begin(), suffix.end());
   return std::move(tokens);
 }
 
-Frame Tokenizer::frame() const {
-  const std::vector<Token> framed = encode_piece("a", true);
-  const auto text = std::ranges::search(framed, encode_piece("a", false));
-  return {{framed.begin(), text.begin()}, {text.end(), framed.end()}};
+PostProcessorTokens Tokenizer::post_processor_tokens() const {
+  const std::vector<Token> with_special = encode_chunk("a", true);
+  const auto text = std::ranges::search(with_special, encode_chunk("a", false));
+  return {{with_special.begin(), text.begin()}, {text.end(), with_special.end()}};
 }
 
-void Tokenizer::refuse_far_beyond(std::string_view text, size_t most_tokens) const {
-  // Agents cut their history by the excess that they are told, so a near miss is left to be counted exactly.
+void Tokenizer::reject_if_far_too_long(std::string_view text, size_t max_tokens) const {
+  // Agents trim their history by the excess in the error message, so a prompt that is only slightly too long
+  // must be counted exactly, not estimated.
   constexpr size_t kExactBytesPerToken = 8;
   constexpr size_t kSampleBytes = size_t{64} << 10;
-  constexpr size_t kMostGainedByACut = 64;
-  if (text.size() <= kSampleBytes || text.size() / kExactBytesPerToken <= most_tokens) return;
+  constexpr size_t kMaxExtraTokensPerSplit = 64;
+  if (text.size() <= kSampleBytes || text.size() / kExactBytesPerToken <= max_tokens) return;
   size_t tokens = 0;
-  for (size_t read = 0, cuts = 1; read < text.size(); ++cuts) {
-    const size_t size = first_piece(text.substr(read), kSampleBytes);
-    tokens += encode_marked(text.substr(read, size)).size();
+  for (size_t read = 0, splits = 1; read < text.size(); ++splits) {
+    const size_t size = first_chunk_size(text.substr(read), kSampleBytes);
+    tokens += encode_escaped(text.substr(read, size)).size();
     read += size;
-    if (tokens > most_tokens + cuts * kMostGainedByACut) throw TooManyTokens(tokens * text.size() / read);
+    if (tokens > max_tokens + splits * kMaxExtraTokensPerSplit)
+      throw TooManyTokens(tokens * text.size() / read);
   }
 }
 
-std::vector<Token> Tokenizer::encode_marked(std::string_view text) const {
-  if (text.find(kMark) == std::string_view::npos) return encode(text, false);
+std::vector<Token> Tokenizer::encode_escaped(std::string_view text) const {
+  if (text.find(kEscapeMark) == std::string_view::npos) return encode(text, false);
   BridgeCall call;
   return to_tokens(
       call.text(sluice_tokenizer_encode_marked(handle_.get(), bridge_bytes(text), U'\uFDD0', call.output())));
@@ -102,9 +104,9 @@ std::vector<Token> Tokenizer::encode_marked(std::string_view text) const {
 
 std::vector<Token> Tokenizer::encode_continuation(std::string_view text) const {
   std::vector<Token> tokens = encode(text, false);
-  std::string spelled;
-  for (const Token token : tokens) spelled += bytes(token);
-  if (spelled == text) return tokens;
+  std::string decoded;
+  for (const Token token : tokens) decoded += bytes(token);
+  if (decoded == text) return tokens;
 
   std::unordered_map<std::string_view, Token> by_bytes;
   size_t longest = 0;

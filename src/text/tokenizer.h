@@ -1,4 +1,4 @@
-// A Hugging Face tokenizer. Immutable once built, so any thread may use it.
+// A Hugging Face tokenizer. Immutable once built, and so thread-safe.
 #pragma once
 
 #include <cstdint>
@@ -16,24 +16,24 @@ namespace sluice::text {
 
 using Token = int32_t;
 
-// A Unicode noncharacter. Inside the spelling of an added token it keeps that spelling ordinary text, and is
-// not itself encoded. Two in a row stand for the character.
-inline constexpr std::string_view kMark = "\xEF\xB7\x90";
+// A Unicode noncharacter that escapes added tokens: placed inside a token's text, it makes that text tokenize
+// as ordinary characters. The mark itself produces no token. Two in a row encode one literal U+FDD0.
+inline constexpr std::string_view kEscapeMark = "\xEF\xB7\x90";
 
 // A token that is matched in the text before the rest is split.
 struct AddedToken {
   Token id = 0;
   std::string text;
   bool special = false;
-  bool ignores_context = false;  // a text may be cut before it and encoded in two parts
+  bool ignores_context = false;  // matched whatever precedes it, so text can be split before it
 };
 
-// The tokenizer takes a hundred bytes of memory for each byte of a text, so a longer one goes in pieces.
-inline constexpr size_t kLongestPiece = size_t{2} << 20;
+// The tokenizer needs about 100 bytes of memory per input byte, so longer texts are encoded in chunks.
+inline constexpr size_t kMaxChunkBytes = size_t{2} << 20;
 
-// The length of the first piece of `text`, which is at most `most_bytes`. It ends before a word or a marker
-// if one is near, and else between characters.
-size_t first_piece(std::string_view text, size_t most_bytes);
+// The length of the first chunk of `text`, at most `max_bytes`. The chunk ends before a word or a tag if one
+// is near, and otherwise on a character boundary.
+size_t first_chunk_size(std::string_view text, size_t max_bytes);
 
 class TooManyTokens : public std::length_error {
  public:
@@ -42,10 +42,10 @@ class TooManyTokens : public std::length_error {
   size_t estimate;
 };
 
-// What a tokenizer puts around a whole text, such as a first <bos>.
-struct Frame {
-  std::vector<Token> opening;
-  std::vector<Token> closing;
+// The special tokens that the tokenizer's post-processor adds around a text, such as BOS and EOS.
+struct PostProcessorTokens {
+  std::vector<Token> prefix;
+  std::vector<Token> suffix;
 };
 
 class Tokenizer {
@@ -53,23 +53,24 @@ class Tokenizer {
   // Takes the text of a tokenizer.json. Throws std::runtime_error with the cause.
   explicit Tokenizer(std::string_view json);
 
-  // `add_special_tokens` adds the frame.
+  // `add_special_tokens` adds the `post_processor_tokens`.
   std::vector<Token> encode(std::string_view text, bool add_special_tokens) const;
-  Frame frame() const;
-  // Throws TooManyTokens if `text` has many times `most_tokens`, having encoded only enough of it to know.
-  void refuse_far_beyond(std::string_view text, size_t most_tokens) const;
-  // For a text with marks in it. Adds nothing around it.
-  std::vector<Token> encode_marked(std::string_view text) const;
-  // Tokens whose bytes are exactly `text`, where `encode` might put a space first or normalise.
+  PostProcessorTokens post_processor_tokens() const;
+  // Throws TooManyTokens if `text` is many times longer than `max_tokens`. Tokenizes only as much as is
+  // needed to tell.
+  void reject_if_far_too_long(std::string_view text, size_t max_tokens) const;
+  // Encodes a text that may contain kEscapeMark. Adds no special tokens.
+  std::vector<Token> encode_escaped(std::string_view text) const;
+  // Tokens whose bytes are exactly `text`, whereas `encode` may add a prefix space or normalise.
   std::vector<Token> encode_continuation(std::string_view text) const;
   // Ids outside the vocabulary decode to nothing, and broken UTF-8 to U+FFFD.
   std::string decode(std::span<const Token> tokens, bool skip_special_tokens) const;
 
   // One more than the highest id. A model's own vocabulary may be padded beyond it.
   int size() const { return static_cast<int>(offsets_.size()) - 1; }
-  // What the token adds to a text, which may be part of a character. Empty outside the vocabulary.
+  // The token's detokenized bytes, which may be an incomplete UTF-8 character. Empty outside the vocabulary.
   std::string_view bytes(Token token) const;
-  // The token as the vocabulary spells it, such as "Ġthe".
+  // The token's vocabulary entry, such as "Ġthe" (`convert_ids_to_tokens` in transformers).
   std::string piece(Token token) const;
   std::optional<Token> find(std::string_view piece) const;
   bool is_special(Token token) const;
@@ -78,9 +79,9 @@ class Tokenizer {
   bool drops_first_space() const { return drops_first_space_; }
 
  private:
-  friend class Grammars;
+  friend class GrammarCompiler;
 
-  std::vector<Token> encode_piece(std::string_view text, bool add_special_tokens) const;
+  std::vector<Token> encode_chunk(std::string_view text, bool add_special_tokens) const;
 
   std::shared_ptr<SluiceTokenizer> handle_;
   std::string bytes_;

@@ -30,7 +30,7 @@ TEST(Parser, ReadsEveryCaseAtEveryChunkSize) {
                            .starts_in_reasoning = string_member(entry, "starts_in") == "reasoning",
                            .cut_by_length = string_member(entry, "finish") == "length"};
       for (; options.chunk <= raw.size(); ++options.chunk) {
-        const json::value got = fold(parse_output(raw, options));
+        const json::value got = accumulate_turn(parse_output(raw, options));
         EXPECT_EQ(got, entry.at("expect")) << entry.at("id") << " in chunks of " << options.chunk;
         if (got != entry.at("expect")) break;
       }
@@ -48,14 +48,15 @@ class TurnWriter {
   json::value expected;
 
   void write() {
-    std::vector<CallForm> forms = dialect_.forms;
-    std::erase_if(forms, [](const CallForm& form) { return form.trust == Trust::kNearMiss; });
-    const CallForm form =
-        forms.empty() ? CallForm{.codec = Codec::kNamedJson} : forms[random_() % forms.size()];
+    std::vector<ToolCallFormat> call_formats = dialect_.call_formats;
+    std::erase_if(call_formats,
+                  [](const ToolCallFormat& format) { return format.confidence == Confidence::kNearMiss; });
+    const ToolCallFormat format = call_formats.empty() ? ToolCallFormat{.syntax = ArgumentSyntax::kNamedJson}
+                                                       : call_formats[random_() % call_formats.size()];
     const size_t count = random_() % (dialect_.one_call ? 2 : 4);
     const std::string reasoning = dialect_.reasoning.open.empty() || random_() % 2 == 0 ? "" : prose();
     const std::string content =
-        count > 0 && (form.place == Place::kAnswerStart || random_() % 2 == 0) ? "" : prose();
+        count > 0 && (format.place == Place::kAnswerStart || random_() % 2 == 0) ? "" : prose();
     const ReasoningMarkers& markers = dialect_.reasoning;
     if (!reasoning.empty())
       raw = markers.open[0] + markers.label + "\n" + reasoning + markers.before_close + markers.close[0] +
@@ -66,14 +67,14 @@ class TurnWriter {
     for (size_t i = 0; i < count; ++i) {
       const json::object arguments = random_arguments();
       calls.push_back(json::object{{"name", "note"}, {"arguments", arguments}});
-      raw += i > 0 ? std::string(form.separator)
-                   : (content.empty() ? "" : "\n") + std::string(form.section_open);
+      raw += i > 0 ? std::string(format.separator)
+                   : (content.empty() ? "" : "\n") + std::string(format.section_open);
       raw += dialect_.is_harmony()
                  ? "<|end|><|start|>assistant<|channel|>commentary to=functions.note<|message|>"
-                 : call_head(dialect_, form, "note");
-      raw += written(form, arguments) + std::string(form.close);
+                 : call_head(dialect_, format, "note");
+      raw += written(format, arguments) + std::string(format.close);
     }
-    if (count > 0) raw += form.section_close;
+    if (count > 0) raw += format.section_close;
     expected = turn(reasoning, content, json::serialize(calls));
   }
 
@@ -115,14 +116,14 @@ class TurnWriter {
     return "{" + items + "}";
   }
 
-  static std::string written(const CallForm& form, const json::object& arguments) {
-    if (form.codec == Codec::kGemma) return in_gemma(arguments);
-    if (form.codec == Codec::kNamedJson) return json::serialize(arguments);
-    if (form.codec == Codec::kJsonObject) return json::serialize(arguments) + "}";
-    const Tags& tags = form.tags;
+  static std::string written(const ToolCallFormat& format, const json::object& arguments) {
+    if (format.syntax == ArgumentSyntax::kGemma) return in_gemma(arguments);
+    if (format.syntax == ArgumentSyntax::kNamedJson) return json::serialize(arguments);
+    if (format.syntax == ArgumentSyntax::kJsonObject) return json::serialize(arguments) + "}";
+    const Tags& tags = format.tags;
     std::string pairs;
     for (const auto& [key, value] : arguments) {
-      if (form.codec == Codec::kPython) {
+      if (format.syntax == ArgumentSyntax::kPython) {
         pairs.append(pairs.empty() ? "" : ", ").append(key).append("=").append(json::serialize(value));
       } else {
         pairs.append(tags.key_open)
@@ -132,14 +133,14 @@ class TurnWriter {
             .append(tags.value_close);
       }
     }
-    return form.codec == Codec::kPython ? "(" + pairs + ")" : pairs.append(tags.end);
+    return format.syntax == ArgumentSyntax::kPython ? "(" + pairs + ")" : pairs.append(tags.end);
   }
 
   const Dialect& dialect_;
   std::mt19937 random_;
 };
 
-std::vector<Event> parse_in_random_pieces(const Dialect& dialect, std::string_view raw, bool cut_short,
+std::vector<Event> parse_in_random_chunks(const Dialect& dialect, std::string_view raw, bool truncated,
                                           std::mt19937& random) {
   Parser parser(dialect, {.tools = note_tool()});
   std::vector<Event> events;
@@ -148,32 +149,32 @@ std::vector<Event> parse_in_random_pieces(const Dialect& dialect, std::string_vi
     parser.push(raw.substr(0, size), events);
     raw.remove_prefix(size);
   }
-  parser.finish(cut_short, events);
+  parser.finish(truncated, events);
   events.emplace_back(Finished{});
   return events;
 }
 
-TEST(Parser, GivesRandomTurnsBack) {
+TEST(Parser, RoundTripsRandomTurns) {
   std::mt19937 random(1);
   for (const Dialect& dialect : dialects()) {
     for (unsigned seed = 0; seed < 200; ++seed) {
       TurnWriter writer(dialect, seed);
       writer.write();
-      ASSERT_EQ(fold(parse_in_random_pieces(dialect, writer.raw, false, random)), writer.expected)
+      ASSERT_EQ(accumulate_turn(parse_in_random_chunks(dialect, writer.raw, false, random)), writer.expected)
           << dialect.name << "\n"
           << writer.raw;
     }
   }
 }
 
-TEST(Parser, ATurnCutAnywhereGivesOnlyWholeCalls) {
+TEST(Parser, ATruncatedTurnGivesOnlyCompleteToolCalls) {
   std::mt19937 random(2);
   for (const Dialect& dialect : dialects()) {
     for (unsigned seed = 0; seed < 200; ++seed) {
       TurnWriter writer(dialect, seed);
       writer.write();
       const std::string cut = writer.raw.substr(0, random() % writer.raw.size());
-      const json::value got = fold(parse_in_random_pieces(dialect, cut, true, random));
+      const json::value got = accumulate_turn(parse_in_random_chunks(dialect, cut, true, random));
       const json::array& whole = writer.expected.at("tool_calls").as_array();
       const json::array& calls = got.at("tool_calls").as_array();
       ASSERT_TRUE(calls.size() <= whole.size() && std::equal(calls.begin(), calls.end(), whole.begin()))
@@ -185,7 +186,7 @@ TEST(Parser, ATurnCutAnywhereGivesOnlyWholeCalls) {
   }
 }
 
-TEST(Parser, JunkReadsTheSameInAnyPieces) {
+TEST(Parser, JunkParsesTheSameInAnyChunks) {
   std::mt19937 random(3);
   for (const Dialect& dialect : dialects()) {
     std::vector<std::string> pieces = {"note",
@@ -212,16 +213,16 @@ TEST(Parser, JunkReadsTheSameInAnyPieces) {
                                        " to=functions.note",
                                        "<|message|>"};
     for (const std::string_view marker : dialect.markers()) pieces.emplace_back(marker);
-    for (const CallForm& form : dialect.forms)
-      pieces.push_back(std::string(form.section_open) + call_head(dialect, form, "note"));
+    for (const ToolCallFormat& format : dialect.call_formats)
+      pieces.push_back(std::string(format.section_open) + call_head(dialect, format, "note"));
     for (int round = 0; round < 400; ++round) {
       std::string junk;
       for (size_t size = random() % 25; size > 0; --size) junk += pieces[random() % pieces.size()];
       junk += ".";
       const bool cut = random() % 2 == 0;
       ASSERT_EQ(
-          fold(parse_in_random_pieces(dialect, junk, cut, random)),
-          fold(parse_output(
+          accumulate_turn(parse_in_random_chunks(dialect, junk, cut, random)),
+          accumulate_turn(parse_output(
               junk, {.dialect = std::string(dialect.name), .tools = note_tool(), .cut_by_length = cut})))
           << dialect.name << "\n"
           << junk;
@@ -249,14 +250,16 @@ TEST(Parser, StreamsArgumentsButHoldsTheLastBrace) {
   EXPECT_EQ(std::get<CallArguments>(events[1]).text, "{\"count\":1");
 }
 
-// Each near miss here runs on to the end before it fails: with no budget for guesses this takes hours.
-TEST(Parser, FailedGuessesStayText) {
+// Each near miss here is parsed to the end of the text before it fails. Without the limit on backtracking
+// this takes hours.
+TEST(Parser, BacktrackingIsBoundedAndKeepsTheText) {
   std::string raw;
   while (raw.size() < 1000000) raw += "<function=note>\n<parameter=body>\nx\n";
-  EXPECT_TRUE(fold(parse_output(raw, {.dialect = "qwen3_coder", .tools = note_tool()})) == turn("", raw));
+  EXPECT_TRUE(accumulate_turn(parse_output(raw, {.dialect = "qwen3_coder", .tools = note_tool()})) ==
+              turn("", raw));
 }
 
-TEST(Parser, GivesIdsInTheDialectsForm) {
+TEST(Parser, GivesToolCallIdsInTheDialectsFormat) {
   const auto id = [](const char* dialect, const char* raw) {
     return std::get<CallStart>(parse_output(raw, {.dialect = dialect, .tools = note_tool()})[0]).id;
   };

@@ -16,8 +16,8 @@ inline json::value turn(std::string_view reasoning, std::string_view content, st
       {"reasoning", reasoning}, {"content", content}, {"tool_calls", parse_json(calls).value()}};
 }
 
-// Also checks what every stream promises.
-inline json::value fold(const std::vector<Event>& events) {
+// Accumulates the events into a turn, and checks the invariants of every event stream.
+inline json::value accumulate_turn(const std::vector<Event>& events) {
   bool in_call = false;
   for (const Event& event : events) {
     EXPECT_EQ(std::holds_alternative<Finished>(event), &event == &events.back());

@@ -1,4 +1,4 @@
-// What every stream of events promises.
+// The invariants of every event stream.
 #pragma once
 
 #include <vector>

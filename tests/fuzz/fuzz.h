@@ -15,16 +15,16 @@ inline std::string_view as_text(const uint8_t* data, size_t size) {
   return {reinterpret_cast<const char*>(data), size};
 }
 
-inline void require(bool holds, const char* promise) {
+inline void require(bool holds, const char* invariant) {
   if (holds) return;
-  std::fprintf(stderr, "broken: %s\n", promise);
+  std::fprintf(stderr, "broken: %s\n", invariant);
   std::abort();
 }
 
 inline std::filesystem::path write_file(std::string_view name, std::string_view contents) {
   static const TemporaryFolder folder;
   std::filesystem::path file = folder.path() / name;
-  std::filesystem::remove(file);  // the file system would flush one that is cut short in place
+  std::filesystem::remove(file);  // the file system would flush a file that is truncated in place
   std::ofstream(file, std::ios::binary) << contents;
   return file;
 }

@@ -13,7 +13,7 @@ namespace {
 constexpr engine::Digest kKey{};
 constexpr std::array<std::byte, 16> kPayload{};
 
-std::string true_record() {
+std::string valid_record() {
   const std::filesystem::path file = fuzz::write_file("true", "");
   fuzz::require(!engine::write_record(file, kKey, kPayload), "a record can be written");
   std::ifstream in(file, std::ios::binary);
@@ -23,8 +23,8 @@ std::string true_record() {
 }  // namespace
 
 extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
-  static const std::string written = true_record();
-  // The input says how the file differs from a true record, since no search would find a checksum.
+  static const std::string written = valid_record();
+  // The input is XORed onto a valid record, since the fuzzer would never find a matching checksum.
   std::string contents(fuzz::as_text(data, size));
   for (size_t i = 0; i < std::min(size, written.size()); ++i) contents[i] ^= written[i];
   std::array<std::byte, kPayload.size()> payload{};

@@ -1,5 +1,5 @@
-// A chat request whose `model` names a dialect. It is rendered, its grammars are compiled, and a model that
-// writes at random under the masks answers it.
+// A chat request whose `model` names a dialect. It is rendered, its grammars are compiled, and the reply is
+// sampled at random under the grammar bitmasks.
 #include <map>
 #include <random>
 
@@ -14,7 +14,7 @@ using namespace sluice;
 
 namespace {
 
-constexpr int kMostTokens = 120;
+constexpr int kMaxTokens = 120;
 
 constexpr std::string_view kTemplate =
     "{{ tools | tojson }}{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}"
@@ -38,11 +38,11 @@ std::map<std::string_view, chat::Processor> make_processors() {
   return processors;
 }
 
-// The reason that the engine would give for the end.
-FinishReason write_at_random(chat::Reply& reply, int vocabulary, unsigned seed) {
+// Returns the finish reason that the engine would report.
+FinishReason sample_at_random(chat::Reply& reply, int vocabulary, unsigned seed) {
   std::minstd_rand random(seed);
   std::vector<uint32_t> mask((vocabulary + 31) / 32);
-  for (int count = 0; count < kMostTokens; ++count) {
+  for (int count = 0; count < kMaxTokens; ++count) {
     std::vector<text::Token> allowed;
     bool masked = false;
     try {
@@ -73,16 +73,16 @@ extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
     const auto found = processors.find(body["model"].text());
     if (found == processors.end()) return -1;
     const chat::Processor& processor = found->second;
-    const GenerateRequest generation = api::read_chat_completion(body, {.model = "model"}).generation;
-    const auto& conversation = std::get<Conversation>(generation.inputs.front());
-    reply = processor.chat_reply(conversation, processor.render(conversation),
-                                 {.sampling = {.stop = generation.sampling.stop, .max_tokens = kMostTokens},
-                                  .format = generation.format});
+    const GenerateRequest request = api::read_chat_completion(body, {.model = "model"}).request;
+    const auto& conversation = std::get<Conversation>(request.inputs.front());
+    reply = processor.chat_reply(
+        conversation, processor.render(conversation),
+        {.sampling = {.stop = request.sampling.stop, .max_tokens = kMaxTokens}, .format = request.format});
     vocabulary = processor.tokenizer().size();
   } catch (const RequestError&) {
     return 0;
   }
-  reply->finish(write_at_random(*reply, vocabulary, size));
+  reply->finish(sample_at_random(*reply, vocabulary, size));
   const std::vector<Event> events = reply->take_events();
   fuzz::require_well_formed(events);
   api::parse_object(chat::summarize(events), "the turn");

@@ -1,4 +1,5 @@
-// A request's body, for the API that FUZZ_API names. It is refused as a client's fault, or gets a JSON reply.
+// A request body for the API that FUZZ_API names. It must be rejected with a 4xx, or get a valid JSON
+// response.
 #include <map>
 
 #include "api/chat_completions.h"
@@ -58,6 +59,6 @@ extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
     api::parse_object(api::to_json(api::error_body(api::Protocol::kOpenAi, failure)), "the error");
     return 0;
   }
-  write_reply(*call.writer, call.generation.sampling);
+  write_reply(*call.writer, call.request.sampling);
   return 0;
 }

@@ -1,6 +1,6 @@
 """Seeds each fuzz target and runs it. `make fuzz` builds them first.
 
-Corpora grow in build-address/fuzz/TARGET, and an input that fails a check is saved beside that folder.
+Corpora grow in build-address/fuzz/TARGET, and an input that breaks an invariant is saved beside that folder.
 """
 
 import argparse

@@ -20,7 +20,7 @@ using testing::StrEq;
 using testing::Throws;
 using testing::ThrowsMessage;
 
-// SentencePiece's ways: a mark for spaces, one put before the text, and tokens for stray bytes.
+// SentencePiece conventions: a metaspace for spaces, a prefix space, and byte fallback tokens.
 constexpr std::string_view kSentencePiece = R"({"version":"1.0",
   "added_tokens":[{"id":0,"content":"<s>","single_word":false,"lstrip":false,"rstrip":false,"normalized":false,"special":true}],
   "pre_tokenizer":{"type":"Metaspace","replacement":"▁","prepend_scheme":"first","split":false},
@@ -29,8 +29,8 @@ constexpr std::string_view kSentencePiece = R"({"version":"1.0",
   "model":{"type":"BPE","byte_fallback":true,"vocab":{"<s>":0,"▁":1,"a":2,"▁a":3,"<0x0A>":4,"<":5,"s":6,">":7,"<s":8},
     "merges":["▁ a","< s","<s >"]}})";
 
-std::string marked(std::string_view before, std::string_view after) {
-  return std::string(before).append(kMark).append(after);
+std::string escaped(std::string_view before, std::string_view after) {
+  return std::string(before).append(kEscapeMark).append(after);
 }
 
 TEST(Tokenizer, GivesEachTokensBytes) {
@@ -50,42 +50,42 @@ TEST(Tokenizer, GivesEachTokensBytes) {
   EXPECT_THAT(pieces.encode_continuation("a a"), ElementsAre(2, 3));
 }
 
-TEST(Tokenizer, AMarkKeepsASpellingText) {
+TEST(Tokenizer, AnEscapedSpecialTokenEncodesAsText) {
   const Tokenizer bytes(byte_tokenizer_json({"<e>"}));
-  EXPECT_THAT(bytes.encode_marked(marked("<e><", "e>")), ElementsAre(256, '<', 'e', '>'));
-  EXPECT_EQ(bytes.decode(bytes.encode_marked(marked("a", kMark)), false), marked("a", ""));
-  // Here the merges themselves would arrive at the token.
-  EXPECT_THAT(Tokenizer(kSentencePiece).encode_marked(marked("<s><", "s>")), ElementsAre(0, 5, 6, 7));
+  EXPECT_THAT(bytes.encode_escaped(escaped("<e><", "e>")), ElementsAre(256, '<', 'e', '>'));
+  EXPECT_EQ(bytes.decode(bytes.encode_escaped(escaped("a", kEscapeMark)), false), escaped("a", ""));
+  // Here the BPE merges alone would produce the special token.
+  EXPECT_THAT(Tokenizer(kSentencePiece).encode_escaped(escaped("<s><", "s>")), ElementsAre(0, 5, 6, 7));
 }
 
-TEST(Tokenizer, EncodesALongTextInPiecesAndLosesNothing) {
+TEST(Tokenizer, EncodesALongTextInChunksLosslessly) {
   const Tokenizer tokenizer(byte_tokenizer_json({"<s>"}));
   std::string text = "a";
-  while (text.size() < kLongestPiece + 999) text += "€<s>";
+  while (text.size() < kMaxChunkBytes + 999) text += "€<s>";
   const std::vector<Token> tokens = tokenizer.encode(text, true);
   EXPECT_EQ(tokens.size(), 1 + text.size() / 6 * 4);
   EXPECT_TRUE(tokenizer.decode(tokens, false) == text);
 }
 
-TEST(Tokenizer, RefusesEarlyOnlyWhatCannotFit) {
+TEST(Tokenizer, RejectsEarlyOnlyTextFarOverTheLimit) {
   const std::string wide = "<" + std::string(98, 'w') + ">";
   const Tokenizer tokenizer(byte_tokenizer_json({wide}));
   std::string few_tokens;
   for (int index = 0; index < 2000; ++index) few_tokens += wide;
-  EXPECT_NO_THROW(tokenizer.refuse_far_beyond(few_tokens, 2000));
-  EXPECT_NO_THROW(tokenizer.refuse_far_beyond(std::string(100'000, 'a'), 50'000));
+  EXPECT_NO_THROW(tokenizer.reject_if_far_too_long(few_tokens, 2000));
+  EXPECT_NO_THROW(tokenizer.reject_if_far_too_long(std::string(100'000, 'a'), 50'000));
   // The estimate shows that the wide tokens at the end were not read.
-  EXPECT_THAT([&] { tokenizer.refuse_far_beyond(std::string(100'000, 'a') + few_tokens, 2000); },
+  EXPECT_THAT([&] { tokenizer.reject_if_far_too_long(std::string(100'000, 'a') + few_tokens, 2000); },
               Throws<TooManyTokens>(testing::Field(&TooManyTokens::estimate, 300'000)));
 }
 
-TEST(Tokenizer, NamesTheFaultInABrokenFile) {
+TEST(Tokenizer, ReportsTheErrorInABrokenFile) {
   EXPECT_THAT([] { Tokenizer("{\"model\":"); }, ThrowsMessage<std::runtime_error>(HasSubstr("line 1")));
 }
 
 TEST(PromptEncoder, EqualsTheWholeTextsTokens) {
   const std::vector<std::string> parts = {
-      "<s>", "a", " a", "\n", "a\n<", marked("<", "s>"), std::string(700, 'a'), "a\na"};
+      "<s>", "a", " a", "\n", "a\n<", escaped("<", "s>"), std::string(700, 'a'), "a\na"};
   std::mt19937 random(1);
   for (const std::string& json : {std::string(kSentencePiece), byte_tokenizer_json({"<s>"})}) {
     const Tokenizer tokenizer(json);
@@ -94,7 +94,7 @@ TEST(PromptEncoder, EqualsTheWholeTextsTokens) {
     for (int turn = 0; turn < 60; ++turn) {
       for (int i = 0; i < 5; ++i)
         text += parts[turn % 20 < 10 ? random() % parts.size() : 1 + random() % (parts.size() - 1)];
-      ASSERT_EQ(encoder.encode(text).tokens, tokenizer.encode_marked(text));
+      ASSERT_EQ(encoder.encode(text).tokens, tokenizer.encode_escaped(text));
     }
   }
 }
@@ -113,7 +113,7 @@ TEST(PromptEncoder, EncodesOnlyWhatIsNew) {
   }
 }
 
-TEST(PromptEncoder, CutsAnEndlessLineBetweenCharacters) {
+TEST(PromptEncoder, SplitsAVeryLongLineOnACharacterBoundary) {
   const Tokenizer tokenizer(byte_tokenizer_json({"<s>"}));
   const PromptEncoder encoder(tokenizer);
   std::string text;
@@ -177,7 +177,7 @@ TEST(Template, WritesValuesAsPythonDoes) {
   EXPECT_EQ(render("{% generation %}\r\na\r\nb{%- endgeneration %}"), "a\nb");
 }
 
-TEST(Template, ReportsComplaintsAndStopsAtItsLimit) {
+TEST(Template, ReportsErrorsAndStopsAtTheStepLimit) {
   EXPECT_THAT([] { Template("{{ raise_exception('No way.') }}").render("{}"); },
               ThrowsMessage<std::runtime_error>(HasSubstr("No way.")));
   EXPECT_THAT([] { Template("\n{% if %}"); }, ThrowsMessage<std::runtime_error>(HasSubstr(":2")));
@@ -185,7 +185,7 @@ TEST(Template, ReportsComplaintsAndStopsAtItsLimit) {
               ThrowsMessage<TemplateTooCostly>(HasSubstr("limit of 1000 steps")));
 }
 
-TEST(Template, StopsWhatWouldWriteOrRecurseWithoutEnd) {
+TEST(Template, LimitsOutputSizeAndRecursion) {
   const auto too_long =
       ThrowsMessage<TemplateTooCostly>(StrEq("it writes more than the limit of 134217728 bytes"));
   EXPECT_THAT(
@@ -279,17 +279,17 @@ TEST(Template, OfThePublishedTemplatesOnlyGemma4sAreRewritten) {
   EXPECT_GT(rewritten, 0);
 }
 
-TEST(Grammar, AllowsOnlyWhatFitsAndCopiesAreIndependent) {
+TEST(Grammar, FillsTheBitmaskAndCopiesAreIndependent) {
   const Tokenizer tokenizer(byte_tokenizer_json({"<e>"}));
-  const Grammars grammars(tokenizer, {256});
-  Matcher matcher = grammars.compile(GrammarKind::kRegex, "[ab<](e>)?");
-  Matcher copy = matcher;
+  const GrammarCompiler grammars(tokenizer, {256});
+  GrammarMatcher matcher = grammars.compile(GrammarKind::kRegex, "[ab<](e>)?");
+  GrammarMatcher copy = matcher;
   std::vector<uint32_t> mask(10);
-  matcher.allow(mask);
+  matcher.fill_bitmask(mask);
   EXPECT_THAT(mask, ElementsAre(0, 1U << ('<' % 32), 0, 6, 0, 0, 0, 0, 0, 0));
-  EXPECT_TRUE(matcher.accept(Token{'a'}) && matcher.may_end() && !matcher.must_end());
-  EXPECT_TRUE(matcher.accept("e>") && matcher.must_end());
-  EXPECT_FALSE(copy.may_end() || copy.accept(Token{256}));
+  EXPECT_TRUE(matcher.accept(Token{'a'}) && matcher.is_accepting() && !matcher.is_terminated());
+  EXPECT_TRUE(matcher.accept("e>") && matcher.is_terminated());
+  EXPECT_FALSE(copy.is_accepting() || copy.accept(Token{256}));
   EXPECT_THROW(grammars.compile(GrammarKind::kRegex, "("), std::runtime_error);
 }
 

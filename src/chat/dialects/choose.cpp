@@ -18,14 +18,15 @@ namespace {
   throw RequestError(std::string(flag), message);
 }
 
-const Dialect& reasoning_named(std::string_view name) {
+const Dialect& reasoning_parser_named(std::string_view name) {
   const auto parsers = reasoning_parsers();
-  const auto found = std::ranges::find(parsers, name, &NamedReasoning::name);
+  const auto found = std::ranges::find(parsers, name, &ReasoningParserEntry::name);
   if (found == parsers.end()) refuse("--reasoning-parser", name, reasoning_parser_names());
   return *find_dialect(found->dialect);
 }
 
-// The end may be a phrase that leads up to a marker: the server says all of it, and looks for the marker.
+// `end` may be a phrase followed by a marker. The server inserts all of it to close reasoning, while the
+// parser looks only for the marker.
 void configure(ReasoningMarkers& markers, const std::string& start, const std::string& end) {
   const bool is_own_opener = !markers.open.empty() && start.starts_with(markers.open[0]);
   if (!trim(start).empty() && !is_own_opener) markers.open = {std::string(trim(start))};
@@ -53,13 +54,13 @@ Dialect choose_dialect(std::string_view chat_template, const Options& options) {
   Dialect dialect = options.tool_call_parser.empty()
                         ? detected
                         : dialect_named(options.tool_call_parser, "--tool-call-parser");
-  // Whatever reads the calls, the template still decides how a turn ends and how the model reasons.
+  // With any tool parser, the chat template still determines the stop tokens and reasoning markers.
   dialect.stops.insert(dialect.stops.end(), detected.stops.begin(), detected.stops.end());
   const Dialect* reasoning = dialect.reasoning.open.empty() && !detected.is_harmony() ? &detected : &dialect;
   if (reasoning->reasoning.open.empty() && chat_template.find("think>") != std::string_view::npos) {
     reasoning = find_dialect("hermes");
   }
-  if (!options.reasoning_parser.empty()) reasoning = &reasoning_named(options.reasoning_parser);
+  if (!options.reasoning_parser.empty()) reasoning = &reasoning_parser_named(options.reasoning_parser);
   if (reasoning->is_harmony() && options.tool_call_parser.empty()) return *reasoning;
   if (dialect.is_harmony() || reasoning->is_harmony()) return dialect;
   if (reasoning != &dialect) {
@@ -75,11 +76,11 @@ Dialect choose_dialect(std::string_view chat_template, const Options& options) {
                        "--reasoning-config: give both reasoning_start_str and reasoning_end_str, since the "
                        "template shows no markers");
   }
-  // Of a model's two forms, the one that its template writes comes first.
+  // These models have two call formats. The one that the chat template uses goes first.
   if (dialect.name == "mistral" && chat_template.find("[ARGS]") == std::string_view::npos)
-    std::ranges::reverse(dialect.forms);
+    std::ranges::reverse(dialect.call_formats);
   if (dialect.name == "gigachat3" && chat_template.find("<|function_call|>") == std::string_view::npos)
-    std::ranges::reverse(dialect.forms);
+    std::ranges::reverse(dialect.call_formats);
   return dialect;
 }
 

@@ -1,4 +1,4 @@
-// Which dialect a server speaks: the template's, unless flags say otherwise.
+// Selects the tool parser and reasoning parser: from the options, or else the chat template.
 #pragma once
 
 #include <string_view>
@@ -8,7 +8,7 @@
 
 namespace sluice::chat {
 
-// Both throw RequestError for a name that is not known, with those that are.
+// Both throw RequestError for an unknown name, listing the known ones.
 const Dialect& dialect_named(std::string_view name, std::string_view flag);
 Dialect choose_dialect(std::string_view chat_template, const Options& options);
 

@@ -14,12 +14,12 @@ std::string_view first_part(std::string_view marker) {
   return trim(marker.substr(0, end == std::string_view::npos ? end : end + 1));
 }
 
-bool is_private(std::string_view marker) {
+bool is_control_marker(std::string_view marker) {
   return marker.starts_with("<|") || marker.starts_with("<｜") || marker.starts_with("</｜") ||
          marker.ends_with("|>");
 }
 
-std::string_view CallForm::trigger() const {
+std::string_view ToolCallFormat::trigger() const {
   if (!section_open.empty()) return first_part(section_open);
   return open.empty() ? "{" : first_part(open);
 }
@@ -27,12 +27,12 @@ std::string_view CallForm::trigger() const {
 std::vector<std::string_view> Dialect::markers() const {
   std::vector<std::string_view> all(reasoning.open.begin(), reasoning.open.end());
   all.insert(all.end(), reasoning.close.begin(), reasoning.close.end());
-  for (const auto* list : {&stops, &noise, &answer_open, &answer_close})
+  for (const auto* list : {&stops, &ignored_tokens, &answer_open, &answer_close})
     all.insert(all.end(), list->begin(), list->end());
-  for (const CallForm& form : forms) {
-    const Tags& tags = form.tags;
-    all.insert(all.end(), {form.section_open, form.open, form.name_close, form.close, form.section_close,
-                           tags.key_open, tags.key_close, tags.value_close, tags.end});
+  for (const ToolCallFormat& format : call_formats) {
+    const Tags& tags = format.tags;
+    all.insert(all.end(), {format.section_open, format.open, format.name_close, format.close,
+                           format.section_close, tags.key_open, tags.key_close, tags.value_close, tags.end});
   }
   return all;
 }
@@ -52,31 +52,31 @@ const Dialect* find_dialect(std::string_view name) {
 }
 
 const Dialect& detect_dialect(std::string_view chat_template) {
-  const auto present = [&](std::string_view sign) {
-    return chat_template.find(sign) != std::string_view::npos;
+  const auto present = [&](std::string_view marker) {
+    return chat_template.find(marker) != std::string_view::npos;
   };
   for (const Dialect& dialect : dialects()) {
-    for (const auto& signs : dialect.signs) {
-      if (std::ranges::all_of(signs, present)) return dialect;
+    for (const auto& template_markers : dialect.template_markers) {
+      if (std::ranges::all_of(template_markers, present)) return dialect;
     }
   }
   return dialects().back();
 }
 
-std::string call_head(const Dialect& dialect, const CallForm& form, std::string_view name) {
-  std::string head(form.open);
-  if (form.codec == Codec::kJsonObject) {
+std::string call_head(const Dialect& dialect, const ToolCallFormat& format, std::string_view name) {
+  std::string head(format.open);
+  if (format.syntax == ArgumentSyntax::kJsonObject) {
     return head.append("{\"name\": \"")
         .append(name)
         .append("\", \"")
-        .append(form.arguments_key)
+        .append(format.arguments_key)
         .append("\": ");
   }
   const bool numbered = dialect.ids == CallIds::kInName;
   return head.append(numbered ? "functions." : "")
       .append(name)
       .append(numbered ? ":0" : "")
-      .append(form.name_close);
+      .append(format.name_close);
 }
 
 }  // namespace sluice::chat

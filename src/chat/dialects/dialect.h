@@ -1,7 +1,8 @@
-// How a family of models marks reasoning and tool calls, as data. The parser and the grammars both read it.
+// A dialect describes a model family's reasoning markers and tool call formats as data. It is the counterpart
+// of a tool parser and a reasoning parser in vLLM. The parser and the grammars both use it.
 //
-// Markers are written as the model writes them, white space included. The grammars ask for exactly that; the
-// parser takes any white space between a marker's parts, and either quote or none for a `"`.
+// Markers are given as the model writes them, white space included. The grammars require exactly that. The
+// parser accepts any white space between a marker's parts, and `"`, `'` or nothing in place of a `"`.
 #pragma once
 
 #include <span>
@@ -11,7 +12,7 @@
 
 namespace sluice::chat {
 
-enum class Codec {
+enum class ArgumentSyntax {
   kJsonObject,  // {"name": ..., "arguments": {...}}
   kNamedJson,   // a name, then a JSON object
   kTagged,      // a name, then keys and raw values between tags
@@ -21,11 +22,11 @@ enum class Codec {
 
 inline constexpr std::string_view kGemmaQuote = "<|\"|>";
 
-// What it takes to believe that a form's first marker opens a call.
-enum class Trust {
-  kMarked,    // the marker is enough
-  kUnmarked,  // it could be ordinary text, so an offered tool must be named too
-  kNearMiss,  // the model is not meant to write this form, so its arguments must also parse
+// How much evidence the parser needs before it treats a format's first marker as the start of a tool call.
+enum class Confidence {
+  kUnambiguous,  // the marker is enough
+  kAmbiguous,    // the marker could be ordinary text, so an offered tool must be named too
+  kNearMiss,     // a malformed variant that models produce: the arguments must parse as well
 };
 
 enum class Place { kAnywhere, kLineStart, kAnswerStart };
@@ -34,18 +35,18 @@ enum class Place { kAnywhere, kLineStart, kAnswerStart };
 struct Tags {
   std::string_view key_open;
   std::string_view key_close;
-  std::string_view json_key_close;  // if set, the tag gives the type: this one for JSON, the other for text
+  std::string_view json_key_close;  // if set, replaces `key_close` before a JSON value
   std::string_view value_close;
   std::string_view end;
-  bool trims_line_feeds = false;    // one from each end of a value
-  bool closer_may_be_data = false;  // only what follows a closer shows that it is one
+  bool trims_line_feeds = false;    // strip one from each end of a value
+  bool closer_may_be_data = false;  // `value_close` may occur inside a value, so check what follows it
   bool python_literals = false;     // the template writes True and None
 };
 
 // section = section_open call (separator call)* section_close
 // call    = open NAME name_close ARGUMENTS close
-struct CallForm {
-  Codec codec = Codec::kJsonObject;
+struct ToolCallFormat {
+  ArgumentSyntax syntax = ArgumentSyntax::kJsonObject;
   std::string_view section_open;
   std::string_view open;
   std::string_view name_close;
@@ -54,69 +55,70 @@ struct CallForm {
   std::string_view section_close;
   Tags tags;
   std::string_view arguments_key = "arguments";
-  Trust trust = Trust::kMarked;
+  Confidence confidence = Confidence::kUnambiguous;
   Place place = Place::kAnywhere;
 
-  // The first marker, by which the form is noticed.
+  // The first marker, which tells the parser to try this format.
   std::string_view trigger() const;
 };
 
 struct ReasoningMarkers {
-  std::vector<std::string> open;  // the usual spelling first; empty for a model that does not reason
+  std::vector<std::string> open;  // the usual one first; empty for a model that does not reason
   std::vector<std::string> close;
-  std::string label;         // follows the opener, and is not reasoning
-  std::string before_close;  // what the server writes around the closer when it ends a block itself
+  std::string label;         // follows the opener and is dropped, such as Gemma's "thought"
+  std::string before_close;  // inserted around the closer when the server force-closes reasoning
   std::string after_close;
 };
 
 enum class CallIds {
   kRandom,
-  kNineLetters,  // the template takes no other length
+  kNineLetters,  // Mistral's template rejects any other length
   kInName,       // the name is written functions.NAME:N, and that is the id
 };
 
 struct Dialect {
   std::string_view name;
   std::vector<std::string_view> aliases;
-  // A template speaks it if it holds every string of any one list.
-  std::vector<std::vector<std::string_view>> signs;
+  // A chat template is detected as this dialect if it contains every string of any one list.
+  std::vector<std::vector<std::string_view>> template_markers;
   ReasoningMarkers reasoning;
-  std::vector<CallForm> forms;                 // the model's own form first
-  std::vector<std::string_view> stops;         // end the turn
-  std::vector<std::string_view> noise;         // dropped wherever it appears
-  std::vector<std::string_view> answer_open;   // dropped from the start of the answer...
-  std::vector<std::string_view> answer_close;  // ...and then so is this
+  std::vector<ToolCallFormat> call_formats;      // the native format first
+  std::vector<std::string_view> stops;           // end the turn
+  std::vector<std::string_view> ignored_tokens;  // dropped wherever they appear
+  std::vector<std::string_view> answer_open;     // dropped at the start of the answer
+  std::vector<std::string_view> answer_close;    // dropped if an `answer_open` was seen
   CallIds ids = CallIds::kRandom;
   bool calls_end_reasoning = false;
   bool one_call = false;  // a turn ends with its first call
 
   bool is_harmony() const { return name == "harmony"; }
   std::vector<std::string_view> markers() const;
-  // Whether a token with this spelling is part of a marker, other than a stop.
+  // Whether `token` is part of a marker other than a stop token.
   bool uses(std::string_view token) const;
 };
 
-// In the order in which templates are tested for them. The last, "none", is for a template that
-// shows no calls; it has a form so that `tool_choice` can still be met.
+// In detection order. The last, "none", is for a chat template with no tool calls; it still has a call
+// format, so that `tool_choice` can be honoured.
 std::span<const Dialect> dialects();
 
 // By name or alias; null if there is none.
 const Dialect* find_dialect(std::string_view name);
 const Dialect& detect_dialect(std::string_view chat_template);
 
-struct NamedReasoning {
+struct ReasoningParserEntry {
   std::string_view name;     // for --reasoning-parser
-  std::string_view dialect;  // whose markers it means
+  std::string_view dialect;  // the dialect whose reasoning markers it uses
 };
-std::span<const NamedReasoning> reasoning_parsers();
+std::span<const ReasoningParserEntry> reasoning_parsers();
 
-// A call as the model would write it, from its `open` up to its arguments.
-std::string call_head(const Dialect& dialect, const CallForm& form, std::string_view name);
+// The start of a tool call as the model would write it, from `open` up to the arguments.
+std::string call_head(const Dialect& dialect, const ToolCallFormat& format, std::string_view name);
 
 // The first tag or word of a marker.
 std::string_view first_part(std::string_view marker);
 
-// Whether no prose would hold this marker, so that it is never shown and never taken for a quotation.
-bool is_private(std::string_view marker);
+// Whether the marker looks like a control token, such as <|tool_call>. Those never occur in prose, so they
+// are never output as text, nor treated as quoted inside Markdown code.
+bool is_control_marker(std::string_view marker);
 
 }  // namespace sluice::chat

@@ -1,4 +1,5 @@
-// The markers of gpt-oss. A message is: start, a header, message, a body, and one of the three ends.
+// The markers of gpt-oss's Harmony format. A message is kStart, a header, kMessage, a body, and then kEnd,
+// kCall or kReturn.
 #pragma once
 
 #include <string_view>
@@ -13,7 +14,7 @@ inline constexpr std::string_view kEnd = "<|end|>";
 inline constexpr std::string_view kCall = "<|call|>";
 inline constexpr std::string_view kReturn = "<|return|>";
 
-// How every prompt ends.
+// The generation prompt.
 inline constexpr std::string_view kAssistant = "<|start|>assistant";
 inline constexpr std::string_view kFunctions = "functions.";
 

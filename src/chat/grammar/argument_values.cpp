@@ -1,4 +1,4 @@
-// Values. What JSON can spell is left to llguidance's schema compiler.
+// The grammar of argument values. Anything in JSON syntax is left to llguidance's JSON schema compiler.
 #include <boost/json/serialize.hpp>
 #include <charconv>
 
@@ -8,8 +8,8 @@
 namespace sluice::chat {
 namespace {
 
-constexpr int kDeepestSchema = 32;
-constexpr size_t kLargestGrammar = size_t{2} << 20;
+constexpr int kMaxSchemaDepth = 32;
+constexpr size_t kMaxGrammarBytes = size_t{2} << 20;
 constexpr std::string_view kAnyText = "(?s:.*)";
 
 std::string replace_all(std::string_view text, std::string_view from, std::string_view to) {
@@ -21,8 +21,8 @@ std::string replace_all(std::string_view text, std::string_view from, std::strin
   return out.append(text);
 }
 
-// A part of `root` as a schema of its own.
-std::string stand_alone(const json::value& part, const json::value& root) {
+// A %json rule for a subschema of `root`, with its references rewritten so that it compiles alone.
+std::string standalone_schema(const json::value& part, const json::value& root) {
   json::object schema = part.is_object() ? part.get_object() : json::object();
   if (json::serialize(schema).find("\"$ref\":") != std::string::npos) {
     json::value whole = root;
@@ -49,7 +49,7 @@ std::string with_ascii_classes(std::string_view pattern) {
   return out;
 }
 
-// A schema's pattern may match anywhere, and a lexeme must match whole.
+// A JSON Schema pattern may match a substring, whereas a lexeme must match in full.
 std::string anchored(std::string_view pattern) {
   const bool from_start = pattern.starts_with('^');
   const bool to_end = pattern.ends_with('$') && !pattern.ends_with("\\$");
@@ -66,8 +66,8 @@ std::string_view format_pattern(std::string_view format) {
   return R"(^[0-9]{4}-(0[1-9]|1[0-2])-(0[1-9]|[12][0-9]|3[01])T([01][0-9]|2[0-3])(:[0-5][0-9]){2}(\.[0-9]{1,9})?(Z|[+-]([01][0-9]|2[0-3]):[0-5][0-9])$)";
 }
 
-std::string times(int64_t fewest, std::optional<int64_t> most) {
-  return "{" + std::to_string(fewest) + "," + (most ? std::to_string(*most) : "") + "}";
+std::string repeat_range(int64_t min_count, std::optional<int64_t> max_count) {
+  return "{" + std::to_string(min_count) + "," + (max_count ? std::to_string(*max_count) : "") + "}";
 }
 
 bool constrains_text(const json::value& schema) {
@@ -90,8 +90,9 @@ std::string constant_text(const json::value& constant) {
 }  // namespace
 
 std::string ArgumentGrammar::value(const json::value& schema) {
-  if (form_.codec == Codec::kJsonObject || form_.codec == Codec::kNamedJson) return json_value(schema);
-  const bool too_much = depth_ >= kDeepestSchema || lark_.size() > kLargestGrammar;
+  if (format_.syntax == ArgumentSyntax::kJsonObject || format_.syntax == ArgumentSyntax::kNamedJson)
+    return json_value(schema);
+  const bool too_much = depth_ >= kMaxSchemaDepth || lark_.size() > kMaxGrammarBytes;
   if (too_much) relax();
   const json::value anything = json::object();
   const auto [entry, is_new] =
@@ -105,21 +106,21 @@ std::string ArgumentGrammar::value(const json::value& schema) {
   choices.reserve(kinds.size());
   ++depth_;
   for (const json::value& kind : kinds)
-    choices.push_back(form_.codec == Codec::kTagged ? tagged_value(kind) : native_value(kind));
+    choices.push_back(format_.syntax == ArgumentSyntax::kTagged ? tagged_value(kind) : native_value(kind));
   --depth_;
   lark_.add(name, any_of(choices));
   return name;
 }
 
 std::string ArgumentGrammar::json_value(const json::value& schema) {
-  if (lark_.size() > kLargestGrammar) {
+  if (lark_.size() > kMaxGrammarBytes) {
     relax();
-    return lark_.rule(stand_alone(json::object(), root_));
+    return lark_.rule(standalone_schema(json::object(), root_));
   }
   const auto compiles = [&](const json::value& tried) {
-    return !check_ || check_("start: " + stand_alone(tried, root_));
+    return !check_ || check_("start: " + standalone_schema(tried, root_));
   };
-  if (compiles(schema)) return lark_.rule(stand_alone(schema, root_));
+  if (compiles(schema)) return lark_.rule(standalone_schema(schema, root_));
   json::value relaxed = schema;
   size_t no_bytes = 0;
   limit_patterns(relaxed, no_bytes);
@@ -130,38 +131,39 @@ std::string ArgumentGrammar::json_value(const json::value& schema) {
     relaxed = json::object{{"type", std::move(types)}};
     if (!compiles(relaxed)) relaxed = json::object();
   }
-  return lark_.rule(stand_alone(relaxed, root_));
+  return lark_.rule(standalone_schema(relaxed, root_));
 }
 
-// One lexeme: text that holds nothing `forbidden`, then the closer. Joining that rule to a count of
-// characters is more than the lexer can afford, so a text with a length limit keeps clear of the closer in
-// other ways.
+// One lexeme: text that does not contain `forbidden`, then the closer. Intersecting that negation with a
+// length bound is too costly for the lexer, so a bounded string avoids the closer with a lazy lexeme or a
+// restricted alphabet instead.
 std::string ArgumentGrammar::raw_text(const json::value& schema, const std::string& forbidden,
                                       const std::string& closer) {
   constexpr int64_t kShortMinimum = 16;
   constexpr int64_t kShortMaximum = 256;
-  // One or two characters that begin no codec's closer.
+  // One or two characters that cannot begin any format's closer.
   const std::string safe = "([^<]|<[^<\\x2F|t])";
   const std::string any_text(kAnyText);
   const std::string free = " & ~/" + any_text + "(" + forbidden + ")" + any_text + "/";
-  const int64_t fewest = count_member(schema, "minLength").value_or(0);
-  const std::optional<int64_t> most = count_member(schema, "maxLength");
+  const int64_t min_count = count_member(schema, "minLength").value_or(0);
+  const std::optional<int64_t> max_count = count_member(schema, "maxLength");
   std::string_view pattern = string_member(schema, "pattern");
   if (pattern.empty()) pattern = format_pattern(string_member(schema, "format"));
 
   std::string text;
-  if (!most) {
-    text = fewest <= kShortMinimum ? "/(?s:.)" + times(fewest, most) + "/" + free
-                                   : "/" + safe + times(fewest, fewest) + any_text + "/" + free;
-  } else if (*most > kShortMaximum && *most >= 2 * fewest && pattern.empty()) {
-    const std::string start =
-        "/" + safe + times(fewest, fewest) + "(?s:.)" + times(0, *most - 2 * fewest) + "/ ";
+  if (!max_count) {
+    text = min_count <= kShortMinimum
+               ? "/(?s:.)" + repeat_range(min_count, max_count) + "/" + free
+               : "/" + safe + repeat_range(min_count, min_count) + any_text + "/" + free;
+  } else if (*max_count > kShortMaximum && *max_count >= 2 * min_count && pattern.empty()) {
+    const std::string start = "/" + safe + repeat_range(min_count, min_count) + "(?s:.)" +
+                              repeat_range(0, *max_count - 2 * min_count) + "/ ";
     const std::string name = lark_.new_name();
     lark_.add(name + "[lazy]", start + closer);
     return name;
   } else {
-    text = "/[^<]" + times(fewest, std::max(fewest, *most)) +
-           (*most / 2 > fewest ? "|" + safe + times(fewest, *most / 2) : "") + "/";
+    text = "/[^<]" + repeat_range(min_count, std::max(min_count, *max_count)) +
+           (*max_count / 2 > min_count ? "|" + safe + repeat_range(min_count, *max_count / 2) : "") + "/";
   }
   if (!pattern.empty()) {
     const std::string matching = "(" + text + " & " + anchored(pattern) + ") " + closer;
@@ -172,7 +174,7 @@ std::string ArgumentGrammar::raw_text(const json::value& schema, const std::stri
 
 // From the end of the key to the end of the value's closer.
 std::string ArgumentGrammar::tagged_value(const json::value& choice) {
-  const Tags& tags = form_.tags;
+  const Tags& tags = format_.tags;
   const std::string_view type = string_member(choice, "type");
   const json::value* constant = member(choice, "const");
   const std::string as_text = literal(tags.key_close) + " ";
@@ -202,7 +204,7 @@ std::string ArgumentGrammar::tagged_value(const json::value& choice) {
 }
 
 std::string ArgumentGrammar::native_value(const json::value& choice) {
-  const bool python = form_.codec == Codec::kPython;
+  const bool python = format_.syntax == ArgumentSyntax::kPython;
   const std::string_view type = string_member(choice, "type");
   if (const json::value* constant = member(choice, "const")) return native_constant(*constant);
   if (type.empty())
@@ -219,7 +221,7 @@ std::string ArgumentGrammar::native_value(const json::value& choice) {
 }
 
 std::string ArgumentGrammar::native_array(const json::value& schema) {
-  const std::string comma = form_.codec == Codec::kPython ? R"( "," " "? )" : R"( "," )";
+  const std::string comma = format_.syntax == ArgumentSyntax::kPython ? R"( "," " "? )" : R"( "," )";
   const json::array* fixed = array_member(schema, "prefixItems");
   if (fixed == nullptr) fixed = array_member(schema, "items");
   if (fixed != nullptr && !fixed->empty()) {
@@ -229,20 +231,20 @@ std::string ArgumentGrammar::native_array(const json::value& schema) {
   }
   const json::object* item_schema = object_member(schema, "items");
   const std::string item = value(item_schema != nullptr ? *item_schema : json::object());
-  const int64_t fewest = count_member(schema, "minItems").value_or(0);
-  const std::optional<int64_t> most = count_member(schema, "maxItems");
-  if (most == 0) return R"("[" "]")";
+  const int64_t min_count = count_member(schema, "minItems").value_or(0);
+  const std::optional<int64_t> max_count = count_member(schema, "maxItems");
+  if (max_count == 0) return R"("[" "]")";
   std::string items = item;
-  if (most != 1) {
-    items +=
-        " (" + comma + item + ")" +
-        times(std::max<int64_t>(fewest, 1) - 1, most ? std::optional(std::max(*most, fewest) - 1) : most);
+  if (max_count != 1) {
+    items += " (" + comma + item + ")" +
+             repeat_range(std::max<int64_t>(min_count, 1) - 1,
+                          max_count ? std::optional(std::max(*max_count, min_count) - 1) : max_count);
   }
-  return "\"[\" (" + items + (fewest == 0 ? ")?" : ")") + " \"]\"";
+  return "\"[\" (" + items + (min_count == 0 ? ")?" : ")") + " \"]\"";
 }
 
 std::string ArgumentGrammar::native_constant(const json::value& constant) const {
-  const bool python = form_.codec == Codec::kPython;
+  const bool python = format_.syntax == ArgumentSyntax::kPython;
   if (constant.is_structured()) {
     std::string items;
     if (constant.is_array()) {

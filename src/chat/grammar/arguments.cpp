@@ -1,4 +1,4 @@
-// Objects. The values inside them are in argument_values.cpp.
+// The grammar of argument objects. The grammar of their values is in argument_values.cpp.
 #include "chat/grammar/arguments.h"
 
 #include <algorithm>
@@ -9,7 +9,7 @@
 namespace sluice::chat {
 namespace {
 
-// A rule's parameter has a bit for each key that has been written.
+// llguidance's parametric rules carry a 64-bit parameter, used here as a bitset of the keys already written.
 constexpr size_t kTrackedKeys = 63;
 
 constexpr std::string_view kJsonSpace = " /[ \\n\\t]{1,12}/? ";
@@ -65,7 +65,8 @@ std::string ArgumentGrammar::object(const json::value& schema, bool is_top) {
   const json::value& other_schema = others != nullptr && others->is_object() ? *others : anything;
   for (const std::string_view name : required)
     pairs.push_back({key(name, is_top) + value(other_schema), true});
-  // A schema that lists keys allows others by default, but a model that writes one has misspelled its own.
+  // JSON Schema allows additional properties by default, but an undeclared key from a model is a typo of a
+  // declared one, so they are allowed only on request.
   const bool is_open =
       others != nullptr ? *others != false : properties == nullptr || (properties->empty() && !is_top);
   if (is_open || member(schema, "patternProperties") != nullptr) {
@@ -73,12 +74,12 @@ std::string ArgumentGrammar::object(const json::value& schema, bool is_top) {
     pairs.push_back({other_key(schema, is_top) + value(other_schema), false});
   }
 
-  switch (form_.codec) {
-    case Codec::kTagged:
-      return in_any_order(std::move(pairs), "") + exactly(form_.tags.end);
-    case Codec::kGemma:
+  switch (format_.syntax) {
+    case ArgumentSyntax::kTagged:
+      return in_any_order(std::move(pairs), "") + exactly(format_.tags.end);
+    case ArgumentSyntax::kGemma:
       return "\"{\" " + in_any_order(std::move(pairs), "\",\" ") + " \"}\"";
-    case Codec::kPython:
+    case ArgumentSyntax::kPython:
       return (is_top ? "\"(\" " : "\"{\" ") + in_any_order(std::move(pairs), "\",\" \" \"? ") +
              (is_top ? " \")\"" : " \"}\"");
     default:
@@ -87,8 +88,8 @@ std::string ArgumentGrammar::object(const json::value& schema, bool is_top) {
   }
 }
 
-// Models do not keep to a schema's order (Gemma sorts its keys), and a fixed order would silently cost them
-// the optional keys that they skip.
+// Models do not follow the schema's key order (Gemma sorts its keys). With a fixed order, writing a later key
+// first would silently forbid the optional keys before it.
 std::string ArgumentGrammar::in_any_order(std::vector<Pair> pairs, const std::string& separator) {
   const size_t required = std::ranges::partition(pairs, &Pair::required).begin() - pairs.begin();
   for (size_t i = kTrackedKeys; i < required; ++i) {
@@ -120,32 +121,34 @@ std::string ArgumentGrammar::in_any_order(std::vector<Pair> pairs, const std::st
 
 std::string ArgumentGrammar::key(std::string_view name, bool is_top) const {
   const std::string text(name);
-  if (form_.codec == Codec::kTagged) {
-    return literal(std::string(form_.tags.key_open) + text) + " ";
+  if (format_.syntax == ArgumentSyntax::kTagged) {
+    return literal(std::string(format_.tags.key_open) + text) + " ";
   }
-  if (form_.codec == Codec::kGemma) {
+  if (format_.syntax == ArgumentSyntax::kGemma) {
     const bool can_be_bare = !text.empty() && text.find_first_of(":=,<{}\"'\n ]") == std::string::npos;
     const std::string quote(can_be_bare ? "" : kGemmaQuote);
     return literal(quote + text + quote + ":") + " ";
   }
-  if (form_.codec == Codec::kPython && is_top) return literal(text + "=") + " ";
+  if (format_.syntax == ArgumentSyntax::kPython && is_top) return literal(text + "=") + " ";
   const std::string quoted = literal(literal(name) + ":");
   const bool may_be_single =
-      form_.codec == Codec::kPython && text.find_first_of("'\\\n") == std::string::npos;
+      format_.syntax == ArgumentSyntax::kPython && text.find_first_of("'\\\n") == std::string::npos;
   return (may_be_single ? any_of({quoted, literal("'" + text + "':")}) : quoted) + " \" \"? ";
 }
 
 std::string ArgumentGrammar::other_key(const json::value& schema, bool is_top) {
-  const bool is_tagged = form_.codec == Codec::kTagged;
-  const bool is_bare = is_tagged || form_.codec == Codec::kGemma || (form_.codec == Codec::kPython && is_top);
+  const bool is_tagged = format_.syntax == ArgumentSyntax::kTagged;
+  const bool is_bare = is_tagged || format_.syntax == ArgumentSyntax::kGemma ||
+                       (format_.syntax == ArgumentSyntax::kPython && is_top);
   std::string name = is_bare ? "/[\\p{L}0-9_@$.\\x2F-]{1,64}/" : R"(/[^"\\\x00-\x1F]{1,64}/)";
-  if (is_bare && form_.codec == Codec::kPython) name = "/[A-Za-z_][A-Za-z0-9_]{0,63}/";
+  if (is_bare && format_.syntax == ArgumentSyntax::kPython) name = "/[A-Za-z_][A-Za-z0-9_]{0,63}/";
   if (const json::object* properties = object_member(schema, "properties")) {
     for (const auto& property : *properties) name += " & ~" + literal(property.key());
   }
   name = lark_.terminal(name);
-  if (is_tagged) return lark_.terminal(literal(form_.tags.key_open) + " " + name) + " ";
-  if (is_bare) return lark_.terminal(name + (form_.codec == Codec::kGemma ? " \":\"" : " \"=\"")) + " ";
+  if (is_tagged) return lark_.terminal(literal(format_.tags.key_open) + " " + name) + " ";
+  if (is_bare)
+    return lark_.terminal(name + (format_.syntax == ArgumentSyntax::kGemma ? " \":\"" : " \"=\"")) + " ";
   return lark_.terminal("\"\\\"\" " + name + " \"\\\":\"") + " \" \"? ";
 }
 

@@ -1,4 +1,4 @@
-// The grammar of one tool's arguments, in a codec's syntax.
+// The grammar of one tool's arguments, in a given ArgumentSyntax.
 #pragma once
 
 #include <functional>
@@ -17,14 +17,14 @@ using CompileCheck = std::function<bool(const std::string& grammar)>;
 struct CallableTool {
   std::string name;
   json::value schema;
-  bool strict = false;  // what is too large to enforce is refused, where it would else be left free
+  bool strict = false;  // reject a schema that is too large to enforce, instead of relaxing it
 };
 
 class ArgumentGrammar {
  public:
-  // With a `check`, each value's keywords are tried alone first, and those that fail are relaxed.
-  ArgumentGrammar(Lark& lark, const CallForm& form, const CallableTool& tool, CompileCheck check)
-      : lark_(lark), form_(form), tool_(tool), root_(tool.schema), check_(std::move(check)) {}
+  // With a `check`, each value's schema is first compiled alone, and relaxed if that fails.
+  ArgumentGrammar(Lark& lark, const ToolCallFormat& format, const CallableTool& tool, CompileCheck check)
+      : lark_(lark), format_(format), tool_(tool), root_(tool.schema), check_(std::move(check)) {}
 
   // An expression for all that follows the call's name, up to its `close`.
   std::string arguments();
@@ -51,11 +51,11 @@ class ArgumentGrammar {
   std::string raw_text(const json::value& schema, const std::string& forbidden, const std::string& closer);
 
   Lark& lark_;
-  const CallForm& form_;
+  const ToolCallFormat& format_;
   const CallableTool& tool_;
   const json::value& root_;
   CompileCheck check_;
-  std::unordered_map<std::string, std::string> rules_;  // by schema, which also ends recursion
+  std::unordered_map<std::string, std::string> rules_;  // by schema, which also stops recursion
   int depth_ = 0;
 };
 

@@ -12,7 +12,7 @@
 namespace sluice::chat {
 namespace {
 
-constexpr size_t kMostRules = 2000;
+constexpr size_t kMaxRules = 2000;
 
 bool is_name_byte(char byte) {
   return std::isalnum(static_cast<unsigned char>(byte)) != 0 || byte == '-' || byte == '_';
@@ -36,7 +36,7 @@ std::string_view next_word(std::string_view& text) {
   return word;
 }
 
-// A string or a class as a pattern. Their escapes for letters and code points are also a pattern's.
+// Converts a GBNF string or character class to a regex. Letter and code point escapes are the same in both.
 std::string to_pattern(std::string_view word) {
   const bool is_class = word[0] == '[';
   if (word.size() < 2 || word.back() != (is_class ? ']' : '"'))
@@ -76,8 +76,8 @@ Rules read_rules(std::string_view text) {
     }
   }
   if (!rules.contains("root")) throw std::runtime_error("there is no rule named root");
-  if (rules.size() > kMostRules)
-    throw std::runtime_error("it has more than the limit of " + std::to_string(kMostRules) + " rules");
+  if (rules.size() > kMaxRules)
+    throw std::runtime_error("it has more than the limit of " + std::to_string(kMaxRules) + " rules");
   return rules;
 }
 
@@ -89,8 +89,8 @@ void find_regular_rules(Rules& rules) {
     if (found == rules.end()) throw std::runtime_error("rule " + std::string(word) + " is not defined");
     return found->second.is_regular;
   };
-  constexpr int kDeepestLexeme = 16;
-  for (int pass = 0; pass < kDeepestLexeme; ++pass) {
+  constexpr int kMaxLexemeDepth = 16;
+  for (int pass = 0; pass < kMaxLexemeDepth; ++pass) {
     std::vector<Rule*> found;
     for (auto& [name, rule] : rules) {
       if (!rule.is_regular && std::ranges::count_if(rule.words, is_regular) == std::ssize(rule.words))

@@ -1,4 +1,4 @@
-// GBNF, the form of most grammars that were written for vLLM.
+// Converts GBNF, the syntax of most grammars written for vLLM and llama.cpp, to Lark.
 #pragma once
 
 #include <string>

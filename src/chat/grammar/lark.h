@@ -10,7 +10,7 @@ namespace sluice::chat {
 
 class Lark {
  public:
-  // Both give the name of a definition with this body, which is written once however often it is asked for.
+  // Both return the name of a definition with this body. Identical bodies share one definition.
   std::string rule(const std::string& body) { return define("r", body); }
   std::string terminal(const std::string& body) { return define("T", body); }
   // For a definition that refers to itself.
@@ -30,8 +30,8 @@ class Lark {
 
 // Exactly `text`, as one lexeme.
 std::string literal(std::string_view text);
-// Exactly `marker`. Leading white space is kept apart, because the lexer never backs out of a lexeme that
-// begins like another.
+// Exactly `marker`. Leading white space becomes separate lexemes, because the lexer does not backtrack out of
+// a lexeme that shares a prefix with another.
 std::string exactly(std::string_view marker);
 std::string any_of(const std::vector<std::string>& choices);
 

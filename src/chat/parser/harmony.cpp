@@ -1,9 +1,9 @@
-// Reads gpt-oss's messages. A header says where each body goes.
+// The reasoning and tool parser for gpt-oss's Harmony format. Each message's header selects its channel.
 #include <boost/json/serialize.hpp>
 
 #include "chat/dialects/harmony.h"
 
-#include "chat/parser/reading.h"
+#include "chat/parser/state.h"
 #include "chat/parser/values.h"
 #include "chat/white_space.h"
 
@@ -12,10 +12,10 @@ namespace {
 
 using namespace harmony;
 
-// A word that a header does not know is junk if the header goes on within this many bytes, and otherwise
-// begins a body that lacks its marker.
-constexpr size_t kLongestJunk = 96;
-constexpr size_t kLongestWord = 320;
+// An unknown word in a header is skipped if a header marker follows within this many bytes. Otherwise it
+// starts a body whose <|message|> is missing.
+constexpr size_t kMaxJunkBytes = 96;
+constexpr size_t kMaxWordBytes = 320;
 
 struct Header {
   std::string_view channel;
@@ -23,9 +23,9 @@ struct Header {
   bool has_marker = false;
 };
 
-class HarmonyReader {
+class HarmonyParser {
  public:
-  explicit HarmonyReader(Reading& reading) : reading_(reading), input_(reading.input) {}
+  explicit HarmonyParser(ParserState& state) : state_(state), input_(state.input) {}
 
   Task run();
 
@@ -43,42 +43,42 @@ class HarmonyReader {
 
   std::string function_named(const Header& header) const;
 
-  Reading& reading_;
+  ParserState& state_;
   Input& input_;
 };
 
-Task HarmonyReader::run() {
-  if (reading_.in_reasoning) co_await read_body(Channel::kReasoning);
+Task HarmonyParser::run() {
+  if (state_.in_reasoning) co_await read_body(Channel::kReasoning);
   while (true) {
     Header header;
     if (!co_await read_header(header)) co_return true;
-    if (header.recipient == kPythonTool && reading_.runs_python) {
+    if (header.recipient == kPythonTool && state_.runs_python) {
       co_await read_code();
       continue;
     }
     const std::string name = function_named(header);
     if (!name.empty() && co_await read_call(name)) continue;
-    reading_.opening.reset();
-    // What is sent to a tool that nobody offered, such as `python`, is no answer.
+    state_.grammar_trigger.reset();
+    // A message to a tool that was not offered, such as `python`, is emitted as reasoning.
     const bool to_tool = !header.recipient.empty() && header.channel != "final";
     co_await read_body(to_tool || header.channel == "analysis" ? Channel::kReasoning : Channel::kAnswer);
   }
 }
 
-Task HarmonyReader::take(std::string_view marker) {
+Task HarmonyParser::take(std::string_view marker) {
   if (!co_await input_.at(marker)) co_return false;
   input_.advance(marker.size());
   co_return true;
 }
 
-Task HarmonyReader::take_end() {
+Task HarmonyParser::take_end() {
   for (const std::string_view marker : {kEnd, kCall, kReturn}) {
     if (co_await take(marker)) co_return true;
   }
   co_return false;
 }
 
-Task HarmonyReader::sees_body_end(size_t ahead) {
+Task HarmonyParser::sees_body_end(size_t ahead) {
   for (const std::string_view marker : {kEnd, kCall, kReturn, kStart, kChannel}) {
     if (co_await input_.at(marker, ahead)) co_return true;
   }
@@ -86,9 +86,10 @@ Task HarmonyReader::sees_body_end(size_t ahead) {
 }
 
 // False when the output ends before a body.
-Task HarmonyReader::read_header(Header& header) {
+Task HarmonyParser::read_header(Header& header) {
   const size_t start = input_.position();
-  reading_.opening = Opening{Opening::Kind::kAnswer, std::string(start == 0 ? kAssistant : ""), start};
+  state_.grammar_trigger =
+      GrammarTrigger{GrammarTrigger::Kind::kAnswer, std::string(start == 0 ? kAssistant : ""), start};
   while (true) {
     co_await input_.skip_space();
     if (co_await take(kMessage)) break;
@@ -97,8 +98,8 @@ Task HarmonyReader::read_header(Header& header) {
       continue;
     }
     if (co_await take(kChannel)) {
-      if (input_.position() == start + kChannel.size() && reading_.opening)
-        reading_.opening->prefix = kAssistant;
+      if (input_.position() == start + kChannel.size() && state_.grammar_trigger)
+        state_.grammar_trigger->prefix = kAssistant;
       header.has_marker = true;
       co_await input_.skip_space();
       for (const std::string_view channel : {"analysis", "commentary", "final"}) {
@@ -119,7 +120,7 @@ Task HarmonyReader::read_header(Header& header) {
       continue;
     }
     if (header.has_marker && (word == "assistant" || word == "json" || word == "code")) continue;
-    if (co_await input_.peek() == Input::kEnd && input_.cut_short() &&
+    if (co_await input_.peek() == Input::kEnd && input_.truncated() &&
         (header.has_marker || word.starts_with("<|")))
       co_return false;
     if (!word.starts_with('{') && co_await header_goes_on()) continue;
@@ -127,22 +128,22 @@ Task HarmonyReader::read_header(Header& header) {
     if (!header.has_marker) co_return true;
     break;
   }
-  reading_.output.marker();
+  state_.output.marker();
   co_return true;
 }
 
-Task HarmonyReader::read_word(std::string& word) {
+Task HarmonyParser::read_word(std::string& word) {
   for (int byte = co_await input_.peek(); byte != Input::kEnd && !is_space(byte);
        byte = co_await input_.peek()) {
-    if (!word.empty() && (byte == '{' || word.size() == kLongestWord || co_await input_.at("<|"))) break;
+    if (!word.empty() && (byte == '{' || word.size() == kMaxWordBytes || co_await input_.at("<|"))) break;
     word += static_cast<char>(byte);
     input_.advance();
   }
   co_return !word.empty();
 }
 
-Task HarmonyReader::header_goes_on() {
-  for (size_t ahead = 0; ahead <= kLongestJunk; ++ahead) {
+Task HarmonyParser::header_goes_on() {
+  for (size_t ahead = 0; ahead <= kMaxJunkBytes; ++ahead) {
     const int byte = co_await input_.peek(ahead);
     if (byte == Input::kEnd) break;
     if (byte != '<') continue;
@@ -154,27 +155,27 @@ Task HarmonyReader::header_goes_on() {
   co_return false;
 }
 
-Task HarmonyReader::read_body(Channel channel) {
-  reading_.in_reasoning = channel == Channel::kReasoning;
+Task HarmonyParser::read_body(Channel channel) {
+  state_.in_reasoning = channel == Channel::kReasoning;
   for (int byte = co_await input_.peek(); byte != Input::kEnd; byte = co_await input_.peek()) {
     if (byte == '<') {
       if (co_await sees_body_end()) break;
       if (co_await take(kMessage) || co_await take(kConstrain)) continue;
     }
-    reading_.pass(channel, static_cast<char>(byte));
+    state_.pass(channel, static_cast<char>(byte));
   }
-  if (co_await take_end()) reading_.output.marker();
-  reading_.in_reasoning = false;
+  if (co_await take_end()) state_.output.marker();
+  state_.in_reasoning = false;
   co_return true;
 }
 
-// Empty unless the header calls a tool of the client's.
-std::string HarmonyReader::function_named(const Header& header) const {
-  const OfferedTools& tools = reading_.tools;
+// The name of the client's tool that the header calls, or empty.
+std::string HarmonyParser::function_named(const Header& header) const {
+  const OfferedTools& tools = state_.tools;
   const bool prefixed = header.recipient.starts_with(kFunctions);
   std::string name = header.recipient.substr(prefixed ? kFunctions.size() : 0);
   if (tools.has(name)) return name;
-  // The content type, or a stray sign, joined to the name.
+  // The model may have appended the content type, or stray punctuation, to the name.
   std::string stem = name.substr(0, name.size() - (name.ends_with("json") ? 4 : 0));
   if (!tools.has(stem)) stem.resize(stem.find_last_not_of(".,:;?!_-<>\"'") + 1);
   if (tools.has(stem)) return stem;
@@ -182,36 +183,36 @@ std::string HarmonyReader::function_named(const Header& header) const {
 }
 
 // False if the body is not arguments.
-Task HarmonyReader::read_call(const std::string& name) {
-  Output& output = reading_.output;
+Task HarmonyParser::read_call(const std::string& name) {
+  Output& output = state_.output;
   co_await input_.skip_space();
   const bool no_arguments = co_await sees_body_end();
   if (!no_arguments && !co_await input_.at("{")) co_return false;
-  reading_.start_call(name);
+  state_.start_call(name);
   bool complete = no_arguments;
   if (no_arguments) {
     output.arguments() = "{";
   } else {
-    ValueReader reader(input_, Syntax::kJson, true);
-    complete = co_await reader.arguments(output.arguments());
+    ValueParser parser(input_, LiteralSyntax::kJson, true);
+    complete = co_await parser.arguments(output.arguments());
   }
   co_return co_await end_call(complete);
 }
 
-Task HarmonyReader::read_code() {
-  reading_.start_call(kPythonTool);
-  reading_.opening.reset();
+Task HarmonyParser::read_code() {
+  state_.start_call(kPythonTool);
+  state_.grammar_trigger.reset();
   std::string code;
   for (; !co_await sees_body_end(); input_.advance()) code += static_cast<char>(co_await input_.peek());
-  reading_.output.arguments() = "{\"code\":" + boost::json::serialize(boost::json::string_view(code));
+  state_.output.arguments() = "{\"code\":" + boost::json::serialize(boost::json::string_view(code));
   co_return co_await end_call(true);
 }
 
-Task HarmonyReader::end_call(bool complete) {
-  Output& output = reading_.output;
-  reading_.opening.reset();
+Task HarmonyParser::end_call(bool complete) {
+  Output& output = state_.output;
+  state_.grammar_trigger.reset();
   while (!co_await sees_body_end()) input_.advance();
-  const bool cut = co_await input_.peek() == Input::kEnd && input_.cut_short();
+  const bool cut = co_await input_.peek() == Input::kEnd && input_.truncated();
   if (complete && !cut) {
     output.end_call();
   } else {
@@ -223,9 +224,9 @@ Task HarmonyReader::end_call(bool complete) {
 
 }  // namespace
 
-Task read_harmony(Reading& reading) {
-  HarmonyReader reader(reading);
-  co_return co_await reader.run();
+Task parse_harmony(ParserState& state) {
+  HarmonyParser parser(state);
+  co_return co_await parser.run();
 }
 
 }  // namespace sluice::chat

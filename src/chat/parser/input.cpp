@@ -9,40 +9,40 @@ void Input::push(std::string_view bytes) {
   wake();
 }
 
-void Input::close(bool cut_short) {
+void Input::close(bool truncated) {
   closed_ = true;
-  cut_short_ = cut_short;
+  truncated_ = truncated;
   wake();
 }
 
 void Input::wake() {
-  if (question_ == nullptr || !question_->await_ready()) return;
-  question_ = nullptr;
-  reader_.resume();
+  if (pending_ == nullptr || !pending_->await_ready()) return;
+  pending_ = nullptr;
+  parser_.resume();
 }
 
-bool Input::Question::await_ready() const {
+bool Input::Lookahead::await_ready() const {
   if (input.closed_) return true;
   if (offset >= input.text_.size()) return false;
   const std::string_view known = std::string_view(input.text_).substr(offset, literal.size());
   return known.size() == literal.size() || !literal.starts_with(known);
 }
 
-void Input::Question::await_suspend(std::coroutine_handle<> reader) const {
-  input.question_ = this;
-  input.reader_ = reader;
+void Input::Lookahead::await_suspend(std::coroutine_handle<> parser) const {
+  input.pending_ = this;
+  input.parser_ = parser;
 }
 
-int Input::ByteQuestion::await_resume() const {
+int Input::ByteLookahead::await_resume() const {
   if (offset < input.text_.size()) return static_cast<unsigned char>(input.text_[offset]);
-  input.met_end_ = true;
+  input.hit_end_ = true;
   return kEnd;
 }
 
-bool Input::LiteralQuestion::await_resume() const {
+bool Input::LiteralLookahead::await_resume() const {
   const std::string_view known =
       std::string_view(input.text_).substr(std::min(offset, input.text_.size()), literal.size());
-  if (known.size() < literal.size() && literal.starts_with(known)) input.met_end_ = true;
+  if (known.size() < literal.size() && literal.starts_with(known)) input.hit_end_ = true;
   return !literal.empty() && known == literal;
 }
 

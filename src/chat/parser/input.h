@@ -1,4 +1,4 @@
-// The model's output so far, and a reader's place in it.
+// The model's output so far, with the parser's cursor. Parsers await input that has not been generated yet.
 #pragma once
 
 #include <coroutine>
@@ -13,37 +13,37 @@ class Input {
  public:
   static constexpr int kEnd = -1;
 
-  // Both run the waiting reader as far as it can now go.
+  // Both resume the suspended parser, which runs until it needs more input.
   void push(std::string_view bytes);
-  void close(bool cut_short);
+  void close(bool truncated);
 
-  struct Question {
+  struct Lookahead {
     Input& input;
     size_t offset;
-    std::string_view literal;  // empty to ask for one byte
+    std::string_view literal;  // empty to wait for one byte
 
     bool await_ready() const;
-    void await_suspend(std::coroutine_handle<> reader) const;
+    void await_suspend(std::coroutine_handle<> parser) const;
   };
-  struct ByteQuestion : Question {
+  struct ByteLookahead : Lookahead {
     int await_resume() const;
   };
-  struct LiteralQuestion : Question {
+  struct LiteralLookahead : Lookahead {
     bool await_resume() const;
   };
 
-  // Awaited, gives the byte `ahead` of the cursor, or kEnd.
-  ByteQuestion peek(size_t ahead = 0) { return {{*this, position_ + ahead, {}}}; }
-  // Awaited, says whether `literal` is there. An empty one never is.
-  LiteralQuestion at(std::string_view literal, size_t ahead = 0) {
+  // Awaitable: the byte at offset `ahead` from the cursor, or kEnd.
+  ByteLookahead peek(size_t ahead = 0) { return {{*this, position_ + ahead, {}}}; }
+  // Awaitable: whether `literal` is at offset `ahead` from the cursor. An empty literal never matches.
+  LiteralLookahead at(std::string_view literal, size_t ahead = 0) {
     return {{*this, position_ + ahead, literal}};
   }
 
   // Appends the white space to `skipped`, if given.
   Task skip_space(std::string* skipped = nullptr);
-  // Reads a dialect's marker and the white space before it, or does not move.
+  // Consumes a dialect's marker and the white space before it. Consumes nothing on a mismatch.
   Task take(std::string_view marker);
-  // Like `take`, but never moves.
+  // Like `take`, but never consumes.
   Task sees(std::string_view marker);
   // Whether only white space is left.
   Task sees_end();
@@ -52,16 +52,16 @@ class Input {
   void advance(size_t count = 1) { position_ += count; }
   size_t position() const { return position_; }
   void rewind(size_t position);
-  // False while so much has been read twice that more guesses would make the time grow faster than the text.
-  bool can_afford_guess() const { return reread_ <= 8 * std::max(furthest_, position_) + 4096; }
+  // False when so much has been re-read that more backtracking would make parsing superlinear.
+  bool can_backtrack() const { return reread_ <= 8 * std::max(furthest_, position_) + 4096; }
 
   std::string_view since(size_t start) const {
     return std::string_view(text_).substr(start, position_ - start);
   }
-  // Known once kEnd has been seen: the model had more to say.
-  bool cut_short() const { return cut_short_; }
-  // Whether a question has run into the end of the text since the last call.
-  bool take_met_end() { return std::exchange(met_end_, false); }
+  // Whether the output was cut off before the model ended its turn. Valid once kEnd has been seen.
+  bool truncated() const { return truncated_; }
+  // Whether a lookahead has hit the end of the output since the last call.
+  bool take_hit_end() { return std::exchange(hit_end_, false); }
 
  private:
   void wake();
@@ -71,10 +71,10 @@ class Input {
   size_t furthest_ = 0;
   size_t reread_ = 0;
   bool closed_ = false;
-  bool cut_short_ = false;
-  bool met_end_ = false;
-  const Question* question_ = nullptr;
-  std::coroutine_handle<> reader_;
+  bool truncated_ = false;
+  bool hit_end_ = false;
+  const Lookahead* pending_ = nullptr;
+  std::coroutine_handle<> parser_;
 };
 
 }  // namespace sluice::chat

@@ -1,4 +1,4 @@
-// Follows a text far enough to tell whether what comes next is quoted as code.
+// Tracks just enough Markdown to tell whether the next byte is inside code.
 #pragma once
 
 namespace sluice::chat {
@@ -10,7 +10,7 @@ class Markdown {
   // Inside a code fence or a code span.
   bool quoting() const;
   bool at_line_start() const { return blank_line_ && run_ == 0; }
-  // After a word and a space, where a marker is more likely named than used.
+  // After a word and a space, where a marker is more likely mentioned in prose than used.
   bool inside_sentence() const { return after_word_ && last_ == ' '; }
   char last() const { return last_; }
 

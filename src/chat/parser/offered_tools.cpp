@@ -6,8 +6,8 @@
 namespace sluice::chat {
 namespace {
 
-// Of the different ones that a tool's alternatives give one key.
-constexpr size_t kMostSchemas = 64;
+// The limit on distinct schemas considered for one argument, across the tool schema's alternatives.
+constexpr size_t kMaxSchemas = 64;
 
 }  // namespace
 
@@ -34,7 +34,7 @@ const TypeNames& OfferedTools::types(std::string_view tool, std::string_view key
   if (!is_new) return types;
   std::set<std::string> seen;
   const auto note = [&](const json::value* schema) {
-    if (schema == nullptr || seen.size() >= kMostSchemas || !seen.insert(json::serialize(*schema)).second)
+    if (schema == nullptr || seen.size() >= kMaxSchemas || !seen.insert(json::serialize(*schema)).second)
       return;
     for (const json::value& choice : alternatives(*schema, parameters.root))
       types.emplace(string_member(choice, "type"));

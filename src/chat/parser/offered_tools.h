@@ -24,11 +24,11 @@ class OfferedTools {
   bool empty() const { return tools_.empty(); }
   bool has(std::string_view name) const { return tools_.contains(name); }
   bool any_begins_with(std::string_view start) const;
-  // No names for a key or tool that is not declared.
+  // Empty for an undeclared key or tool.
   const TypeNames& types(std::string_view tool, std::string_view key);
 
  private:
-  // All of it is worked out when it is first asked for, since this runs on the engine's thread.
+  // Computed lazily, because this runs on the engine thread.
   struct Parameters {
     std::string unread_schema;
     json::value root;

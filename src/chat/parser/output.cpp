@@ -8,13 +8,13 @@
 namespace sluice::chat {
 namespace {
 
-// What stays of the white space before and after a marker that stands between two texts.
-std::string_view joint(std::string_view before, std::string_view after) {
+// The white space to keep when a marker between two texts is removed.
+std::string_view separating_space(std::string_view before, std::string_view after) {
   const std::string_view on_the_line = before.substr(0, before.find_last_not_of("\r\n") + 1);
   return !on_the_line.empty() ? on_the_line : !before.empty() ? before : after;
 }
 
-// What stays of the white space between a marker and the first text: that line's indentation.
+// The white space to keep between a marker and the first text: only that line's indentation.
 std::string_view indentation(std::string_view space) {
   const size_t line_feed = space.rfind('\n');
   if (line_feed == std::string_view::npos || space.substr(line_feed + 1) == " ") return {};
@@ -24,40 +24,41 @@ std::string_view indentation(std::string_view space) {
 }  // namespace
 
 void Output::text(Channel channel, char byte) {
-  Flow& flow = flows_[static_cast<int>(channel)];
+  ChannelState& state = channels_[static_cast<int>(channel)];
   if (is_space(byte)) {
-    flow.space += byte;
+    state.space += byte;
     return;
   }
-  if (!flow.space_before) {
-    write(channel, flow.space);
+  if (!state.space_before) {
+    write(channel, state.space);
   } else {
-    write(channel, flow.begun ? joint(*flow.space_before, flow.space) : indentation(flow.space));
+    write(channel,
+          state.begun ? separating_space(*state.space_before, state.space) : indentation(state.space));
   }
-  flow.space.clear();
-  flow.space_before.reset();
-  flow.begun = true;
+  state.space.clear();
+  state.space_before.reset();
+  state.begun = true;
   write(channel, {&byte, 1});
 }
 
 void Output::marker() {
-  for (Flow& flow : flows_) {
-    if (!flow.space_before) flow.space_before = std::move(flow.space);
-    flow.space.clear();
+  for (ChannelState& state : channels_) {
+    if (!state.space_before) state.space_before = std::move(state.space);
+    state.space.clear();
   }
 }
 
 void Output::prompt_text(Channel channel, char byte) {
   if (is_space(byte)) return;
-  Flow& flow = flows_[static_cast<int>(channel)];
-  flow.space_before.reset();
-  flow.begun = true;
+  ChannelState& state = channels_[static_cast<int>(channel)];
+  state.space_before.reset();
+  state.begun = true;
 }
 
 void Output::write(Channel channel, std::string_view bytes) {
   if (channel != unsent_channel_) send_text();
   unsent_channel_ = channel;
-  flows_[static_cast<int>(channel)].utf8.push(bytes, unsent_);
+  channels_[static_cast<int>(channel)].utf8.push(bytes, unsent_);
 }
 
 void Output::send_text() {
@@ -99,11 +100,11 @@ void Output::leave_call() {
 }
 
 void Output::end() {
-  Flow& answer = flows_[static_cast<int>(Channel::kAnswer)];
+  ChannelState& answer = channels_[static_cast<int>(Channel::kAnswer)];
   if (!answer.space_before) write(Channel::kAnswer, answer.space);
   for (const Channel channel : {Channel::kReasoning, Channel::kAnswer}) {
     write(channel, {});
-    flows_[static_cast<int>(channel)].utf8.flush(unsent_);
+    channels_[static_cast<int>(channel)].utf8.flush(unsent_);
   }
 }
 

@@ -1,4 +1,4 @@
-// Turns what the readers find into Events.
+// Turns what the parsers find into Events.
 #pragma once
 
 #include <optional>
@@ -15,15 +15,15 @@ enum class Channel { kAnswer, kReasoning };
 
 class Output {
  public:
-  // White space next to a marker belongs to the marker, unless text on both sides needs it to stay apart.
+  // White space next to a marker is dropped, unless it is needed to separate text on both sides.
   void text(Channel channel, char byte);
   void marker();
-  // A byte that the prompt already holds: what follows continues it.
+  // A byte of the prefill. It is not emitted, but later text continues it.
   void prompt_text(Channel channel, char byte);
-  bool has_answer() const { return flows_[0].begun; }
+  bool has_answer() const { return channels_[0].begun; }
 
-  // The arguments of the call being read, as JSON without the last brace. That is sent only with the call's
-  // end, so that no client can run a call that was cut off.
+  // The current tool call's arguments, as JSON without the closing brace. The brace is sent only by
+  // `end_call`, so that a client can never run a truncated call.
   std::string& arguments() { return arguments_; }
   void start_call(std::string id, std::string_view name);
   bool in_call() const { return in_call_; }
@@ -37,7 +37,7 @@ class Output {
   void take(std::vector<Event>& events);
 
  private:
-  struct Flow {
+  struct ChannelState {
     text::Utf8Stream utf8;
     std::string space;                        // held back since the last visible byte
     std::optional<std::string> space_before;  // what was held at the first marker since that byte
@@ -48,7 +48,7 @@ class Output {
   void send_text();
   void send_arguments();
 
-  Flow flows_[2];
+  ChannelState channels_[2];
   Channel unsent_channel_ = Channel::kAnswer;
   std::string unsent_;
   std::string arguments_;

@@ -22,7 +22,7 @@ std::string random_letters(size_t count) {
 
 }  // namespace
 
-Reading::Reading(const Dialect& dialect, const ParserSetup& setup)
+ParserState::ParserState(const Dialect& dialect, const ParserSetup& setup)
     : dialect(dialect),
       tools(setup.hide_calls ? std::span<const Tool>() : setup.tools),
       runs_python(!setup.hide_calls &&
@@ -34,17 +34,17 @@ Reading::Reading(const Dialect& dialect, const ParserSetup& setup)
   input.push(setup.prefill);
 }
 
-void Reading::pass(Channel channel, char byte) {
+void ParserState::pass(Channel channel, char byte) {
   if (input.position() < prefill_size) {
     output.prompt_text(channel, byte);
   } else {
     output.text(channel, byte);
   }
-  if (!is_space(byte)) opening.reset();
+  if (!is_space(byte)) grammar_trigger.reset();
   input.advance();
 }
 
-void Reading::start_call(std::string_view name, std::string_view written) {
+void ParserState::start_call(std::string_view name, std::string_view written) {
   in_reasoning = false;
   std::string id = text::to_valid_utf8(written);
   if (id.empty())
@@ -53,19 +53,18 @@ void Reading::start_call(std::string_view name, std::string_view written) {
 }
 
 Parser::Parser(const Dialect& dialect, const ParserSetup& setup)
-    : reading_(dialect, setup),
-      reader_(dialect.is_harmony() ? read_harmony(reading_) : read_turn(reading_)) {}
+    : state_(dialect, setup), parser_(dialect.is_harmony() ? parse_harmony(state_) : parse_turn(state_)) {}
 
 void Parser::push(std::string_view bytes, std::vector<Event>& events) {
-  reading_.input.push(bytes);
-  reading_.output.take(events);
+  state_.input.push(bytes);
+  state_.output.take(events);
 }
 
-void Parser::finish(bool cut_short, std::vector<Event>& events) {
-  reading_.input.close(cut_short);
-  reader_.result();
-  reading_.output.end();
-  reading_.output.take(events);
+void Parser::finish(bool truncated, std::vector<Event>& events) {
+  state_.input.close(truncated);
+  parser_.result();
+  state_.output.end();
+  state_.output.take(events);
 }
 
 }  // namespace sluice::chat

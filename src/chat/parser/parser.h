@@ -1,4 +1,5 @@
-// The one incremental parser: bytes of a model's output in, Events out.
+// The reasoning parser and tool parser for every dialect. It is incremental, and serves both streaming and
+// non-streaming requests: bytes of model output go in, and Events come out.
 #pragma once
 
 #include <optional>
@@ -6,7 +7,7 @@
 #include <utility>
 #include <vector>
 
-#include "chat/parser/reading.h"
+#include "chat/parser/state.h"
 
 namespace sluice::chat {
 
@@ -16,20 +17,22 @@ class Parser {
   Parser(const Dialect& dialect, const ParserSetup& setup);
   Parser(const Parser&) = delete;
 
-  // Both append to `events`, and never a Finished. `cut_short` says that the model had not ended its turn.
+  // Both append to `events`, but never a Finished. `truncated` means that the model had not ended its turn.
   void push(std::string_view bytes, std::vector<Event>& events);
-  void finish(bool cut_short, std::vector<Event>& events);
+  void finish(bool truncated, std::vector<Event>& events);
 
-  bool in_reasoning() const { return reading_.in_reasoning; }
-  bool has_answer() const { return reading_.output.has_answer(); }
-  int finished_calls() const { return reading_.output.finished_calls(); }
-  int recovered_calls() const { return reading_.recovered_calls; }
-  // Each is given once, and only while it is still open. Its offset counts the prefill too.
-  std::optional<Opening> take_opening() { return std::exchange(reading_.opening, std::nullopt); }
+  bool in_reasoning() const { return state_.in_reasoning; }
+  bool has_answer() const { return state_.output.has_answer(); }
+  int finished_calls() const { return state_.output.finished_calls(); }
+  int recovered_calls() const { return state_.recovered_calls; }
+  // Returns each trigger once, while a grammar can still start there. Its offset includes the prefill.
+  std::optional<GrammarTrigger> take_grammar_trigger() {
+    return std::exchange(state_.grammar_trigger, std::nullopt);
+  }
 
  private:
-  Reading reading_;
-  Task reader_;
+  ParserState state_;
+  Task parser_;
 };
 
 }  // namespace sluice::chat

@@ -38,11 +38,11 @@ Task read_utf16_escape(Input& input, std::string& json) {
 }
 
 // At a backslash. One that begins no escape stands for itself.
-Task read_escape(Input& input, Syntax syntax, std::string& json) {
+Task read_escape(Input& input, LiteralSyntax syntax, std::string& json) {
   const int letter = co_await input.peek(1);
   if (letter == Input::kEnd) co_return false;
   if (letter == 'u' && co_await read_utf16_escape(input, json)) co_return true;
-  if (syntax == Syntax::kPython && (letter == 'x' || letter == 'U')) {
+  if (syntax == LiteralSyntax::kPython && (letter == 'x' || letter == 'U')) {
     const size_t digits = letter == 'x' ? 2 : 8;
     if (uint32_t code_point = 0; co_await peek_hex(input, 2, digits, code_point)) {
       std::string character;
@@ -64,11 +64,12 @@ Task read_escape(Input& input, Syntax syntax, std::string& json) {
   co_return true;
 }
 
-// At a comma: whether `key:` and a delimiter follow that cannot be this string's end.
+// At a comma inside a Gemma string: whether `key:` and an opening delimiter follow, which means that the
+// model left out this string's closing delimiter.
 Task sees_next_string_member(Input& input) {
-  constexpr size_t kLongestKey = 64;
+  constexpr size_t kMaxKeyBytes = 64;
   size_t ahead = 1;
-  for (; ahead <= kLongestKey; ++ahead) {
+  for (; ahead <= kMaxKeyBytes; ++ahead) {
     const int byte = co_await input.peek(ahead);
     if (std::isalnum(byte) == 0 && byte != '_' && byte != '-' && (byte != ' ' || ahead > 1)) break;
   }
@@ -85,7 +86,7 @@ Task sees_call_end(Input& input, const std::string& ending) {
   const size_t start = input.position();
   input.advance(ending.size());
   bool ends = co_await input.sees("<|tool_call>");
-  if (!ends) ends = co_await input.sees_end() && !input.cut_short();
+  if (!ends) ends = co_await input.sees_end() && !input.truncated();
   input.rewind(start);
   co_return ends;
 }
@@ -111,15 +112,15 @@ void append_quoted(std::string_view text, std::string& json) {
   json += '"';
 }
 
-Task read_quoted_string(Input& input, Syntax syntax, std::string& json) {
+Task read_quoted_string(Input& input, LiteralSyntax syntax, std::string& json) {
   std::string quote(3, static_cast<char>(co_await input.peek()));
-  if (syntax != Syntax::kPython || !co_await input.at(quote)) quote.resize(1);
+  if (syntax != LiteralSyntax::kPython || !co_await input.at(quote)) quote.resize(1);
   input.advance(quote.size());
   json += '"';
   while (!co_await input.at(quote)) {
     const int byte = co_await input.peek();
     if (byte == Input::kEnd) co_return false;
-    if (byte == '<' && syntax == Syntax::kGemma && co_await input.at(kGemmaQuote)) {
+    if (byte == '<' && syntax == LiteralSyntax::kGemma && co_await input.at(kGemmaQuote)) {
       quote = kGemmaQuote;
     } else if (byte == '\\') {
       if (!co_await read_escape(input, syntax, json)) co_return false;

@@ -1,4 +1,4 @@
-// Reads strings in the forms that models write, and writes them as JSON while they arrive.
+// Parses JSON, Python and Gemma string literals, and streams them out as JSON.
 #pragma once
 
 #include <string>
@@ -8,17 +8,17 @@
 
 namespace sluice::chat {
 
-// As part of a JSON string.
+// Appends `byte` escaped for use inside a JSON string.
 void append_escaped(char byte, std::string& json);
 void append_quoted(std::string_view text, std::string& json);
 
-enum class Syntax { kJson, kGemma, kPython };
+enum class LiteralSyntax { kJson, kGemma, kPython };
 
 // At a single or double quote.
-Task read_quoted_string(Input& input, Syntax syntax, std::string& json);
+Task read_quoted_string(Input& input, LiteralSyntax syntax, std::string& json);
 
-// At Gemma's delimiter. `closers` are the brackets that would end the call here, by which a string that was
-// never closed is recognised.
+// The cursor must be at Gemma's string delimiter. `closers` are the brackets that would end the call here;
+// they are used to recover from a string that is never closed.
 Task read_gemma_string(Input& input, std::string closers, std::string& json);
 
 }  // namespace sluice::chat

@@ -6,8 +6,8 @@
 namespace sluice::chat {
 namespace {
 
-// No number or keyword is longer, so a longer value that opens no bracket is text and can be sent at once.
-constexpr size_t kLongestScalar = 40;
+// No number or keyword is longer, so a longer value that opens no bracket is a string and can be streamed.
+constexpr size_t kMaxScalarBytes = 40;
 
 bool may_be_text(const TypeNames& types) {
   return types.empty() || types.contains("string") || types.contains("");
@@ -15,7 +15,7 @@ bool may_be_text(const TypeNames& types) {
 
 bool can_only_be_text(const TypeNames& types, std::string_view start) {
   if (types.empty() || (types.size() == 1 && types.contains("string"))) return true;
-  if (start.size() != kLongestScalar || !may_be_text(types)) return false;
+  if (start.size() != kMaxScalarBytes || !may_be_text(types)) return false;
   start = trim_start(start);
   return !start.empty() && start[0] != '{' && start[0] != '[';
 }
@@ -30,7 +30,7 @@ bool allows(const TypeNames& types, std::string_view json) {
          (types.contains("integer") && json.find_first_of(".eE") == std::string_view::npos);
 }
 
-// What cannot be converted stays text, for the client to refuse in its own words.
+// A value that cannot be converted stays a string, so that the client reports its own validation error.
 void append_typed(const TypeNames& types, std::string_view text, std::string& json) {
   const std::optional<std::string> literal = literal_to_json(text);
   if (literal && (!may_be_text(types) || allows(types, *literal))) {
@@ -42,7 +42,7 @@ void append_typed(const TypeNames& types, std::string_view text, std::string& js
 
 }  // namespace
 
-Task TaggedReader::arguments(std::string& json) {
+Task TaggedArgumentParser::arguments(std::string& json) {
   json += '{';
   for (bool first = true;; first = false) {
     if (co_await input_.take(tags_.key_open)) {
@@ -51,12 +51,12 @@ Task TaggedReader::arguments(std::string& json) {
       continue;
     }
     if (co_await input_.take(tags_.end)) co_return true;
-    if (co_await input_.sees(form_.close) || co_await input_.sees(form_.section_close)) co_return true;
-    co_return co_await input_.sees_end() && !input_.cut_short();
+    if (co_await input_.sees(format_.close) || co_await input_.sees(format_.section_close)) co_return true;
+    co_return co_await input_.sees_end() && !input_.truncated();
   }
 }
 
-Task TaggedReader::pair(std::string& json) {
+Task TaggedArgumentParser::pair(std::string& json) {
   static const TypeNames text_only = {"string"};
   static const TypeNames json_only = {"object"};
   const size_t start = input_.position();
@@ -80,7 +80,7 @@ Task TaggedReader::pair(std::string& json) {
   co_return co_await value(*types, json);
 }
 
-Task TaggedReader::value(const TypeNames& types, std::string& json) {
+Task TaggedArgumentParser::value(const TypeNames& types, std::string& json) {
   const bool on_own_lines = tags_.trims_line_feeds && co_await input_.at("\n");
   if (on_own_lines) input_.advance();
   const size_t start = input_.position();
@@ -116,15 +116,15 @@ Task TaggedReader::value(const TypeNames& types, std::string& json) {
   co_return true;
 }
 
-// Moves only past a closer that ends the value.
-Task TaggedReader::take_value_end(bool line_start, bool on_own_lines) {
+// Consumes input only if it is a closer that really ends the value.
+Task TaggedArgumentParser::take_value_end(bool line_start, bool on_own_lines) {
   const size_t start = input_.position();
   const std::string_view closer = trim(tags_.value_close);
   if (co_await input_.at(closer)) {
     input_.advance(closer.size());
     if (!tags_.closer_may_be_data) co_return true;
     if (line_start || !on_own_lines || co_await input_.at("\n")) {
-      for (const std::string_view follower : {tags_.key_open, tags_.end, form_.close}) {
+      for (const std::string_view follower : {tags_.key_open, tags_.end, format_.close}) {
         if (co_await input_.sees(follower)) co_return true;
       }
     }
@@ -132,7 +132,7 @@ Task TaggedReader::take_value_end(bool line_start, bool on_own_lines) {
   } else if (tags_.closer_may_be_data && (line_start || !on_own_lines) && co_await input_.at(tags_.end)) {
     // The model left the closer out.
     input_.advance(tags_.end.size());
-    const bool ends = co_await input_.sees(form_.close) || co_await input_.sees_end();
+    const bool ends = co_await input_.sees(format_.close) || co_await input_.sees_end();
     input_.rewind(start);
     co_return ends;
   }

@@ -10,10 +10,10 @@
 
 namespace sluice::chat {
 
-class TaggedReader {
+class TaggedArgumentParser {
  public:
-  TaggedReader(Input& input, const CallForm& form, OfferedTools& tools, std::string_view tool)
-      : input_(input), form_(form), tags_(form.tags), tools_(tools), tool_(tool) {}
+  TaggedArgumentParser(Input& input, const ToolCallFormat& format, OfferedTools& tools, std::string_view tool)
+      : input_(input), format_(format), tags_(format.tags), tools_(tools), tool_(tool) {}
 
   // Writes a JSON object without its last brace.
   Task arguments(std::string& json);
@@ -24,7 +24,7 @@ class TaggedReader {
   Task take_value_end(bool line_start, bool on_own_lines);
 
   Input& input_;
-  const CallForm& form_;
+  const ToolCallFormat& format_;
   const Tags& tags_;
   OfferedTools& tools_;
   std::string_view tool_;

@@ -1,5 +1,5 @@
-// The readers are coroutines: written as if they had all the text, they sleep whenever the next byte has not
-// come yet. So what they find cannot depend on how the text was cut into pieces.
+// The parsers are coroutines. They are written as if all the text were available, and suspend when the next
+// byte has not been generated yet. Their result therefore cannot depend on token boundaries.
 #pragma once
 
 #include <coroutine>
@@ -8,7 +8,7 @@
 
 namespace sluice::chat {
 
-// Starts at once, and says in the end whether it read what it was meant to.
+// Starts eagerly. Its result is whether the parse succeeded.
 class [[nodiscard]] Task {
  public:
   struct promise_type {

@@ -9,7 +9,7 @@
 namespace sluice::chat {
 namespace {
 
-constexpr size_t kDeepestValue = 64;
+constexpr size_t kMaxValueDepth = 64;
 
 bool is_one_of(int byte, std::string_view bytes) {
   return byte != Input::kEnd && bytes.find(static_cast<char>(byte)) != std::string_view::npos;
@@ -56,26 +56,26 @@ std::optional<std::string> word_to_json(std::string_view word) {
 
 }  // namespace
 
-// The model's own spacing of JSON is kept, since a client that sends it back unchanged then hits the cache.
-Task ValueReader::skip_space(std::string& json) {
-  return input_.skip_space(syntax_ == Syntax::kJson ? &json : nullptr);
+// The model's JSON spacing is kept, so that a client that sends it back unchanged hits the prefix cache.
+Task ValueParser::skip_space(std::string& json) {
+  return input_.skip_space(syntax_ == LiteralSyntax::kJson ? &json : nullptr);
 }
 
-Task ValueReader::value(std::string& json) {
+Task ValueParser::value(std::string& json) {
   const int byte = co_await input_.peek();
-  if (byte == '{' || byte == '[' || (byte == '(' && syntax_ == Syntax::kPython)) {
+  if (byte == '{' || byte == '[' || (byte == '(' && syntax_ == LiteralSyntax::kPython)) {
     if (!co_await container(byte == '{', json)) co_return false;
     json += byte == '{' ? '}' : ']';
     co_return true;
   }
   if (byte == '"' || byte == '\'') co_return co_await read_quoted_string(input_, syntax_, json);
-  if (syntax_ == Syntax::kGemma && co_await input_.at(kGemmaQuote)) {
+  if (syntax_ == LiteralSyntax::kGemma && co_await input_.at(kGemmaQuote)) {
     co_return co_await read_gemma_string(input_, closers_, json);
   }
   co_return co_await word(json);
 }
 
-Task ValueReader::arguments(std::string& json) {
+Task ValueParser::arguments(std::string& json) {
   const int byte = co_await input_.peek();
   if (byte != '{' && byte != '(') co_return false;
   if (byte == '{' || !co_await input_.at("({")) co_return co_await container(true, json);
@@ -84,8 +84,8 @@ Task ValueReader::arguments(std::string& json) {
   co_return co_await input_.take(")");
 }
 
-Task ValueReader::container(bool is_object, std::string& json) {
-  if (closers_.size() >= kDeepestValue) co_return false;
+Task ValueParser::container(bool is_object, std::string& json) {
+  if (closers_.size() >= kMaxValueDepth) co_return false;
   const int opener = co_await input_.peek();
   const char closer = opener == '{' ? '}' : opener == '[' ? ']' : ')';
   closers_.insert(0, 1, closer);
@@ -94,7 +94,7 @@ Task ValueReader::container(bool is_object, std::string& json) {
   for (bool first = true;; first = false) {
     std::string space;
     co_await skip_space(space);
-    while (forgiving_ && is_object && co_await input_.at("]")) input_.advance();
+    while (lenient_ && is_object && co_await input_.at("]")) input_.advance();
     const bool comma = !first && co_await input_.at(",");
     if (comma) {
       input_.advance();
@@ -106,8 +106,8 @@ Task ValueReader::container(bool is_object, std::string& json) {
       json += space;
       break;
     }
-    if (forgiving_ && closers_.size() == 1 && !first && co_await input_.sees(call_close_)) break;
-    if (next == Input::kEnd || (!first && !comma && !forgiving_)) co_return false;
+    if (lenient_ && closers_.size() == 1 && !first && co_await input_.sees(call_close_)) break;
+    if (next == Input::kEnd || (!first && !comma && !lenient_)) co_return false;
     json += first ? space : "," + space;
     if (is_object && !co_await key(json)) co_return false;
     if (!co_await value(json)) co_return false;
@@ -117,10 +117,10 @@ Task ValueReader::container(bool is_object, std::string& json) {
 }
 
 // Reads the colon too.
-Task ValueReader::key(std::string& json) {
+Task ValueParser::key(std::string& json) {
   if (is_one_of(co_await input_.peek(), "\"'<")) {
     const bool quoted =
-        !co_await input_.at("<") || (syntax_ == Syntax::kGemma && co_await input_.at(kGemmaQuote));
+        !co_await input_.at("<") || (syntax_ == LiteralSyntax::kGemma && co_await input_.at(kGemmaQuote));
     if (!quoted || !co_await value(json)) co_return false;
   } else {
     const size_t start = input_.position();
@@ -139,12 +139,12 @@ Task ValueReader::key(std::string& json) {
   co_return true;
 }
 
-Task ValueReader::word(std::string& json) {
+Task ValueParser::word(std::string& json) {
   const size_t start = input_.position();
   int next = co_await input_.peek();
   for (; std::isalnum(next) != 0 || is_one_of(next, "+-."); next = co_await input_.peek()) input_.advance();
   const std::optional<std::string> literal = word_to_json(input_.since(start));
-  if (syntax_ == Syntax::kGemma && forgiving_) {
+  if (syntax_ == LiteralSyntax::kGemma && lenient_) {
     co_await input_.skip_space();
     next = co_await input_.peek();
     const bool stands_alone =
@@ -158,9 +158,10 @@ Task ValueReader::word(std::string& json) {
   co_return literal.has_value();
 }
 
-// The text runs to a delimiter that can only be a closing one, or else to the next comma or bracket.
-Task ValueReader::gemma_text_without_opener(std::string& json) {
-  if (!input_.can_afford_guess()) co_return false;
+// A Gemma string with no opening delimiter. It ends at a delimiter that can only be a closing one, or else at
+// the next comma or bracket.
+Task ValueParser::gemma_text_without_opener(std::string& json) {
+  if (!input_.can_backtrack()) co_return false;
   const size_t start = input_.position();
   while (co_await input_.peek() != Input::kEnd) {
     if (co_await input_.at(kGemmaQuote) || co_await input_.at(call_close_)) break;
@@ -185,8 +186,8 @@ std::optional<std::string> literal_to_json(std::string_view text) {
   input.push(text);
   input.close(false);
   std::string json;
-  ValueReader reader(input, Syntax::kPython);
-  if (!reader.value(json).result() || input.position() != text.size()) return std::nullopt;
+  ValueParser parser(input, LiteralSyntax::kPython);
+  if (!parser.value(json).result() || input.position() != text.size()) return std::nullopt;
   return json;
 }
 

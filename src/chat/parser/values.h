@@ -1,4 +1,4 @@
-// Reads JSON, Gemma's form and Python literals, with the slips that models make in them, and writes JSON.
+// Parses JSON, Gemma's syntax and Python literals, repairs the mistakes that models make, and writes JSON.
 #pragma once
 
 #include <optional>
@@ -10,15 +10,14 @@
 
 namespace sluice::chat {
 
-class ValueReader {
+class ValueParser {
  public:
-  // With `forgiving`, a missing comma or quote is supplied too, and `call_close` may stand for the last
-  // brace.
-  ValueReader(Input& input, Syntax syntax, bool forgiving = false, std::string_view call_close = {})
-      : input_(input), syntax_(syntax), forgiving_(forgiving), call_close_(call_close) {}
+  // With `lenient`, a missing comma or quote is repaired too, and `call_close` may replace the closing brace.
+  ValueParser(Input& input, LiteralSyntax syntax, bool lenient = false, std::string_view call_close = {})
+      : input_(input), syntax_(syntax), lenient_(lenient), call_close_(call_close) {}
 
   Task value(std::string& json);
-  // At `{` or `(`: an object, of which the last brace is not written.
+  // Parses the object at `{` or `(`, and writes it without its closing brace.
   Task arguments(std::string& json);
 
  private:
@@ -29,13 +28,13 @@ class ValueReader {
   Task skip_space(std::string& json);
 
   Input& input_;
-  Syntax syntax_;
-  bool forgiving_;
+  LiteralSyntax syntax_;
+  bool lenient_;
   std::string_view call_close_;
   std::string closers_;  // of the open containers, innermost first
 };
 
-// The JSON for a whole text that is one JSON value or Python literal.
+// Converts a text that is exactly one JSON value or Python literal to JSON.
 std::optional<std::string> literal_to_json(std::string_view text);
 
 }  // namespace sluice::chat

@@ -11,7 +11,7 @@ namespace sluice::chat {
 namespace {
 
 constexpr size_t kNone = std::string_view::npos;
-constexpr size_t kLongestGenerationPrompt = 96;
+constexpr size_t kMaxGenerationPromptBytes = 96;
 
 using text::character_start;
 
@@ -28,7 +28,7 @@ PromptBoundaries::PromptBoundaries(const Renderer& renderer, const Dialect& dial
     long_one =
         renderer.render({.messages = {first, {.role = Role::kAssistant, .content = "#answer#"}, second}}, {});
   } catch (const RequestError&) {
-    return;  // such a template gets the last hint only
+    return;  // such a template gets only the end-of-history boundary
   }
   const size_t alone = short_one.find(first.content);
   const size_t first_at = long_one.find(first.content);
@@ -46,11 +46,11 @@ PromptBoundaries::PromptBoundaries(const Renderer& renderer, const Dialect& dial
 }
 
 std::string PromptBoundaries::first_words(const Message& message) const {
-  const std::string marked = escaper_.text(trim(message.content).substr(0, 256));
-  return marked.substr(0, character_start(marked, 128));
+  const std::string escaped = escaper_.text(trim(message.content).substr(0, 256));
+  return escaped.substr(0, character_start(escaped, 128));
 }
 
-// Where the marker is that opens a block at the end of `text`.
+// The offset of the marker that opens a reasoning block at the end of `text`, or kNone.
 size_t PromptBoundaries::open_reasoning_at(std::string_view text) const {
   text = trim_end(text);
   if (text.ends_with(dialect_.reasoning.label)) text.remove_suffix(dialect_.reasoning.label.size());
@@ -79,7 +79,7 @@ std::vector<size_t> PromptBoundaries::shared_prefixes(std::string_view text,
     if (at != kNone) offsets.push_back(at + before_assistant_.size());
   }
   const size_t tail =
-      text.size() - std::min(text.size(), kLongestGenerationPrompt + before_assistant_.size());
+      text.size() - std::min(text.size(), kMaxGenerationPromptBytes + before_assistant_.size());
   const size_t opener = before_assistant_.empty() ? kNone : text.substr(tail).rfind(before_assistant_);
   offsets.push_back(opener != kNone ? tail + opener + before_assistant_.size()
                                     : std::min(open_reasoning_at(text), text.size()));
@@ -105,15 +105,16 @@ void PromptBoundaries::find_reply_start(std::string_view text, const Conversatio
     if (written.empty()) start = text.size();
   } else {
     // A template may open a call for the model.
-    for (const CallForm& form : dialect_.forms) {
-      const std::string opener = std::string(form.section_open).append(form.open);
-      const size_t at = text.rfind(form.trigger());
-      if (form.trust == Trust::kMarked && at != kNone && opener.starts_with(trim_end(text.substr(at))))
+    for (const ToolCallFormat& format : dialect_.call_formats) {
+      const std::string opener = std::string(format.section_open).append(format.open);
+      const size_t at = text.rfind(format.trigger());
+      if (format.confidence == Confidence::kUnambiguous && at != kNone &&
+          opener.starts_with(trim_end(text.substr(at))))
         start = at;
     }
   }
   const std::string_view before = text.substr(0, character_start(text, start));
-  prompt.prefill = without_marks(text.substr(before.size()));
+  prompt.prefill = unescape(text.substr(before.size()));
   prompt.starts_in_reasoning = open_reasoning_at(before) != kNone;
   const auto closes = [&](const std::string& closer) { return trim_end(before).ends_with(closer); };
   prompt.may_open_reasoning = dialect_.is_harmony() || std::ranges::none_of(dialect_.reasoning.close, closes);

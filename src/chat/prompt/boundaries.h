@@ -1,5 +1,5 @@
-// Finds places in a rendered prompt: those that later prompts are likely to share, and where the reply
-// begins.
+// Finds boundaries in a rendered prompt: the ends of prefixes that later prompts are likely to share, and the
+// start of the reply.
 #pragma once
 
 #include <string>
@@ -13,13 +13,13 @@ namespace sluice::chat {
 
 class PromptBoundaries {
  public:
-  // Learns how the renderer opens turns.
+  // Renders probe conversations to learn the text that opens a turn.
   PromptBoundaries(const Renderer& renderer, const Dialect& dialect, const Escaper& escaper);
 
   // Ascending offsets: the end of system prompt and tools, of the last user message, and of the history.
   std::vector<size_t> shared_prefixes(std::string_view text, const Conversation& conversation) const;
 
-  // Fills in the state in which the prompt leaves the model.
+  // Sets the prompt's `prefill`, `starts_in_reasoning` and `may_open_reasoning`.
   void find_reply_start(std::string_view text, const Conversation& conversation, Prompt& prompt) const;
 
  private:

@@ -5,7 +5,7 @@
 namespace sluice::chat {
 namespace {
 
-using text::kMark;
+using text::kEscapeMark;
 
 size_t end_of_character(std::string_view text, size_t start) {
   size_t end = start + 1;
@@ -17,7 +17,7 @@ size_t end_of_character(std::string_view text, size_t start) {
 
 Escaper::Escaper(const text::Tokenizer& tokenizer, const Dialect& dialect, std::string_view chat_template,
                  bool enabled) {
-  std::vector<std::string> spellings = {std::string(kMark)};
+  std::vector<std::string> control_tokens = {std::string(kEscapeMark)};
   for (const text::AddedToken& token : tokenizer.added_tokens()) {
     // Other added tokens are ordinary words, such as runs of spaces or HTML tags.
     const bool is_tag = token.text.size() > 2 && (token.text[0] == '<' || token.text[0] == '[');
@@ -26,40 +26,42 @@ Escaper::Escaper(const text::Tokenizer& tokenizer, const Dialect& dialect, std::
         token.special || (is_tag && (is_stop || dialect.uses(token.text) ||
                                      chat_template.find(token.text) != std::string_view::npos));
     if (enabled && is_control && end_of_character(token.text, 0) < token.text.size())
-      spellings.push_back(token.text);
+      control_tokens.push_back(token.text);
   }
-  control_ = text::MultiStringMatcher(spellings);
+  control_ = text::MultiStringMatcher(control_tokens);
   if (!dialect.is_harmony() && !dialect.reasoning.open.empty()) {
     reasoning_markers_ = {dialect.reasoning.open[0], dialect.reasoning.close[0]};
   }
-  std::erase_if(spellings, [&](const std::string& spelling) { return dialect.uses(spelling); });
-  all_but_dialect_ = text::MultiStringMatcher(spellings);
+  std::erase_if(control_tokens,
+                [&](const std::string& control_token) { return dialect.uses(control_token); });
+  all_but_dialect_ = text::MultiStringMatcher(control_tokens);
 }
 
-// The start of a spelling at the text's end is marked too: the template may put more text right after it.
-std::string Escaper::mark(std::string_view text, const text::MultiStringMatcher& spellings) {
-  std::string marked;
+// A prefix of a control token at the end of the text is escaped too, because the template may append text
+// that completes it.
+std::string Escaper::escape(std::string_view text, const text::MultiStringMatcher& control_tokens) {
+  std::string escaped;
   size_t copied = 0;
-  for (size_t at = spellings.find_whole_or_cut(text, 0); at != std::string_view::npos;
-       at = spellings.find_whole_or_cut(text, copied)) {
+  for (size_t at = control_tokens.find_full_or_partial(text, 0); at != std::string_view::npos;
+       at = control_tokens.find_full_or_partial(text, copied)) {
     const size_t end = end_of_character(text, at);
-    marked.append(text.substr(copied, end - copied)).append(kMark);
+    escaped.append(text.substr(copied, end - copied)).append(kEscapeMark);
     copied = end;
   }
-  return marked.append(text.substr(copied));
+  return escaped.append(text.substr(copied));
 }
 
-// The parts are marked one by one, since the template may join those around the reasoning.
+// Each part is escaped separately, because the template may remove the reasoning and join the rest.
 std::string Escaper::answer(std::string_view text) const {
   const text::MultiStringMatcher markers(reasoning_markers_);
-  std::string marked;
+  std::string escaped;
   for (size_t at = markers.find(text, 0); at != std::string_view::npos; at = markers.find(text, 0)) {
     const std::string& marker =
         reasoning_markers_[text.substr(at).starts_with(reasoning_markers_[0]) ? 0 : 1];
-    marked.append(mark(text.substr(0, at), control_)).append(marker);
+    escaped.append(escape(text.substr(0, at), control_)).append(marker);
     text.remove_prefix(at + marker.size());
   }
-  return marked + mark(text, control_);
+  return escaped + escape(text, control_);
 }
 
 json::value Escaper::strings(const json::value& value) const {
@@ -75,15 +77,15 @@ json::value Escaper::strings(const json::value& value) const {
   return members;
 }
 
-std::string without_marks(std::string_view marked) {
+std::string unescape(std::string_view escaped) {
   std::string plain;
-  plain.reserve(marked.size());
-  for (size_t at = marked.find(kMark); at != std::string_view::npos; at = marked.find(kMark)) {
-    const bool doubled = marked.substr(at + kMark.size()).starts_with(kMark);
-    plain += marked.substr(0, at + (doubled ? kMark.size() : 0));
-    marked.remove_prefix(at + kMark.size() * (doubled ? 2 : 1));
+  plain.reserve(escaped.size());
+  for (size_t at = escaped.find(kEscapeMark); at != std::string_view::npos; at = escaped.find(kEscapeMark)) {
+    const bool doubled = escaped.substr(at + kEscapeMark.size()).starts_with(kEscapeMark);
+    plain += escaped.substr(0, at + (doubled ? kEscapeMark.size() : 0));
+    escaped.remove_prefix(at + kEscapeMark.size() * (doubled ? 2 : 1));
   }
-  return plain.append(marked);
+  return plain.append(escaped);
 }
 
 }  // namespace sluice::chat

@@ -1,5 +1,6 @@
-// Keeps control tokens that are spelled in a client's text from being tokens, so that only the template can
-// open a turn. It puts text::kMark inside each such spelling; the template carries the marks along unharmed.
+// Prevents special token injection: control tokens typed in a client's text are tokenized as plain text, so
+// only the chat template can open a turn. text::kEscapeMark is inserted into each one, and passes through the
+// template unchanged.
 #pragma once
 
 #include <string>
@@ -14,26 +15,26 @@ namespace sluice::chat {
 
 class Escaper {
  public:
-  // With `enabled` false it only keeps a client's own marks apart from ours.
+  // With `enabled` false, it escapes only kEscapeMark itself.
   Escaper(const text::Tokenizer& tokenizer, const Dialect& dialect, std::string_view chat_template,
           bool enabled);
 
-  std::string text(std::string_view text) const { return mark(text, control_); }
-  // Every key and string.
+  std::string text(std::string_view text) const { return escape(text, control_); }
+  // Escapes every key and string.
   json::value strings(const json::value& value) const;
-  // A past answer may hold the model's reasoning between its markers, for the template to take out.
+  // For a past assistant message. Keeps the reasoning markers, so that the template can strip reasoning.
   std::string answer(std::string_view text) const;
-  // A reply that the client begins may open a call too.
-  std::string prefill(std::string_view text) const { return mark(text, all_but_dialect_); }
+  // For `continue_final_message`. Keeps all the dialect's markers, since a prefill may open a tool call.
+  std::string prefill(std::string_view text) const { return escape(text, all_but_dialect_); }
 
  private:
-  static std::string mark(std::string_view text, const text::MultiStringMatcher& spellings);
+  static std::string escape(std::string_view text, const text::MultiStringMatcher& control_tokens);
 
   text::MultiStringMatcher control_;
   std::vector<std::string> reasoning_markers_;
   text::MultiStringMatcher all_but_dialect_;
 };
 
-std::string without_marks(std::string_view marked);
+std::string unescape(std::string_view escaped);
 
 }  // namespace sluice::chat

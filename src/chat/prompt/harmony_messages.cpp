@@ -26,11 +26,11 @@ json::object text_message(std::string_view role, std::string_view text, std::str
   return message;
 }
 
-// The model knows three levels, and cannot be told not to reason.
-std::string_view effort_of(const json::value& switches) {
-  const std::string_view effort = string_member(switches, "reasoning_effort");
+// gpt-oss has three reasoning efforts, and its reasoning cannot be turned off.
+std::string_view effort_of(const json::value& template_kwargs) {
+  const std::string_view effort = string_member(template_kwargs, "reasoning_effort");
   if (effort == "high" || effort == "xhigh" || effort == "max") return "High";
-  const json::value* enabled = member(switches, "enable_thinking");
+  const json::value* enabled = member(template_kwargs, "enable_thinking");
   const bool least = effort.empty() ? enabled != nullptr && *enabled == false : effort != "medium";
   return least ? "Low" : "Medium";
 }
@@ -42,36 +42,37 @@ json::object function_of(const Tool& tool, std::string_view name) {
   return function;
 }
 
-json::object hosted_spaces(std::span<const Tool> tools) {
-  std::map<std::string, json::object> spaces;
+json::object hosted_namespaces(std::span<const Tool> tools) {
+  std::map<std::string, json::object> namespaces;
   for (const Tool& tool : tools) {
     if (!tool.hosted) continue;
     const size_t dot = tool.name.find('.');
     const std::string name = tool.name.substr(0, dot);
-    json::object& space = spaces[name];
-    space.insert({{"name", name}, {"description", *tool.hosted}, {"tools", json::array()}});
+    json::object& tool_namespace = namespaces[name];
+    tool_namespace.insert({{"name", name}, {"description", *tool.hosted}, {"tools", json::array()}});
     if (dot != std::string::npos)
-      space["tools"].as_array().push_back(function_of(tool, tool.name.substr(dot + 1)));
+      tool_namespace["tools"].as_array().push_back(function_of(tool, tool.name.substr(dot + 1)));
   }
-  return {spaces.begin(), spaces.end()};
+  return {namespaces.begin(), namespaces.end()};
 }
 
 bool is_hosted(std::span<const Tool> tools, std::string_view name) {
   return std::ranges::any_of(tools, [&](const Tool& tool) { return tool.hosted && tool.name == name; });
 }
 
-json::object system_message(const json::value& switches, std::span<const Tool> tools) {
-  std::string_view identity = string_member(switches, "model_identity");
+json::object system_message(const json::value& template_kwargs, std::span<const Tool> tools) {
+  std::string_view identity = string_member(template_kwargs, "model_identity");
   if (identity.empty()) identity = "You are ChatGPT, a large language model trained by OpenAI.";
   const json::object channels{{"valid_channels", {"analysis", "commentary", "final"}},
                               {"channel_required", true}};
   json::object content{{"model_identity", identity},
-                       {"reasoning_effort", effort_of(switches)},
+                       {"reasoning_effort", effort_of(template_kwargs)},
                        {"conversation_start_date", text::format_now("%Y-%m-%d")},
                        {"knowledge_cutoff", "2024-06"},
                        {"channel_config", channels},
                        {"type", "system_content"}};
-  if (json::object spaces = hosted_spaces(tools); !spaces.empty()) content["tools"] = std::move(spaces);
+  if (json::object namespaces = hosted_namespaces(tools); !namespaces.empty())
+    content["tools"] = std::move(namespaces);
   return message_of("system", std::move(content));
 }
 
@@ -123,7 +124,7 @@ std::string_view word_after(std::string_view header, std::string_view label) {
 
 }  // namespace
 
-json::array to_harmony_messages(const Conversation& conversation, const json::object& switches) {
+json::array to_harmony_messages(const Conversation& conversation, const json::object& template_kwargs) {
   const auto instructs = [](const Message& message) {
     return message.role == Role::kSystem || message.role == Role::kDeveloper;
   };
@@ -133,7 +134,7 @@ json::array to_harmony_messages(const Conversation& conversation, const json::ob
     instructions.append(instructions.empty() ? "" : "\n\n").append(history.front().content);
   }
   json::array messages;
-  messages.emplace_back(system_message(switches, conversation.tools));
+  messages.emplace_back(system_message(template_kwargs, conversation.tools));
   add_developer_message(instructions, conversation.tools, messages);
 
   // Reasoning is kept only until a final answer follows it.

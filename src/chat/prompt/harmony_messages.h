@@ -6,6 +6,6 @@
 
 namespace sluice::chat {
 
-json::array to_harmony_messages(const Conversation& conversation, const json::object& switches);
+json::array to_harmony_messages(const Conversation& conversation, const json::object& template_kwargs);
 
 }  // namespace sluice::chat

@@ -12,11 +12,11 @@ using namespace harmony;
 
 const json::value& content_of(const json::value& message) { return message.at("content").at(0); }
 
-std::string tools_text(const json::value& spaces) {
+std::string tools_text(const json::value& namespaces) {
   std::string text = "# Tools";
-  for (const auto& [name, space] : spaces.as_object())
-    text.append("\n\n").append(
-        typescript_namespace(name, string_member(space, "description"), space.at("tools").as_array()));
+  for (const auto& [name, tool_namespace] : namespaces.as_object())
+    text.append("\n\n").append(typescript_namespace(name, string_member(tool_namespace, "description"),
+                                                    tool_namespace.at("tools").as_array()));
   return text;
 }
 
@@ -48,8 +48,8 @@ class HarmonyRenderer final : public Renderer {
  public:
   explicit HarmonyRenderer(const Escaper& escaper) : escaper_(escaper) {}
 
-  std::string render(const Conversation& conversation, const json::object& switches) const override {
-    const json::array messages = to_harmony_messages(conversation, switches);
+  std::string render(const Conversation& conversation, const json::object& template_kwargs) const override {
+    const json::array messages = to_harmony_messages(conversation, template_kwargs);
     const bool has_functions = messages.size() > 1 && member(content_of(messages[1]), "tools") != nullptr;
     std::string text;
     for (const json::value& message : messages) {

@@ -4,8 +4,8 @@
 
 namespace sluice::chat {
 
-std::vector<int> spell_images(std::span<const Image> images, std::string_view spelling, std::string& text,
-                              std::vector<size_t>& offsets) {
+std::vector<int> insert_image_placeholders(std::span<const Image> images, std::string_view placeholder,
+                                           std::string& text, std::vector<size_t>& offsets) {
   std::map<size_t, int> found;
   for (int index = 0; index < std::ssize(images); ++index) {
     const std::string& marker = images[index].marker;
@@ -16,9 +16,9 @@ std::vector<int> spell_images(std::span<const Image> images, std::string_view sp
   for (auto entry = found.rbegin(); entry != found.rend(); ++entry) {
     const auto [at, index] = *entry;
     const size_t length = images[index].marker.size();
-    text.replace(at, length, spelling);
+    text.replace(at, length, placeholder);
     for (size_t& offset : offsets) {
-      if (offset > at) offset = offset < at + length ? at : offset - length + spelling.size();
+      if (offset > at) offset = offset < at + length ? at : offset - length + placeholder.size();
     }
     order.insert(order.begin(), index);
   }

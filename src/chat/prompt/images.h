@@ -1,5 +1,5 @@
-// An image passes through the template as its marker, which is plain text. So it keeps its place wherever a
-// message may be, in a tool's result too, and however messages are folded.
+// An image passes through the chat template as a unique plain-text marker. It therefore keeps its position in
+// any message, tool results included, even when messages are merged.
 #pragma once
 
 #include <span>
@@ -11,9 +11,9 @@
 
 namespace sluice::chat {
 
-// Puts `spelling` in place of each marker, and moves `offsets` into `text` along. Returns the images' indices
-// in the order found.
-std::vector<int> spell_images(std::span<const Image> images, std::string_view spelling, std::string& text,
-                              std::vector<size_t>& offsets);
+// Replaces each marker with the model's `placeholder`, and adjusts `offsets` into `text` to match. Returns
+// the images' indices in prompt order.
+std::vector<int> insert_image_placeholders(std::span<const Image> images, std::string_view placeholder,
+                                           std::string& text, std::vector<size_t>& offsets);
 
 }  // namespace sluice::chat

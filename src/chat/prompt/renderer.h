@@ -1,4 +1,4 @@
-// Writes a conversation as a prompt.
+// Renders a conversation as prompt text.
 #pragma once
 
 #include <memory>
@@ -15,8 +15,8 @@ class Renderer {
  public:
   virtual ~Renderer() = default;
 
-  // The text has the Escaper's marks. `switches` are the template's other variables. Throws RequestError.
-  virtual std::string render(const Conversation& conversation, const json::object& switches) const = 0;
+  // The result contains the Escaper's marks. `template_kwargs` are extra variables. Throws RequestError.
+  virtual std::string render(const Conversation& conversation, const json::object& template_kwargs) const = 0;
 };
 
 // The dialect and the escaper must outlive the renderer. Throws std::runtime_error for a broken template.

@@ -1,6 +1,6 @@
 #include <boost/json/serialize.hpp>
 
-#include "chat/prompt/folding.h"
+#include "chat/prompt/message_rewrites.h"
 #include "chat/prompt/renderer.h"
 #include "chat/prompt/variables.h"
 #include "chat/white_space.h"
@@ -11,7 +11,7 @@
 namespace sluice::chat {
 namespace {
 
-// Follows the text to be continued, so that its end can be found in what the template made of it.
+// A sentinel appended for `continue_final_message`, to find the message's end in the rendered text.
 constexpr std::string_view kContinueHere = "CONTINUE_FINAL_MESSAGE_HERE ";
 
 class TemplateRenderer final : public Renderer {
@@ -19,22 +19,22 @@ class TemplateRenderer final : public Renderer {
   TemplateRenderer(std::string_view source, const Assets& assets, const Dialect& dialect,
                    const Escaper& escaper, bool content_as_parts);
 
-  std::string render(const Conversation& conversation, const json::object& switches) const override;
+  std::string render(const Conversation& conversation, const json::object& template_kwargs) const override;
 
  private:
-  std::string fill(const Messages& messages, const Conversation& conversation, json::object variables,
-                   const VariableStyle& style) const;
-  std::string fill_until_accepted(Messages messages, const Conversation& conversation,
-                                  const json::object& switches) const;
+  std::string render_once(const Messages& messages, const Conversation& conversation, json::object variables,
+                          const VariableStyle& style) const;
+  std::string render_with_fallbacks(Messages messages, const Conversation& conversation,
+                                    const json::object& template_kwargs) const;
   bool keeps_in_order(const Messages& messages, std::span<const Tool> tools = {}) const;
-  void learn_habits();
+  void probe_capabilities();
 
   text::Template template_;
   std::map<std::string, std::string> special_tokens_;
   const Dialect& dialect_;
   const Escaper& escaper_;
   VariableStyle style_;
-  TemplateCapabilities habits_;
+  TemplateCapabilities capabilities_;
 };
 
 TemplateRenderer::TemplateRenderer(std::string_view source, const Assets& assets, const Dialect& dialect,
@@ -43,11 +43,11 @@ TemplateRenderer::TemplateRenderer(std::string_view source, const Assets& assets
   style_.content_as_parts = content_as_parts;
   style_.nine_letter_ids =
       source.find("[TOOL_CALLS]") != std::string_view::npos && source.find("!= 9") != std::string_view::npos;
-  learn_habits();
+  probe_capabilities();
 }
 
-// A template does not say what it supports, so it is tried on small conversations.
-void TemplateRenderer::learn_habits() {
+// A template does not declare what it supports, so it is probed with small conversations.
+void TemplateRenderer::probe_capabilities() {
   const Tool tools[] = {
       {.name = "probe", .description = "Probe.", .parameters = R"({"type":"object","properties":{}})"}};
   const auto keeps = [&](const Messages& messages) {
@@ -67,14 +67,14 @@ void TemplateRenderer::learn_habits() {
     style_.arguments_as_text = true;
     style_.arguments_as_text = keeps({user, call, result});
   }
-  habits_.first_system = keeps({system, user});
-  habits_.later_system = keeps({user, answer, system, user}) && keeps({system, user, system});
-  habits_.stray_results = keeps({user, result}) || !keeps({user, call, result});
+  capabilities_.first_system = keeps({system, user});
+  capabilities_.later_system = keeps({user, answer, system, user}) && keeps({system, user, system});
+  capabilities_.orphan_tool_results = keeps({user, result}) || !keeps({user, call, result});
 }
 
 bool TemplateRenderer::keeps_in_order(const Messages& messages, std::span<const Tool> tools) const {
   try {
-    const std::string text = fill(messages, {.tools = {tools.begin(), tools.end()}}, {}, style_);
+    const std::string text = render_once(messages, {.tools = {tools.begin(), tools.end()}}, {}, style_);
     size_t at = 0;
     for (const Message& message : messages) at = text.find(message.content, at);
     return at != std::string::npos;
@@ -83,10 +83,10 @@ bool TemplateRenderer::keeps_in_order(const Messages& messages, std::span<const 
   }
 }
 
-std::string TemplateRenderer::fill(const Messages& messages, const Conversation& conversation,
-                                   json::object variables, const VariableStyle& style) const {
+std::string TemplateRenderer::render_once(const Messages& messages, const Conversation& conversation,
+                                          json::object variables, const VariableStyle& style) const {
   const bool continues = conversation.continue_final_message;
-  for (const auto& [name, spelling] : special_tokens_) variables.emplace(name, spelling);
+  for (const auto& [name, token_text] : special_tokens_) variables.emplace(name, token_text);
   variables.emplace("documents", nullptr);
   variables["messages"] = message_variables(messages, continues, style, escaper_);
   variables["tools"] = tool_variables(conversation.tools, style, escaper_);
@@ -94,35 +94,36 @@ std::string TemplateRenderer::fill(const Messages& messages, const Conversation&
   return template_.render(json::serialize(variables));
 }
 
-std::string TemplateRenderer::fill_until_accepted(Messages messages, const Conversation& conversation,
-                                                  const json::object& switches) const {
-  using Remedy = Messages (*)(Messages);
-  const Remedy remedies[] = {[](Messages same) { return same; }, alternate_turns, one_call_a_message,
-                             calls_as_text};
+std::string TemplateRenderer::render_with_fallbacks(Messages messages, const Conversation& conversation,
+                                                    const json::object& template_kwargs) const {
+  using Fallback = Messages (*)(Messages);
+  const Fallback fallbacks[] = {[](Messages same) { return same; }, alternate_turns, one_call_per_message,
+                                calls_as_text};
   VariableStyle style = style_;
-  std::string complaint;
+  std::string first_error;
   for (size_t tried = 0;; ++tried) {
     try {
-      return fill(messages, conversation, switches, style);
+      return render_once(messages, conversation, template_kwargs, style);
     } catch (const text::TemplateTooCostly& error) {
       throw RequestError("messages",
                          std::string("messages: the chat template was stopped, as ") + error.what());
     } catch (const std::runtime_error& error) {
-      if (tried == 0) complaint = text::to_valid_utf8(without_marks(error.what()).substr(0, 500));
-      if (tried == std::size(remedies))
-        throw RequestError("messages", "the chat template refuses this request: " + complaint);
+      if (tried == 0) first_error = text::to_valid_utf8(unescape(error.what()).substr(0, 500));
+      if (tried == std::size(fallbacks))
+        throw RequestError("messages", "the chat template refuses this request: " + first_error);
     }
-    style.fills_gaps = true;
-    messages = remedies[tried](std::move(messages));
+    style.fills_missing_fields = true;
+    messages = fallbacks[tried](std::move(messages));
   }
 }
 
-std::string TemplateRenderer::render(const Conversation& conversation, const json::object& switches) const {
-  Messages messages = fold_unsupported(conversation.messages, habits_);
+std::string TemplateRenderer::render(const Conversation& conversation,
+                                     const json::object& template_kwargs) const {
+  Messages messages = merge_unsupported_messages(conversation.messages, capabilities_);
   if (messages.empty()) messages.emplace_back();
   if (conversation.continue_final_message) {
     messages.back().content += kContinueHere;
-    const std::string text = fill_until_accepted(std::move(messages), conversation, switches);
+    const std::string text = render_with_fallbacks(std::move(messages), conversation, template_kwargs);
     const size_t end = text.rfind(trim(kContinueHere));
     if (end == std::string::npos) {
       throw RequestError("continue_final_message",
@@ -134,7 +135,7 @@ std::string TemplateRenderer::render(const Conversation& conversation, const jso
   }
 
   const bool ends_in_result = messages.back().role == Role::kTool;
-  std::string text = fill_until_accepted(std::move(messages), conversation, switches);
+  std::string text = render_with_fallbacks(std::move(messages), conversation, template_kwargs);
   // Gemma 4's template closes the turn after text that came with a call, and then opens no other.
   constexpr std::string_view kTurnEnd = "<turn|>\n";
   const size_t closed = text.rfind(kTurnEnd);
@@ -142,7 +143,7 @@ std::string TemplateRenderer::render(const Conversation& conversation, const jso
       closed != std::string::npos) {
     const std::string_view after = std::string_view(text).substr(closed + kTurnEnd.size());
     if (after.empty() || after == "<|channel>thought\n") {
-      const std::string fresh = fill_until_accepted({Message()}, {}, switches);
+      const std::string fresh = render_with_fallbacks({Message()}, {}, template_kwargs);
       text.replace(closed, std::string::npos, fresh.substr(std::min(fresh.rfind(kTurnEnd), fresh.size())));
     }
   }

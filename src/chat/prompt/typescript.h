@@ -1,4 +1,4 @@
-// Tools as gpt-oss was trained to read them: TypeScript types. The odd spacing is part of the format.
+// Renders tools as the TypeScript types that gpt-oss was trained on. The odd spacing is part of the format.
 #pragma once
 
 #include <string>

@@ -11,7 +11,8 @@ namespace {
 
 constexpr std::string_view kRoleNames[] = {"system", "developer", "user", "assistant", "tool"};
 
-// History is sent again forever, so arguments that are no object must not end the conversation.
+// Clients resend their history on every turn, so rejecting past arguments that are not an object would break
+// the conversation for good.
 json::value decode_arguments(const std::string& arguments) {
   if (trim(arguments).empty()) return json::object();
   std::optional<json::value> value = parse_json(arguments);
@@ -72,15 +73,15 @@ json::value tool_variables(std::span<const Tool> tools, const VariableStyle& sty
   for (const Tool& tool : tools) {
     if (tool.deferred) continue;
     json::object function{{"name", escaper.text(tool.name)}};
-    if (!tool.description.empty() || style.fills_gaps)
+    if (!tool.description.empty() || style.fills_missing_fields)
       function["description"] = escaper.text(tool.description);
     const std::optional<json::value> schema = parse_json(tool.parameters);
     if (schema && schema->is_object()) {
       function["parameters"] = escaper.strings(*schema);
-    } else if (style.fills_gaps) {
+    } else if (style.fills_missing_fields) {
       function["parameters"] = json::object{{"type", "object"}};
     }
-    if (style.fills_gaps) function["parameters"].as_object().emplace("properties", json::object());
+    if (style.fills_missing_fields) function["parameters"].as_object().emplace("properties", json::object());
     if (tool.strict) function["strict"] = true;
     list.emplace_back(json::object{{"type", "function"}, {"function", std::move(function)}});
   }
@@ -88,21 +89,21 @@ json::value tool_variables(std::span<const Tool> tools, const VariableStyle& sty
   return list;
 }
 
-json::object template_switches(const json::object& defaults, const Conversation& conversation) {
-  json::object switches = defaults;
+json::object merge_template_kwargs(const json::object& defaults, const Conversation& conversation) {
+  json::object template_kwargs = defaults;
   const Thinking& thinking = conversation.thinking;
-  if (!thinking.effort.empty()) switches["reasoning_effort"] = thinking.effort;
+  if (!thinking.effort.empty()) template_kwargs["reasoning_effort"] = thinking.effort;
   if (thinking.enabled || !thinking.effort.empty()) {
     // DeepSeek's and Granite's templates use the shorter name.
     for (const std::string_view key : {"enable_thinking", "thinking"})
-      switches[key] = thinking.enabled.value_or(thinking.effort != "none");
+      template_kwargs[key] = thinking.enabled.value_or(thinking.effort != "none");
   }
-  if (conversation.template_kwargs.empty()) return switches;
+  if (conversation.template_kwargs.empty()) return template_kwargs;
   const std::optional<json::value> own = parse_json(conversation.template_kwargs);
   if (!own || !own->is_object())
     throw RequestError("chat_template_kwargs", "chat_template_kwargs must be a JSON object");
-  for (const auto& [key, value] : own->get_object()) switches[key] = value;
-  return switches;
+  for (const auto& [key, value] : own->get_object()) template_kwargs[key] = value;
+  return template_kwargs;
 }
 
 }  // namespace sluice::chat

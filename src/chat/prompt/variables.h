@@ -9,21 +9,21 @@
 namespace sluice::chat {
 
 struct VariableStyle {
-  bool arguments_as_text = false;  // where templates mostly want an object
+  bool arguments_as_text = false;  // a JSON string; most templates want an object
   bool content_as_parts = false;
   bool nine_letter_ids = false;
-  bool fills_gaps = false;  // gives a tool the fields that the client left out
+  bool fills_missing_fields = false;  // adds the tool fields that the client left out
 };
 
 // With `continues`, the last message is a prefill.
 json::array message_variables(std::span<const Message> messages, bool continues, const VariableStyle& style,
                               const Escaper& escaper);
 
-// Null when there is none to show.
+// Null when no tool goes into the prompt.
 json::value tool_variables(std::span<const Tool> tools, const VariableStyle& style, const Escaper& escaper);
 
 // The server's defaults, then the request's thinking controls, then its own `chat_template_kwargs`. Throws
 // RequestError if those are not an object.
-json::object template_switches(const json::object& defaults, const Conversation& conversation);
+json::object merge_template_kwargs(const json::object& defaults, const Conversation& conversation);
 
 }  // namespace sluice::chat

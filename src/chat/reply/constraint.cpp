@@ -5,64 +5,65 @@
 
 namespace sluice::chat {
 
-void Constraint::add(Kind kind, const Grammar& grammar, std::string_view so_far) {
+void GrammarConstraint::add(Kind kind, const Grammar& grammar, std::string_view so_far) {
   if (!grammar) return;
-  text::Matcher matcher = *grammar;
+  text::GrammarMatcher matcher = *grammar;
   if (so_far.empty() || matcher.accept(so_far)) branches_.push_back({kind, std::move(matcher), held_.size()});
 }
 
-void Constraint::begin_answer(std::string_view so_far, bool may_reason) {
+void GrammarConstraint::begin_answer(std::string_view so_far, bool may_reason) {
   if (may_reason) add(Kind::kOpener, grammars_.reasoning_opener, so_far);
   add(Kind::kOpener, grammars_.text_opener, so_far);
   add(Kind::kOpener, grammars_.hosted_opener, so_far);
   add(Kind::kCalls, grammars_.calls, so_far);
-  add(Kind::kLeadIn, grammars_.lead_in, so_far);
-  if (!grammars_.needs_lead_in) add(Kind::kFormat, grammars_.format, so_far);
-  untouched_ = true;
+  add(Kind::kPreamble, grammars_.preamble, so_far);
+  if (!grammars_.needs_preamble) add(Kind::kFormat, grammars_.format, so_far);
+  at_start_ = true;
 }
 
-void Constraint::begin_call(std::string_view so_far) {
+void GrammarConstraint::begin_call(std::string_view so_far) {
   add(Kind::kCalls, grammars_.calls, so_far);
-  untouched_ = false;
+  at_start_ = false;
 }
 
-bool Constraint::awaits_call() const {
-  return untouched_ && branches_.size() == 1 && branches_[0].kind == Kind::kCalls;
+bool GrammarConstraint::awaits_call() const {
+  return at_start_ && branches_.size() == 1 && branches_[0].kind == Kind::kCalls;
 }
 
-bool Constraint::allow(std::span<uint32_t> mask) {
+bool GrammarConstraint::fill_bitmask(std::span<uint32_t> mask) {
   bool may_end = false;
   for (Branch& branch : branches_) {
-    branch.matcher.allow(mask);
-    may_end |= branch.matcher.may_end();
+    branch.matcher.fill_bitmask(mask);
+    may_end |= branch.matcher.is_accepting();
   }
   return may_end;
 }
 
-bool Constraint::release_call() {
+bool GrammarConstraint::release_call() {
   if (branches_.size() != 1 || branches_[0].kind != Kind::kCalls) return false;
   branches_.clear();
   return true;
 }
 
-Constraint::Step Constraint::accept(text::Token token, std::string_view bytes) {
-  untouched_ = false;
+GrammarConstraint::Step GrammarConstraint::accept(text::Token token, std::string_view bytes) {
+  at_start_ = false;
   held_ += bytes;
   std::vector<Branch> alive;
   for (Branch& branch : branches_) {
     if (branch.matcher.accept(token)) alive.push_back(std::move(branch));
   }
   branches_ = std::move(alive);
-  return settle();
+  return resolve_branches();
 }
 
-Constraint::Step Constraint::settle() {
+GrammarConstraint::Step GrammarConstraint::resolve_branches() {
   const auto find_complete = [&](Kind kind) {
-    return std::ranges::find_if(
-        branches_, [&](const Branch& branch) { return branch.kind == kind && branch.matcher.must_end(); });
+    return std::ranges::find_if(branches_, [&](const Branch& branch) {
+      return branch.kind == kind && branch.matcher.is_terminated();
+    });
   };
-  if (const auto lead_in = find_complete(Kind::kLeadIn); lead_in != branches_.end()) {
-    branches_.erase(lead_in);
+  if (const auto preamble = find_complete(Kind::kPreamble); preamble != branches_.end()) {
+    branches_.erase(preamble);
     add(Kind::kFormat, grammars_.format, {});
   }
 
@@ -70,21 +71,22 @@ Constraint::Step Constraint::settle() {
   step.ends_calls = find_complete(Kind::kCalls) != branches_.end();
   if (step.ends_calls || find_complete(Kind::kOpener) != branches_.end()) branches_.clear();
   const auto formatted =
-      std::ranges::count_if(branches_, [](const Branch& branch) { return branch.kind >= Kind::kLeadIn; });
+      std::ranges::count_if(branches_, [](const Branch& branch) { return branch.kind >= Kind::kPreamble; });
   if (formatted == 0) {
     step.to_parse = std::exchange(held_, {});
   } else if (branches_.size() == 1 && branches_[0].kind == Kind::kFormat &&
              held_.size() > branches_[0].start) {
     step.formatted = std::exchange(held_, {}).substr(std::exchange(branches_[0].start, 0));
-    step.ends_format = branches_[0].matcher.must_end();
+    step.ends_format = branches_[0].matcher.is_terminated();
   }
   return step;
 }
 
-Constraint::Step Constraint::finish() {
+GrammarConstraint::Step GrammarConstraint::finish() {
   Step step;
-  auto format = std::ranges::find_if(
-      branches_, [](Branch& branch) { return branch.kind == Kind::kFormat && branch.matcher.may_end(); });
+  auto format = std::ranges::find_if(branches_, [](Branch& branch) {
+    return branch.kind == Kind::kFormat && branch.matcher.is_accepting();
+  });
   if (format == branches_.end()) format = std::ranges::find(branches_, Kind::kFormat, &Branch::kind);
   if (format == branches_.end()) {
     step.to_parse = held_;

@@ -1,5 +1,5 @@
-// The grammars that a reply is held to just now. Several run side by side while the model may still choose
-// among them: to reason, to call a tool, or to answer in a given format.
+// The grammars that currently constrain a reply. Several are matched in parallel while the model can still
+// choose between reasoning, a tool call and structured output; the bitmask is their union.
 #pragma once
 
 #include <optional>
@@ -7,63 +7,64 @@
 #include <string>
 #include <vector>
 
-#include "chat/grammar/library.h"
+#include "chat/grammar/cache.h"
 
 namespace sluice::chat {
 
 // Any may be null.
 struct ReplyGrammars {
   Grammar reasoning_opener;
-  Grammar text_opener;    // leads to free text
-  Grammar hosted_opener;  // of a call to a tool that this server runs
+  Grammar text_opener;    // after it, text is unconstrained
+  Grammar hosted_opener;  // starts a call to a tool that this server runs
   Grammar calls;
-  Grammar lead_in;  // may come before the format, and is not shown
+  Grammar preamble;  // may precede the structured output, and is dropped
   Grammar format;
-  bool needs_lead_in = false;
+  bool needs_preamble = false;
 };
 
-class Constraint {
+class GrammarConstraint {
  public:
-  explicit Constraint(ReplyGrammars grammars) : grammars_(std::move(grammars)) {}
+  explicit GrammarConstraint(ReplyGrammars grammars) : grammars_(std::move(grammars)) {}
 
-  // `so_far` has been generated and parsed already. Each leaves the constraint inactive if it does not fit.
+  // `so_far` has already been generated and parsed. If no grammar accepts it, the constraint stays inactive.
   void begin_answer(std::string_view so_far, bool may_reason);
   void begin_call(std::string_view so_far);
 
   bool active() const { return !branches_.empty(); }
-  // Whether nothing has been generated under it, and it allows only calls.
+  // True if only a tool call is allowed, and none of it has been generated yet.
   bool awaits_call() const;
-  // Sets the bits of the allowed tokens, and says whether the reply may end instead.
-  bool allow(std::span<uint32_t> mask);
-  // Gives up a call's grammar that has become too costly; false if more than a call is at stake.
+  // ORs the allowed tokens into `mask`. Returns true if a stop token is allowed too.
+  bool fill_bitmask(std::span<uint32_t> mask);
+  // Drops a tool call grammar that has become too costly. Returns false if any other grammar is active.
   bool release_call();
 
-  // Bytes are held until it is known what they are.
+  // The bytes that a token releases. They are buffered until it is known whether they go to the parser or are
+  // structured output.
   struct Step {
     std::string to_parse;
     std::string formatted;
     bool ends_calls = false;
     bool ends_format = false;
   };
-  // A token that no grammar allows, which only a replay can give, ends the constraint.
+  // A token that every grammar rejects, which only happens in a replay, deactivates the constraint.
   Step accept(text::Token token, std::string_view bytes);
   Step finish();
 
  private:
-  enum class Kind { kOpener, kCalls, kLeadIn, kFormat };
+  enum class Kind { kOpener, kCalls, kPreamble, kFormat };
   struct Branch {
     Kind kind;
-    text::Matcher matcher;
+    text::GrammarMatcher matcher;
     size_t start = 0;  // in `held_`
   };
 
   void add(Kind kind, const Grammar& grammar, std::string_view so_far);
-  Step settle();
+  Step resolve_branches();
 
   ReplyGrammars grammars_;
   std::vector<Branch> branches_;
   std::string held_;
-  bool untouched_ = false;
+  bool at_start_ = false;
 };
 
 }  // namespace sluice::chat

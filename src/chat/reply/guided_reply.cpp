@@ -23,12 +23,12 @@ void set_bits(std::span<uint32_t> mask, std::span<const Token> tokens, bool allo
 
 class GuidedReply final : public Reply {
  public:
-  GuidedReply(const Language& language, ReplyPlan plan, const ReplyOptions& options);
+  GuidedReply(const ReplyContext& context, ReplyPlan plan, const ReplyOptions& options);
 
   bool mask(std::span<uint32_t> allowed) override;
-  bool mask_is_costly() const override { return closing_.empty() && constraint_.active(); }
+  bool mask_is_costly() const override { return forced_closer_.empty() && constraint_.active(); }
   Verdict accept(Token token) override;
-  std::vector<Event> take_events() override { return std::exchange(transcript_.events(), {}); }
+  std::vector<Event> take_events() override { return std::exchange(detokenizer_.events(), {}); }
   void finish(FinishReason reason, std::string error) override;
   const std::string& raw() const override { return raw_; }
   std::optional<Forced> forced() const override;
@@ -36,64 +36,66 @@ class GuidedReply final : public Reply {
 
  private:
   bool in_reasoning() const {
-    return transcript_.parser() != nullptr && transcript_.parser()->in_reasoning();
+    return detokenizer_.parser() != nullptr && detokenizer_.parser()->in_reasoning();
   }
   bool has_answer() const;
   bool mask_by_grammar(std::span<uint32_t> allowed);
   std::string_view visible_bytes(Token token);
-  void take_in(Token token, std::string_view bytes);
-  void apply(const Constraint::Step& step);
-  void look_ahead();
+  void consume(Token token, std::string_view bytes);
+  void apply(const GrammarConstraint::Step& step);
+  void update_constraints();
 
-  Language language_;
+  ReplyContext context_;
   ReplyPlan plan_;
   ReplyOptions options_;
-  Transcript transcript_;
-  Constraint constraint_;
+  Detokenizer detokenizer_;
+  GrammarConstraint constraint_;
   ReasoningLimit reasoning_;
-  PatternCounter patterns_;
+  RepetitionDetector repetition_;
   text::Utf8Stream characters_;
-  std::span<const Token> closing_;  // what is left to say of a forced closer
+  std::span<const Token> forced_closer_;  // the remaining tokens that force-close reasoning
   std::string raw_;
   int generated_ = 0;
   bool stopped_ = false;
   Finished finished_;
 };
 
-GuidedReply::GuidedReply(const Language& language, ReplyPlan plan, const ReplyOptions& options)
-    : language_(language),
+GuidedReply::GuidedReply(const ReplyContext& context, ReplyPlan plan, const ReplyOptions& options)
+    : context_(context),
       plan_(std::move(plan)),
       options_(options),
-      transcript_(std::move(plan_.parser), plan_.prefill, plan_.end_markers, options, plan_.parallel_calls),
+      detokenizer_(std::move(plan_.parser), plan_.prefill, plan_.end_markers, options, plan_.parallel_calls),
       constraint_(plan_.grammars),
       reasoning_(plan_.reasoning_budget, plan_.close_runaway_reasoning,
                  options.sampling.max_tokens.value_or(INT_MAX)),
-      patterns_(options.sampling.repetition) {
-  look_ahead();
-  const bool must_hold = plan_.holds_answer && !constraint_.active() && !in_reasoning();
-  if (must_hold && !language.dialect.is_harmony()) constraint_.begin_answer(plan_.prefill, false);
-  if (must_hold && !constraint_.active() && !plan_.grammars.text_opener) constraint_.begin_answer({}, false);
+      repetition_(options.sampling.repetition) {
+  update_constraints();
+  const bool must_constrain = plan_.constrains_answer && !constraint_.active() && !in_reasoning();
+  if (must_constrain && !context.dialect.is_harmony()) constraint_.begin_answer(plan_.prefill, false);
+  if (must_constrain && !constraint_.active() && !plan_.grammars.text_opener)
+    constraint_.begin_answer({}, false);
 }
 
 bool GuidedReply::has_answer() const {
-  return transcript_.parser() == nullptr || transcript_.parser()->has_answer() ||
-         transcript_.finished_calls() > 0;
+  return detokenizer_.parser() == nullptr || detokenizer_.parser()->has_answer() ||
+         detokenizer_.finished_calls() > 0;
 }
 
-// A model that would stop inside its reasoning has not answered yet.
+// A stop token inside reasoning is banned while no answer has been given.
 bool GuidedReply::may_stop() const {
-  const bool answer_is_owed = plan_.holds_answer && !plan_.grammars.text_opener;
-  return !in_reasoning() || has_answer() || !(plan_.close_runaway_reasoning || answer_is_owed);
+  const bool answer_required = plan_.constrains_answer && !plan_.grammars.text_opener;
+  return !in_reasoning() || has_answer() || !(plan_.close_runaway_reasoning || answer_required);
 }
 
-// False if the grammar has been given up.
+// Returns false if the grammar was dropped, which leaves the rest of the tool call unconstrained.
 bool GuidedReply::mask_by_grammar(std::span<uint32_t> allowed) {
   std::ranges::fill(allowed, 0);
   const bool between_messages =
-      language_.dialect.is_harmony() && has_answer() && raw_.ends_with(harmony::kEnd);
+      context_.dialect.is_harmony() && has_answer() && raw_.ends_with(harmony::kEnd);
   std::string cause = "it allows no token";
   try {
-    if (constraint_.allow(allowed) || between_messages) set_bits(allowed, language_.markers.stops, true);
+    if (constraint_.fill_bitmask(allowed) || between_messages)
+      set_bits(allowed, context_.markers.stops, true);
     if (std::ranges::any_of(allowed, [](uint32_t word) { return word != 0; })) return true;
   } catch (const std::runtime_error& error) {
     const std::string_view words = error.what();
@@ -107,10 +109,10 @@ bool GuidedReply::mask_by_grammar(std::span<uint32_t> allowed) {
 }
 
 bool GuidedReply::mask(std::span<uint32_t> allowed) {
-  const MarkerTokens& markers = language_.markers;
-  if (!closing_.empty()) {
+  const MarkerTokens& markers = context_.markers;
+  if (!forced_closer_.empty()) {
     std::ranges::fill(allowed, 0);
-    set_bits(allowed, closing_.first(1), true);
+    set_bits(allowed, forced_closer_.first(1), true);
     return true;
   }
   if (constraint_.active() && mask_by_grammar(allowed)) return true;
@@ -126,91 +128,92 @@ bool GuidedReply::mask(std::span<uint32_t> allowed) {
 Verdict GuidedReply::accept(Token token) {
   if (stopped_) return Verdict::kStop;
   ++generated_;
-  raw_ += language_.tokenizer.bytes(token);
-  transcript_.heed_stop_strings(generated_ > options_.sampling.min_tokens);
+  raw_ += context_.tokenizer.bytes(token);
+  detokenizer_.enable_stop_strings(generated_ > options_.sampling.min_tokens);
 
-  const bool is_eos = !options_.sampling.ignore_eos && (contains(language_.markers.stops, token) ||
+  const bool is_eos = !options_.sampling.ignore_eos && (contains(context_.markers.stops, token) ||
                                                         contains(options_.model_stop_tokens, token));
   if (is_eos || contains(options_.sampling.stop_token_ids, token)) {
     if (!is_eos) finished_.stop_reason = token;
     if (options_.sampling.include_stop_str_in_output && !constraint_.active())
-      transcript_.parse(visible_bytes(token));
+      detokenizer_.parse(visible_bytes(token));
     stopped_ = true;
     return Verdict::kStop;
   }
 
   if (in_reasoning()) reasoning_.count(token);
-  closing_ = !closing_.empty() && closing_[0] == token ? closing_.subspan(1) : std::span<const Token>();
-  take_in(token, visible_bytes(token));
-  stopped_ |= transcript_.ended();
-  if (!stopped_ && patterns_.repeats_with(token) && generated_ >= options_.sampling.min_tokens) {
+  forced_closer_ = !forced_closer_.empty() && forced_closer_[0] == token ? forced_closer_.subspan(1)
+                                                                         : std::span<const Token>();
+  consume(token, visible_bytes(token));
+  stopped_ |= detokenizer_.ended();
+  if (!stopped_ && repetition_.repeats_with(token) && generated_ >= options_.sampling.min_tokens) {
     finished_.reason = FinishReason::kRepetition;
     finished_.stop_reason = "repetition_detected";
     stopped_ = true;
   }
   if (stopped_) return Verdict::kStop;
-  look_ahead();
+  update_constraints();
   return Verdict::kGoOn;
 }
 
 std::string_view GuidedReply::visible_bytes(Token token) {
-  if (options_.sampling.skip_special_tokens && language_.tokenizer.is_special(token)) {
-    const bool is_read = transcript_.parser() != nullptr || constraint_.active();
-    if (!is_read || !contains(language_.markers.parsed_specials, token)) return {};
+  if (options_.sampling.skip_special_tokens && context_.tokenizer.is_special(token)) {
+    const bool is_read = detokenizer_.parser() != nullptr || constraint_.active();
+    if (!is_read || !contains(context_.markers.parsed_specials, token)) return {};
   }
-  std::string_view bytes = language_.tokenizer.bytes(token);
+  std::string_view bytes = context_.tokenizer.bytes(token);
   if (std::exchange(plan_.drops_first_space, false) && !constraint_.active() && bytes.starts_with(' '))
     bytes.remove_prefix(1);
   return bytes;
 }
 
-void GuidedReply::take_in(Token token, std::string_view bytes) {
+void GuidedReply::consume(Token token, std::string_view bytes) {
   std::string ignored;
   characters_.push(bytes, ignored);
   if (constraint_.active()) return apply(constraint_.accept(token, bytes));
-  if (!plan_.grammars.format || !in_reasoning() || language_.dialect.is_harmony())
-    return transcript_.parse(bytes);
-  // A token may reach past the closer, and the format must begin cleanly.
-  for (size_t i = 0; i < bytes.size() && in_reasoning(); ++i) transcript_.parse(bytes.substr(i, 1));
+  if (!plan_.grammars.format || !in_reasoning() || context_.dialect.is_harmony())
+    return detokenizer_.parse(bytes);
+  // A token may extend past the reasoning closer. Drop the excess, so that structured output starts cleanly.
+  for (size_t i = 0; i < bytes.size() && in_reasoning(); ++i) detokenizer_.parse(bytes.substr(i, 1));
 }
 
-void GuidedReply::apply(const Constraint::Step& step) {
-  // An end marker that a grammar lets through is inside a string.
-  transcript_.heed_end_markers(!constraint_.active());
-  if (!step.to_parse.empty()) transcript_.parse(step.to_parse);
-  if (!step.formatted.empty()) transcript_.add_text(step.formatted);
-  transcript_.heed_end_markers(true);
-  // Nothing else could come but a stop token, which is not worth a step of the model.
+void GuidedReply::apply(const GrammarConstraint::Step& step) {
+  // An end marker that the grammar accepted is string content, and must not end the turn.
+  detokenizer_.enable_end_markers(!constraint_.active());
+  if (!step.to_parse.empty()) detokenizer_.parse(step.to_parse);
+  if (!step.formatted.empty()) detokenizer_.add_text(step.formatted);
+  detokenizer_.enable_end_markers(true);
+  // Only a stop token could follow, so stop now and save a forward pass.
   stopped_ |= step.ends_format || (step.ends_calls && plan_.calls_end_turn);
 }
 
-// Decides what the next token is held to.
-void GuidedReply::look_ahead() {
-  if (!closing_.empty()) return;
-  const std::optional<Opening> opening = transcript_.take_opening();
+// Starts a grammar, or starts force-closing reasoning, if the next token calls for it.
+void GuidedReply::update_constraints() {
+  if (!forced_closer_.empty()) return;
+  const std::optional<GrammarTrigger> grammar_trigger = detokenizer_.take_grammar_trigger();
   if (constraint_.active()) return;
-  if (opening && opening->kind == Opening::Kind::kCall) {
-    constraint_.begin_call(opening->prefix);
-  } else if (opening && plan_.holds_answer) {
-    const bool is_harmony = language_.dialect.is_harmony();
+  if (grammar_trigger && grammar_trigger->kind == GrammarTrigger::Kind::kCall) {
+    constraint_.begin_call(grammar_trigger->prefix);
+  } else if (grammar_trigger && plan_.constrains_answer) {
+    const bool is_harmony = context_.dialect.is_harmony();
     const bool may_reason = plan_.may_open_reasoning && reasoning_.cut() == ReasoningCut::kNone &&
                             (is_harmony || reasoning_.tokens() == 0);
-    constraint_.begin_answer(is_harmony ? opening->prefix : "", may_reason);
+    constraint_.begin_answer(is_harmony ? grammar_trigger->prefix : "", may_reason);
   } else if (in_reasoning() && !characters_.inside_character() &&
              reasoning_.reason_to_close(generated_) != ReasoningCut::kNone) {
-    closing_ = language_.markers.reasoning_closer;
+    forced_closer_ = context_.markers.reasoning_closer;
   }
 }
 
 std::optional<Reply::Forced> GuidedReply::forced() const {
-  const Dialect& dialect = language_.dialect;
-  if (!closing_.empty()) {
+  const Dialect& dialect = context_.dialect;
+  if (!forced_closer_.empty()) {
     Forced closer{.marker = dialect.reasoning.close[0], .inserted = true};
-    for (const Token token : closing_) closer.text += language_.tokenizer.bytes(token);
+    for (const Token token : forced_closer_) closer.text += context_.tokenizer.bytes(token);
     return closer;
   }
-  if (!constraint_.awaits_call() || dialect.forms.empty()) return std::nullopt;
-  const std::string opener(dialect.forms[0].trigger());
+  if (!constraint_.awaits_call() || dialect.call_formats.empty()) return std::nullopt;
+  const std::string opener(dialect.call_formats[0].trigger());
   return Forced{.text = opener, .marker = opener};
 }
 
@@ -219,24 +222,24 @@ void GuidedReply::finish(FinishReason reason, std::string error) {
   const bool ended_turn =
       !repeated && (reason == FinishReason::kStop || (stopped_ && reason == FinishReason::kLength));
   apply(constraint_.finish());
-  transcript_.finish(!ended_turn);
-  if (transcript_.stop_string()) finished_.stop_reason = *transcript_.stop_string();
-  if (ended_turn || (reason == FinishReason::kLength && transcript_.stop_string())) {
-    finished_.reason = transcript_.finished_calls() > 0 ? FinishReason::kToolCalls : FinishReason::kStop;
+  detokenizer_.finish(!ended_turn);
+  if (detokenizer_.stop_string()) finished_.stop_reason = *detokenizer_.stop_string();
+  if (ended_turn || (reason == FinishReason::kLength && detokenizer_.stop_string())) {
+    finished_.reason = detokenizer_.finished_calls() > 0 ? FinishReason::kToolCalls : FinishReason::kStop;
   } else if (!repeated) {
     finished_.reason = reason;
   }
   finished_.reasoning_cut = reasoning_.cut();
   finished_.reasoning_tokens = reasoning_.tokens();
-  finished_.recovered_calls = transcript_.recovered_calls();
+  finished_.recovered_calls = detokenizer_.recovered_calls();
   finished_.error = std::move(error);
-  transcript_.events().emplace_back(std::move(finished_));
+  detokenizer_.events().emplace_back(std::move(finished_));
 }
 
 }  // namespace
 
-std::shared_ptr<Reply> make_reply(const Language& language, ReplyPlan plan, const ReplyOptions& options) {
-  return std::make_shared<GuidedReply>(language, std::move(plan), options);
+std::shared_ptr<Reply> make_reply(const ReplyContext& context, ReplyPlan plan, const ReplyOptions& options) {
+  return std::make_shared<GuidedReply>(context, std::move(plan), options);
 }
 
 }  // namespace sluice::chat

@@ -1,30 +1,30 @@
-// The Reply: one state decides both what is emitted and what may come next.
+// The Reply implementation. The parser's state drives both the emitted events and the grammar bitmask.
 #pragma once
 
 #include <memory>
 
 #include "chat/processor.h"
 #include "chat/reply/constraint.h"
+#include "chat/reply/detokenizer.h"
 #include "chat/reply/marker_tokens.h"
 #include "chat/reply/reasoning_limit.h"
-#include "chat/reply/transcript.h"
 
 namespace sluice::chat {
 
 // What all replies of a model share.
-struct Language {
+struct ReplyContext {
   const text::Tokenizer& tokenizer;
   const Dialect& dialect;
   const MarkerTokens& markers;
 };
 
-// How one request differs from a plain completion, which has the defaults.
+// Per-request settings of a reply. The defaults describe a plain completion.
 struct ReplyPlan {
   std::unique_ptr<Parser> parser;
   std::string prefill;
   std::vector<std::string> end_markers;
   ReplyGrammars grammars;
-  bool holds_answer = false;  // a grammar applies from the answer's start, and not only once a call opens
+  bool constrains_answer = false;  // a grammar covers the whole answer, not only tool calls
   bool calls_end_turn = false;
   bool parallel_calls = true;
   bool bans_calls = false;
@@ -35,6 +35,6 @@ struct ReplyPlan {
   bool drops_first_space = false;
 };
 
-std::shared_ptr<Reply> make_reply(const Language& language, ReplyPlan plan, const ReplyOptions& options);
+std::shared_ptr<Reply> make_reply(const ReplyContext& context, ReplyPlan plan, const ReplyOptions& options);
 
 }  // namespace sluice::chat

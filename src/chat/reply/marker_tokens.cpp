@@ -9,13 +9,14 @@ MarkerTokens::MarkerTokens(const text::Tokenizer& tokenizer, const Dialect& dial
     if (token.special && dialect.uses(token.text)) parsed_specials.push_back(token.id);
     if (!dialect.reasoning.open.empty() && token.text == dialect.reasoning.open[0])
       reasoning_opener = token.id;
-    const auto opens = [&](const CallForm& form) {
-      return form.trust == Trust::kMarked && form.trigger() == token.text;
+    const auto opens = [&](const ToolCallFormat& format) {
+      return format.confidence == Confidence::kUnambiguous && format.trigger() == token.text;
     };
-    if (std::ranges::any_of(dialect.forms, opens)) call_openers.push_back(token.id);
+    if (std::ranges::any_of(dialect.call_formats, opens)) call_openers.push_back(token.id);
   }
 
-  // A checkpoint may list a marker that only ends one message of a turn, such as Harmony's <|end|>.
+  // A checkpoint's EOS list may include a marker that ends only one message of a turn, such as Harmony's
+  // <|end|>. That must not stop generation.
   const auto add_stop = [&](Token token) {
     if (token >= 0 && std::ranges::count(stops, token) + std::ranges::count(parsed_specials, token) == 0)
       stops.push_back(token);
@@ -28,7 +29,7 @@ MarkerTokens::MarkerTokens(const text::Tokenizer& tokenizer, const Dialect& dial
     if (const std::optional<Token> token = tokenizer.find(stop)) {
       add_stop(*token);
     } else {
-      spelled_stops.emplace_back(stop);
+      end_markers.emplace_back(stop);
     }
   }
 

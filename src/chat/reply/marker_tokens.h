@@ -1,4 +1,4 @@
-// The tokens that a dialect gives a meaning to.
+// The token ids of a dialect's markers.
 #pragma once
 
 #include <optional>
@@ -14,13 +14,13 @@ struct MarkerTokens {
   MarkerTokens(const text::Tokenizer& tokenizer, const Dialect& dialect, const Assets& assets);
 
   std::vector<Token> stops;
-  // The dialect's stops that this vocabulary can only spell out. A stop that has a token is text when
-  // spelled.
-  std::vector<std::string> spelled_stops;
-  std::vector<Token> parsed_specials;  // the parser sees these even where special tokens are skipped
+  // The dialect's stop markers that have no token in this vocabulary, and so are matched as strings. One that
+  // has a token stops generation only as that token.
+  std::vector<std::string> end_markers;
+  std::vector<Token> parsed_specials;  // passed to the parser even with `skip_special_tokens`
   std::vector<Token> call_openers;
   std::optional<Token> reasoning_opener;
-  std::vector<Token> reasoning_closer;  // what the server says to end a block
+  std::vector<Token> reasoning_closer;  // inserted to force-close reasoning
 };
 
 }  // namespace sluice::chat

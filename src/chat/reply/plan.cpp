@@ -30,7 +30,8 @@ std::vector<const Tool*> callable_tools(const Conversation& conversation) {
   return tools;
 }
 
-// The headers of calls to hosted tools, whose bodies are left free. Takes those tools out of the list.
+// A regex for the headers of calls to hosted tools, whose bodies are unconstrained. Removes those tools from
+// `tools`.
 std::string take_hosted_headers(std::vector<const Tool*>& tools) {
   using namespace harmony;
   std::string names;
@@ -44,39 +45,40 @@ std::string take_hosted_headers(std::vector<const Tool*>& tools) {
   return "(" + channel + to + "|" + to + channel + ")(( ?" + escape_regex(kConstrain) + "| )(json|code))?";
 }
 
-// Every header is held to one of these, or to a call: so the model cannot address a tool that is not there.
-void add_harmony_headers(const GrammarLibrary& library, bool must_call, const std::string& hosted,
+// Every Harmony header must match one of these grammars or the tool call grammar, so the model cannot call a
+// tool that was not offered.
+void add_harmony_headers(const GrammarCache& cache, bool must_call, const std::string& hosted,
                          ReplyGrammars& grammars) {
   using namespace harmony;
   const auto header = [&](const std::string& channels) {
-    return library.pattern(escape_regex(kAssistant) + escape_regex(kChannel) + channels +
-                           escape_regex(kMessage));
+    return cache.pattern(escape_regex(kAssistant) + escape_regex(kChannel) + channels +
+                         escape_regex(kMessage));
   };
   const std::string final = "final( ?" + escape_regex(kConstrain) + "json)?";
   grammars.reasoning_opener = header("analysis");
   if (!hosted.empty())
-    grammars.hosted_opener = library.pattern(escape_regex(kAssistant) + hosted + escape_regex(kMessage));
-  grammars.needs_lead_in = true;
+    grammars.hosted_opener = cache.pattern(escape_regex(kAssistant) + hosted + escape_regex(kMessage));
+  grammars.needs_preamble = true;
   if (grammars.format) {
-    grammars.lead_in = header(final);
+    grammars.preamble = header(final);
   } else if (!must_call) {
     grammars.text_opener = header("(commentary|" + final + ")");
   }
 }
 
-void add_openers(const GrammarLibrary& library, const ReasoningMarkers& reasoning, ReplyGrammars& grammars) {
+void add_openers(const GrammarCache& cache, const ReasoningMarkers& reasoning, ReplyGrammars& grammars) {
   if (reasoning.open.empty()) return;
-  grammars.reasoning_opener = library.pattern("\\n?" + escape_regex(reasoning.open[0]));
+  grammars.reasoning_opener = cache.pattern("\\n?" + escape_regex(reasoning.open[0]));
   if (grammars.format && !reasoning.after_close.empty())
-    grammars.lead_in = library.pattern(escape_regex(reasoning.after_close));
+    grammars.preamble = cache.pattern(escape_regex(reasoning.after_close));
 }
 
 }  // namespace
 
-ReplyPlan plan_chat_reply(const Language& language, const GrammarLibrary& library, const Options& flags,
+ReplyPlan plan_chat_reply(const ReplyContext& context, const GrammarCache& cache, const Options& flags,
                           const Conversation& conversation, const Prompt& prompt,
                           const ReplyOptions& options) {
-  const Dialect& dialect = language.dialect;
+  const Dialect& dialect = context.dialect;
   const Mode mode = conversation.tool_choice.mode;
   std::vector<const Tool*> tools = callable_tools(conversation);
   const std::string hosted = dialect.is_harmony() ? take_hosted_headers(tools) : "";
@@ -86,30 +88,31 @@ ReplyPlan plan_chat_reply(const Language& language, const GrammarLibrary& librar
 
   ReplyPlan plan;
   plan.prefill = prompt.prefill;
-  if (!options.sampling.ignore_eos) plan.end_markers = language.markers.spelled_stops;
+  if (!options.sampling.ignore_eos) plan.end_markers = context.markers.end_markers;
   plan.bans_calls = mode == Mode::kNone && !conversation.tools.empty();
   plan.has_strict_tools = std::ranges::any_of(tools, &Tool::strict);
   plan.parallel_calls = conversation.tool_choice.parallel && mode != Mode::kNamed;
-  plan.holds_answer = must_call || has_format ||
-                      (dialect.is_harmony() && flags.constrain_tool_calls && !options.sampling.ignore_eos);
+  plan.constrains_answer =
+      must_call || has_format ||
+      (dialect.is_harmony() && flags.constrain_tool_calls && !options.sampling.ignore_eos);
   plan.calls_end_turn = must_call || has_format || dialect.one_call;
   plan.may_open_reasoning = prompt.may_open_reasoning && (!dialect.is_harmony() || budget != 0);
   plan.reasoning_budget = budget >= 0 ? budget : std::nullopt;
   plan.close_runaway_reasoning = flags.close_runaway_reasoning && !options.sampling.ignore_eos;
-  plan.drops_first_space = language.tokenizer.drops_first_space() && prompt.prefill.empty();
+  plan.drops_first_space = context.tokenizer.drops_first_space() && prompt.prefill.empty();
 
-  const bool speaks_of_calls = dialect.name != "none" || !tools.empty();
-  if (speaks_of_calls || !dialect.reasoning.open.empty()) {
+  const bool parses_tool_calls = dialect.name != "none" || !tools.empty();
+  if (parses_tool_calls || !dialect.reasoning.open.empty()) {
     plan.parser = std::make_unique<Parser>(dialect, ParserSetup{conversation.tools, plan.bans_calls,
                                                                 prompt.starts_in_reasoning, prompt.prefill});
   }
-  if (!tools.empty() && (plan.holds_answer || flags.constrain_tool_calls))
-    plan.grammars.calls = library.calls(tools, plan.calls_end_turn);
-  if (has_format) plan.grammars.format = library.format(options.format);
-  if (plan.holds_answer && dialect.is_harmony()) {
-    add_harmony_headers(library, must_call, hosted, plan.grammars);
-  } else if (plan.holds_answer) {
-    add_openers(library, dialect.reasoning, plan.grammars);
+  if (!tools.empty() && (plan.constrains_answer || flags.constrain_tool_calls))
+    plan.grammars.calls = cache.calls(tools, plan.calls_end_turn);
+  if (has_format) plan.grammars.format = cache.format(options.format);
+  if (plan.constrains_answer && dialect.is_harmony()) {
+    add_harmony_headers(cache, must_call, hosted, plan.grammars);
+  } else if (plan.constrains_answer) {
+    add_openers(cache, dialect.reasoning, plan.grammars);
   }
   return plan;
 }

@@ -1,4 +1,4 @@
-// Works out what a chat request asks of its reply.
+// Derives a reply's parser, grammars and reasoning limits from a chat request.
 #pragma once
 
 #include "chat/reply/guided_reply.h"
@@ -6,7 +6,7 @@
 namespace sluice::chat {
 
 // Throws RequestError for a tool choice or a format that cannot be met.
-ReplyPlan plan_chat_reply(const Language& language, const GrammarLibrary& library, const Options& flags,
+ReplyPlan plan_chat_reply(const ReplyContext& context, const GrammarCache& cache, const Options& flags,
                           const Conversation& conversation, const Prompt& prompt,
                           const ReplyOptions& options);
 

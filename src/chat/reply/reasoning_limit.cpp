@@ -5,7 +5,7 @@
 namespace sluice::chat {
 namespace {
 
-// A quarter of the limit, but half of a small one and no more than a long answer needs.
+// A quarter of `max_tokens`, at most 4096. A small limit reserves half, up to 256.
 int room_for_answer(int max_tokens) {
   return std::min(std::max(max_tokens / 4, std::min(max_tokens / 2, 256)), 4096);
 }

@@ -1,4 +1,4 @@
-// Decides when the server ends a reasoning block for the model.
+// Decides when the server force-closes reasoning: the thinking token budget, a loop, or the length limit.
 #pragma once
 
 #include <optional>
@@ -10,14 +10,14 @@ namespace sluice::chat {
 
 class ReasoningLimit {
  public:
-  // With `close_runaway`, also a block that loops or would leave too little of `max_tokens` for an answer.
+  // With `close_runaway`, also closes reasoning that loops or leaves too few of `max_tokens` to answer.
   ReasoningLimit(std::optional<int> budget, bool close_runaway, int max_tokens)
       : budget_(budget), close_runaway_(close_runaway), max_tokens_(max_tokens) {}
 
   void count(text::Token reasoning_token);
   int tokens() const { return tokens_; }
 
-  // `generated` counts the whole reply. Once there is a reason, it stays.
+  // `generated` counts all the reply's tokens. Once a reason is returned, every later call returns it too.
   ReasoningCut reason_to_close(int generated);
   ReasoningCut cut() const { return cut_; }
 

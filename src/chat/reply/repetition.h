@@ -1,4 +1,4 @@
-// Two ways to notice that a model repeats itself. Both see each token once.
+// Two streaming detectors of repeated output. Each is fed every token once.
 #pragma once
 
 #include <cstdint>
@@ -10,31 +10,31 @@
 
 namespace sluice::chat {
 
-// The client's `repetition_detection`: a pattern of a given size, a given number of times in a row.
-class PatternCounter {
+// Implements the request's `repetition_detection`: an n-gram repeated `min_count` times in a row.
+class RepetitionDetector {
  public:
-  static constexpr int kLargestPattern = 8192;
+  static constexpr int kMaxPatternSize = 8192;
 
-  // Throws RequestError for settings that make no sense.
-  explicit PatternCounter(const RepetitionDetection& settings);
+  // Throws RequestError for invalid settings.
+  explicit RepetitionDetector(const RepetitionDetection& settings);
 
   bool repeats_with(text::Token token);
 
  private:
   RepetitionDetection settings_;
   std::vector<text::Token> tokens_;
-  std::vector<int64_t> runs_;  // by size: how many tokens in a row equal the one that far back
+  std::vector<int64_t> runs_;  // by pattern size: consecutive tokens equal to the one that far back
 };
 
-// The server's own watch on reasoning: a passage of any length, three times over and for long enough that it
-// is no list or refrain.
+// Detects reasoning stuck in a loop: a passage of any length repeated three times, over enough tokens to rule
+// out a list or a refrain.
 class LoopDetector {
  public:
   bool loops_with(text::Token token);
 
  private:
   std::vector<text::Token> tokens_;
-  std::unordered_map<uint64_t, size_t> last_seen_;  // where each phrase last ended
+  std::unordered_map<uint64_t, size_t> last_seen_;  // n-gram hash to the position where it last ended
   size_t period_ = 0;
   size_t run_ = 0;
 };

@@ -26,7 +26,7 @@ void append(std::vector<Token>& tokens, const std::vector<Token>& more) {
 }  // namespace
 
 PoolingPrompts::PoolingPrompts(const InputProcessor& inputs, const models::PoolingRules& rules)
-    : inputs_(inputs), rules_(rules), frame_(inputs.tokenizer().frame()) {}
+    : inputs_(inputs), rules_(rules), frame_(inputs.tokenizer().post_processor_tokens()) {}
 
 std::vector<Token> PoolingPrompts::text_tokens(const PoolingInput& input, Truncation truncation) const {
   std::vector<Token> tokens;
@@ -77,11 +77,11 @@ PoolingPrompt PoolingPrompts::single(const PoolingInput& input, Truncation trunc
   const auto* text = std::get_if<TextInput>(&input.input);
   const bool framed = text != nullptr && text->add_special_tokens;
   std::vector<Token> tokens = text_tokens(input, truncation);
-  const size_t frame = framed ? frame_.opening.size() + frame_.closing.size() : 0;
+  const size_t frame = framed ? frame_.prefix.size() + frame_.suffix.size() : 0;
   truncate(tokens, text_room(tokens.size(), frame, truncation, input.field), truncation.keep_start);
   if (!framed) return {std::move(tokens)};
-  tokens.insert(tokens.begin(), frame_.opening.begin(), frame_.opening.end());
-  append(tokens, frame_.closing);
+  tokens.insert(tokens.begin(), frame_.prefix.begin(), frame_.prefix.end());
+  append(tokens, frame_.suffix);
   return {std::move(tokens)};
 }
 
@@ -89,19 +89,19 @@ PoolingPrompt PoolingPrompts::pair(std::vector<Token> first, const PoolingInput&
                                    Truncation truncation) const {
   std::vector<Token> a = std::move(first);
   std::vector<Token> b = text_tokens(second, truncation);
-  const size_t frame = frame_.opening.size() + frame_.closing.size() * (1 + rules_.pair_separators);
+  const size_t frame = frame_.prefix.size() + frame_.suffix.size() * (1 + rules_.pair_separators);
   const size_t room = text_room(a.size() + b.size(), frame, truncation, second.field);
   // Hugging Face's longest_first: the longer text is truncated until both have half.
   const auto [shorter, longer] = a.size() > b.size() ? std::pair(&b, &a) : std::pair(&a, &b);
   truncate(*shorter, room / 2, truncation.keep_start);
   truncate(*longer, room - shorter->size(), truncation.keep_start);
 
-  PoolingPrompt prompt{frame_.opening};
+  PoolingPrompt prompt{frame_.prefix};
   append(prompt.tokens, a);
-  for (int count = 0; count < rules_.pair_separators; ++count) append(prompt.tokens, frame_.closing);
+  for (int count = 0; count < rules_.pair_separators; ++count) append(prompt.tokens, frame_.suffix);
   prompt.second_segment = prompt.tokens.size();
   append(prompt.tokens, b);
-  append(prompt.tokens, frame_.closing);
+  append(prompt.tokens, frame_.suffix);
   return prompt;
 }
 

@@ -30,7 +30,7 @@ class PoolingPrompts {
 
   const InputProcessor& inputs_;
   const models::PoolingRules& rules_;
-  text::Frame frame_;
+  text::PostProcessorTokens frame_;
 };
 
 }  // namespace sluice::llm

@@ -43,12 +43,12 @@ Conversation read_conversation(const json::value& command) {
   conversation.tools = read_tools(json::serialize(list_of(command, "tools")));
   if (member(command, "required") != nullptr) conversation.tool_choice.mode = ToolChoice::Mode::kRequired;
   conversation.continue_final_message = member(command, "continues") != nullptr;
-  if (const json::value* switches = member(command, "switches"))
-    conversation.template_kwargs = json::serialize(*switches);
+  if (const json::value* template_kwargs = member(command, "switches"))
+    conversation.template_kwargs = json::serialize(*template_kwargs);
   return conversation;
 }
 
-// Draws among the allowed tokens, favouring those that close something so that most replies end.
+// Samples among the allowed tokens, favouring closing delimiters so that most replies end.
 Token draw(const text::Tokenizer& tokenizer, std::span<const uint32_t> mask, std::mt19937& random) {
   std::vector<Token> allowed;
   std::vector<Token> closers;

@@ -1,47 +1,52 @@
-// The markers and call forms that the table of dialects is made of.
+// The reasoning markers and tool call formats that the dialect table is built from.
 #pragma once
 
 #include "chat/dialects/dialect.h"
 
-namespace sluice::chat::forms {
+namespace sluice::chat::call_formats {
 
 inline ReasoningMarkers think(const char* before_close = "\n", const char* after_close = "\n\n") {
   return {
       .open = {"<think>"}, .close = {"</think>"}, .before_close = before_close, .after_close = after_close};
 }
 
-inline CallForm json_object(std::string_view open, std::string_view close) {
+inline ToolCallFormat json_object(std::string_view open, std::string_view close) {
   return {.open = open, .close = close, .separator = "\n"};
 }
 
-inline CallForm json_array(std::string_view open, std::string_view close) {
+inline ToolCallFormat json_array(std::string_view open, std::string_view close) {
   return {.section_open = open, .separator = ", ", .section_close = close};
 }
 
-inline CallForm python(std::string_view open, std::string_view separator, std::string_view close) {
-  return {.codec = Codec::kPython, .section_open = open, .separator = separator, .section_close = close};
+inline ToolCallFormat python(std::string_view open, std::string_view separator, std::string_view close) {
+  return {.syntax = ArgumentSyntax::kPython,
+          .section_open = open,
+          .separator = separator,
+          .section_close = close};
 }
 
-inline CallForm with(Trust trust, CallForm form, Place place = Place::kAnywhere) {
-  form.trust = trust;
-  form.place = place;
-  return form;
+inline ToolCallFormat with(Confidence confidence, ToolCallFormat format, Place place = Place::kAnywhere) {
+  format.confidence = confidence;
+  format.place = place;
+  return format;
 }
 
-inline CallForm hermes() { return json_object("<tool_call>\n", "\n</tool_call>"); }
+inline ToolCallFormat hermes() { return json_object("<tool_call>\n", "\n</tool_call>"); }
 
-inline CallForm llama_json(std::string_view open) {
+inline ToolCallFormat llama_json(std::string_view open) {
   return {.section_open = open, .separator = "; ", .arguments_key = "parameters"};
 }
 
-inline CallForm python_list() { return with(Trust::kUnmarked, python("[", ", ", "]"), Place::kAnswerStart); }
-
-inline CallForm gemma(std::string_view open, std::string_view close) {
-  return {.codec = Codec::kGemma, .open = open, .close = close};
+inline ToolCallFormat python_list() {
+  return with(Confidence::kAmbiguous, python("[", ", ", "]"), Place::kAnswerStart);
 }
 
-inline CallForm qwen_function(std::string_view open, std::string_view close = "\n</tool_call>") {
-  return {.codec = Codec::kTagged,
+inline ToolCallFormat gemma(std::string_view open, std::string_view close) {
+  return {.syntax = ArgumentSyntax::kGemma, .open = open, .close = close};
+}
+
+inline ToolCallFormat qwen_function(std::string_view open, std::string_view close = "\n</tool_call>") {
+  return {.syntax = ArgumentSyntax::kTagged,
           .open = open,
           .name_close = ">\n",
           .close = close,
@@ -55,16 +60,16 @@ inline CallForm qwen_function(std::string_view open, std::string_view close = "\
                    .python_literals = true}};
 }
 
-inline CallForm seed_function() {
-  CallForm form = qwen_function("<seed:tool_call>\n<function=", "\n</seed:tool_call>");
-  form.tags.key_close = ">";
-  form.tags.value_close = "</parameter>\n";
-  form.tags.closer_may_be_data = false;
-  return form;
+inline ToolCallFormat seed_function() {
+  ToolCallFormat format = qwen_function("<seed:tool_call>\n<function=", "\n</seed:tool_call>");
+  format.tags.key_close = ">";
+  format.tags.value_close = "</parameter>\n";
+  format.tags.closer_may_be_data = false;
+  return format;
 }
 
-inline CallForm glm(bool line_feeds) {
-  return {.codec = Codec::kTagged,
+inline ToolCallFormat glm(bool line_feeds) {
+  return {.syntax = ArgumentSyntax::kTagged,
           .open = "<tool_call>",
           .name_close = line_feeds ? "\n" : "",
           .separator = line_feeds ? "\n" : "",
@@ -74,8 +79,8 @@ inline CallForm glm(bool line_feeds) {
                    .end = "</tool_call>"}};
 }
 
-inline CallForm dsml(std::string_view open, std::string_view close) {
-  return {.codec = Codec::kTagged,
+inline ToolCallFormat dsml(std::string_view open, std::string_view close) {
+  return {.syntax = ArgumentSyntax::kTagged,
           .section_open = open,
           .open = "<｜DSML｜invoke name=\"",
           .name_close = "\">\n",
@@ -88,17 +93,17 @@ inline CallForm dsml(std::string_view open, std::string_view close) {
                    .end = "</｜DSML｜invoke>"}};
 }
 
-inline CallForm spaced_dsml(std::string_view open, std::string_view close) {
-  CallForm form = dsml(open, close);
-  form.open = "<｜DSML｜ invoke name=\"";
-  form.tags.key_open = "<｜DSML｜ parameter name=\"";
-  form.tags.value_close = "</｜DSML｜ parameter>\n";
-  form.tags.end = "</｜DSML｜ invoke>";
-  return form;
+inline ToolCallFormat spaced_dsml(std::string_view open, std::string_view close) {
+  ToolCallFormat format = dsml(open, close);
+  format.open = "<｜DSML｜ invoke name=\"";
+  format.tags.key_open = "<｜DSML｜ parameter name=\"";
+  format.tags.value_close = "</｜DSML｜ parameter>\n";
+  format.tags.end = "</｜DSML｜ invoke>";
+  return format;
 }
 
-inline CallForm invoke(std::string_view open, std::string_view close) {
-  return {.codec = Codec::kTagged,
+inline ToolCallFormat invoke(std::string_view open, std::string_view close) {
+  return {.syntax = ArgumentSyntax::kTagged,
           .section_open = open,
           .open = "<invoke name=\"",
           .name_close = "\">\n",
@@ -110,8 +115,8 @@ inline CallForm invoke(std::string_view open, std::string_view close) {
                    .end = "</invoke>"}};
 }
 
-inline CallForm step3(std::string_view open) {
-  return {.codec = Codec::kTagged,
+inline ToolCallFormat step3(std::string_view open) {
+  return {.syntax = ArgumentSyntax::kTagged,
           .section_open = "<｜tool_calls_begin｜>",
           .open = open,
           .name_close = "\">\n",
@@ -123,9 +128,9 @@ inline CallForm step3(std::string_view open) {
                    .end = "</steptml:invoke>"}};
 }
 
-inline CallForm deepseek(std::string_view open, std::string_view name_close, std::string_view close,
-                         std::string_view separator) {
-  return {.codec = Codec::kNamedJson,
+inline ToolCallFormat deepseek(std::string_view open, std::string_view name_close, std::string_view close,
+                               std::string_view separator) {
+  return {.syntax = ArgumentSyntax::kNamedJson,
           .section_open = "<｜tool▁calls▁begin｜>",
           .open = open,
           .name_close = name_close,
@@ -134,8 +139,8 @@ inline CallForm deepseek(std::string_view open, std::string_view name_close, std
           .section_close = "<｜tool▁calls▁end｜>"};
 }
 
-inline CallForm kimi() {
-  return {.codec = Codec::kNamedJson,
+inline ToolCallFormat kimi() {
+  return {.syntax = ArgumentSyntax::kNamedJson,
           .section_open = "<|tool_calls_section_begin|>",
           .open = "<|tool_call_begin|>",
           .name_close = "<|tool_call_argument_begin|>",
@@ -143,16 +148,16 @@ inline CallForm kimi() {
           .section_close = "<|tool_calls_section_end|>"};
 }
 
-inline CallForm hunyuan_pairs() {
-  CallForm form = glm(true);
-  form.section_open = "<tool_calls>\n";
-  form.name_close = "<tool_sep>\n";
-  form.section_close = "\n</tool_calls>";
-  return form;
+inline ToolCallFormat hunyuan_pairs() {
+  ToolCallFormat format = glm(true);
+  format.section_open = "<tool_calls>\n";
+  format.name_close = "<tool_sep>\n";
+  format.section_close = "\n</tool_calls>";
+  return format;
 }
 
-inline CallForm horizon_pairs() {
-  return {.codec = Codec::kTagged,
+inline ToolCallFormat horizon_pairs() {
+  return {.syntax = ArgumentSyntax::kTagged,
           .section_open = "<ifm|tool_calls>\n",
           .open = "<ifm|tool_call>",
           .name_close = "\n",
@@ -164,8 +169,8 @@ inline CallForm horizon_pairs() {
                    .end = "</ifm|tool_call>"}};
 }
 
-inline CallForm plamo() {
-  return {.codec = Codec::kNamedJson,
+inline ToolCallFormat plamo() {
+  return {.syntax = ArgumentSyntax::kNamedJson,
           .section_open = "<|plamo:begin_tool_requests:plamo|>",
           .open = "<|plamo:begin_tool_request:plamo|><|plamo:begin_tool_name:plamo|>",
           .name_close =
@@ -175,8 +180,8 @@ inline CallForm plamo() {
           .section_close = "<|plamo:end_tool_requests:plamo|>"};
 }
 
-inline CallForm apertus() {
-  return {.codec = Codec::kNamedJson,
+inline ToolCallFormat apertus() {
+  return {.syntax = ArgumentSyntax::kNamedJson,
           .section_open = "<|tools_prefix|>[",
           .open = "{\"",
           .name_close = "\": ",
@@ -185,4 +190,4 @@ inline CallForm apertus() {
           .section_close = "]<|tools_suffix|>"};
 }
 
-}  // namespace sluice::chat::forms
+}  // namespace sluice::chat::call_formats

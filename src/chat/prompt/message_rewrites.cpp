@@ -1,4 +1,4 @@
-#include "chat/prompt/folding.h"
+#include "chat/prompt/message_rewrites.h"
 
 #include <algorithm>
 #include <utility>
@@ -21,18 +21,18 @@ bool takes_results(const Messages& before) {
 
 }  // namespace
 
-Messages fold_unsupported(Messages messages, const TemplateCapabilities& habits) {
+Messages merge_unsupported_messages(Messages messages, const TemplateCapabilities& capabilities) {
   Messages out;
-  std::string for_next;  // never given to the assistant, who did not say it
+  std::string for_next;  // pending text; never merged into an assistant message
   for (size_t i = 0; i < messages.size(); ++i) {
     Message& message = messages[i];
     if (message.role == Role::kDeveloper) message.role = Role::kSystem;
     bool stays = true;
     if (message.role == Role::kSystem) {
-      const bool splits_a_call = !habits.stray_results && takes_results(out) && i + 1 < messages.size() &&
-                                 messages[i + 1].role == Role::kTool;
-      stays = i == 0 ? habits.first_system : habits.later_system && !splits_a_call;
-    } else if (message.role == Role::kTool && !habits.stray_results && !takes_results(out)) {
+      const bool splits_a_call = !capabilities.orphan_tool_results && takes_results(out) &&
+                                 i + 1 < messages.size() && messages[i + 1].role == Role::kTool;
+      stays = i == 0 ? capabilities.first_system : capabilities.later_system && !splits_a_call;
+    } else if (message.role == Role::kTool && !capabilities.orphan_tool_results && !takes_results(out)) {
       message.content = result_as_text(message);
       stays = false;
     }
@@ -76,7 +76,7 @@ Messages alternate_turns(Messages messages) {
   return out;
 }
 
-Messages one_call_a_message(Messages messages) {
+Messages one_call_per_message(Messages messages) {
   Messages out;
   for (size_t i = 0; i < messages.size();) {
     std::vector<ToolCall> calls = std::exchange(messages[i].tool_calls, {});

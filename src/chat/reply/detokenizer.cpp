@@ -1,10 +1,10 @@
-#include "chat/reply/transcript.h"
+#include "chat/reply/detokenizer.h"
 
 namespace sluice::chat {
 
-Transcript::Transcript(std::unique_ptr<Parser> parser, std::string prefill,
-                       const std::vector<std::string>& end_markers, const ReplyOptions& options,
-                       bool parallel_calls)
+Detokenizer::Detokenizer(std::unique_ptr<Parser> parser, std::string prefill,
+                         const std::vector<std::string>& end_markers, const ReplyOptions& options,
+                         bool parallel_calls)
     : parser_(std::move(parser)),
       parsed_bytes_(std::move(prefill)),
       end_markers_(end_markers),
@@ -13,10 +13,10 @@ Transcript::Transcript(std::unique_ptr<Parser> parser, std::string prefill,
       parallel_calls_(parallel_calls),
       verbatim_(!parser_) {}
 
-std::string Transcript::before_end(std::string_view bytes) {
+std::string Detokenizer::before_end(std::string_view bytes) {
   std::string passed;
   while (const std::string* marker = end_markers_.push(bytes, passed)) {
-    if (heeds_end_markers_) {
+    if (end_markers_enabled_) {
       ended_ = true;
       break;
     }
@@ -25,48 +25,48 @@ std::string Transcript::before_end(std::string_view bytes) {
   return passed;
 }
 
-void Transcript::parse(std::string_view bytes) {
+void Detokenizer::parse(std::string_view bytes) {
   if (verbatim_) return add_text(bytes);
   parsed_bytes_ += bytes;
   std::vector<Event> parsed;
   parser_->push(before_end(bytes), parsed);
-  pass_on(parsed);
+  emit_parsed(parsed);
 }
 
-void Transcript::add_text(std::string_view bytes) {
+void Detokenizer::add_text(std::string_view bytes) {
   verbatim_ = true;
   std::string text;
   utf8_.push(before_end(bytes), text);
-  show(text);
+  emit_text(text);
 }
 
-void Transcript::finish(bool cut_short) {
+void Detokenizer::finish(bool truncated) {
   std::string held;
   end_markers_.flush(held);
   if (verbatim_) {
     std::string text;
     utf8_.push(held, text);
     utf8_.flush(text);
-    show(text);
+    emit_text(text);
   } else {
     std::vector<Event> parsed;
     parser_->push(held, parsed);
-    parser_->finish(cut_short, parsed);
-    pass_on(parsed);
+    parser_->finish(truncated, parsed);
+    emit_parsed(parsed);
   }
   release_text();
 }
 
-std::optional<Opening> Transcript::take_opening() {
-  std::optional<Opening> opening = verbatim_ ? std::nullopt : parser_->take_opening();
-  if (opening) opening->prefix.append(parsed_bytes_, opening->offset);
-  return opening;
+std::optional<GrammarTrigger> Detokenizer::take_grammar_trigger() {
+  std::optional<GrammarTrigger> grammar_trigger = verbatim_ ? std::nullopt : parser_->take_grammar_trigger();
+  if (grammar_trigger) grammar_trigger->prefix.append(parsed_bytes_, grammar_trigger->offset);
+  return grammar_trigger;
 }
 
-void Transcript::pass_on(std::vector<Event>& parsed) {
+void Detokenizer::emit_parsed(std::vector<Event>& parsed) {
   for (Event& event : parsed) {
     if (const auto* delta = std::get_if<TextDelta>(&event)) {
-      show(delta->text);
+      emit_text(delta->text);
     } else if (!closed_) {
       release_text();
       if (std::holds_alternative<CallEnd>(event)) {
@@ -79,11 +79,11 @@ void Transcript::pass_on(std::vector<Event>& parsed) {
   }
 }
 
-void Transcript::show(std::string_view text) {
+void Detokenizer::emit_text(std::string_view text) {
   if (closed_) return;
   std::string shown;
   while (const std::string* stop = stop_strings_.push(text, shown)) {
-    if (heeds_stop_strings_) {
+    if (stop_strings_enabled_) {
       if (include_stop_string_) shown += *stop;
       stop_string_ = *stop;
       ended_ = closed_ = true;
@@ -94,7 +94,7 @@ void Transcript::show(std::string_view text) {
   if (!shown.empty()) events_.emplace_back(TextDelta{std::move(shown)});
 }
 
-void Transcript::release_text() {
+void Detokenizer::release_text() {
   std::string held;
   stop_strings_.flush(held);
   if (!held.empty()) events_.emplace_back(TextDelta{std::move(held)});

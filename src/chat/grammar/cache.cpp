@@ -1,10 +1,10 @@
-#include "chat/grammar/library.h"
+#include "chat/grammar/cache.h"
 
 #include <algorithm>
 #include <boost/json/serialize.hpp>
 
-#include "chat/grammar/calls.h"
 #include "chat/grammar/gbnf.h"
+#include "chat/grammar/tool_calls.h"
 #include "chat/white_space.h"
 #include "sluice/error.h"
 #include "text/utf8.h"
@@ -14,14 +14,14 @@ namespace {
 
 using text::GrammarKind;
 
-// A compiled grammar's size is not known, so each counts as this much beside its text: 32 to 64 are kept.
+// A compiled grammar's size is unknown, so each is charged this much plus its text. That keeps 32 to 64.
 constexpr size_t kEntryBytes = size_t{256} << 10;
 constexpr size_t kCacheBytes = size_t{16} << 20;
 
-// Two bytes of a pattern, such as \w, can take thousands to compile.
-constexpr size_t kMostPatternBytes = size_t{64} << 10;
-// Of all the grammars that are tried for one list of tools.
-constexpr size_t kMostTriedBytes = size_t{8} << 20;
+// Two bytes of a pattern, such as \w, can compile to thousands.
+constexpr size_t kMaxPatternBytes = size_t{64} << 10;
+// The total size of the grammars that may be test-compiled for one list of tools.
+constexpr size_t kMaxTriedBytes = size_t{8} << 20;
 
 // Special tokens are in grammars only where the dialect's markers need them.
 std::vector<text::Token> excluded_tokens(const text::Tokenizer& tokenizer, const Dialect& dialect,
@@ -33,42 +33,41 @@ std::vector<text::Token> excluded_tokens(const text::Tokenizer& tokenizer, const
   return excluded;
 }
 
-// llguidance goes on to quote the grammar.
+// Shortens llguidance's error, which goes on to quote the grammar.
 std::string cause_of(const std::exception& error) {
   const std::string_view message = error.what();
   return text::to_valid_utf8(trim(message.substr(0, std::min<size_t>(message.find("\n  "), 300))));
 }
 
-text::Matcher compile_schema(const text::Grammars& grammars, json::value schema) {
+text::GrammarMatcher compile_schema(const text::GrammarCompiler& compiler, json::value schema) {
   if (schema == true) schema = json::object();
   if (!schema.is_object()) throw std::runtime_error("a schema must be a JSON object");
-  drop_idle_bounds(schema);
-  if (size_t bytes_left = kMostPatternBytes; !limit_patterns(schema, bytes_left))
-    throw std::runtime_error("its patterns pass the limit of " + std::to_string(kMostPatternBytes) +
-                             " bytes");
-  // Without a bound on white space, a model that has nothing to say fills the reply with it.
+  drop_large_bounds(schema);
+  if (size_t bytes_left = kMaxPatternBytes; !limit_patterns(schema, bytes_left))
+    throw std::runtime_error("its patterns pass the limit of " + std::to_string(kMaxPatternBytes) + " bytes");
+  // Without a bound on white space, a model can pad the reply with it until `max_tokens`.
   json::object options{{"coerce_one_of", true}, {"whitespace_pattern", "[ \\n\\t]{1,40}"}};
   schema.get_object()["x-guidance"] = options;
   try {
-    return grammars.compile(GrammarKind::kJsonSchema, json::serialize(schema));
+    return compiler.compile(GrammarKind::kJsonSchema, json::serialize(schema));
   } catch (const std::runtime_error& error) {
-    // A format that is not known is only a remark, by JSON Schema's rules.
+    // In JSON Schema an unknown `format` is only an annotation, so retry ignoring it.
     if (std::string_view(error.what()).find("Unknown format") == std::string_view::npos) throw;
     options["lenient"] = true;
     schema.get_object()["x-guidance"] = options;
-    return grammars.compile(GrammarKind::kJsonSchema, json::serialize(schema));
+    return compiler.compile(GrammarKind::kJsonSchema, json::serialize(schema));
   }
 }
 
 }  // namespace
 
-GrammarLibrary::GrammarLibrary(const text::Tokenizer& tokenizer, const Dialect& dialect,
-                               std::span<const text::Token> stop_tokens)
+GrammarCache::GrammarCache(const text::Tokenizer& tokenizer, const Dialect& dialect,
+                           std::span<const text::Token> stop_tokens)
     : dialect_(dialect),
-      grammars_(tokenizer, excluded_tokens(tokenizer, dialect, stop_tokens)),
-      recent_(kCacheBytes, kEntryBytes) {}
+      compiler_(tokenizer, excluded_tokens(tokenizer, dialect, stop_tokens)),
+      cache_(kCacheBytes, kEntryBytes) {}
 
-Grammar GrammarLibrary::calls(std::span<const Tool* const> tools, bool repeats) const {
+Grammar GrammarCache::calls(std::span<const Tool* const> tools, bool repeats) const {
   std::string key = repeats ? "calls+" : "calls";
   for (const Tool* tool : tools) {
     key.append(literal(tool->name))
@@ -76,21 +75,21 @@ Grammar GrammarLibrary::calls(std::span<const Tool* const> tools, bool repeats) 
         .append(std::to_string(tool->parameters.size()));
     key.append(":").append(tool->parameters);
   }
-  return recent_.get(key, [&] { return compile_calls(tools, repeats); });
+  return cache_.get(key, [&] { return compile_calls(tools, repeats); });
 }
 
-text::Matcher GrammarLibrary::compile_calls(std::span<const Tool* const> tools, bool repeats) const {
+text::GrammarMatcher GrammarCache::compile_calls(std::span<const Tool* const> tools, bool repeats) const {
   std::vector<CallableTool> callable;
-  size_t pattern_bytes_left = kMostPatternBytes;
+  size_t pattern_bytes_left = kMaxPatternBytes;
   for (const Tool* tool : tools) {
     std::optional<json::value> schema = parse_json(tool->parameters);
     if (!schema || !schema->is_object()) schema = json::object{{"properties", json::object()}};
-    drop_idle_bounds(*schema);
+    drop_large_bounds(*schema);
     try {
       if (!limit_patterns(*schema, pattern_bytes_left) && tool->strict)
-        throw std::runtime_error("the tools' patterns pass the limit of " +
-                                 std::to_string(kMostPatternBytes) + " bytes");
-      if (tool->strict) compile_schema(grammars_, *schema);
+        throw std::runtime_error("the tools' patterns pass the limit of " + std::to_string(kMaxPatternBytes) +
+                                 " bytes");
+      if (tool->strict) compile_schema(compiler_, *schema);
     } catch (const std::runtime_error& error) {
       throw RequestError("tools", "tools: the schema of the strict tool " + literal(tool->name) +
                                       " cannot be enforced: " + cause_of(error));
@@ -99,21 +98,21 @@ text::Matcher GrammarLibrary::compile_calls(std::span<const Tool* const> tools, 
   }
 
   std::string cause;
-  const auto attempt = [&](const std::string& grammar) -> std::optional<text::Matcher> {
+  const auto attempt = [&](const std::string& grammar) -> std::optional<text::GrammarMatcher> {
     try {
-      return grammars_.compile(GrammarKind::kLark, grammar);
+      return compiler_.compile(GrammarKind::kLark, grammar);
     } catch (const std::runtime_error& error) {
       cause = cause_of(error);
       return std::nullopt;
     }
   };
   size_t tried_bytes = 0;
-  const auto may_try = [&] { return tried_bytes <= kMostTriedBytes; };
+  const auto may_try = [&] { return tried_bytes <= kMaxTriedBytes; };
   const auto attempt_within_budget = [&](const std::string& grammar) {
     tried_bytes += grammar.size();
     return may_try() ? attempt(grammar) : std::nullopt;
   };
-  // What is not tried stays as it is, and fails with the whole.
+  // Once the budget is spent, a schema passes unchecked, and fails later with the whole grammar if it is bad.
   const CompileCheck check = [&](const std::string& grammar) {
     return attempt_within_budget(grammar) || !may_try();
   };
@@ -126,7 +125,7 @@ text::Matcher GrammarLibrary::compile_calls(std::span<const Tool* const> tools, 
   }
   if (auto the_rest = attempt_within_budget(call_grammar(dialect_, callable, repeats, check)))
     return std::move(*the_rest);
-  // Each fits alone, but together they are too large.
+  // Each tool compiles alone, but together they are too large: constrain only the names of non-strict tools.
   for (CallableTool& tool : callable) {
     if (!tool.strict) tool.schema = json::object();
   }
@@ -136,51 +135,51 @@ text::Matcher GrammarLibrary::compile_calls(std::span<const Tool* const> tools, 
   throw RequestError("tools", "tools: together they pass the limit on a grammar's cost: " + cause);
 }
 
-Grammar GrammarLibrary::format(const OutputFormat& format) const {
+Grammar GrammarCache::format(const OutputFormat& format) const {
   const std::string field = format.field.empty() ? "response_format" : format.field;
   size_t bytes = format.definition.size();
   for (const std::string& choice : format.choices) bytes += choice.size();
   const bool is_pattern =
       format.kind == OutputFormat::Kind::kRegex || format.kind == OutputFormat::Kind::kGrammar;
-  if (const size_t limit = is_pattern ? kMostPatternBytes : kLargestFormat; bytes > limit) {
+  if (const size_t limit = is_pattern ? kMaxPatternBytes : kMaxFormatBytes; bytes > limit) {
     throw RequestError(field, field + ": " + std::to_string(bytes) + " bytes is more than the limit of " +
                                   std::to_string(limit));
   }
   std::string key = "format" + std::to_string(static_cast<int>(format.kind)) + format.definition;
   for (const std::string& choice : format.choices) key += literal(choice);
   try {
-    return recent_.get(key, [&] { return compile_format(format); });
+    return cache_.get(key, [&] { return compile_format(format); });
   } catch (const std::runtime_error& error) {
     throw RequestError(field, field + " cannot be enforced: " + cause_of(error));
   }
 }
 
-text::Matcher GrammarLibrary::compile_format(const OutputFormat& format) const {
+text::GrammarMatcher GrammarCache::compile_format(const OutputFormat& format) const {
   switch (format.kind) {
     case OutputFormat::Kind::kRegex:
-      return grammars_.compile(GrammarKind::kRegex, format.definition);
+      return compiler_.compile(GrammarKind::kRegex, format.definition);
     case OutputFormat::Kind::kChoice: {
       if (format.choices.empty()) throw std::runtime_error("there is nothing to choose from");
       std::vector<std::string> choices;
       std::ranges::transform(format.choices, std::back_inserter(choices), literal);
-      return grammars_.compile(GrammarKind::kLark, "start: CHOICE\nCHOICE: " + any_of(choices));
+      return compiler_.compile(GrammarKind::kLark, "start: CHOICE\nCHOICE: " + any_of(choices));
     }
     case OutputFormat::Kind::kGrammar:
-      return grammars_.compile(GrammarKind::kLark, is_gbnf(format.definition)
+      return compiler_.compile(GrammarKind::kLark, is_gbnf(format.definition)
                                                        ? gbnf_to_lark(format.definition)
                                                        : format.definition);
     case OutputFormat::Kind::kJsonSchema: {
       std::optional<json::value> schema = parse_json(format.definition);
       if (!schema) throw std::runtime_error("the schema is not valid JSON, or is nested more than 100 deep");
-      return compile_schema(grammars_, std::move(*schema));
+      return compile_schema(compiler_, std::move(*schema));
     }
     default:
-      return compile_schema(grammars_, json::object{{"type", "object"}});
+      return compile_schema(compiler_, json::object{{"type", "object"}});
   }
 }
 
-Grammar GrammarLibrary::pattern(const std::string& regex) const {
-  return recent_.get("pattern" + regex, [&] { return grammars_.compile(GrammarKind::kRegex, regex); });
+Grammar GrammarCache::pattern(const std::string& regex) const {
+  return cache_.get("pattern" + regex, [&] { return compiler_.compile(GrammarKind::kRegex, regex); });
 }
 
 }  // namespace sluice::chat

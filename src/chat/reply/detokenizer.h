@@ -1,4 +1,5 @@
-// The Events of one reply, made from its bytes: through the parser or as plain text, up to a stop string.
+// The incremental detokenizer of one reply: turns token bytes into Events, through the reasoning and tool
+// parser or as plain text, and checks stop strings.
 #pragma once
 
 #include <memory>
@@ -13,23 +14,23 @@
 
 namespace sluice::chat {
 
-class Transcript {
+class Detokenizer {
  public:
   // Without a parser, all bytes are text. `end_markers` end the turn as a stop token would.
-  Transcript(std::unique_ptr<Parser> parser, std::string prefill, const std::vector<std::string>& end_markers,
-             const ReplyOptions& options, bool parallel_calls);
+  Detokenizer(std::unique_ptr<Parser> parser, std::string prefill,
+              const std::vector<std::string>& end_markers, const ReplyOptions& options, bool parallel_calls);
 
   void parse(std::string_view bytes);
-  // From here on nothing is parsed.
+  // Emits `bytes` as plain text, and disables the parser for the rest of the reply.
   void add_text(std::string_view bytes);
-  void finish(bool cut_short);
-  void heed_stop_strings(bool heed) { heeds_stop_strings_ = heed; }
-  void heed_end_markers(bool heed) { heeds_end_markers_ = heed; }
+  void finish(bool truncated);
+  void enable_stop_strings(bool enabled) { stop_strings_enabled_ = enabled; }
+  void enable_end_markers(bool enabled) { end_markers_enabled_ = enabled; }
 
-  // Null once nothing is parsed.
+  // Null if the parser is absent or disabled.
   const Parser* parser() const { return verbatim_ ? nullptr : parser_.get(); }
-  // The parser's opening, with all of its text as the prefix.
-  std::optional<Opening> take_opening();
+  // The parser's pending trigger, with all the text generated since it appended to `prefix`.
+  std::optional<GrammarTrigger> take_grammar_trigger();
 
   bool ended() const { return ended_; }
   const std::optional<std::string>& stop_string() const { return stop_string_; }
@@ -39,8 +40,8 @@ class Transcript {
 
  private:
   std::string before_end(std::string_view bytes);
-  void pass_on(std::vector<Event>& parsed);
-  void show(std::string_view text);
+  void emit_parsed(std::vector<Event>& parsed);
+  void emit_text(std::string_view text);
   void release_text();
 
   std::unique_ptr<Parser> parser_;
@@ -51,10 +52,10 @@ class Transcript {
   bool include_stop_string_;
   bool parallel_calls_;
   bool verbatim_;
-  bool heeds_stop_strings_ = true;
-  bool heeds_end_markers_ = true;
+  bool stop_strings_enabled_ = true;
+  bool end_markers_enabled_ = true;
   bool ended_ = false;
-  bool closed_ = false;  // to any further event
+  bool closed_ = false;  // no further events are emitted
   std::optional<std::string> stop_string_;
   int finished_calls_ = 0;
   std::vector<Event> events_;

@@ -1,4 +1,4 @@
-// A bounded cache of what was used lately. Any thread may use it.
+// A size-bounded, approximately LRU cache. Thread-safe.
 #pragma once
 
 #include <memory>
@@ -9,13 +9,13 @@
 
 namespace sluice::text {
 
-// Two generations stand in for a list in order of use: when the young one is full it replaces the old one,
-// and an old entry that is asked for becomes young again.
+// Two generations approximate the LRU order: when the young one is full it replaces the old one, and a hit in
+// the old one moves the entry back to the young one.
 template <typename Value>
-class Recent {
+class LruCache {
  public:
   // Each entry costs its key's size and `entry_cost`. Entries worth half of `capacity` are always kept.
-  Recent(size_t capacity, size_t entry_cost) : capacity_(capacity), entry_cost_(entry_cost) {}
+  LruCache(size_t capacity, size_t entry_cost) : capacity_(capacity), entry_cost_(entry_cost) {}
 
   // Calls `make`, with no lock held, if there is no value for `key`.
   template <typename Make>

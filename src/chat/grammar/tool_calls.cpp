@@ -1,4 +1,4 @@
-#include "chat/grammar/calls.h"
+#include "chat/grammar/tool_calls.h"
 
 #include <map>
 
@@ -7,14 +7,14 @@
 namespace sluice::chat {
 namespace {
 
-std::string head(const Dialect& dialect, const CallForm& form, const std::string& name) {
-  if (dialect.ids != CallIds::kInName) return exactly(call_head(dialect, form, name));
-  return exactly(std::string(form.open) + "functions." + name + ":") + "/[0-9]{1,6}/" +
-         exactly(form.name_close);
+std::string head(const Dialect& dialect, const ToolCallFormat& format, const std::string& name) {
+  if (dialect.ids != CallIds::kInName) return exactly(call_head(dialect, format, name));
+  return exactly(std::string(format.open) + "functions." + name + ":") + "/[0-9]{1,6}/" +
+         exactly(format.name_close);
 }
 
 std::string harmony_call(Lark& lark, std::span<const CallableTool> tools, const CompileCheck& check) {
-  const CallForm form{.codec = Codec::kNamedJson};
+  const ToolCallFormat format{.syntax = ArgumentSyntax::kNamedJson};
   const std::string channel = literal(harmony::kChannel) + R"( ("commentary" | "analysis") )";
   const std::string to = literal(" to=" + std::string(harmony::kFunctions)) + " ";
   const std::string body = lark.terminal(R"((" "? )" + literal(harmony::kConstrain) +
@@ -22,7 +22,7 @@ std::string harmony_call(Lark& lark, std::span<const CallableTool> tools, const 
   std::vector<std::string> recipient_last;
   std::vector<std::string> recipient_first;
   for (const CallableTool& tool : tools) {
-    const std::string rest = body + " " + ArgumentGrammar(lark, form, tool, check).arguments();
+    const std::string rest = body + " " + ArgumentGrammar(lark, format, tool, check).arguments();
     recipient_last.push_back(literal(tool.name).append(" ").append(rest));
     recipient_first.push_back(literal(tool.name).append(" ").append(channel).append(rest));
   }
@@ -37,23 +37,23 @@ std::string call_grammar(const Dialect& dialect, std::span<const CallableTool> t
   Lark lark;
   if (dialect.is_harmony()) return lark.with_start(harmony_call(lark, tools, check));
 
-  std::map<Codec, std::vector<std::string>> arguments;
+  std::map<ArgumentSyntax, std::vector<std::string>> arguments;
   std::vector<std::string> sections;
-  for (const CallForm& form : dialect.forms) {
-    if (form.trust == Trust::kNearMiss) continue;
-    std::vector<std::string>& of_tool = arguments[form.codec];
+  for (const ToolCallFormat& format : dialect.call_formats) {
+    if (format.confidence == Confidence::kNearMiss) continue;
+    std::vector<std::string>& of_tool = arguments[format.syntax];
     std::vector<std::string> calls;
     for (const CallableTool& tool : tools) {
       if (of_tool.size() == calls.size())
-        of_tool.push_back(ArgumentGrammar(lark, form, tool, check).arguments());
-      const std::string_view brace = form.codec == Codec::kJsonObject ? " \"}\"" : "";
-      calls.push_back(head(dialect, form, tool.name).append(of_tool[calls.size()]).append(brace));
+        of_tool.push_back(ArgumentGrammar(lark, format, tool, check).arguments());
+      const std::string_view brace = format.syntax == ArgumentSyntax::kJsonObject ? " \"}\"" : "";
+      calls.push_back(head(dialect, format, tool.name).append(of_tool[calls.size()]).append(brace));
     }
-    const std::string call = lark.rule(any_of(calls) + exactly(form.close));
-    const bool several = !dialect.one_call && (repeats || !form.section_close.empty());
-    std::string section = exactly(form.section_open) + call;
-    if (several) section.append(" (").append(exactly(form.separator)).append(call).append(")*");
-    sections.push_back(section + exactly(form.section_close));
+    const std::string call = lark.rule(any_of(calls) + exactly(format.close));
+    const bool several = !dialect.one_call && (repeats || !format.section_close.empty());
+    std::string section = exactly(format.section_open) + call;
+    if (several) section.append(" (").append(exactly(format.separator)).append(call).append(")*");
+    sections.push_back(section + exactly(format.section_close));
   }
   return lark.with_start(R"("\n"? "\n"? )" + any_of(sections));
 }

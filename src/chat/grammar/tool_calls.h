@@ -9,8 +9,8 @@
 
 namespace sluice::chat {
 
-// Matches from the marker that opens calls to the one that closes them; with `repeats`, as often as the
-// model likes. For Harmony it matches one message, from its start. See ArgumentGrammar for `check`.
+// A Lark grammar from the marker that opens tool calls to the one that closes them. `repeats` allows any
+// number of calls. For Harmony it matches one whole message. See ArgumentGrammar for `check`.
 std::string call_grammar(const Dialect& dialect, std::span<const CallableTool> tools, bool repeats,
                          const CompileCheck& check);
 

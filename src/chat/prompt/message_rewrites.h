@@ -1,0 +1,32 @@
+// Rewrites a conversation for a chat template that would reject it or drop part of it. Text keeps its order,
+// and a tool result never becomes a user turn.
+#pragma once
+
+#include <vector>
+
+#include "sluice/conversation.h"
+
+namespace sluice::chat {
+
+using Messages = std::vector<Message>;
+
+// Which messages a template renders in their original position.
+struct TemplateCapabilities {
+  bool first_system = true;
+  bool later_system = true;
+  bool orphan_tool_results = true;  // tool results that do not directly follow their call
+};
+
+// Merges each unsupported message into a neighbour. Developer messages become system messages.
+Messages merge_unsupported_messages(Messages messages, const TemplateCapabilities& capabilities);
+
+// Fallbacks for a template that raises an error. They are applied cumulatively, in this order.
+//
+// Makes roles alternate, starting with a user turn.
+Messages alternate_turns(Messages messages);
+// Gives each tool call its own message, followed by its result.
+Messages one_call_per_message(Messages messages);
+// Calls and results are written into the assistant's text.
+Messages calls_as_text(Messages messages);
+
+}  // namespace sluice::chat
