@@ -47,7 +47,7 @@ EngineCore::EngineCore(ModelRunner& runner, const Options& options, ModelRunner*
       cache_(runner, options.enable_prefix_caching, options.disk_cache, options.cache_observer),
       prefill_budget_(hints_.max_pause_seconds),
       scheduler_(cache_, prefill_budget_, runner.limits()),
-      outputs_(runner, std::move(wake)) {
+      sampler_(runner, std::move(wake)) {
   if (hints_.max_pause_seconds <= 0 || hints_.first_draft_length <= 0)
     throw std::invalid_argument("the engine needs its backend's scheduler hints");
   stats_.speculation.accepted_per_position.resize(max_draft_);
@@ -71,7 +71,7 @@ void EngineCore::cancel_all() {
 void EngineCore::fail_all(const std::string& error) {
   for (std::unique_ptr<Sequence>& sequence : scheduler_.take_all()) {
     if (!sequence->outcome) sequence->outcome = Outcome{Finish::kFailed, error};
-    outputs_.forget(*sequence);
+    sampler_.forget(*sequence);
     finished_.push_back(std::move(sequence));
   }
   if (drafter_) drafter_->discard_all();
@@ -83,7 +83,7 @@ void EngineCore::resume(RequestId id) {
 }
 
 bool EngineCore::step(bool admit_new, const std::function<void()>& on_scheduled) {
-  const std::vector<Sequence*> late = outputs_.sample_late();
+  const std::vector<Sequence*> late = sampler_.sample_late();
   end_step(late);
 
   std::vector<ScheduledSequence> batch = scheduler_.schedule(admit_new);
@@ -131,7 +131,7 @@ Stats EngineCore::stats() const {
 // False if a model failed, which fails every sequence in the step.
 bool EngineCore::execute(std::span<ScheduledSequence> batch) {
   try {
-    outputs_.request_masks(batch);
+    sampler_.request_masks(batch);
     if (drafter_) add_drafts(batch);
     const double start = clock_();
     const StepId step = runner_.forward(make_step_input(batch));
@@ -140,7 +140,7 @@ bool EngineCore::execute(std::span<ScheduledSequence> batch) {
       if (scheduled.logit_rows() > 0)
         scheduled.sequence->burst_end = std::min(scheduled.sequence->burst_end, end);
     }
-    outputs_.process(step, batch, end - start);
+    sampler_.process(step, batch, end - start);
     return true;
   } catch (...) {
     const Outcome failure{Finish::kFailed, current_error()};
@@ -201,7 +201,7 @@ void EngineCore::record_draft(Sequence& sequence, int drafted, int accepted) {
 }
 
 void EngineCore::end_step(const std::vector<Sequence*>& sequences) {
-  outputs_.jump_forward(sequences);
+  sampler_.jump_forward(sequences);
   for (Sequence* sequence : sequences) {
     if (sequence->outcome) finish(*sequence);
   }
@@ -210,7 +210,7 @@ void EngineCore::end_step(const std::vector<Sequence*>& sequences) {
 // What a failed step wrote may be NaN or half done, and is never cached.
 void EngineCore::finish(Sequence& sequence) {
   const bool cache_prefix = !has_failed(sequence);
-  outputs_.forget(sequence);
+  sampler_.forget(sequence);
   if (drafter_) drafter_->forget(sequence, cache_prefix);
   finished_.push_back(scheduler_.remove(sequence, cache_prefix));
 }

@@ -7,7 +7,7 @@
 #include <utility>
 #include <vector>
 
-#include "engine/output_processor.h"
+#include "engine/batch_sampler.h"
 #include "engine/scheduler.h"
 #include "engine/spec_decode/drafter.h"
 
@@ -40,7 +40,7 @@ class EngineCore {
   // It is apart from `step` so that stats can be published first.
   void notify_finished();
   bool has_unnotified() const { return !finished_.empty(); }
-  void wait_for_masks() { outputs_.wait_for_masks(); }
+  void wait_for_masks() { sampler_.wait_for_masks(); }
   // Passes new cache blocks on to the disk's writer. Returns whether some must wait for a later call.
   bool save_to_disk() { return cache_.disk() != nullptr && cache_.disk()->submit_writes(); }
 
@@ -67,7 +67,7 @@ class EngineCore {
   std::unique_ptr<Drafter> drafter_;  // may be null
   std::vector<std::unique_ptr<Sequence>> finished_;
   Stats stats_;
-  OutputProcessor outputs_;  // last, so that its workers end before the sequences that they use
+  BatchSampler sampler_;  // last, so that its workers end before the sequences that they use
 };
 
 }  // namespace sluice::engine

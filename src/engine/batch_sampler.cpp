@@ -1,4 +1,4 @@
-#include "engine/output_processor.h"
+#include "engine/batch_sampler.h"
 
 #include <algorithm>
 #include <stdexcept>
@@ -14,7 +14,7 @@ constexpr double kMaxPatience = 5e-3;
 
 }  // namespace
 
-void OutputProcessor::request_masks(std::span<const ScheduledSequence> batch) {
+void BatchSampler::request_masks(std::span<const ScheduledSequence> batch) {
   for (const ScheduledSequence& scheduled : batch) {
     Sequence& sequence = *scheduled.sequence;
     if (scheduled.reaches_end() && sequence.tokens_left() > 0)
@@ -22,7 +22,7 @@ void OutputProcessor::request_masks(std::span<const ScheduledSequence> batch) {
   }
 }
 
-void OutputProcessor::process(StepId step, std::span<ScheduledSequence> batch, double forward_seconds) {
+void BatchSampler::process(StepId step, std::span<ScheduledSequence> batch, double forward_seconds) {
   patience_ =
       std::chrono::duration<double>(std::clamp(kPatience * forward_seconds, kMinPatience, kMaxPatience));
   std::vector<std::pair<ScheduledSequence*, int>> ends;  // each with its last row of logits, before the draft
@@ -53,7 +53,7 @@ void OutputProcessor::process(StepId step, std::span<ScheduledSequence> batch, d
   verify_drafts(step, std::move(drafted));
 }
 
-std::vector<Sequence*> OutputProcessor::sample_late() {
+std::vector<Sequence*> BatchSampler::sample_late() {
   std::vector<Sequence*> ready;
   std::ranges::copy_if(late_, std::back_inserter(ready),
                        [](const Sequence* sequence) { return !sequence->mask.is_pending(); });
@@ -67,7 +67,7 @@ std::vector<Sequence*> OutputProcessor::sample_late() {
   return ready;
 }
 
-void OutputProcessor::jump_forward(std::vector<Sequence*> sequences) {
+void BatchSampler::jump_forward(std::vector<Sequence*> sequences) {
   std::erase_if(sequences, [](const Sequence* sequence) { return !sequence->may_jump_forward(); });
   while (!sequences.empty()) {
     wait_briefly_for_masks(sequences);
@@ -83,7 +83,7 @@ void OutputProcessor::jump_forward(std::vector<Sequence*> sequences) {
   }
 }
 
-void OutputProcessor::forget(Sequence& sequence) {
+void BatchSampler::forget(Sequence& sequence) {
   if (sequence.retained_logits) {
     runner_.release(*std::exchange(sequence.retained_logits, std::nullopt));
     std::erase(late_, &sequence);
@@ -91,7 +91,7 @@ void OutputProcessor::forget(Sequence& sequence) {
   masks_.mark_late(sequence.mask);
 }
 
-void OutputProcessor::pool(StepId step, std::span<const ScheduledSequence> batch) {
+void BatchSampler::pool(StepId step, std::span<const ScheduledSequence> batch) {
   const size_t width = runner_.vocab_size();
   std::span<const float> output;
   for (const ScheduledSequence& scheduled : batch) {
@@ -103,7 +103,7 @@ void OutputProcessor::pool(StepId step, std::span<const ScheduledSequence> batch
   }
 }
 
-void OutputProcessor::score_prompts(StepId step, std::span<const ScheduledSequence> batch) {
+void BatchSampler::score_prompts(StepId step, std::span<const ScheduledSequence> batch) {
   std::vector<Sequence*> sequences;
   std::vector<SampleRow> rows;
   for (const ScheduledSequence& scheduled : batch) {
@@ -124,7 +124,7 @@ void OutputProcessor::score_prompts(StepId step, std::span<const ScheduledSequen
 }
 
 // One token for each sequence, all in one call, so that the runner can sample them in parallel.
-void OutputProcessor::sample(StepId step, std::span<Sequence* const> sequences, std::span<const int> rows) {
+void BatchSampler::sample(StepId step, std::span<Sequence* const> sequences, std::span<const int> rows) {
   std::vector<Sequence*> sampled;
   std::vector<SampleRow> requests;
   for (size_t i = 0; i < sequences.size(); ++i) {
@@ -139,7 +139,7 @@ void OutputProcessor::sample(StepId step, std::span<Sequence* const> sequences, 
 
 // A row's penalties and mask depend on the token before it, so each draft position is sampled in its own
 // round. A drafted sequence is decoding, and so has just one row of logits before its draft's.
-void OutputProcessor::verify_drafts(StepId step, std::vector<ScheduledSequence*> active) {
+void BatchSampler::verify_drafts(StepId step, std::vector<ScheduledSequence*> active) {
   while (!active.empty()) {
     std::erase_if(active, [](const ScheduledSequence* scheduled) {
       const Sequence& sequence = *scheduled->sequence;
@@ -163,7 +163,7 @@ void OutputProcessor::verify_drafts(StepId step, std::vector<ScheduledSequence*>
   }
 }
 
-void OutputProcessor::wait_briefly_for_masks(std::span<Sequence* const> sequences) {
+void BatchSampler::wait_briefly_for_masks(std::span<Sequence* const> sequences) {
   std::vector<GrammarMask*> pending;
   for (Sequence* sequence : sequences) {
     guarded(*sequence, [&] { masks_.request(sequence->mask); });

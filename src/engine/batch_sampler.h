@@ -15,11 +15,10 @@ namespace sluice::engine {
 
 // A sequence that ends here gets its `outcome`, and the caller removes it. A failure of one row, guide or
 // listener ends that sequence alone. Only a failure of the runner is thrown.
-class OutputProcessor {
+class BatchSampler {
  public:
   // `wake` is called, on another thread, when a late mask is ready.
-  OutputProcessor(ModelRunner& runner, std::function<void()> wake)
-      : runner_(runner), masks_(std::move(wake)) {}
+  BatchSampler(ModelRunner& runner, std::function<void()> wake) : runner_(runner), masks_(std::move(wake)) {}
 
   // Call before the forward pass, so that grammar masks are computed while it runs.
   void request_masks(std::span<const ScheduledSequence> batch);
