@@ -1,6 +1,8 @@
 # Lets the program run with RHEL 9's libstdc++, as the wheel promises.
 target_sources(sluice PRIVATE old_libstdcxx.cpp)
 
+include(library.cmake)
+
 install(FILES ${PROJECT_SOURCE_DIR}/README.md DESTINATION share/doc/sluice)
 install(DIRECTORY ${PROJECT_SOURCE_DIR}/docs DESTINATION share/doc/sluice)
 

@@ -1,5 +1,6 @@
 """Each package gives a program that works away from the checkout."""
 
+import shutil
 import subprocess
 import venv
 
@@ -60,6 +61,21 @@ def test_cmake_install(tmp_path, answers):
     call("cmake", "--install", "build", "--prefix", tmp_path)
     assert megabytes(tmp_path) < 50
     answers(tmp_path / "bin" / "sluice")
+
+
+def test_the_example_builds_against_the_installed_library(tmp_path, smollm2):
+    call("cmake", "--install", "build", "--prefix", tmp_path / "prefix")
+    shutil.copytree(ROOT / "examples", tmp_path / "examples")
+    # With another compiler than the library's, as users will have.
+    options = [f"-DCMAKE_PREFIX_PATH={tmp_path / 'prefix'}", "-DCMAKE_CXX_COMPILER=g++"]
+    call("cmake", "-S", "examples", "-B", "out", "-G", "Ninja", *options, cwd=tmp_path)
+    call("cmake", "--build", "out", cwd=tmp_path)
+    program = tmp_path / "out" / "generate"
+    assert str(ROOT) not in call("ldd", program) + (tmp_path / "out" / "build.ninja").read_text()
+    assert "Paris" in call(program, smollm2, cwd=tmp_path)
+
+    refused = subprocess.run([program, tmp_path / "absent"], capture_output=True, text=True)
+    assert refused.returncode == 1 and "absent" in refused.stderr
 
 
 def test_deb(tmp_path, answers):
