@@ -32,7 +32,7 @@ class Engine::Loop {
     const RequestId id = ++last_id_;
     auto sequence = std::make_unique<Sequence>(id, std::move(request), vocab_size_, limits_.max_context,
                                                steady_seconds());
-    for (const InputEmbeds& embeds : sequence->media.spans) {
+    for (const InputEmbeds& embeds : sequence->media.inputs_embeds) {
       const bool is_scored = sequence->params.prompt_logprobs || sequence->outputs.count > 1;
       const int most = is_scored ? limits_.max_logit_rows : limits_.max_batch_tokens;
       if (embeds.bidirectional && embeds.rows > most) {

@@ -16,10 +16,10 @@ StepInput make_step_input(std::span<ScheduledSequence> batch) {
     const auto first_row = static_cast<int>(input.tokens.size());
     const auto drafted = static_cast<int>(scheduled.draft.size());
     for (const Token token : TokenSpan(sequence.tokens).subspan(sequence.blocks.position, scheduled.rows))
-      input.tokens.push_back(token < 0 ? sequence.media.filler : token);
+      input.tokens.push_back(token < 0 ? sequence.media.placeholder_token : token);
     input.tokens.insert(input.tokens.end(), scheduled.draft.begin(), scheduled.draft.end());
     input.sequences.push_back(sequence.blocks.step_sequence(first_row, scheduled.rows + drafted));
-    input.sequences.back().inputs_embeds = sequence.media.spans;
+    input.sequences.back().inputs_embeds = sequence.media.inputs_embeds;
     input.sequences.back().adapter = sequence.adapter;
     scheduled.first_logit = static_cast<int>(input.logit_rows.size());
     for (int row = 0; row < scheduled.logit_rows() + drafted; ++row)

@@ -50,10 +50,10 @@ struct Outputs {
 
 // The parts of a prompt that are input embeddings rather than tokens.
 struct Media {
-  std::vector<InputEmbeds> spans;
-  // For each span, bytes that no span with other values has. The prefix cache needs them.
-  std::vector<std::string> keys;
-  Token filler = 0;  // what the model reads as the token at their positions
+  std::vector<InputEmbeds> inputs_embeds;
+  // A hash of each one's content, for the prefix cache.
+  std::vector<std::string> hashes;
+  Token placeholder_token = 0;  // what the model reads as the token at their positions
 };
 
 struct Request {

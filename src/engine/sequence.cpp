@@ -98,29 +98,29 @@ Sequence::Sequence(RequestId request_id, Request request, int vocab_size, int ma
 }
 
 void Sequence::hash_inputs_embeds() {
-  if (media.spans.empty()) return;
+  if (media.inputs_embeds.empty()) return;
   plain_prompt_ = tokens;
   int free_from = 0;
-  for (size_t index = 0; index < media.spans.size(); ++index) {
-    const InputEmbeds& embeds = media.spans[index];
+  for (size_t index = 0; index < media.inputs_embeds.size(); ++index) {
+    const InputEmbeds& embeds = media.inputs_embeds[index];
     require(embeds.position >= free_from && embeds.rows > 0 && embeds.rows <= prompt_length - embeds.position,
             "the position of inputs_embeds", "in the prompt, after those before", embeds.position);
     free_from = embeds.end();
-    if (index >= media.keys.size()) continue;
+    if (index >= media.hashes.size()) continue;
     std::array<Token, sizeof(Digest) / sizeof(Token)> words{};
-    std::memcpy(words.data(), extend(Digest{}, media.keys[index]).data(), sizeof words);
+    std::memcpy(words.data(), extend(Digest{}, media.hashes[index]).data(), sizeof words);
     for (int row = 0; row < embeds.rows; ++row)
       tokens[embeds.position + row] = words[row % words.size()] | INT32_MIN;
   }
 }
 
 int Sequence::min_rows() const {
-  const InputEmbeds* embeds = embeds_at(media.spans, blocks.position);
+  const InputEmbeds* embeds = embeds_at(media.inputs_embeds, blocks.position);
   return embeds != nullptr && embeds->bidirectional ? embeds->end() - blocks.position : 1;
 }
 
 int Sequence::unsplit_rows(int rows) const {
-  const InputEmbeds* embeds = embeds_at(media.spans, blocks.position + rows);
+  const InputEmbeds* embeds = embeds_at(media.inputs_embeds, blocks.position + rows);
   return embeds != nullptr && embeds->bidirectional ? std::max(0, embeds->position - blocks.position) : rows;
 }
 

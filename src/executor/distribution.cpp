@@ -78,9 +78,9 @@ void Distribution::load(std::span<const float> logits) {
   has_nan_ = (is_number[0] & is_number[1] & is_number[2] & is_number[3]) == 0;
 }
 
-bool Distribution::is_sound() const { return !has_nan_ && std::isfinite(max_); }
+bool Distribution::is_valid() const { return !has_nan_ && std::isfinite(max_); }
 
-Token Distribution::best() const {
+Token Distribution::argmax() const {
   const auto index = static_cast<int>(std::ranges::find(maxima_, max_) - maxima_.begin());
   const float* values = block(index);
   return index * kBlock + static_cast<int>(std::find(values, values + kBlock, max_) - values);
@@ -95,7 +95,7 @@ int Distribution::count_above(float logit) const {
   return count[0] + count[1] + count[2] + count[3];
 }
 
-std::span<Token> Distribution::largest(int count) {
+std::span<Token> Distribution::top_k(int count) {
   // At least `count` tokens reach the maximum of the block with that rank, and seldom many more.
   float floor = std::numeric_limits<float>::lowest();
   if (count <= blocks()) {
@@ -118,7 +118,7 @@ std::span<Token> Distribution::largest(int count) {
   return std::span(candidates_).first(kept);
 }
 
-double Distribution::weigh(float temperature, float floor) {
+double Distribution::exponentiate(float temperature, float floor) {
   floor = std::max({floor, max_ + kNegligibleLogWeight * temperature, std::numeric_limits<float>::lowest()});
   const float scale = std::numbers::log2e_v<float> / temperature;
   const float top = max_;
@@ -141,7 +141,7 @@ double Distribution::weigh(float temperature, float floor) {
   return total;
 }
 
-double Distribution::keep_heavier_than(Token token) {
+double Distribution::keep_likelier_than(Token token) {
   const float pivot = weights_[token];
   double total = 0;
   for (int index = 0; index < blocks(); ++index) {
@@ -160,7 +160,7 @@ double Distribution::keep_heavier_than(Token token) {
 }
 
 // Rounding may carry `mass` past the end, and the last token with a weight then stands.
-Token Distribution::at_mass(double mass) const {
+Token Distribution::inverse_cdf(double mass) const {
   int chosen = 0;
   double before = 0;
   double running = 0;
@@ -179,7 +179,7 @@ Token Distribution::at_mass(double mass) const {
   return token;
 }
 
-void Distribution::weigh_blocks(float temperature) {
+void Distribution::prepare_proposals(float temperature) {
   running_maxima_.resize(maxima_.size());
   double total = 0;
   for (int index = 0; index < blocks(); ++index)

@@ -18,23 +18,23 @@ class Distribution {
   void load(std::span<const float> logits);
 
   // Whether some token is possible, and no logit is NaN or plus infinity.
-  bool is_sound() const;
+  bool is_valid() const;
   float max() const { return max_; }
-  Token best() const;  // the lowest id among equals
+  Token argmax() const;  // the lowest id among equals
   int count_above(float logit) const;
   // Up to `count` possible tokens with the largest logits, in no order but that the least comes last.
-  std::span<Token> largest(int count);
+  std::span<Token> top_k(int count);
 
   // Gives each token the weight exp((logit - max) / temperature), or none below `floor`. Returns their sum.
-  double weigh(float temperature, float floor);
-  // Rules out the tokens that weigh no more than this one. Returns the sum of the rest.
-  double keep_heavier_than(Token token);
+  double exponentiate(float temperature, float floor);
+  // Masks the tokens that are no likelier than this one. Returns the sum of the rest.
+  double keep_likelier_than(Token token);
   // The token at which the running sum of weights passes `mass`.
-  Token at_mass(double mass) const;
+  Token inverse_cdf(double mass) const;
 
-  // A draw from all tokens that weighs only a few: `propose` a token as if it were the best of its block, and
-  // take it with the share of that weight that it really has. About one attempt in kBlock succeeds, at worst.
-  void weigh_blocks(float temperature);
+  // Rejection sampling, which spares a full softmax: each token is proposed with its block's largest weight,
+  // and accepted in proportion to its own. About one attempt in kBlock succeeds, at worst.
+  void prepare_proposals(float temperature);
   // `where` and `which` are uniform in [0, 1).
   std::optional<Token> propose(float temperature, double where, double which) const;
 

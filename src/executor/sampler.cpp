@@ -98,29 +98,29 @@ Token Sampler::draw(std::span<const float> logits, const SamplingParams& params,
   const float min_p = params.min_p.value_or(0);
   const uint64_t seed = params.seed.value_or(0);
   load(logits);
-  if (temperature < kGreedyBelow || top_k == 1) return distribution_.best();
+  if (temperature < kGreedyBelow || top_k == 1) return distribution_.argmax();
 
   const bool has_top_k = top_k > 0 && top_k < std::ssize(logits);
   if (!has_top_k && min_p == 0 && top_p >= 1) return draw_from_all(temperature, seed, position);
 
   float floor = distribution_.max() + temperature * std::log(min_p);
   if (has_top_k) {
-    floor = std::max(floor, logits[distribution_.largest(top_k).back()]);
+    floor = std::max(floor, logits[distribution_.top_k(top_k).back()]);
   }
-  double mass = distribution_.weigh(temperature, floor);
+  double mass = distribution_.exponentiate(temperature, floor);
   const double nucleus = top_p * mass;
   // A token is in the nucleus if those that outweigh it do not fill it. One that is not rules out all lighter
   // ones too, so each attempt halves the mass on average, and what is accepted has its right probability.
   for (int attempt = 0;; ++attempt) {
-    const Token token = distribution_.at_mass(mass * uniform(seed, position, attempt));
+    const Token token = distribution_.inverse_cdf(mass * uniform(seed, position, attempt));
     if (top_p >= 1 || logits[token] == distribution_.max()) return token;
-    mass = distribution_.keep_heavier_than(token);
+    mass = distribution_.keep_likelier_than(token);
     if (mass < nucleus || mass == 0) return token;
   }
 }
 
 Token Sampler::draw_from_all(float temperature, uint64_t seed, int position) {
-  distribution_.weigh_blocks(temperature);
+  distribution_.prepare_proposals(temperature);
   for (int attempt = 0;; attempt += 2) {
     const std::optional<Token> token = distribution_.propose(temperature, uniform(seed, position, attempt),
                                                              uniform(seed, position, attempt + 1));
@@ -130,12 +130,12 @@ Token Sampler::draw_from_all(float temperature, uint64_t seed, int position) {
 
 PositionLogprobs Sampler::logprobs(std::span<const float> logits, Token token, int alternatives) {
   load(logits);
-  const double log_total = distribution_.max() + std::log(distribution_.weigh(1, kImpossible));
+  const double log_total = distribution_.max() + std::log(distribution_.exponentiate(1, kImpossible));
   const auto logprob = [&](Token of) { return static_cast<float>(logits[of] - log_total); };
   PositionLogprobs result{.chosen = {token, logprob(token), distribution_.count_above(logits[token]) + 1}};
   if (alternatives == 0) return result;
 
-  const std::span<Token> top = distribution_.largest(alternatives);
+  const std::span<Token> top = distribution_.top_k(alternatives);
   std::ranges::sort(top, {}, [&](Token of) { return std::pair(-logits[of], of); });
   result.top.reserve(top.size());
   for (const Token of : top) result.top.push_back({of, logprob(of), static_cast<int>(result.top.size()) + 1});
@@ -144,7 +144,7 @@ PositionLogprobs Sampler::logprobs(std::span<const float> logits, Token token, i
 
 void Sampler::load(std::span<const float> logits) {
   distribution_.load(logits);
-  if (!distribution_.is_sound()) {
+  if (!distribution_.is_valid()) {
     throw std::runtime_error("the model's logits are not finite; its weights may be damaged");
   }
 }

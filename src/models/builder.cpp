@@ -276,14 +276,9 @@ Value Builder::embed(const std::string& module, int width) {
   return graph.add(op::Embed{embeddings_});
 }
 
-<<<<<<< HEAD
 void Builder::lm_head(Value x) {
   if (is_pooling) return;
-=======
-void Builder::logits(Value x) {
-  if (pools) return;
   graph.add_output(kHiddenStates, x);
->>>>>>> 9e59224 (wipb)
   x = config.flag("tie_word_embeddings")
           ? apply({{embeddings_}, {}, {"lm_head", x.width, embeddings_->rows()}}, x)
           : linear(x, "lm_head", embeddings_->rows());

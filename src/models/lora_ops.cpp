@@ -38,6 +38,7 @@ void insert_lora_ops(Model& model, const std::vector<std::pair<int, LoraTarget>>
     if (by_node.contains(index)) pending.push_back(index);
   }
   add_pending();
+  for (const auto& [name, value] : model.graph.outputs()) graph.add_output(name, new_values[value.node]);
   model.graph = std::move(graph);
 }
 

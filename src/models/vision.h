@@ -36,8 +36,8 @@ struct Vision {
   Token open = 0;
   Token placeholder = 0;
   Token close = 0;
-  Token filler = 0;            // replaces placeholders in embedding lookups
-  bool bidirectional = false;  // as in InputEmbeds
+  Token placeholder_token = 0;  // replaces placeholders in embedding lookups
+  bool bidirectional = false;   // as in InputEmbeds
 
   // The grid that an image is resized to. It has from 1 to `max_tokens` cells.
   std::function<Grid(int height, int width)> grid_for;

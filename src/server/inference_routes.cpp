@@ -102,7 +102,7 @@ json::array generate_requests(const Body& body, const GenerateRequest& generatio
 template <Reader kRead, bool kAsList = false>
 HttpResponse render(const RouteContext& http) {
   const Body body(http);
-  json::array requests = generate_requests(body, kRead(body.field, body.context).generation);
+  json::array requests = generate_requests(body, kRead(body.field, body.context).request);
   return {200, kAsList ? api::to_json(std::move(requests)) : api::to_json(requests.front())};
 }
 

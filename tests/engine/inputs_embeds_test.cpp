@@ -7,7 +7,7 @@ namespace {
 Request with_embeds(Request request, int position, int rows, const std::string& key) {
   request.media = {
       {{.position = position, .rows = rows, .bidirectional = true}}, {key}, request.prompt[position]};
-  std::fill_n(request.prompt.begin() + position, rows, request.media.filler);
+  std::fill_n(request.prompt.begin() + position, rows, request.media.placeholder_token);
   return request;
 }
 

@@ -104,7 +104,7 @@ TEST(Graph, AFailureNamesTheOpWhatItNeededAndWhatItGot) {
                  "linear: the input width must be 4, not 6");
   expect_refusal(op::Norm{4}, {x}, "norm: the input width must be a multiple of 4, not 6");
   expect_refusal(op::Add{}, {x}, "add: the input count must be 2, not 1");
-  expect_refusal(op::TopKRouter{7}, {x}, "top_k_router:  the top_k must be from 1 to 6, not 7");
+  expect_refusal(op::TopKRouter{7}, {x}, "top_k_router: the top_k must be from 1 to 6, not 7");
   expect_refusal(op::Scale{}, {Value{}}, "an input is no value of this graph");
   EXPECT_EQ(graph.nodes().size(), 1);
 }

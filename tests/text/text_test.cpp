@@ -255,7 +255,7 @@ TEST(Template, OfThePublishedTemplatesOnlyGemma4sAreRewritten) {
   const std::filesystem::path folder = SLUICE_SOURCE_DIR "/../shared/templates";
   if (!std::filesystem::is_directory(folder)) GTEST_SKIP() << "../shared/templates is absent";
   int rewritten = 0;
-  for (const std::filesystem::path file : std::filesystem::directory_iterator(folder)) {
+  for (const std::filesystem::path& file : std::filesystem::directory_iterator(folder)) {
     SCOPED_TRACE(file);
     std::ifstream stream(file);
     const std::string source(std::istreambuf_iterator<char>(stream), {});

@@ -188,7 +188,7 @@ void Generator::encode_images_and_submit(SequenceGroup& group, std::vector<Choic
     auto& [request, output, images] = choices[choice];
     try {
       for (size_t index = 0; index < images.size() && !group.is_cancelled(); ++index)
-        request.media.spans[index].values = inputs_.images()->encode(*images[index]);
+        request.media.inputs_embeds[index].values = inputs_.images()->encode(*images[index]);
       if (group.is_cancelled()) {
         output->on_finish({engine::Finish::kCancelled});
       } else {

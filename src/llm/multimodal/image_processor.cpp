@@ -114,7 +114,8 @@ Prompt ImageProcessor::render(const chat::Processor& processor, const Conversati
   std::string spelling;
   for (const Token token : {vision.open, vision.placeholder, vision.close})
     spelling += processor.tokenizer().piece(token);
-  Prompt prompt{processor.render(conversation, spelling, max_text_tokens), {.filler = vision.filler}};
+  Prompt prompt{processor.render(conversation, spelling, max_text_tokens),
+                {.placeholder_token = vision.placeholder_token}};
   if (std::ranges::count(prompt.tokens, vision.placeholder) != std::ssize(prompt.images))
     throw RequestError("", "the prompt's text spells the token that stands for an image; take it out");
 
@@ -143,12 +144,12 @@ Prompt ImageProcessor::render(const chat::Processor& processor, const Conversati
     const auto position = static_cast<int>(next - tokens.begin());
     next += rows;
     for (int& hint : prompt.snapshot_hints) hint += hint > position ? rows - 1 : 0;
-    prompt.media.spans.push_back({.position = position,
-                                  .rows = rows,
-                                  .width = vision.merger.nodes().back().width,
-                                  .grid_columns = processed.grid.columns,
-                                  .bidirectional = vision.bidirectional});
-    prompt.media.keys.push_back(processed.key);
+    prompt.media.inputs_embeds.push_back({.position = position,
+                                          .rows = rows,
+                                          .width = vision.merger.nodes().back().width,
+                                          .grid_columns = processed.grid.columns,
+                                          .bidirectional = vision.bidirectional});
+    prompt.media.hashes.push_back(processed.key);
   }
   return prompt;
 }
@@ -169,18 +170,19 @@ std::shared_ptr<const std::vector<float>> ImageProcessor::encode(const Processed
 }
 
 void keep_tokens(Prompt& prompt, int first, int count) {
-  const engine::Media media = std::exchange(prompt.media, {.filler = prompt.media.filler});
+  const engine::Media media =
+      std::exchange(prompt.media, {.placeholder_token = prompt.media.placeholder_token});
   const auto processed_images = std::exchange(prompt.processed_images, {});
   int end = first + count;
-  if (const InputEmbeds* cut = embeds_at(media.spans, end)) end = cut->position;
-  if (const InputEmbeds* cut = embeds_at(media.spans, first); cut != nullptr && cut->position < first)
+  if (const InputEmbeds* cut = embeds_at(media.inputs_embeds, end)) end = cut->position;
+  if (const InputEmbeds* cut = embeds_at(media.inputs_embeds, first); cut != nullptr && cut->position < first)
     first = cut->end();
   end = std::max(first, end);
   prompt.tokens = {prompt.tokens.begin() + first, prompt.tokens.begin() + end};
   for (size_t index = 0; index < processed_images.size(); ++index) {
-    if (media.spans[index].position < first || media.spans[index].end() > end) continue;
-    prompt.media.spans.emplace_back(media.spans[index]).position -= first;
-    prompt.media.keys.push_back(media.keys[index]);
+    if (media.inputs_embeds[index].position < first || media.inputs_embeds[index].end() > end) continue;
+    prompt.media.inputs_embeds.emplace_back(media.inputs_embeds[index]).position -= first;
+    prompt.media.hashes.push_back(media.hashes[index]);
     prompt.processed_images.push_back(processed_images[index]);
   }
 }

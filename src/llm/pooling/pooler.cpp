@@ -212,7 +212,7 @@ std::unique_ptr<PoolingJob> Pooler::start(const PoolingRequest& pooling, Done do
                             .listener = std::make_shared<PoolingListener>(state, job->ids_.size()),
                             .outputs = outputs_of(*state, static_cast<int>(prompt.tokens.size()))};
     if (options_->rules.segments > 0)
-      request.media.spans = {token_type_embeds(prompt, options_->rules.segments)};
+      request.media.inputs_embeds = {token_type_embeds(prompt, options_->rules.segments)};
     request.prompt = std::move(prompt.tokens);
     request.sampling.max_tokens = 0;
     job->ids_.push_back(queue_.submit_tracked(std::move(request)));

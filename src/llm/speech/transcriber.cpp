@@ -101,7 +101,7 @@ class Transcriber::Transcription final : public engine::Listener,
     if (seek_ == 0) request.prompt.insert(request.prompt.end(), prompt_.begin(), prompt_.end());
     request.prompt.push_back(rules_.start);
     const auto left = std::span(spectrogram_).subspan(static_cast<size_t>(seek_) * rules_.bands);
-    request.media.spans = {
+    request.media.inputs_embeds = {
         rules_.window(left.first(std::min<size_t>(left.size(), rules_.window_frames() * rules_.bands)))};
     output_.prompt_tokens += static_cast<int>(request.prompt.size());
 

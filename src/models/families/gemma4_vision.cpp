@@ -105,16 +105,17 @@ std::shared_ptr<const Vision> load_gemma4_vision_tower(const VisionCheckpoint& f
   const int width = config.integer("hidden_size", 1, kMaxVisionHiddenSize);
   const int last_token = files.text.size("vocab_size", 262144) - 1;
   const Config& processor = files.processor;
-  Vision vision{
-      .patch = config.integer("patch_size", 1, 64),
-      .merge = config.integer("pooling_kernel_size", 1, 8),
-      .max_tokens =
-          processor.has("max_soft_tokens") ? processor.integer("max_soft_tokens", 1, kMaxTokens) : 280,
-      .open = files.root.integer("boi_token_id", 0, last_token),
-      .placeholder = files.root.integer("image_token_id", 0, last_token),
-      .close = files.root.integer("eoi_token_id", 0, last_token),
-      .filler = files.text.has("pad_token_id") ? files.text.integer("pad_token_id", 0, last_token) : 0,
-      .bidirectional = files.text.word("use_bidirectional_attention") == "vision"};
+  Vision vision{.patch = config.integer("patch_size", 1, 64),
+                .merge = config.integer("pooling_kernel_size", 1, 8),
+                .max_tokens = processor.has("max_soft_tokens")
+                                  ? processor.integer("max_soft_tokens", 1, kMaxTokens)
+                                  : 280,
+                .open = files.root.integer("boi_token_id", 0, last_token),
+                .placeholder = files.root.integer("image_token_id", 0, last_token),
+                .close = files.root.integer("eoi_token_id", 0, last_token),
+                .placeholder_token =
+                    files.text.has("pad_token_id") ? files.text.integer("pad_token_id", 0, last_token) : 0,
+                .bidirectional = files.text.word("use_bidirectional_attention") == "vision"};
 
   Builder encoder(config, *weights, 0);
   const AttentionHeads heads = encoder.heads();

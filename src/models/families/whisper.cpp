@@ -124,17 +124,10 @@ class Whisper {
     };
     const auto [queries, keys, values] = project(x, layer);
     b_.graph.add(op::KvWrite{cache}, {keys, values});
-<<<<<<< HEAD
-    x = b_.add(x, attend(queries, AttentionMask::kAfterFirstSpan, "self_attn"));
+    x = b_.add(x, attend(queries, AttentionMask::kDecoderSelfAttention, "self_attn"));
     const Value cross_queries =
         b_.linear(norm(x, layer + "encoder_attn_layer_norm"), layer + "encoder_attn.q_proj", width_);
-    x = b_.add(x, attend(cross_queries, AttentionMask::kFirstSpan, "encoder_attn"));
-=======
-    x = b_.add(x, attend(queries, AttentionMask::kDecoderSelfAttention, "self_attn"));
-    const Value asked =
-        b_.linear(norm(x, layer + "encoder_attn_layer_norm"), layer + "encoder_attn.q_proj", width_);
-    x = b_.add(x, attend(asked, AttentionMask::kCrossAttention, "encoder_attn"));
->>>>>>> 9e59224 (wipb)
+    x = b_.add(x, attend(cross_queries, AttentionMask::kCrossAttention, "encoder_attn"));
     return add_mlp(x, layer, config_.size("decoder_ffn_dim"));
   }
 
