@@ -24,6 +24,16 @@ struct Message {
   std::string reasoning;             // assistant
   std::vector<ToolCall> tool_calls;  // assistant
   std::string tool_call_id;          // tool
+  std::string template_role;         // if not empty, the chat template sees this in place of `role`
+};
+
+// Structured output: a constraint on the answer. It applies after reasoning.
+struct OutputFormat {
+  enum class Kind { kText, kJsonObject, kJsonSchema, kRegex, kChoice, kGrammar, kStructuralTag };
+  Kind kind = Kind::kText;
+  std::string definition;  // the schema, pattern or grammar, or a structural tag in xgrammar's JSON
+  std::vector<std::string> choices;
+  std::string field;  // the request field it came from, for error messages
 };
 
 struct Tool {
@@ -35,6 +45,7 @@ struct Tool {
   // Set by the server for a tool that it runs itself, which is named NAMESPACE or NAMESPACE.FUNCTION. It
   // describes the namespace.
   std::optional<std::string> hosted;
+  OutputFormat input_format;  // a regex or a Lark grammar that the string argument `input` must match
 };
 
 // gpt-oss sends this hosted tool plain code, which is the argument `code` everywhere else.
@@ -53,15 +64,6 @@ struct ToolChoice {
   bool parallel = true;
 };
 
-// Structured output: a constraint on the answer. It applies after reasoning.
-struct OutputFormat {
-  enum class Kind { kText, kJsonObject, kJsonSchema, kRegex, kChoice, kGrammar };
-  Kind kind = Kind::kText;
-  std::string definition;  // the schema, pattern or grammar
-  std::vector<std::string> choices;
-  std::string field;  // the request field it came from, for error messages
-};
-
 struct Thinking {
   std::optional<bool> enabled;
   std::string effort;  // empty when not given
@@ -77,6 +79,7 @@ struct Conversation {
   bool add_generation_prompt = true;
   bool continue_final_message = false;
   std::vector<Image> images;
+  std::string mm_processor_kwargs;  // a JSON object that sets the images' sizes, or empty
 };
 
 }  // namespace sluice

@@ -38,6 +38,9 @@ struct GenerateRequest {
   std::optional<int> max_tool_calls;  // of hosted tools
   std::optional<int> stream_interval;
   bool wants_transcript = false;  // fills the Transcript of each prompt and choice
+  // The choices are then the `n` best beams, best first, and come only when the search has ended.
+  bool use_beam_search = false;
+  float length_penalty = 1;  // as in BeamSearchParams
 };
 
 }  // namespace sluice

@@ -42,6 +42,9 @@ class LLM {
   // `n` outputs for each input.
   std::vector<CompletionOutput> generate(const GenerateRequest& request);
   CompletionOutput chat(const Conversation& conversation, const SamplingParams& sampling = {});
+  // For each prompt, its `beam_width` best continuations, best first, each with its `cumulative_logprob`.
+  std::vector<std::vector<CompletionOutput>> beam_search(const std::vector<std::string>& prompts,
+                                                         const BeamSearchParams& params);
 
   // A vector for each text.
   std::vector<std::vector<float>> embed(const std::vector<std::string>& texts);

@@ -41,6 +41,13 @@ struct PromptResult {
   std::vector<ScoredPosition> scores;
 };
 
+// A choice's times, in seconds.
+struct RequestMetrics {
+  double queue_time = 0;    // from arrival to the start of work
+  double prefill_time = 0;  // from there to the first token
+  double decode_time = 0;   // from the first token to the end
+};
+
 // What one choice has added since its last output.
 struct RequestOutput {
   int choice = 0;
@@ -49,7 +56,8 @@ struct RequestOutput {
   std::vector<int32_t> tokens;
   std::vector<ScoredPosition> scores;  // when asked for, one for each of `tokens`
   std::vector<Event> events;
-  std::optional<Transcript> transcript;  // beside Finished
+  std::optional<Transcript> transcript;   // beside Finished
+  std::optional<RequestMetrics> metrics;  // beside Finished
 };
 
 // One choice, whole.
@@ -64,6 +72,7 @@ struct CompletionOutput {
   std::vector<int32_t> prompt_token_ids;
   std::vector<ScoredPosition> prompt_logprobs;  // as PromptResult has them
   int num_cached_tokens = 0;
+  std::optional<double> cumulative_logprob;  // the sum of `logprobs`, if there are any
 };
 
 }  // namespace sluice

@@ -26,6 +26,7 @@ struct PoolingRequest {
   std::optional<int> dimensions;
   std::string cache_salt;
   int priority = 0;
+  std::string template_kwargs;  // a JSON object for a reranker's chat template, such as its `instruction`
 };
 
 struct PoolingOutput {

@@ -34,9 +34,19 @@ struct SamplingParams {
   bool skip_special_tokens = true;
   int min_tokens = 0;
   std::optional<int> max_tokens;  // lowered to the room that the prompt leaves; 0 only computes the prompt
-  std::optional<int> logprobs;    // how many alternatives to give beside each sampled token
+  std::optional<int> logprobs;    // how many alternatives to give beside each sampled token; -1 gives all
   std::optional<int> prompt_logprobs;  // likewise, for each prompt token after the first
   RepetitionDetection repetition;
+  std::vector<int32_t> allowed_token_ids;  // empty allows all
+  std::vector<std::string> bad_words;      // a word's last token is banned after its others
+  std::vector<int32_t> logprob_token_ids;  // the alternatives to give, in place of the likeliest
+};
+
+struct BeamSearchParams {
+  int beam_width = 1;
+  int max_tokens = 16;
+  bool ignore_eos = false;
+  float length_penalty = 1;  // beams are ranked by their logprob over their length to this power
 };
 
 }  // namespace sluice

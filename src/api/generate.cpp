@@ -81,6 +81,8 @@ json::value structured_outputs(const OutputFormat& format) {
       return json::object{{"regex", format.definition}};
     case OutputFormat::Kind::kGrammar:
       return json::object{{"grammar", format.definition}};
+    case OutputFormat::Kind::kStructuralTag:
+      return json::object{{"structural_tag", format.definition}};
     case OutputFormat::Kind::kChoice:
       return json::object{{"choice", json::array(format.choices.begin(), format.choices.end())}};
   }

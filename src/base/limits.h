@@ -14,6 +14,8 @@ inline constexpr size_t kPooledInputs = 4096;
 inline constexpr size_t kStops = 256;
 inline constexpr size_t kStopBytes = 1024;
 inline constexpr size_t kTokenList = 4096;  // stop_token_ids, logit_bias and choices of structured output
+inline constexpr size_t kLogprobTokens = 256;
+inline constexpr int kBeamWidth = 128;
 inline constexpr size_t kFormatBytes = size_t{1} << 20;
 inline constexpr int kRepetitionPattern = 1024;
 // The salt is copied for every sequence and the namespace for every tool, so their sizes multiply.
