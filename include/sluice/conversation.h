@@ -33,7 +33,9 @@ struct OutputFormat {
   Kind kind = Kind::kText;
   std::string definition;  // the schema, pattern or grammar, or a structural tag in xgrammar's JSON
   std::vector<std::string> choices;
-  std::string field;  // the request field it came from, for error messages
+  std::string field;                           // the request field it came from, for error messages
+  bool disable_any_whitespace = false;         // JSON has no white space outside its strings
+  bool disable_additional_properties = false;  // an object that lists its properties gets no others
 };
 
 struct Tool {
