@@ -36,6 +36,7 @@ struct MemoryProfile {
   size_t available_bytes = 0;         // of host memory, for the weights and the cache together
   std::vector<DeviceMemory> devices;  // if any, these hold the model, and `available_bytes` does not count
   std::vector<std::string> notes;     // for the log: the placement, and any slower or less exact path
+  size_t working_bytes = 0;           // of host memory, for the activations of the largest step
 };
 
 // The model has an op, or the request a feature, that the backend cannot run. The message names it.

@@ -21,9 +21,14 @@ struct CacheLayout {
   struct KvGroup {
     int window = 0;  // positions that a token attends to, itself included; 0 for full attention
     size_t block_bytes = 0;
+
+    bool operator==(const KvGroup&) const = default;
   };
   std::vector<KvGroup> groups;
   size_t state_bytes = 0;  // of one slot; 0 when the model has no recurrent layers
+  bool can_share = false;  // the backend lays its pools out with `place_pools`
+
+  bool operator==(const CacheLayout&) const = default;
 };
 
 // The most that a ModelRunner will be asked for. Memory is reserved up front but touched only when used.
@@ -34,7 +39,18 @@ struct Limits {
   int max_context = 0;
   std::vector<int> blocks;  // size of each group's pool
   int state_slots = 0;
+  // If not 0, all pools overlay one buffer of this size, and the engine never uses two ids that overlap. It
+  // zeroes a block whose bytes were another pool's. A state slot may hold any bytes.
+  size_t shared_bytes = 0;
 };
+
+// Where the pools lie in one zeroed buffer. Block `i` of group `g` starts at `offsets[g] + i * block_bytes`,
+// and state slot `s` at `offsets.back() + s * state_bytes`.
+struct CachePlacement {
+  std::vector<size_t> offsets;
+  size_t bytes = 0;
+};
+CachePlacement place_pools(const CacheLayout& layout, const Limits& limits);
 
 // Names the outputs of one forward pass.
 using StepId = uint64_t;

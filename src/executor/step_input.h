@@ -31,7 +31,8 @@ struct StepSequence {
   std::vector<std::vector<BlockId>> block_tables;
   // Recurrent state, updated in place. Position 0 starts from zeros, whatever the slot holds.
   StateSlot state_slot = 0;
-  std::vector<InputEmbeds> inputs_embeds;  // all of the sequence's, in order
+  // All of the sequence's, in order. Those outside the chunk may have no values.
+  std::vector<InputEmbeds> inputs_embeds;
   std::shared_ptr<const Adapter> adapter;  // may be null
 };
 

@@ -25,9 +25,10 @@ void require_size(std::optional<size_t> given, size_t needed) {
 void check_inputs_embeds(const StepSequence& sequence) {
   const int end = sequence.position + sequence.rows;
   for (const InputEmbeds& embeds : sequence.inputs_embeds) {
+    if (embeds.end() <= sequence.position || embeds.position >= end) continue;
     require_within("inputs_embeds value count", int64_t{embeds.rows} * embeds.width, 0,
                    embeds.values ? std::ssize(*embeds.values) : 0);
-    if (embeds.bidirectional && embeds.position < end)
+    if (embeds.bidirectional)
       require_below("last position of bidirectional inputs_embeds", embeds.end() - 1, end);
   }
 }

@@ -15,7 +15,7 @@ const Buffer* Activations::use(const Buffer* buffer) {
   return buffer;
 }
 
-void Activations::allocate(std::array<int, 2> max_rows) {
+size_t Activations::plan(std::array<int, 2> max_rows) {
   // For each kind of buffer, the latest occupant of each region of memory.
   std::map<std::pair<RowSpace, size_t>, std::vector<const Lifetime*>> occupants;
   size_t bytes = 0;
@@ -35,7 +35,11 @@ void Activations::allocate(std::array<int, 2> max_rows) {
       candidates.push_back(&lifetime);
     }
   }
-  memory_ = Memory(bytes);
+  return bytes;
+}
+
+void Activations::allocate(std::array<int, 2> max_rows) {
+  memory_ = Memory(plan(max_rows));
   for (Lifetime& lifetime : lifetimes_) lifetime.data = memory_.data() + lifetime.offset;
 }
 

@@ -33,6 +33,8 @@ class Activations {
   // Says that the current op reads the buffer.
   const Buffer* use(const Buffer* buffer);
 
+  // Gives every buffer its offset, and returns the bytes that they take together.
+  size_t plan(std::array<int, 2> max_rows);
   // Gives every buffer its memory.
   void allocate(std::array<int, 2> max_rows);
 

@@ -4,11 +4,9 @@
 #include <stdexcept>
 #include <utility>
 
-#include "backends/cpu/cache_store.h"
 #include "backends/cpu/instruction_sets.h"
 #include "backends/cpu/model_runner.h"
 #include "backends/cpu/stages/lora.h"
-#include "backends/cpu/weights.h"
 #include "base/available_memory.h"
 
 namespace sluice::cpu {
@@ -58,10 +56,10 @@ SchedulerHints CpuBackend::hints() const {
           .first_draft_length = 2};
 }
 
-MemoryProfile CpuBackend::profile(const Graph& graph, const Limits& /*limits*/) const {
-  return {.layout = CacheStore(graph, precision_, kernels_).layout(),
-          .weight_bytes = Weights(graph, precision_, kernels_).bytes(),
-          .available_bytes = available_memory()};
+MemoryProfile CpuBackend::profile(const Graph& graph, const Limits& limits) const {
+  MemoryProfile profile = profile_model_runner(graph, limits, precision_, kernels_, *pool_);
+  profile.available_bytes = available_memory();
+  return profile;
 }
 
 std::unique_ptr<ModelRunner> CpuBackend::compile(const Graph& graph, const Limits& limits) const {

@@ -48,10 +48,9 @@ CacheStore::CacheStore(const Graph& graph, const Precision& precision, const Ker
 }
 
 void CacheStore::reserve(const Limits& limits) {
-  for (size_t group = 0; group < layout_.groups.size(); ++group) {
-    pools_.emplace_back(limits.blocks.at(group) * layout_.groups[group].block_bytes);
-  }
-  slots_ = Memory(limits.state_slots * layout_.state_bytes);
+  const CachePlacement placement = place_pools(layout_, limits);
+  offsets_ = placement.offsets;
+  memory_ = Memory(placement.bytes);
 }
 
 }  // namespace sluice::cpu

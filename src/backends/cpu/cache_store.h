@@ -40,16 +40,18 @@ class CacheStore {
   size_t state_offset(int node) const { return state_offsets_.at(node); }
 
   uint8_t* block(int group, BlockId block) const {
-    return pools_[group].data() + block * layout_.groups[group].block_bytes;
+    return memory_.data() + offsets_[group] + block * layout_.groups[group].block_bytes;
   }
-  uint8_t* slot(StateSlot slot) const { return slots_.data() + slot * layout_.state_bytes; }
+  uint8_t* slot(StateSlot slot) const {
+    return memory_.data() + offsets_.back() + slot * layout_.state_bytes;
+  }
 
  private:
-  CacheLayout layout_;
+  CacheLayout layout_{.can_share = true};
   std::vector<KvLayerLayout> kv_layouts_;
   std::map<int, size_t> state_offsets_;
-  std::vector<Memory> pools_;
-  Memory slots_;
+  std::vector<size_t> offsets_;  // of each pool
+  Memory memory_;
 };
 
 }  // namespace sluice::cpu

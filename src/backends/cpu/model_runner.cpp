@@ -131,4 +131,18 @@ std::unique_ptr<ModelRunner> make_model_runner(const Graph& graph, const Limits&
   return std::make_unique<CpuModelRunner>(graph, limits, precision, kernels, std::move(pool));
 }
 
+MemoryProfile profile_model_runner(const Graph& graph, const Limits& limits, const Precision& precision,
+                                   const Kernels& kernels, ThreadPool& pool) {
+  const Weights weights(graph, precision, kernels);
+  Workspace workspace(kernels, pool, CacheStore(graph, precision, kernels));
+  MemoryProfile profile{.layout = workspace.cache.layout(), .weight_bytes = weights.bytes()};
+  if (limits.max_batch_tokens == 0) return profile;
+  const std::array max_rows = {limits.max_batch_tokens, limits.max_logit_rows};
+  Activations activations;
+  lower(graph, max_rows, weights, workspace, activations);
+  workspace.need_scratch(weights.scratch_bytes());
+  profile.working_bytes = activations.plan(max_rows) + workspace.bytes();
+  return profile;
+}
+
 }  // namespace sluice::cpu

@@ -13,4 +13,8 @@ std::unique_ptr<ModelRunner> make_model_runner(const Graph& graph, const Limits&
                                                const Precision& precision, const Kernels& kernels,
                                                std::shared_ptr<ThreadPool> pool);
 
+// What that runner would need. It reads no weight.
+MemoryProfile profile_model_runner(const Graph& graph, const Limits& limits, const Precision& precision,
+                                   const Kernels& kernels, ThreadPool& pool);
+
 }  // namespace sluice::cpu

@@ -33,12 +33,13 @@ Message Message::receive(Communicator& communicator, int peer) {
 void put_limits(const Limits& limits, Message& message) {
   message.put(std::array{limits.max_batch_tokens, limits.max_sequences, limits.max_logit_rows,
                          limits.max_context, limits.state_slots});
+  message.put(limits.shared_bytes);
   message.put_list(limits.blocks);
 }
 
 Limits take_limits(Message& message) {
   const auto [tokens, sequences, logit_rows, context, slots] = message.take<std::array<int, 5>>();
-  Limits limits{tokens, sequences, logit_rows, context, {}, slots};
+  Limits limits{tokens, sequences, logit_rows, context, {}, slots, message.take<size_t>()};
   message.take_list(limits.blocks);
   return limits;
 }

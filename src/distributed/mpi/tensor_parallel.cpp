@@ -41,9 +41,12 @@ struct TensorParallelGroup::State {
   }
 
   CacheLayout cache_layout(size_t graph) const {
-    CacheLayout total = reports.front().shards[graph].layout;
+    const CacheLayout& first = reports.front().shards[graph].layout;
+    CacheLayout total = first;
     for (const RankReport& report : std::span(reports).subspan(1)) {
       const CacheLayout& shard = report.shards[graph].layout;
+      // Ids that do not overlap in the sum may do so on a rank that has other proportions.
+      total.can_share &= shard.groups == first.groups && shard.state_bytes == first.state_bytes;
       total.state_bytes += shard.state_bytes;
       for (size_t group = 0; group < total.groups.size(); ++group)
         total.groups[group].block_bytes += shard.groups.at(group).block_bytes;
@@ -101,9 +104,11 @@ std::string TensorParallelGroup::kernels() const {
 
 SchedulerHints TensorParallelGroup::hints() const { return state_->local->hints(); }
 
-MemoryProfile TensorParallelGroup::profile(const Graph& graph, const Limits& /*limits*/) const {
+MemoryProfile TensorParallelGroup::profile(const Graph& graph, const Limits& limits) const {
   const size_t index = state_->index_of(graph);
   MemoryProfile profile{state_->cache_layout(index), state_->weight_bytes(index), SIZE_MAX};
+  profile.working_bytes =
+      state_->local->profile(state_->shards[index], limits).working_bytes * state_->reports.size();
   for (int rank = 0; const RankReport& report : state_->reports) {
     profile.available_bytes =
         std::min(profile.available_bytes,

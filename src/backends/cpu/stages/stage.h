@@ -30,7 +30,8 @@ class Workspace {
   // While stages are made: each worker will need this much to itself, or all of them this much together.
   void need_scratch(size_t bytes) { scratch_bytes_ = std::max(scratch_bytes_, round_up(bytes, kCacheLine)); }
   void need_shared(size_t bytes) { shared_bytes_ = std::max(shared_bytes_, round_up(bytes, kCacheLine)); }
-  void allocate() { memory_ = Memory(shared_bytes_ + scratch_bytes_ * pool.size()); }
+  size_t bytes() const { return shared_bytes_ + scratch_bytes_ * pool.size(); }
+  void allocate() { memory_ = Memory(bytes()); }
 
   // Neither keeps its contents from one stage to the next.
   template <typename T>
