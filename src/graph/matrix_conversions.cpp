@@ -2,6 +2,8 @@
 #include <algorithm>
 #include <cmath>
 #include <cstring>
+#include <stdexcept>
+#include <string>
 #include <utility>
 
 #include "graph/matrix.h"
@@ -13,6 +15,13 @@ namespace {
 constexpr int kBlock = 32;
 
 using Encoder = void (*)(std::span<const float> weights, EncodedRow& out);
+
+// Magnitudes order as their bits do, with NaN last, and an integer maximum vectorises.
+int32_t largest_magnitude_bits(std::span<const float> weights) {
+  int32_t largest = 0;
+  for (const float weight : weights) largest = std::max(largest, std::bit_cast<int32_t>(weight) & 0x7FFFFFFF);
+  return largest;
+}
 
 class ConvertedMatrix final : public Matrix {
  public:
@@ -26,12 +35,24 @@ class ConvertedMatrix final : public Matrix {
     weights.resize(columns());
     source_->read_row(row, stored);
     decode_row(source_->encoding(), stored, weights);
+    if (!encoding().is_plain()) require_roundable(weights, row);
     encode_(weights, out);
   }
 
   void release_rows(int first, int count) const override { source_->release_rows(first, count); }
 
  private:
+  // Rounding would turn a NaN, or a weight beyond the reach of an f16 scale, into an ordinary number.
+  void require_roundable(std::span<const float> weights, int row) const {
+    constexpr float kLargest = 65504;
+    const int32_t largest = largest_magnitude_bits(weights);
+    if (largest <= std::bit_cast<int32_t>(kLargest)) return;
+    throw std::runtime_error(
+        "row " + std::to_string(row) + " of a " + shape_text({rows(), columns()}) + " weight matrix holds " +
+        std::to_string(std::bit_cast<float>(largest)) +
+        ", which cannot be quantized; use a checkpoint whose weights are ordinary numbers");
+  }
+
   MatrixPtr source_;
   Encoder encode_;
 };
@@ -57,10 +78,7 @@ void encode_f32(std::span<const float> weights, EncodedRow& out) {
 void encode_int8(std::span<const float> weights, EncodedRow& out) {
   for (size_t index = 0; index < out.scales.size(); ++index) {
     const auto block = block_at(weights, index);
-    // Magnitudes order as their bits do, and an integer maximum vectorises.
-    int32_t largest = 0;
-    for (const float weight : block) largest = std::max(largest, std::bit_cast<int32_t>(weight) & 0x7FFFFFFF);
-    out.scales[index] = round_to_f16(std::bit_cast<float>(largest) / 127);
+    out.scales[index] = round_to_f16(std::bit_cast<float>(largest_magnitude_bits(block)) / 127);
     round_block(block, out.scales[index], 128, 255, &out.codes[index * kBlock]);
   }
 }

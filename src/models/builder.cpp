@@ -279,7 +279,9 @@ Value Builder::embed(const std::string& module, int width) {
 void Builder::lm_head(Value x) {
   if (is_pooling) return;
   graph.add_output(kHiddenStates, x);
-  x = config.flag("tie_word_embeddings")
+  // As in transformers, a stored lm_head counts for more than the flag, which wrappers often leave at its
+  // default.
+  x = config.flag("tie_word_embeddings") && !weights.has("lm_head")
           ? apply({{embeddings_}, {}, {"lm_head", x.width, embeddings_->rows()}}, x)
           : linear(x, "lm_head", embeddings_->rows());
   if (const double cap = config.positive_or_zero("final_logit_softcapping"); cap > 0) {

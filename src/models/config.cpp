@@ -17,7 +17,30 @@ constexpr double kSmallest = 1e-30;
 constexpr double kLargest = 1e30;
 
 double number_or_nan(const json::value* value) {
+  // How transformers saves an infinity.
+  const json::value* special =
+      value != nullptr && value->is_object() ? value->get_object().if_contains("__float__") : nullptr;
+  if (special != nullptr && *special == "Infinity") return kLargest;
+  if (special != nullptr && *special == "-Infinity") return -kLargest;
   return value != nullptr && value->is_number() ? value->to_number<double>() : NAN;
+}
+
+// Python's json module writes these two words, which JSON does not have.
+std::string without_python_floats(std::string_view text) {
+  std::string result;
+  for (bool is_quoted = false; !text.empty();) {
+    const bool is_infinity = !is_quoted && text.starts_with("Infinity");
+    if (is_infinity || (!is_quoted && text.starts_with("NaN"))) {
+      result += is_infinity ? "1e30" : "null";
+      text.remove_prefix(is_infinity ? 8 : 3);
+      continue;
+    }
+    if (text.front() == '"') is_quoted = !is_quoted;
+    const std::string_view taken = text.substr(0, is_quoted && text.front() == '\\' ? 2 : 1);
+    result += taken;
+    text.remove_prefix(taken.size());
+  }
+  return result;
 }
 
 std::string lower_case(std::string_view text) {
@@ -52,7 +75,8 @@ void merge(json::object& into, const json::object& from) {
 
 }  // namespace
 
-Config::Config(std::string_view text, std::string source) : source_(std::move(source)) {
+Config::Config(std::string_view given, std::string source) : source_(std::move(source)) {
+  const std::string text = without_python_floats(given);
   json::stream_parser parser({}, {.max_depth = 32, .allow_comments = true, .allow_trailing_commas = true});
   json::error_code error;
   const size_t read = parser.write(text.data(), text.size(), error);
@@ -145,14 +169,20 @@ std::vector<Config> Config::children(std::string_view key) const {
   return children;
 }
 
-std::vector<std::string> Config::words(std::string_view key) const {
-  std::vector<std::string> words;
-  if (!has(key)) return words;
+std::vector<std::string> Config::texts(std::string_view key) const {
+  std::vector<std::string> texts;
+  if (!has(key)) return texts;
   if (!has_list(key)) refuse(key, "a list of texts");
   for (const json::value& value : find(key)->get_array()) {
     if (!value.is_string()) refuse(key, "a list of texts");
-    words.push_back(lower_case(value.get_string()));
+    texts.emplace_back(value.get_string());
   }
+  return texts;
+}
+
+std::vector<std::string> Config::words(std::string_view key) const {
+  std::vector<std::string> words = texts(key);
+  for (std::string& word : words) word = lower_case(word);
   return words;
 }
 

@@ -19,7 +19,7 @@ class Config {
  public:
   static constexpr int kMaxSize = 1 << 27;
 
-  // `source` names the text in messages.
+  // `source` names the text in messages. Python's Infinity reads as 1e30, and its NaN as null.
   Config(std::string_view json, std::string source);
 
   const std::string& source() const { return source_; }
@@ -40,14 +40,15 @@ class Config {
   std::string word(std::string_view key, std::string_view fallback = "") const;  // in lower case
   // Absent lists and objects read as empty.
   std::vector<std::string> words(std::string_view key) const;
-  std::string text(std::string_view key) const;  // as it is written; empty when absent
+  std::string text(std::string_view key) const;                // as it is written; empty when absent
+  std::vector<std::string> texts(std::string_view key) const;  // likewise
   std::vector<double> numbers(std::string_view key) const;
   Config child(std::string_view key) const;
   std::vector<Config> children(std::string_view key) const;  // of a list of objects
 
   // "SOURCE: KEY is VALUE, but must be `needed`; `remedy`"
   [[noreturn]] void refuse(std::string_view key, std::string_view needed,
-                           std::string_view remedy = "correct it or download the model again") const;
+                           std::string_view remedy = "correct it, or use another model") const;
 
   void set_number(std::string_view key, double value);
   void set_numbers(std::string_view key, const std::vector<double>& values);

@@ -24,7 +24,7 @@ void apply_overrides(const LoadOptions& options, Config& config) {
 }
 
 FolderConfig read_folder_config(const fs::path& folder, const LoadOptions& options) {
-  const std::optional<Config> root = read_config(folder / "config.json");
+  std::optional<Config> root = read_config(folder / "config.json");
   if (!root) {
     throw std::runtime_error(folder.string() +
                              " has no config.json; give a model's folder, a GGUF file or a hub id");
@@ -36,6 +36,8 @@ FolderConfig read_folder_config(const fs::path& folder, const LoadOptions& optio
     if (!config.has("model_type")) config.set_word("model_type", root->word("model_type") + "_text");
   }
   apply_overrides(options, config);
+  if (!options.config_overrides.empty())
+    root->override_with(Config(options.config_overrides, "--hf-overrides"));
   return {*root, config};
 }
 

@@ -18,9 +18,10 @@ void apply_overrides(const LoadOptions& options, Config& config);
 
 struct FolderConfig {
   Config root;  // config.json
-  Config text;  // its text_config, or the root, with --hf-overrides applied
+  Config text;  // its text_config, or the root
 };
 
+// With --hf-overrides applied to both.
 FolderConfig read_folder_config(const std::filesystem::path& folder, const LoadOptions& options);
 
 // `ending` is in lower case, such as "forcausallm".
@@ -33,7 +34,7 @@ void with_config_errors(const Config& config, const Build& build) {
     build();
   } catch (const std::invalid_argument& error) {
     throw std::runtime_error(config.source() + " describes a model whose parts do not fit (" + error.what() +
-                             "); correct it or download the model again");
+                             "); correct it, or use another model");
   }
 }
 

@@ -1,5 +1,6 @@
 #include <algorithm>
 #include <optional>
+#include <set>
 #include <span>
 #include <string_view>
 
@@ -23,6 +24,8 @@ constexpr Name kModelNames[] = {
     {"norm", "output_norm"},
     {"lm_head", "output"},
     {"rope_freqs", "rope_freqs"},
+    {"rope_factors_long", "rope_factors_long"},
+    {"rope_factors_short", "rope_factors_short"},
     {"embed_tokens_per_layer", "per_layer_token_embd"},
     {"per_layer_model_projection", "per_layer_model_proj"},
     {"per_layer_projection_norm", "per_layer_proj_norm"},
@@ -42,12 +45,16 @@ constexpr Name kLayerNames[] = {
     {"self_attn.k_proj", "attn_qkv", Rows::kBeforeLast},
     {"self_attn.v_proj", "attn_v"},
     {"self_attn.v_proj", "attn_qkv", Rows::kLast},
+    {"self_attn.qkv_proj", "attn_qkv"},
+    {"self_attn.g_proj", "attn_gate"},
+    {"self_attn.gate_proj", "attn_gate"},
     {"self_attn.o_proj", "attn_output"},
     {"self_attn.q_norm", "attn_q_norm"},
     {"self_attn.k_norm", "attn_k_norm"},
     {"self_attn.sinks", "attn_sinks.weight"},
     {"mlp.gate_proj", "ffn_gate"},
     {"mlp.up_proj", "ffn_up"},
+    {"mlp.gate_up_proj", "ffn_up"},
     {"mlp.down_proj", "ffn_down"},
     // MoE
     {"mlp.gate", "ffn_gate_inp"},
@@ -60,7 +67,25 @@ constexpr Name kLayerNames[] = {
     {"mlp.shared_expert.up_proj", "ffn_up_shexp"},
     {"mlp.shared_expert.down_proj", "ffn_down_shexp"},
     {"mlp.shared_expert_gate", "ffn_gate_inp_shexp"},
-    // Qwen3.5
+    {"mlp.gate.e_score_correction_bias", "exp_probs_b.bias"},
+    {"mlp.shared_experts.gate_proj", "ffn_gate_shexp"},
+    {"mlp.shared_experts.up_proj", "ffn_up_shexp"},
+    {"mlp.shared_experts.down_proj", "ffn_down_shexp"},
+    // Llama 4
+    {"feed_forward.router", "ffn_gate_inp"},
+    {"feed_forward.experts.gate_up_proj", "ffn_gate_up_exps"},
+    {"feed_forward.gate_proj", "ffn_gate"},
+    {"feed_forward.up_proj", "ffn_up"},
+    {"feed_forward.down_proj", "ffn_down"},
+    {"feed_forward.experts.gate_proj", "ffn_gate_exps"},
+    {"feed_forward.experts.up_proj", "ffn_up_exps"},
+    {"feed_forward.experts.down_proj", "ffn_down_exps"},
+    {"feed_forward.shared_expert.gate_proj", "ffn_gate_shexp"},
+    {"feed_forward.shared_expert.up_proj", "ffn_up_shexp"},
+    {"feed_forward.shared_expert.down_proj", "ffn_down_shexp"},
+    // Qwen3-Next and Qwen3.5
+    {"linear_attn.in_proj_qkvz", "ssm_in"},
+    {"linear_attn.in_proj_ba", "ssm_ba"},
     {"linear_attn.in_proj_qkv", "attn_qkv"},
     {"linear_attn.in_proj_qkv", "attn_qkv_gate", Rows::kFirst},
     {"linear_attn.in_proj_z", "attn_gate"},
@@ -124,6 +149,27 @@ std::vector<Candidate> stored_names(std::string_view name) {
   return candidates;
 }
 
+// The inverse of stored_names. A tensor that no table lists keeps the rest of its stored name.
+std::vector<std::string> names_of(std::string_view stored) {
+  std::string layer;
+  std::span<const Name> entries = kModelNames;
+  if (stored.starts_with("blk.")) {
+    stored.remove_prefix(stored.find('.') + 1);
+    const size_t length = stored.find('.') + 1;
+    layer = "layers." + std::string(stored.substr(0, length));
+    stored.remove_prefix(length);
+    entries = kLayerNames;
+  }
+  std::vector<std::string> names = {layer + std::string(stored)};
+  for (const Name& entry : entries) {
+    if (!stored.starts_with(entry.stored)) continue;
+    const std::string_view suffix = stored.substr(entry.stored.size());
+    if (suffix.empty() || suffix.front() == '.')
+      names.push_back(layer + std::string(entry.module) + std::string(suffix));
+  }
+  return names;
+}
+
 class GgufWeights final : public Weights {
  public:
   explicit GgufWeights(const checkpoint::GgufFile& file) : file_(file) {}
@@ -138,6 +184,26 @@ class GgufWeights final : public Weights {
 
   StoredMatrix matrix(const std::string& module, const Shape& shape) const override {
     return {with_file_in_errors(file_.name(), [&] { return gguf_matrix(part(module + ".weight", shape)); })};
+  }
+
+  Shape stored_shape(const std::string& name) const override {
+    const std::optional<Candidate> found = find(name);
+    return found ? file_.tensors().find(found->name)->second.shape : Shape();
+  }
+
+  std::vector<int> integers(const std::string& name, const Shape& shape, int limit) const override {
+    return with_file_in_errors(file_.name(),
+                               [&] { return read_integers(integer_tensor(part(name, shape)), limit); });
+  }
+
+  std::vector<std::string> unused() const override {
+    std::vector<std::string> names;
+    for (const auto& [stored, tensor] : file_.tensors()) {
+      if (read_.contains(stored)) continue;
+      if (std::ranges::none_of(names_of(stored), [&](const std::string& name) { return is_skipped(name); }))
+        names.push_back(stored);
+    }
+    return names;
   }
 
  private:
@@ -155,6 +221,7 @@ class GgufWeights final : public Weights {
       refuse_missing(candidates.empty() ? name : candidates.front().name);
     }
     checkpoint::GgufTensor tensor = file_.tensors().find(found->name)->second;
+    read_.insert(tensor.name);
     Shape stored = shape;
     if (found->rows != Rows::kAll) stored.front() = std::max(tensor.shape.front(), shape.front());
     require_shape(tensor.name, tensor.shape, stored);
@@ -171,6 +238,7 @@ class GgufWeights final : public Weights {
   }
 
   const checkpoint::GgufFile& file_;
+  mutable std::set<std::string> read_;
 };
 
 }  // namespace

@@ -6,13 +6,14 @@
 
 #include "checkpoint/checkpoint.h"
 #include "checkpoint/gguf.h"
+#include "models/dummy_weights.h"
 #include "models/families/bert.h"
 #include "models/families/family.h"
 #include "models/families/vision_towers.h"
 #include "models/folder.h"
+#include "models/folder_weights.h"
 #include "models/gguf_model.h"
 #include "models/lora_ops.h"
-#include "models/safetensors_weights.h"
 
 namespace sluice::models {
 namespace {
@@ -43,6 +44,15 @@ bool is_generative(const Config& config) {
          has_architecture(config, "forconditionalgeneration") || has_architecture(config, "lmheadmodel");
 }
 
+// Checkpoints number the layers for multi-token prediction after the model's own.
+void skip_mtp_layers(const Config& config, const Weights& weights) {
+  constexpr int kMaxMtpLayers = 64;
+  for (const char* key : {"num_nextn_predict_layers", "nextn_predict_layers", "num_mtp_modules"}) {
+    for (int i = 0; i < std::min(config.count(key), kMaxMtpLayers); ++i)
+      weights.skip(layer_prefix(config.count("num_hidden_layers") + i) + "*");
+  }
+}
+
 Model build(const Family& family, Config config, const Weights& weights, const LoadOptions& options,
             std::shared_ptr<const Vision> vision = nullptr) {
   config.default_to(Config(family.defaults, "the family's defaults"));
@@ -50,12 +60,17 @@ Model build(const Family& family, Config config, const Weights& weights, const L
   builder.is_pooling = options.pools;
   builder.is_multimodal = vision != nullptr;
   with_config_errors(config, [&] { family.build(builder); });
+  skip_mtp_layers(config, weights);
+  if (options.pools) {
+    for (const char* head : {"lm_head.*", "score.*", "classifier.*"}) weights.skip(head);
+  }
   Model model{
       .graph = std::move(builder.graph),
       .type = config.word("model_type"),
       .max_context = builder.max_context > 0 ? builder.max_context : config.size("max_position_embeddings"),
       .stop_tokens = family.stop_tokens,
-      .vision = std::move(vision)};
+      .vision = std::move(vision),
+      .warnings = unused_tensor_warnings(weights)};
   if (options.adapters) insert_lora_ops(model, builder.lora_targets);
   return model;
 }
@@ -81,20 +96,19 @@ Model load_folder(const fs::path& folder, const LoadOptions& options) {
   const Family family = find_family(config, "model_type", &Family::types);
   if (!options.pools && !is_generative(config))
     config.refuse("architectures", "a model that generates text", kOtherModel);
-  const Quantization quantization = read_quantization(folder, root);
-  const checkpoint::Tensors tensors = checkpoint::open_weights(folder);
+  const FolderWeights files(folder, root, options);
   std::shared_ptr<const Vision> vision;
-  if (options.images && family.load_vision_tower != nullptr) {
+  if (options.images && options.source != WeightSource::kDummy && family.load_vision_tower != nullptr) {
     const Config kwargs(options.image_settings.empty() ? "{}" : options.image_settings,
                         "--mm-processor-kwargs");
     for (const std::string& key : kwargs.keys()) {
       if (key != "min_pixels" && key != "max_pixels" && key != "max_soft_tokens")
         kwargs.refuse(key, "left out", "use min_pixels, max_pixels or max_soft_tokens");
     }
-    vision = load_vision_tower(family, folder, {root, config, kwargs, tensors, quantization});
+    vision = load_vision_tower(family, folder, {root, config, kwargs, files.tensors, files.quantization});
   }
-  Model model = build(family, config, *safetensors_weights(tensors, quantization), options, vision);
-  model.quantization = quantization.method;
+  Model model = build(family, config, *files.text_model(family.renames), options, vision);
+  model.quantization = files.quantization.method;
   return model;
 }
 
@@ -107,7 +121,8 @@ Model load_gguf(const fs::path& path, const LoadOptions& options) {
   config.copy("model_type", general, "model_type");
   if (!config.flag("attention.causal", true))
     config.refuse("attention.causal", "true", "use a model that generates text");
-  const auto weights = gguf_weights(file);
+  std::unique_ptr<Weights> weights = gguf_weights(file);
+  if (options.source == WeightSource::kHeaders) weights = with_dummy_values(std::move(weights));
   if (family.translate_gguf_config != nullptr) family.translate_gguf_config(config, *weights);
   apply_overrides(options, config);
   Model model = build(family, config, *weights, options);
@@ -123,6 +138,11 @@ RunnerType runner_type_of(const fs::path& path, const LoadOptions& options) {
   if (config.word("model_type") == "whisper") return RunnerType::kTranscription;
   const bool pools = is_bert(config) || !is_generative(config) || fs::exists(path / "modules.json");
   return pools ? RunnerType::kPooling : RunnerType::kGenerate;
+}
+
+std::string quantization_of(const fs::path& path, const LoadOptions& options) {
+  if (fs::is_regular_file(path)) return "gguf";
+  return read_quantization(path, read_folder_config(path, options).root).method;
 }
 
 Model load(const fs::path& path, const LoadOptions& options) {

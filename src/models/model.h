@@ -30,6 +30,13 @@ struct Model {
   std::string quantization;  // the checkpoint's, as vLLM names it ("awq", "gguf"); empty for none
   std::vector<LoraTarget> adapter_sites;  // indexed by op::Lora
   std::shared_ptr<const Vision> vision;   // null unless it takes images
+  std::vector<std::string> warnings;      // for the log
+};
+
+enum class WeightSource {
+  kFiles,
+  kHeaders,  // the files have their headers and lengths but no values, so the graph is only for measuring
+  kDummy,    // random values, in the format that the config states
 };
 
 struct LoadOptions {
@@ -39,12 +46,16 @@ struct LoadOptions {
   bool adapters = false;         // the graph gets LoRA ops
   bool images = false;           // the graph takes images, if the checkpoint does
   std::string image_settings;    // vLLM's --mm-processor-kwargs: a JSON object, or empty
+  WeightSource source = WeightSource::kFiles;
 };
 
 enum class RunnerType { kGenerate, kPooling, kTranscription };
 
 // The default runner for the checkpoint at `path`, as with --runner auto. Throws as `load` does.
 RunnerType runner_type_of(const std::filesystem::path& path, const LoadOptions& options = {});
+
+// As Model::quantization, from the configs alone.
+std::string quantization_of(const std::filesystem::path& path, const LoadOptions& options);
 
 // `path` is a folder or a GGUF file. Matrices are checked but not read, so this takes milliseconds. Throws
 // std::runtime_error with one line that names the cause and the remedy.

@@ -2,8 +2,9 @@
 
 #include "models/families/bert.h"
 #include "models/folder.h"
-#include "models/safetensors_weights.h"
+#include "models/folder_weights.h"
 #include "models/sentence_transformers.h"
+#include "models/token_classifier.h"
 
 namespace sluice::models {
 namespace {
@@ -66,17 +67,17 @@ PoolingModel load_decoder(const fs::path& path, LoadOptions options) {
   return model;
 }
 
-PoolingModel load_encoder(const Config& config, const checkpoint::Tensors& tensors,
-                          const Quantization& quantization) {
-  const auto weights = safetensors_weights(tensors, quantization, bert_prefix(tensors));
+PoolingModel load_encoder(const Config& config, const FolderWeights& files) {
+  const auto weights = files.part(bert_prefix(files.tensors));
+  for (const char* head : {"pooler.*", "cls.*", "lm_head.*", "classifier.*"}) weights->skip(head);
   Builder builder(config, *weights, 0);
   PoolingRules rules{.reductions = {Reduction::kFirst}};
   with_config_errors(config, [&] { build_bert(builder, rules); });
-  return {.body = {std::move(builder.graph),
-                   config.word("model_type"),
-                   builder.max_context,
-                   {},
-                   quantization.method},
+  return {.body = {.graph = std::move(builder.graph),
+                   .type = config.word("model_type"),
+                   .max_context = builder.max_context,
+                   .quantization = files.quantization.method,
+                   .warnings = unused_tensor_warnings(*weights)},
           .rules = rules};
 }
 
@@ -95,18 +96,21 @@ PoolingModel load_folder(const fs::path& folder, const PoolingOptions& options) 
   const auto [root, config] = read_folder_config(folder, options.load);
   if (!config.flag("is_causal", true) && !is_bert(config))
     config.refuse("is_causal", "true", "use an encoder, or a decoder with causal attention");
-  const Quantization quantization = read_quantization(folder, root);
-  PoolingModel model = is_bert(config) ? load_encoder(config, checkpoint::open_weights(folder), quantization)
-                                       : load_decoder(folder, options.load);
+  const FolderWeights files(folder, root, options.load);
+  PoolingModel model = is_bert(config) ? load_encoder(config, files) : load_decoder(folder, options.load);
   set_default_pooling(model);
   read_sentence_bert_config(folder, model.rules);
   const bool classifies = has_architecture(config, "forsequenceclassification") ||
                           has_architecture(config, "fortokenclassification");
-  if (!classifies) {
+  // A checkpoint that was converted keeps the key, and has the result as its score layer.
+  if (config.has("classifier_from_token") && !files.tensors.contains("score.weight") &&
+      !options.drops_classifier) {
+    add_token_classifier(config, *files.text_model(), options, model);
+    model.rules.finish = classifier_activation(folder, config, model.rules.labels.size());
+  } else if (!classifies) {
     read_sentence_modules(folder, model);
   } else if (!options.drops_classifier) {
-    add_classifier(folder, config, *safetensors_weights(checkpoint::open_weights(folder), quantization, ""),
-                   model);
+    add_classifier(folder, config, *files.part(""), model);
   }
   return model;
 }
@@ -117,6 +121,9 @@ PoolingModel load_pooling(const fs::path& path, const PoolingOptions& options) {
   const bool is_gguf = fs::is_regular_file(path);
   PoolingModel model = is_gguf ? load_decoder(path, options.load) : load_folder(path, options);
   if (is_gguf) set_default_pooling(model);
+  if (is_gguf && options.load.config_overrides.find("classifier_from_token") != std::string::npos)
+    throw std::runtime_error(
+        "classifier_from_token needs a safetensors checkpoint, not a GGUF file; give one");
   if (!options.reduction) return model;
   if (model.head && model.rules.reductions.size() > 1)
     throw std::runtime_error("the model's head takes several poolings at once; leave pooling_type out");

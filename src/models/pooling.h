@@ -2,6 +2,7 @@
 #pragma once
 
 #include <filesystem>
+#include <functional>
 #include <optional>
 #include <string>
 #include <vector>
@@ -39,6 +40,9 @@ struct PoolingOptions {
   LoadOptions load;
   bool drops_classifier = false;
   std::optional<Reduction> reduction;  // overrides the model's
+  // The id of a token in the model's vocabulary, for classifier_from_token. Without it, the graph is only for
+  // measuring.
+  std::function<std::optional<int>(const std::string&)> find_token;
 };
 
 // Throws as models::load does.

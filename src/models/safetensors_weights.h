@@ -9,7 +9,9 @@
 
 namespace sluice::models {
 
-std::unique_ptr<Weights> safetensors_weights(checkpoint::Tensors tensors, Quantization quantization);
+// The text model, wherever the checkpoint nests it.
+std::unique_ptr<Weights> safetensors_text_weights(const checkpoint::Tensors& tensors,
+                                                  Quantization quantization, const Renames& renames);
 
 // For a part of the checkpoint other than the text model, whose names begin with `prefix`.
 std::unique_ptr<Weights> safetensors_weights(checkpoint::Tensors tensors, Quantization quantization,

@@ -232,13 +232,15 @@ TEST_F(Loading, NamesWhatIsWrongWithALoraAdapter) {
   EXPECT_THAT([&] { read(""); }, refuses("lora_B.weight has the shape [31, 2]"));
 }
 
-TEST_F(Loading, TiedEmbeddingsShareOneMatrixWithLmHead) {
-  for (int pass = 0; pass < 2; ++pass) {
+TEST_F(Loading, TiedEmbeddingsServeAsLmHeadUnlessOneIsStored) {
+  const auto is_tied = [&] {
     const Model model = load_with(config(R"("tie_word_embeddings": true)"));
-    EXPECT_EQ(std::get<op::Linear>(model.graph.nodes().back().op).projection.weight,
-              first_op<op::Embed>(model).table);
-    tensors.erase("lm_head.weight");
-  }
+    return std::get<op::Linear>(model.graph.nodes().back().op).projection.weight ==
+           first_op<op::Embed>(model).table;
+  };
+  EXPECT_FALSE(is_tied());
+  tensors.erase("lm_head.weight");
+  EXPECT_TRUE(is_tied());
   expect_refusal(config(), "no tensor lm_head.weight");
 }
 

@@ -22,6 +22,7 @@ struct Family {
   // prefix.
   void (*translate_gguf_config)(Config& config, const Weights& weights) = nullptr;
   std::shared_ptr<const Vision> (*load_vision_tower)(const VisionCheckpoint& files) = nullptr;
+  Renames renames;  // from the names in published safetensors to those that `build` reads
 };
 
 Family llama_family();

@@ -109,6 +109,8 @@ class Gemma4 {
       values = b_.graph.add(b_.rms(heads.head_dim), {values});
       keys = b_.rope(b_.rms_norm(keys, prefix + "k_norm", heads.head_dim), rotary);
       type.last_cache = b_.write_kv_cache(keys, values, heads, is_full ? 0 : config_.size("sliding_window"));
+    } else {
+      b_.weights.skip(prefix + "[kv]_*");
     }
     if (!type.last_cache || b_.graph.caches()[*type.last_cache].head_dim != heads.head_dim) {
       config_.refuse("num_kv_shared_layers", "small enough to leave a layer of each type with its own cache");
@@ -208,7 +210,8 @@ Family gemma4_family() {
       .stop_tokens = {"<turn|>", "<|tool_response>"},
       .build = build,
       .translate_gguf_config = translate_gguf_config,
-      .load_vision_tower = load_gemma4_vision_tower};
+      .load_vision_tower = load_gemma4_vision_tower,
+      .renames = {{".moe.experts.", ".experts."}}};
 }
 
 }  // namespace sluice::models

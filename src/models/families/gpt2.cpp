@@ -45,6 +45,7 @@ Value mlp(Builder& b, Value x, const std::string& prefix) {
 }
 
 void build(Builder& b) {
+  for (const char* mask : {"h.*.attn.bias", "h.*.attn.masked_bias"}) b.weights.skip(mask);
   const int width = b.config.size("n_embd");
   b.max_context = b.config.size("n_positions");
   const Value tokens = b.embed("wte", width);

@@ -4,7 +4,7 @@
 
 #include "models/builder.h"
 #include "models/folder.h"
-#include "models/safetensors_weights.h"
+#include "models/folder_weights.h"
 #include "models/speech.h"
 
 namespace sluice::models {
@@ -198,13 +198,16 @@ SpeechModel load_speech(const std::filesystem::path& folder, const LoadOptions& 
                              " has no generation_config.json; copy it from the Whisper that it was made of");
   }
   const SpeechRules rules = read_rules(config, *generation);
-  const Quantization quantization = read_quantization(folder, root);
-  const auto weights = safetensors_weights(checkpoint::open_weights(folder), quantization, "model.");
+  const FolderWeights files(folder, root, options);
+  const auto weights = files.part("model.");
   Builder builder(config, *weights, 0);
   with_config_errors(config, [&] { Whisper(builder, rules).build(); });
-  return {
-      {std::move(builder.graph), "whisper", rules.audio_rows + rules.text_tokens, {}, quantization.method},
-      rules};
+  return {{std::move(builder.graph),
+           "whisper",
+           rules.audio_rows + rules.text_tokens,
+           {},
+           files.quantization.method},
+          rules};
 }
 
 }  // namespace sluice::models

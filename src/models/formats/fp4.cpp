@@ -50,9 +50,10 @@ void require_whole_blocks(const Module& module, int64_t columns, int block_size)
 }
 
 // ModelOpt's scale for the whole tensor multiplies; compressed-tensors' divides.
-float tensor_scale(const Module& module) {
+float tensor_scale(const Module& module, const Quantization& quantization) {
   const bool divides = module.find(".weight_global_scale") != nullptr;
   const Tensor& tensor = module.part(divides ? ".weight_global_scale" : ".weight_scale_2", {1});
+  if (!quantization.has_values) return 1;
   const float stored = read_floats(tensor).front();
   const float scale = divides ? 1 / stored : stored;
   if (std::isfinite(scale)) return scale;
@@ -74,16 +75,18 @@ MatrixPtr mxfp4_blocks(const Module& module, const Shape& shape) {
                                      sub_block_scales, 1);
 }
 
-MatrixPtr fp4_matrix(const Module& module, const std::string& suffix, int rows, int columns) {
+MatrixPtr fp4_matrix(const Module& module, const std::string& suffix, int rows, int columns,
+                     const Quantization& quantization) {
+  const std::string scales = scale_suffix(module);
   const Tensor& codes = module.part(suffix, {rows, columns / 2});
-  const DType scale_type = module.part(".weight_scale").dtype;
+  const DType scale_type = module.part(scales).dtype;
   const bool is_mx = scale_type == DType::kU8 || scale_type == DType::kF8E8M0;
   const int block_size = is_mx ? kMxfp4Block : kNvfp4Block;
   require_whole_blocks(module, columns, block_size);
   const Tensor& sub_block_scales =
-      module.part(".weight_scale", {rows, columns / block_size}, is_mx ? scale_type : DType::kF8E4M3);
+      module.part(scales, {rows, columns / block_size}, is_mx ? scale_type : DType::kF8E4M3);
   return std::make_shared<Fp4Matrix>(rows, columns, block_size, codes, sub_block_scales,
-                                     is_mx ? 1 : tensor_scale(module));
+                                     is_mx ? 1 : tensor_scale(module, quantization));
 }
 
 }  // namespace sluice::models

@@ -243,15 +243,21 @@ class BlockMatrix final : public Matrix {
                            ", which is not supported; use another quantization, such as Q4_K_M or Q8_0");
 }
 
-}  // namespace
-
-Tensor plain_tensor(const GgufTensor& tensor) {
-  for (const DType dtype : {DType::kF32, DType::kF16, DType::kBF16}) {
+Tensor tensor_of(const GgufTensor& tensor, std::initializer_list<DType> dtypes) {
+  for (const DType dtype : dtypes) {
     if (dtype_name(dtype) == tensor.type.name)
       return {tensor.name, dtype, tensor.shape, tensor.data, tensor.storage};
   }
   refuse_type(tensor);
 }
+
+}  // namespace
+
+Tensor plain_tensor(const GgufTensor& tensor) {
+  return tensor_of(tensor, {DType::kF32, DType::kF16, DType::kBF16});
+}
+
+Tensor integer_tensor(const GgufTensor& tensor) { return tensor_of(tensor, {DType::kI32, DType::kI64}); }
 
 MatrixPtr gguf_matrix(const GgufTensor& tensor) {
   if (tensor.type.block_weights == 1) return plain_matrix(plain_tensor(tensor));

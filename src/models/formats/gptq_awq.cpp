@@ -1,5 +1,6 @@
 // GPTQ and AWQ. Both store the matrix transposed, in 32-bit words: GPTQ packs a word with consecutive inputs,
 // and AWQ with eight outputs in a shuffled order.
+#include <algorithm>
 #include <array>
 #include <atomic>
 #include <optional>
@@ -115,6 +116,21 @@ Scales read_scales(const Module& module, int rows, int columns, const Quantizati
   return scales;
 }
 
+// Symmetric quantizers fill qzeros with the middle code, and only some of them subtract the one that the
+// format calls for. An asymmetric module's zero points differ among themselves.
+bool is_symmetric(const Module& module, int bits, const Quantization& quantization) {
+  if (quantization.symmetry != Quantization::Symmetry::kByModule)
+    return quantization.symmetry == Quantization::Symmetry::kSymmetric;
+  const Tensor* zeros = module.find(".qzeros");
+  if (zeros == nullptr) return true;
+  const uint8_t* bytes = bytes_at(*zeros, 0);
+  const auto is_filled_with = [&](uint8_t value) {
+    return std::all_of(bytes, bytes + zeros->bytes(), [value](uint8_t byte) { return byte == value; });
+  };
+  return is_filled_with(bits == 4 ? 0x88 : 0x80) ||
+         (quantization.zeros_less_one && is_filled_with(bits == 4 ? 0x77 : 0x7F));
+}
+
 }  // namespace
 
 MatrixPtr awq_matrix(const Module& module, int rows, int columns, const Quantization& quantization) {
@@ -131,10 +147,11 @@ StoredMatrix gptq_matrix(const Module& module, int rows, int columns, const Quan
   GptqParts parts{.bits = bits,
                   .scales = read_scales(module, rows, columns, quantization),
                   .zeros_less_one = quantization.zeros_less_one};
-  if (!quantization.symmetric) {
+  if (!is_symmetric(module, bits, quantization)) {
     parts.zeros = module.part(".qzeros", {parts.scales.per_row(), ceil_div(rows, 32 / bits)}, DType::kI32);
   }
-  std::vector<int> order = parts.order = group_order(module, ".g_idx", columns, parts.scales.group_size());
+  std::vector<int> order = parts.order =
+      group_order(module, ".g_idx", columns, parts.scales.group_size(), quantization);
   return {std::make_shared<GptqMatrix>(rows, columns, codes, std::move(parts)), std::move(order)};
 }
 

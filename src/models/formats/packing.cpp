@@ -91,9 +91,11 @@ Encoding integer_encoding(int bits, const Scales& scales, bool zero_points) {
           .offsets = zero_points};
 }
 
-std::vector<int> group_order(const Module& module, const std::string& suffix, int columns, int group_size) {
+std::vector<int> group_order(const Module& module, const std::string& suffix, int columns, int group_size,
+                             const Quantization& quantization) {
   if (!module.find(suffix)) return {};
   const Tensor& tensor = module.part(suffix, {columns}, DType::kI32);
+  if (!quantization.has_values) return {};
   std::vector<int32_t> groups(columns);
   std::memcpy(groups.data(), tensor.data, tensor.bytes());
   // compressed-tensors leaves -1 throughout when it did not reorder.
@@ -105,7 +107,7 @@ std::vector<int> group_order(const Module& module, const std::string& suffix, in
   for (int i = 0; i < columns; ++i) {
     if (groups[order[i]] == i / group_size) continue;
     throw std::runtime_error("tensor " + tensor.name + " does not put " + std::to_string(group_size) +
-                             " columns in each group; download the model again");
+                             " columns in each group; quantize the model again");
   }
   return in_order ? std::vector<int>() : order;
 }

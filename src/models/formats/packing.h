@@ -58,7 +58,8 @@ Encoding integer_encoding(int bits, const Scales& scales, bool zero_points);
 
 // For act-order (g_idx): the permutation that makes each group's columns adjacent, given each column's group;
 // empty if they are in it already.
-std::vector<int> group_order(const Module& module, const std::string& suffix, int columns, int group_size);
+std::vector<int> group_order(const Module& module, const std::string& suffix, int columns, int group_size,
+                             const Quantization& quantization);
 
 void reorder_codes(const std::vector<int>& order, std::vector<uint8_t>& codes);
 

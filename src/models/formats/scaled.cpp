@@ -84,10 +84,8 @@ StoredMatrix scaled_matrix(const Module& module, int rows, int columns, const Qu
                             : module.part(".weight", {rows, columns});
   const bool is_float = codes.dtype == DType::kF8E4M3;
   if (!packed && !is_float) module.part(".weight", {rows, columns}, DType::kI8);
-  // Despite its name, "weight_scale_inv" multiplies too.
-  const Scales scales(module.part(module.find(".weight_scale_inv") ? ".weight_scale_inv" : ".weight_scale"),
-                      Scales::Order::kByRow, rows, columns, quantization);
-  std::vector<int> order = group_order(module, ".weight_g_idx", columns, scales.group_size());
+  const Scales scales(module.part(scale_suffix(module)), Scales::Order::kByRow, rows, columns, quantization);
+  std::vector<int> order = group_order(module, ".weight_g_idx", columns, scales.group_size(), quantization);
   ScaledParts parts{codes, bits, scales, is_float ? std::nullopt : read_zero_points(module, scales, bits),
                     order};
   return {std::make_shared<ScaledMatrix>(rows, columns, std::move(parts)), std::move(order)};
