@@ -4,6 +4,7 @@
 
 #include <cstdint>
 #include <filesystem>
+#include <map>
 #include <optional>
 #include <string>
 #include <vector>
@@ -16,6 +17,7 @@ struct ModelConfig {
   enum class Dtype { kAuto, kFloat32 };
   enum class Runner { kAuto, kGenerate, kPooling };
   enum class Convert { kAuto, kEmbed, kClassify };
+  enum class LoadFormat { kAuto, kDummy };
 
   std::string model;  // a hub id, a folder or a GGUF file
   std::string revision = "main";
@@ -38,6 +40,7 @@ struct ModelConfig {
   std::optional<uint64_t> seed;                // seeds the requests that bring no seed
   int max_logprobs = 20;                       // -1 for no limit
   std::vector<std::string> served_model_name;  // empty: `model`. No LoRA adapter may have one of these names.
+  LoadFormat load_format = LoadFormat::kAuto;  // kDummy makes up the weights, and needs only config.json
 };
 
 struct CacheConfig {
@@ -90,6 +93,12 @@ struct SpeculativeConfig {
   std::optional<int> prompt_lookup_max;
 };
 
+struct StructuredOutputsConfig {
+  bool disable_any_whitespace = false;         // JSON has no white space outside its strings
+  bool disable_additional_properties = false;  // an object that lists its properties gets no others
+  bool enable_in_reasoning = false;            // the format applies from the first token
+};
+
 struct ChatConfig {
   enum class ContentFormat { kAuto, kString, kOpenAi };
 
@@ -104,6 +113,12 @@ struct ChatConfig {
   bool constrain_tool_calls = true;
   bool close_runaway_reasoning = true;
   bool escape_control_tokens = true;
+  std::map<std::string, std::string> reasoning_effort_map;  // a request's effort, to the template's
+  std::string anthropic_disabled_thinking_effort = "auto";  // or "none" or "low"
+  std::string tokenizer_mode = "auto";  // "deepseek_v32" or "deepseek_v4" renders prompts in that format
+  StructuredOutputsConfig structured_outputs_config;
+  std::filesystem::path tool_parser_plugin;  // a YAML file of dialects
+  std::filesystem::path reasoning_parser_plugin;
 };
 
 struct LoraModule {
@@ -114,6 +129,7 @@ struct LoraModule {
 struct LoraConfig {
   bool enable_lora = false;  // implied by `lora_modules`
   std::vector<LoraModule> lora_modules;
+  std::vector<std::string> lora_target_modules;  // such as "o_proj"; empty: all that an adapter has
 };
 
 struct MultiModalConfig {

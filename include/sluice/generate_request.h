@@ -13,9 +13,17 @@
 
 namespace sluice {
 
+struct SourceFile {
+  std::string name;
+  std::string text;
+};
+
 struct TextInput {
   std::string text;
   bool add_special_tokens = true;
+  // Fill-in-the-middle: the model writes what belongs between `text` and this.
+  std::optional<std::string> suffix;
+  std::vector<SourceFile> other_files;  // with `suffix`: context from the same repository
 };
 
 using Input = std::variant<Conversation, TextInput, std::vector<int32_t>>;

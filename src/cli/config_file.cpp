@@ -5,30 +5,17 @@
 
 #include "checkpoint/checkpoint.h"
 #include "cli/serve_flags.h"
-#include "cli/values.h"
+#include "cli/yaml_values.h"
 
 namespace sluice::cli {
 namespace {
 
-json::value as_json(const YAML::Node& node, int depth = 0) {
-  constexpr int kDeepest = 32;  // an alias can make a node hold itself
-  if (depth > kDeepest) throw UsageError("the value nests too deeply");
-  if (node.IsScalar()) {
-    const bool quoted = node.Tag() == "!";
-    return quoted ? json::string(node.Scalar()) : read_loose_json(node.Scalar());
-  }
-  json::value value;
-  if (node.IsSequence()) value.emplace_array();
-  if (node.IsMap()) value.emplace_object();
-  for (const auto& child : node) {
-    if (node.IsSequence()) value.get_array().push_back(as_json(child, depth + 1));
-    if (node.IsMap()) value.get_object()[child.first.Scalar()] = as_json(child.second, depth + 1);
-  }
-  return value;
-}
-
-std::string as_text(const YAML::Node& node) {
-  return node.IsScalar() ? node.Scalar() : api::to_json(as_json(node));
+// What would be typed on the command line. A scalar that is not `typed` stays as it was written, so that a
+// model named 1.10 keeps its name.
+std::string as_text(const YAML::Node& node, bool typed = false) {
+  if (node.IsScalar() && !typed) return node.Scalar();
+  const json::value value = yaml_to_json(node);
+  return value.is_string() ? node.Scalar() : api::to_json(value);
 }
 
 void read_entry(const std::string& spelling, const YAML::Node& node, Settings& settings) {
@@ -39,7 +26,11 @@ void read_entry(const std::string& spelling, const YAML::Node& node, Settings& s
   if (node.IsSequence() && (flag.type == FlagType::kList || flag.support == FlagSupport::kSupported)) {
     for (const auto& item : node) values.push_back(as_text(item));
   } else {
-    values.push_back(as_text(node));
+    const bool is_number =
+        flag.type == FlagType::kInteger || flag.type == FlagType::kSize || flag.type == FlagType::kNumber;
+    const bool sets_a_key =
+        spelling.find('.') != std::string::npos || flag.target.find('.') != std::string::npos;
+    values.push_back(as_text(node, is_number || sets_a_key));
   }
   settings.set(spelling, values);
 }
@@ -81,7 +72,7 @@ void read_config_file(const std::string& path, Settings& settings) {
   if (!root.IsMap()) throw fault(root.Mark(), "expected lines of the form `flag: value`");
   if (const auto second = std::find_if_not(first + 1, documents.end(), is_empty); second != documents.end())
     throw fault(second->Mark(), "a second YAML document starts here; remove the `---` before it");
-  for (const auto& entry : root) {
+  for (const auto& entry : yaml_entries(root)) {
     const std::string& key = entry.first.Scalar();
     try {
       read_entry(key.starts_with("--") ? key : "--" + key, entry.second, settings);

@@ -26,7 +26,7 @@ const std::vector<FlagGroup> kIgnoredFlags = {
      "--fault-tolerance-config=,--max-parallel-loading-workers=,--ray-workers-use-nsight,"
      "--disable-custom-all-reduce,--pp-microbatch-min-tokens=,--disable-frontend-multiprocessing,"
      "--headless-client-handshake-address=,--renderer-num-workers=,--numa-bind,--numa-bind-nodes*,"
-     "--numa-bind-cpus*,--watchdog-config="},
+     "--numa-bind-cpus*,--all2all-timeout-seconds=,--watchdog-config="},
     {"They tune PyTorch and vLLM's kernels, which sluice does not use.",
      "--enforce-eager,--cudagraph-capture-sizes*,--max-cudagraph-capture-size=,"
      "--compilation-config -cc=,--optimization-level -o=,--performance-mode=,--attention-backend=,"

@@ -2,6 +2,8 @@
 
 #include <fmt/core.h>
 
+#include <algorithm>
+
 #include "api/field.h"
 #include "base/log.h"
 #include "cli/values.h"
@@ -51,11 +53,14 @@ ModelConfig model_config(const Settings& settings) {
   config.seed = if_given<uint64_t>(settings, "--seed");
   config.max_logprobs = settings.integer("--max-logprobs");
   config.served_model_name = settings.list("--served-model-name");
+  if (lower_case(settings.text("--load-format")) == "dummy")
+    config.load_format = ModelConfig::LoadFormat::kDummy;
   return config;
 }
 
 CacheConfig cache_config(const Settings& settings) {
-  const bool fp8 = settings.text("--kv-cache-dtype").starts_with("fp8");
+  const std::string dtype = settings.text("--kv-cache-dtype");
+  const bool fp8 = dtype != "auto" && !dtype.ends_with("float16");
   return {.enable_prefix_caching = settings.on("--enable-prefix-caching"),
           .kv_cache_dtype = fp8 ? CacheConfig::Dtype::kFp8 : CacheConfig::Dtype::kAuto,
           .num_gpu_blocks_override = if_given<int>(settings, "--num-gpu-blocks-override"),
@@ -67,7 +72,8 @@ CacheConfig cache_config(const Settings& settings) {
 
 SchedulerConfig scheduler_config(const Settings& settings) {
   using Policy = SchedulerConfig::Policy;
-  return {.max_num_seqs = settings.integer("--max-num-seqs"),
+  return {.max_num_seqs = std::min(settings.integer("--max-num-seqs"),
+                                   if_given<int>(settings, "--max-num-active-seqs").value_or(INT_MAX)),
           .max_num_batched_tokens = if_given<int>(settings, "--max-num-batched-tokens"),
           .max_num_queued_reqs = settings.integer("--max-num-queued-reqs"),
           .policy = settings.text("--scheduling-policy") == "priority" ? Policy::kPriority : Policy::kFcfs,
@@ -115,6 +121,23 @@ SpeculativeConfig speculative_config(const Settings& settings) {
   return config;
 }
 
+StructuredOutputsConfig structured_outputs_config(const Settings& settings) {
+  const json::value value = settings.value("--structured-outputs-config");
+  const api::Field given(value, "--structured-outputs-config");
+  return {.disable_any_whitespace = given["disable_any_whitespace"].boolean().value_or(false),
+          .disable_additional_properties = given["disable_additional_properties"].boolean().value_or(false),
+          .enable_in_reasoning = given["enable_in_reasoning"].boolean().value_or(false)};
+}
+
+std::map<std::string, std::string> reasoning_effort_map(const Settings& settings) {
+  const json::value value = settings.value("--reasoning-effort-map");
+  const api::Field given(value, "--reasoning-effort-map");
+  std::map<std::string, std::string> efforts;
+  if (!given) return efforts;
+  for (const auto& entry : value.as_object()) efforts[entry.key()] = given[entry.key()].required().text();
+  return efforts;
+}
+
 ChatConfig chat_config(const Settings& settings) {
   using Format = ChatConfig::ContentFormat;
   const std::string format = settings.text("--chat-template-content-format");
@@ -130,9 +153,14 @@ ChatConfig chat_config(const Settings& settings) {
           .reasoning_start_str = std::string(markers["reasoning_start_str"].text()),
           .reasoning_end_str = std::string(markers["reasoning_end_str"].text()),
           .exclude_tools_when_tool_choice_none = settings.on("--exclude-tools-when-tool-choice-none"),
-          .constrain_tool_calls = settings.on("--constrain-tool-calls"),
+          .constrain_tool_calls =
+              settings.on("--constrain-tool-calls") || settings.text("--tool-strict-level") != "auto",
           .close_runaway_reasoning = settings.on("--close-runaway-reasoning"),
-          .escape_control_tokens = settings.on("--escape-control-tokens")};
+          .escape_control_tokens = settings.on("--escape-control-tokens"),
+          .reasoning_effort_map = reasoning_effort_map(settings),
+          .anthropic_disabled_thinking_effort = settings.text("--anthropic-disabled-thinking-effort"),
+          .tokenizer_mode = lower_case(settings.text("--tokenizer-mode")),
+          .structured_outputs_config = structured_outputs_config(settings)};
 }
 
 // NAME=PATH, or a JSON object.
@@ -149,7 +177,8 @@ LoraModule read_lora_module(const std::string& entry) {
 }
 
 LoraConfig lora_config(const Settings& settings) {
-  LoraConfig config{.enable_lora = settings.on("--enable-lora")};
+  LoraConfig config{.enable_lora = settings.on("--enable-lora"),
+                    .lora_target_modules = settings.list("--lora-target-modules")};
   for (const std::string& entry : settings.list("--lora-modules"))
     config.lora_modules.push_back(read_lora_module(entry));
   return config;

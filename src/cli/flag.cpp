@@ -91,6 +91,20 @@ const Flag* find_flag(const Command& command, std::string_view spelling) {
   return nullptr;
 }
 
+std::vector<std::string_view> complete_flag(const Command& command, std::string_view prefix) {
+  std::vector<std::string_view> found;
+  if (!prefix.starts_with("--") || prefix.size() == 2) return found;
+  for (const FlagSection& section : command.sections) {
+    for (const Flag& flag : section.flags) {
+      const std::vector<std::string_view> spellings = words(flag.spellings);
+      const auto match =
+          std::ranges::find_if(spellings, [&](std::string_view name) { return name.starts_with(prefix); });
+      if (match != spellings.end()) found.push_back(*match);
+    }
+  }
+  return found;
+}
+
 std::string_view nearest(std::string_view typed, const std::vector<std::string_view>& candidates) {
   std::string_view best;
   size_t best_distance = std::max<size_t>(typed.size() / 3, 2) + 1;

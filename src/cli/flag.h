@@ -65,6 +65,8 @@ std::vector<std::string_view> words(std::string_view text, char separator = ' ')
 
 // `spelling` is in lower case, with dashes.
 const Flag* find_flag(const Command& command, std::string_view spelling);
+// The long spellings that start with `prefix`, one for each flag.
+std::vector<std::string_view> complete_flag(const Command& command, std::string_view prefix);
 // The candidate that `typed` is probably a typo of; empty if none is near.
 std::string_view nearest(std::string_view typed, const std::vector<std::string_view>& candidates);
 

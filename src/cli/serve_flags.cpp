@@ -5,6 +5,7 @@
 
 #include <algorithm>
 
+#include "api/field.h"
 #include "chat/parse.h"
 #include "cli/values.h"
 
@@ -74,6 +75,43 @@ void check_parser(const Settings& settings, std::string_view flag,
                                             : fmt::format("Did you mean {}?", near)));
 }
 
+// vLLM's older flag for --runner and --convert.
+void translate_task(Settings& settings) {
+  const std::string task = lower_case(settings.text("--task"));
+  const auto imply = [&](std::string_view flag, const std::string& value) {
+    if (!settings.given(flag)) settings.set(flag, value);
+  };
+  if (task == "generate") imply("--runner", task);
+  if (task == "embed" || task == "embedding" || task == "reward") imply("--convert", "embed");
+  if (task == "classify" || task == "score") imply("--runner", "pooling");
+}
+
+// vLLM keeps the reasoning parser in --structured-outputs-config too.
+void translate_structured_outputs(Settings& settings) {
+  const json::value value = settings.value("--structured-outputs-config");
+  const api::Field config(value, "--structured-outputs-config");
+  for (const auto& [key, flag] : {std::pair{"reasoning_parser", "--reasoning-parser"},
+                                  std::pair{"reasoning_parser_plugin", "--reasoning-parser-plugin"}}) {
+    if (!config[key].text().empty() && !settings.given(flag))
+      settings.set(flag, std::string(config[key].text()));
+  }
+}
+
+// For values that stand for the nearest thing that sluice has.
+void note_substitutes(Resolved& resolved) {
+  const auto note = [&](std::string_view flag, std::string_view exact, std::string_view instead) {
+    const std::string value = resolved.settings.text(flag);
+    if (std::ranges::count(words(exact), lower_case(value)) == 0)
+      resolved.notes.push_back(fmt::format("{} {}: {}", flag, value, instead));
+  };
+  note("--kv-cache-dtype", "auto bfloat16 float16 fp8 fp8_e4m3",
+       "the cache stores fp8 (E4M3) instead, the nearest type that sluice has.");
+  note("--load-format", "auto dummy gguf hf none safetensors",
+       "the checkpoint's safetensors or GGUF files are read instead, under transformers' names.");
+  note("--tokenizer-mode", "auto hf deepseek_v32 deepseek_v4",
+       "the checkpoint's own tokenizer and chat template are used instead.");
+}
+
 void check(const Settings& settings) {
   if (settings.text("--model").empty())
     throw UsageError("no model was given: name a hub id, a folder or a GGUF file");
@@ -96,12 +134,15 @@ Resolved resolve_serve_settings(const Command& command, const Settings& command_
   read_variables(resolved);
   if (command_line.given("--config")) read_config_file(command_line.text("--config"), resolved.settings);
   resolved.settings.overlay(command_line);
+  translate_task(resolved.settings);
+  translate_structured_outputs(resolved.settings);
   for (std::string& note : resolved.settings.notes()) resolved.notes.push_back(std::move(note));
   if (resolved.settings.text("--tool-server") == "demo")
     resolved.notes.emplace_back(
         "--tool-server demo: no effect. sluice runs no code itself; name MCP servers.");
   if (!resolved.settings.list("--lora-modules").empty() && !resolved.settings.given("--enable-lora"))
     resolved.settings.set("--enable-lora", std::span<const std::string>());
+  note_substitutes(resolved);
   check(resolved.settings);
   return resolved;
 }
@@ -114,6 +155,8 @@ kinds: it works; it cannot change results here, and start-up notes it; or it wou
 and start-up stops and says what to do. `--dry-run` shows what a command resolves to.
 
 - Dashes and underscores are alike, and `--flag=value` is `--flag value`. Every switch has a `--no-` form.
+- A flag may be cut to a prefix that no other flag has: `--tensor-parallel 2`.
+- `--config` is read as PyYAML reads it, so `off` is false and `32_768` a number. `1e6` is a number too.
 - In a SIZE, `1k` is 1,000 and `1K` is 1,024, and likewise `m`, `g` and `t`.
 - One key of a JSON flag can be set alone: `--speculative-config.method ngram`.
 - A list takes every argument up to the next flag, so give MODEL first.

@@ -12,6 +12,8 @@ namespace sluice::cli {
 std::vector<FlagSection> serve_sections();
 std::vector<FlagSection> supported_sections();
 std::vector<FlagSection> device_sections();
+// False for sluice's own flags, and for those that vLLM has removed.
+bool is_vllm_flag(std::string_view spelling);
 
 struct Resolved {
   Settings settings;

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 
+#include "cli/serve_flags.h"
 #include "cli/values.h"
 
 namespace sluice::cli {
@@ -23,6 +24,31 @@ bool is_no_op(const Flag& flag, const json::value& value) {
          std::ranges::find(harmless, text) != harmless.end();
 }
 
+// As in argparse, a flag may be cut to a prefix that no other has. Empty if no flag has it. A prefix that is
+// unique in vLLM means what it does there, whatever flags sluice adds.
+std::string unabbreviated(const Command& command, const std::string& prefix) {
+  std::vector<std::string_view> found = complete_flag(command, prefix);
+  std::vector<std::string> names(found.begin(), found.end());
+  if (prefix.starts_with("--no-")) {
+    for (const std::string_view name : complete_flag(command, "--" + prefix.substr(5))) {
+      if (find_flag(command, name)->type != FlagType::kSwitch) continue;
+      found.push_back(name);
+      names.push_back(fmt::format("--no-{}", name.substr(2)));
+    }
+  }
+  if (names.size() <= 1) return names.empty() ? "" : names[0];
+  if (std::ranges::count_if(found, is_vllm_flag) == 1)
+    return names[std::ranges::find_if(found, is_vllm_flag) - found.begin()];
+  // vLLM adds flags such as --quantization-config beside older ones, whose prefixes were unique until then.
+  std::ranges::sort(names);
+  if (names.back().starts_with(names.front())) return names.front();
+  constexpr size_t kMaxShown = 6;
+  const bool is_cut = names.size() > kMaxShown;
+  if (is_cut) names.resize(kMaxShown);
+  throw UsageError(fmt::format("{} is ambiguous\nIt could be {}{}", prefix, fmt::join(names, ", "),
+                               is_cut ? ", ..." : "."));
+}
+
 }  // namespace
 
 Settings::Spelling Settings::resolve(std::string_view spelling) const {
@@ -35,6 +61,8 @@ Settings::Spelling Settings::resolve(std::string_view spelling) const {
     if (negated != nullptr && negated->type == FlagType::kSwitch) found = {negated, true};
   }
   if (found.flag != nullptr) return found;
+  if (const std::string whole = unabbreviated(command_, name); !whole.empty())
+    return resolve(whole + std::string(spelling.substr(typed.size())));
 
   std::vector<std::string_view> names;
   for (const FlagSection& section : command_.sections) {
@@ -49,7 +77,11 @@ Settings::Spelling Settings::resolve(std::string_view spelling) const {
 void Settings::set(std::string_view spelling, std::span<const std::string> values) {
   const auto [flag, negated, keys] = resolve(spelling);
   if (!flag->target.empty()) {
-    if (!values.empty()) set(std::string(flag->target) + keys, values);
+    if (flag->type == FlagType::kSwitch) {
+      set(flag->target, (read_value(*flag, values) == true) != negated ? "true" : "false");
+    } else if (!values.empty()) {
+      set(std::string(flag->target) + keys, values);
+    }
     return;
   }
   if (keys.empty() || flag->support != FlagSupport::kSupported) {

@@ -12,6 +12,10 @@ Flag alias(std::string_view spellings, std::string_view target) {
   return {.spellings = spellings, .type = kOptionalText, .target = target};
 }
 
+Flag switch_alias(std::string_view spellings, std::string_view target) {
+  return {.spellings = spellings, .type = kSwitch, .target = target};
+}
+
 FlagSection model_flags() {
   return {
       "Model",
@@ -20,6 +24,13 @@ FlagSection model_flags() {
           {"--revision", kText, "main", "The hub branch, tag or commit."},
           {"--tokenizer", kText, "", "A hub id or folder to take the tokenizer and template from."},
           {"--tokenizer-revision", kText, "main", "The revision of --tokenizer."},
+          {"--tokenizer-mode", kText, "auto",
+           "deepseek_v32 and deepseek_v4 write prompts in that format, in place of the checkpoint's "
+           "template. "
+           "Any other mode is auto."},
+          {"--load-format", kText, "auto",
+           "dummy makes up the weights. Every other format reads the checkpoint's safetensors or GGUF "
+           "files."},
           {"--download-dir", kText, "", "The hub cache, in place of the one under HF_HOME."},
           {"--hf-token", kOptionalText, "", "The hub token, in place of HF_TOKEN."},
           {"--hf-overrides", kJson, "", "Merged into the model's config.json."},
@@ -42,34 +53,40 @@ FlagSection model_flags() {
 }
 
 FlagSection engine_flags() {
-  return {"Engine and cache",
-          {
-              {"--threads", kInteger, "0",
-               "Compute threads; 0 takes what the affinity mask and the cgroup allow.", "0 1024"},
-              {"--max-num-seqs", kSize, "256", "The most sequences that run at once.", "1 4096"},
-              {"--max-num-batched-tokens", kSize, "512",
-               "The most tokens in one step. The backend sets the default and a cap, which is 4096 on a CPU.",
-               "1"},
-              {"--max-num-queued-reqs", kSize, "4096",
-               "The most sequences running or waiting. Further requests get 429.", "1"},
-              {"--scheduling-policy", kText, "fcfs", "priority runs requests with a lower `priority` first.",
-               "fcfs priority"},
-              {"--enable-prefix-caching", kSwitch, "on", "Reuses the work on prompts' shared beginnings."},
-              {"--gpu-memory-utilization --device-memory-utilization", kNumber, "",
-               "The share of available memory for weights and cache. Unset, the cache takes half of what the "
-               "weights leave, or up to 0.9 if one context needs that.",
-               "0.000001 1"},
-              {"--kv-cache-memory-bytes --kv-cache-memory", kSize, "",
-               "The cache's size, in place of that share.", kBytes},
-              {"--num-gpu-blocks-override", kSize, "", "The cache's size in blocks of 32 tokens.", "1"},
-              {"--kv-cache-dtype", kText, "auto", "The fp8 choices store E4M3, and the others 16 bits.",
-               "auto bfloat16 float16 fp8 fp8_ds_mla fp8_e4m3 fp8_e5m2 fp8_inc"},
-              {"--kv-cache-dir", kText, "", "A folder that keeps prefixes across restarts."},
-              {"--kv-cache-dir-max-bytes", kSize, "16G", "The cap on that folder.", kBytes},
-              {"--speculative-config -sc", kJson, "",
-               "`method` (ngram or draft_model), `model`, `num_speculative_tokens`, `prompt_lookup_min`, "
-               "`prompt_lookup_max`."},
-          }};
+  return {
+      "Engine and cache",
+      {
+          {"--threads", kInteger, "0",
+           "Compute threads; 0 takes what the affinity mask and the cgroup allow.", "0 1024"},
+          {"--max-num-seqs", kSize, "256", "The most sequences that run at once.", "1 4096"},
+          {"--max-num-active-seqs", kSize, "", "Lowers that number.", "1"},
+          {"--max-num-batched-tokens", kSize, "512",
+           "The most tokens in one step. The backend sets the default and a cap, which is 4096 on a CPU.",
+           "1"},
+          {"--max-num-queued-reqs", kSize, "4096",
+           "The most sequences running or waiting. Further requests get 429.", "1"},
+          {"--scheduling-policy", kText, "fcfs", "priority runs requests with a lower `priority` first.",
+           "fcfs priority"},
+          {"--enable-prefix-caching", kSwitch, "on", "Reuses the work on prompts' shared beginnings."},
+          {"--gpu-memory-utilization --device-memory-utilization", kNumber, "",
+           "The share of available memory for weights and cache. Unset, the cache takes half of what the "
+           "weights leave, or up to 0.9 if one context needs that.",
+           "0.000001 1"},
+          {"--kv-cache-memory-bytes --kv-cache-memory", kSize, "",
+           "The cache's size, in place of that share.", kBytes},
+          {"--num-gpu-blocks-override", kSize, "", "The cache's size in blocks of 32 tokens.", "1"},
+          {"--kv-cache-dtype", kText, "auto",
+           "auto, bfloat16 and float16 store 16 bits. The others store fp8 (E4M3), the smallest type here.",
+           "auto bfloat16 float16 fp8 fp8_ds_mla fp8_e4m3 fp8_e5m2 fp8_inc fp8_per_token_head "
+           "int4_per_token_head int8_per_token_head mxfp4_mla nvfp4 nvfp4_4over6 nvfp4_4over6_swa_fp8 "
+           "nvfp4_ds_mla nvfp4_swa_fp8 octave_k3v3 octave_k3v3_compact octave_k3v4 turboquant_3bit_nc "
+           "turboquant_4bit_nc turboquant_k3v4_nc turboquant_k8v4 ultraquant_4bit"},
+          {"--kv-cache-dir", kText, "", "A folder that keeps prefixes across restarts."},
+          {"--kv-cache-dir-max-bytes", kSize, "16G", "The cap on that folder.", kBytes},
+          {"--speculative-config -sc", kJson, "",
+           "`method` (ngram or draft_model), `model`, `num_speculative_tokens`, `prompt_lookup_min`, "
+           "`prompt_lookup_max`."},
+      }};
 }
 
 FlagSection chat_flags() {
@@ -85,6 +102,18 @@ FlagSection chat_flags() {
            "The dialect of tool calls, in place of the one detected from the template."},
           {"--reasoning-parser", kText, "", "The reasoning markers, likewise."},
           {"--reasoning-config", kJson, "", "`reasoning_start_str` and `reasoning_end_str`."},
+          {"--reasoning-effort-map", kJson, "",
+           "Rewrites a request's reasoning effort, such as `high`, to a word for the template."},
+          {"--anthropic-disabled-thinking-effort", kText, "auto",
+           "The effort for Anthropic's `thinking: disabled`. auto is none, or the lowest that the template "
+           "takes.",
+           "auto low none"},
+          {"--structured-outputs-config", kJson, "",
+           "`disable_any_whitespace`, `disable_additional_properties`, `enable_in_reasoning` and "
+           "`reasoning_parser`. Every `backend` is llguidance."},
+          {"--tool-strict-level", kText, "auto",
+           "function and parameter hold calls to their schemas even with --no-constrain-tool-calls.",
+           "auto function parameter"},
           {"--exclude-tools-when-tool-choice-none", kSwitch, "",
            "Leaves the tools out of the prompt under `tool_choice: none`."},
           {"--constrain-tool-calls", kSwitch, "on",
@@ -122,6 +151,8 @@ FlagSection adapter_flags() {
           {"--enable-lora", kSwitch, "", "Lets a request name an adapter as its `model`."},
           {"--lora-modules", kList, "",
            "Adapters to load: NAME=PATH, or JSON with `name` and `path`. A path may be a hub id."},
+          {"--lora-target-modules", kList, "",
+           "Applies adapters to these modules only, such as o_proj or qkv_proj."},
           {"--enable-lora-routes", kSwitch, "", "Serves /v1/load_lora_adapter and /v1/unload_lora_adapter."},
       }};
 }
@@ -237,6 +268,12 @@ FlagSection translated_flags() {
               alias("--ngram-prompt-lookup-min", "--speculative-config.prompt_lookup_min"),
               alias("--rope-scaling", "--hf-overrides.rope_scaling"),
               alias("--rope-theta", "--hf-overrides.rope_theta"),
+              alias("--override-pooler-config", "--pooler-config"),
+              switch_alias("--guided-decoding-disable-any-whitespace",
+                           "--structured-outputs-config.disable_any_whitespace"),
+              switch_alias("--guided-decoding-disable-additional-properties",
+                           "--structured-outputs-config.disable_additional_properties"),
+              {"--task", kOptionalText, "", "Sets `--runner` and `--convert`."},
           }};
 }
 

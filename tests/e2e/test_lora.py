@@ -48,6 +48,16 @@ def test_logprobs_match_peft(tmp_path, variant, settings):
         assert_close(scored(server, server.model), plain, **TINY_BOUNDS)
 
 
+def test_target_modules_leave_out_the_rest_of_an_adapter(tmp_path):
+    adapted = write_adapter(tmp_path / "a", write_checkpoint(tmp_path, "llama"))
+    for name, tensor in adapted.state_dict().items():
+        if "lora_B" in name and "self_attn" not in name:
+            tensor.zero_()
+    flags = ["--lora-modules", f"a={tmp_path / 'a'}", "--lora-target-modules", "qkv_proj", "o_proj"]
+    with serve(tmp_path, *EXACT, *flags) as server:
+        assert_close(scored(server, "a"), logprobs_with_f16_cache(adapted, TOKENS), **TINY_BOUNDS)
+
+
 def test_logprobs_match_peft_on_real_weights(tmp_path, gpt2):
     model = transformers.AutoModelForCausalLM.from_pretrained(gpt2).eval()
     tokens = transformers.AutoTokenizer.from_pretrained(gpt2)(PASSAGE[:500])["input_ids"]

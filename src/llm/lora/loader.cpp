@@ -2,6 +2,7 @@
 
 #include <fmt/format.h>
 
+#include <algorithm>
 #include <boost/algorithm/string/replace.hpp>
 
 #include "base/log.h"
@@ -48,13 +49,27 @@ models::Lora read_adapter(const std::string& source, const auto& sites, const Mo
   }
 }
 
+// vLLM names some projections by the layer that it fuses them into.
+bool is_targeted(std::string_view module, const std::vector<std::string>& targets) {
+  const std::string_view name = module.substr(module.rfind('.') + 1);
+  const std::string_view fused = name == "q_proj" || name == "k_proj" || name == "v_proj" ? "qkv_proj"
+                                 : name == "gate_proj" || name == "up_proj"               ? "gate_up_proj"
+                                                                                          : name;
+  return targets.empty() || std::ranges::any_of(targets, [&](const std::string& target) {
+           return target == name || target == fused;
+         });
+}
+
 }  // namespace
 
 std::unique_ptr<LoraRegistry> load_loras(const EngineArgs& args, const models::Model& model,
                                          std::shared_ptr<const Backend> backend) {
-  auto loader = [config = args.model, sites = model.adapter_sites,
+  auto loader = [config = args.model, sites = model.adapter_sites, targets = args.lora.lora_target_modules,
                  backend = std::move(backend)](LoraAdapter& adapter) {
-    const models::Lora lora = read_adapter(adapter.source, sites, config);
+    models::Lora lora = read_adapter(adapter.source, sites, config);
+    for (size_t site = 0; site < sites.size(); ++site) {
+      if (!is_targeted(sites[site].module, targets)) lora.sites[site] = {};
+    }
     if (lora.tower_tensors > 0) {
       log::warning(fmt::format("{} tensors of the adapter {} are for an encoder, and are left out",
                                lora.tower_tensors, adapter.name));
