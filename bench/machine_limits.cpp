@@ -115,7 +115,7 @@ class StepTime {
         const double visited = experts * (1 - std::pow(1 - top_k / experts, rows));
         const auto& [gate, up, down] = moe->experts.front();
         for (const Projection* part : {&gate, &up, &down})
-          seconds += projection(*part, visited, rows * top_k);
+          if (part->weight) seconds += projection(*part, visited, rows * top_k);
       }
     }
     return seconds;

@@ -38,6 +38,15 @@ OpInfo describe(const op::KvWrite&) { return {"KvWrite", kKvWrite, kCustom}; }
 OpInfo describe(const op::Attention&) { return {"Attention", kKvRead, kCustom}; }
 OpInfo describe(const op::TopKRouter&) { return {"TopKRouter", kNone, kReplicated}; }
 OpInfo describe(const op::Experts&) { return {"Experts", kNone, kCustom}; }
+OpInfo describe(const op::PositionScale&) { return in_place({"PositionScale", kNone, kElementwise}); }
+OpInfo describe(const op::GroupedLinear&) { return {"GroupedLinear", kNone, kUnsupported}; }
+OpInfo describe(const op::Concat&) { return {"Concat", kNone, kUnsupported}; }
+OpInfo describe(const op::Affine&) { return in_place({"Affine", kNone, kCustom}); }
+OpInfo describe(const op::Sum&) { return {"Sum", kNone, kUnsupported}; }
+OpInfo describe(const op::MixStreams&) { return {"MixStreams", kNone, kUnsupported}; }
+OpInfo describe(const op::Sinkhorn&) { return {"Sinkhorn", kNone, kUnsupported}; }
+OpInfo describe(const op::Indexer&) { return {"Indexer", kKvRead, kUnsupported}; }
+OpInfo describe(const op::SparseAttention&) { return {"SparseAttention", kKvRead, kUnsupported}; }
 OpInfo describe(const op::AllReduce&) { return {"AllReduce", kNone, kUnsupported}; }
 
 // Worker ranks are sent neither input embeddings nor LoRA adapters.
@@ -48,7 +57,7 @@ OpInfo describe(const op::MaskedAttention&) { return {"MaskedAttention", kKvRead
 OpInfo describe(const op::Lora&) { return in_place({"Lora", kNone, kUnsupported}); }
 
 OpInfo describe(const op::CausalConv& op) {
-  return with_state({"CausalConv", kConv, kCustom}, op.taps - 1,
+  return with_state({"CausalConv", kConv, kCustom}, int64_t{op.taps - 1} * op.dilation,
                     std::ssize(op.weight) / std::max(op.taps, 1));
 }
 
@@ -56,7 +65,37 @@ OpInfo describe(const op::GatedDelta& op) {
   return with_state({"GatedDelta", kRecurrent, kCustom}, int64_t{op.value_heads} * op.key_dim, op.value_dim);
 }
 
+OpInfo describe(const op::SelectiveScan& op) {
+  return with_state({"SelectiveScan", kRecurrent, kUnsupported}, int64_t{op.heads} * op.state_dim,
+                    op.head_dim);
+}
+
+OpInfo describe(const op::Compress& op) {
+  const int64_t groups = op.overlap ? 2 : 1;
+  return with_state({"Compress", kConv, kUnsupported}, groups * op.ratio,
+                    (op.position_bias.empty() ? 1 : 2) * groups * op.width);
+}
+
+OpInfo describe(const op::NgramEmbed& op) {
+  return with_state({"NgramEmbed", kConv, kUnsupported}, std::ssize(op.multipliers) - 1, 1);
+}
+
 }  // namespace
+
+std::vector<const Projection*> projections_of(const Op& op) {
+  std::vector<const Projection*> all;
+  if (const auto* linear = std::get_if<op::Linear>(&op)) {
+    all.push_back(&linear->projection);
+  } else if (const auto* grouped = std::get_if<op::GroupedLinear>(&op)) {
+    for (const Projection& group : grouped->groups) all.push_back(&group);
+  } else if (const auto* moe = std::get_if<op::Experts>(&op)) {
+    for (const auto& [gate, up, down] : moe->experts) {
+      if (gate.weight) all.push_back(&gate);
+      all.insert(all.end(), {&up, &down});
+    }
+  }
+  return all;
+}
 
 OpInfo info(const Op& op) {
   return std::visit([](const auto& known) { return describe(known); }, op);

@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <string_view>
+#include <vector>
 
 #include "graph/ops.h"
 
@@ -46,5 +47,8 @@ struct OpInfo {
 };
 
 OpInfo info(const Op& op);
+
+// The weights that the op multiplies by. They point into `op`.
+std::vector<const Projection*> projections_of(const Op& op);
 
 }  // namespace sluice

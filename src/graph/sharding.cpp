@@ -10,6 +10,7 @@
 #include <utility>
 
 #include "graph/column_slice.h"
+#include "graph/extensions.h"
 #include "graph/op_info.h"
 
 namespace sluice {
@@ -71,7 +72,7 @@ Indices with_equal_gqa_groups(const Indices& heads, const Indices& key_heads, in
 }
 
 Projection column_parallel(const Projection& projection, const Indices& rows) {
-  if (std::ssize(rows) == projection.weight->rows()) return projection;
+  if (!projection.weight || std::ssize(rows) == projection.weight->rows()) return projection;
   return {select_rows(projection.weight, rows), picked(projection.bias, rows)};
 }
 
@@ -105,14 +106,18 @@ class Sharding {
   // The rules of the ops whose sharding is kCustom.
 
   NodeShard operator()(const op::Linear& op) const {
-    if (!split()) return {op::Linear{column_parallel(op.projection, wanted_)}, {all(width(0))}, wanted_};
-    return {op::Linear{row_parallel(op.projection)}, {indices_of(*split())}, all(node().width)};
+    if (!split())
+      return {
+          op::Linear{column_parallel(op.projection, wanted_), op.keep_precision}, {all(width(0))}, wanted_};
+    return {op::Linear{row_parallel(op.projection), op.keep_precision},
+            {indices_of(*split())},
+            all(node().width)};
   }
 
   NodeShard operator()(const op::Experts& op) const {
     if (!split()) return replicated(op);
     const Indices inner = indices_of(*split());
-    op::Experts sharded{.gating = op.gating};
+    op::Experts sharded{.gating = op.gating, .weight_on_input = op.weight_on_input};
     for (const auto& [gate, up, down] : op.experts)
       sharded.experts.push_back(
           {column_parallel(gate, inner), column_parallel(up, inner), row_parallel(down)});
@@ -142,25 +147,30 @@ class Sharding {
     const KvCache& cache = graph_.caches()[op.cache];
     Indices& heads = cache_heads_[op.cache];
     if (heads.empty()) heads = all(cache.heads);
-    const Indices columns = members(heads, cache.head_dim);
-    return {op, {columns, columns}};
+    return {op, {members(heads, cache.head_dim), members(heads, cache.value_dim)}};
   }
 
   NodeShard operator()(const op::Attention& op) {
     const KvCache& cache = graph_.caches()[op.cache];
-    const int queries_per_kv = node().width / cache.head_dim / cache.heads;
-    Indices heads = groups_touched(wanted_, cache.head_dim);
+    const int queries_per_kv = node().width / cache.value_dim / cache.heads;
+    Indices heads = groups_touched(wanted_, cache.value_dim);
     Indices& key_heads = cache_heads_[op.cache];
     key_heads = union_of(key_heads, groups_touched(heads, queries_per_kv));
     heads = with_equal_gqa_groups(heads, key_heads, queries_per_kv);
     op::Attention sharded = op;
     sharded.sinks = picked(op.sinks, heads);
-    const Indices columns = members(heads, cache.head_dim);
-    return {std::move(sharded), {columns}, columns};
+    return {std::move(sharded), {members(heads, cache.head_dim)}, members(heads, cache.value_dim)};
   }
 
   NodeShard operator()(const op::CausalConv& op) const {
-    return {op::CausalConv{op.taps, picked(op.weight, members(wanted_, op.taps))}, {wanted_}, wanted_};
+    return {op::CausalConv{op.taps, picked(op.weight, members(wanted_, op.taps)), picked(op.bias, wanted_),
+                           op.activation, op.dilation},
+            {wanted_},
+            wanted_};
+  }
+
+  NodeShard operator()(const op::Affine& op) const {
+    return {op::Affine{picked(op.weight, wanted_), picked(op.bias, wanted_)}, {wanted_}, wanted_};
   }
 
   NodeShard operator()(const op::GatedDelta& op) const {
@@ -200,8 +210,13 @@ class Sharding {
                              " op cannot be divided among ranks; serve it without mpirun");
   }
 
-  // An input of width 1 is broadcast over the columns.
+  // An input of width 1 is broadcast over the columns, and a narrow gate over a run of them.
   NodeShard elementwise() const {
+    if (width(0) != 1 && width(0) != node().width) {
+      const int run = node().width / width(0);
+      const Indices gates = groups_touched(wanted_, run);
+      return {node().op, {gates, members(gates, run)}, members(gates, run)};
+    }
     NodeShard shard{node().op, {}, wanted_};
     for (const Value& input : node().inputs) shard.inputs.push_back(input.width == 1 ? all(1) : wanted_);
     return shard;
@@ -281,6 +296,13 @@ Graph shard_graph(const Graph& graph, int rank, int ranks, const op::AllReduce& 
     throw std::runtime_error("a model with " + std::to_string(width) + " outputs cannot be divided among " +
                              std::to_string(ranks) + " ranks; serve it without mpirun");
   }
+  using enum Extension;
+  if (const auto refusal = require_extensions(
+          graph,
+          {kActivation, kClampedGating, kGateRuns, kRopeLayout, kValueDim, kChunkedAttention, kSoftCap,
+           kConvOptions, kRouterScoring, kHashRouting, kUngatedExperts, kWeightOnInput},
+          "tensor parallelism"))
+    throw std::runtime_error(*refusal + "; serve it without mpirun");
   return Sharding(graph, rank, ranks).run(all_reduce);
 }
 
@@ -293,8 +315,8 @@ int64_t layer_weight_count(const Graph& graph) {
   for (const Node& node : graph.nodes()) {
     if (const auto* linear = std::get_if<op::Linear>(&node.op)) {
       count += std::exchange(last, size(linear->projection));
-    } else if (const auto* moe = std::get_if<op::Experts>(&node.op)) {
-      for (const auto& [gate, up, down] : moe->experts) count += size(gate) + size(up) + size(down);
+    } else {
+      for (const Projection* projection : projections_of(node.op)) count += size(*projection);
     }
   }
   return count;

@@ -59,7 +59,7 @@ class SplitPlanner {
     if (std::holds_alternative<op::Linear>(node.op)) return Granularity();
     if (const auto* op = std::get_if<op::Attention>(&node.op)) {
       const KvCache& cache = graph_.caches()[op->cache];
-      return Granularity{node.width / cache.heads, cache.head_dim, op->cache};
+      return Granularity{node.width / cache.heads, cache.value_dim, op->cache};
     }
     if (const auto* delta = std::get_if<op::GatedDelta>(&node.op))
       return Granularity{node.width / delta->key_heads, delta->value_dim};

@@ -94,6 +94,14 @@ TEST_P(InputsEmbeds, MergeEmbeddings) {
   expect_right({{{embeds(5, 30), embeds(70, 2)}}, {}}, {3, 50, kLength}, 1e-6);
 }
 
+TEST_P(InputsEmbeds, BidirectionalWindowAndPositionBias) {
+  const int cache = graph_.add_cache({1, kWidth});
+  graph_.add(op::KvWrite{cache}, {input(), input()});
+  graph_.add(op::MaskedAttention{.attention = {cache, 0.3F}, .radius = 9, .position_bias = normal(2 * 11)},
+             {input(2 * kWidth)});
+  expect_right({{{embeds(0, kLength)}}}, {kLength}, 5e-6);
+}
+
 TEST_P(InputsEmbeds, MRope) {
   using enum op::MRope::Axis;
   graph_.add(op::MRope{{{1, 0.5F, 0.1F, 0.01F}, 1.5F}, {kTime, kRow, kColumn, kRow}});

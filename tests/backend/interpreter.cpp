@@ -4,50 +4,15 @@
 #include <array>
 #include <cmath>
 #include <map>
-#include <numbers>
 #include <numeric>
 
+#include "backend/sequence_definitions.h"
 #include "graph/numbers.h"
 
 namespace sluice::test {
 namespace {
 
-using Vector = std::vector<double>;
-
-double sigmoid(double x) { return 1 / (1 + std::exp(-x)); }
-
-double activate(Activation activation, double x) {
-  switch (activation) {
-    case Activation::kSilu:
-      return x * sigmoid(x);
-    case Activation::kGeluTanh:
-      return x / 2 * (1 + std::tanh(std::sqrt(2 / std::numbers::pi) * (x + 0.044715 * x * x * x)));
-    case Activation::kGeluErf:
-      return x / 2 * (1 + std::erf(x / std::numbers::sqrt2));
-    case Activation::kRelu:
-      return std::max(x, 0.0);
-    case Activation::kSigmoid:
-      return sigmoid(x);
-    default:
-      return std::tanh(x);
-  }
-}
-
-double gated(const Gating& gating, double gate, double up) {
-  if (gating.limit == 0) return activate(gating.activation, gate) * up;
-  const double limit = gating.limit;
-  gate = std::min(gate, limit);
-  return gate * sigmoid(1.702 * gate) * (std::clamp(up, -limit, limit) + 1);
-}
-
-double dot(const double* a, const double* b, int count) { return std::inner_product(a, a + count, b, 0.0); }
-
-template <typename Function>
-Vector generate(int count, Function function) {
-  Vector out(count);
-  for (int i = 0; i < count; ++i) out[i] = function(i);
-  return out;
-}
+using namespace definitions;
 
 // Computes a node one row at a time, in order.
 class Interpreter {
@@ -75,6 +40,57 @@ class Interpreter {
   }
   Vector operator()(const op::Linear& op) { return project(op.projection, input(0)); }
 
+  Vector operator()(const op::GroupedLinear& op) {
+    Vector out;
+    for (auto run = input(0).begin(); const Projection& group : op.groups) {
+      std::ranges::copy(project(group, {run, run + group.weight->columns()}), std::back_inserter(out));
+      run += group.weight->columns();
+    }
+    return out;
+  }
+
+  Vector operator()(const op::Concat& op) {
+    Vector out;
+    for (int group = 0; group < op.groups; ++group) {
+      for (int i = 0; i < std::ssize(node_->inputs); ++i) {
+        const int run = node_->inputs[i].width / op.groups;
+        std::copy_n(&input(i)[group * run], run, std::back_inserter(out));
+      }
+    }
+    return out;
+  }
+
+  Vector operator()(const op::Affine& op) {
+    return generate(node_->width, [&](int i) {
+      return input(0)[i] * (op.weight.empty() ? 1 : op.weight[i]) + (op.bias.empty() ? 0 : op.bias[i]);
+    });
+  }
+
+  Vector operator()(const op::PositionScale& op) {
+    const double factor = 1 + op.beta * std::log1p(std::floor(1.0 * (row_ + op.offset) / op.period));
+    return generate(node_->width, [&](int i) { return input(0)[i] * factor; });
+  }
+
+  Vector operator()(const op::Sum& op) {
+    const int inner = node_->width / op.outer;
+    Vector out(node_->width);
+    for (int i = 0; i < node_->inputs[0].width; ++i)
+      out[i / inner / op.count * inner + i % inner] += input(0)[i];
+    return out;
+  }
+
+  Vector operator()(const op::MixStreams& op) {
+    const int run = node_->inputs[1].width / op.streams;
+    return generate(node_->width, [&](int i) {
+      double total = 0;
+      for (int stream = 0; stream < op.streams; ++stream)
+        total += input(0)[stream * (node_->width / run) + i / run] * input(1)[stream * run + i % run];
+      return total;
+    });
+  }
+
+  Vector operator()(const op::Sinkhorn& op) { return sinkhorn(op, input(0)); }
+
   Vector operator()(const op::Columns& op) {
     return generate(node_->width, [&](int i) { return input(0)[op.indices[i]]; });
   }
@@ -96,7 +112,7 @@ class Interpreter {
   Vector operator()(const op::RopeCosSin& op) {
     const int pairs = node_->width / 2;
     return generate(node_->width, [&](int i) {
-      const double angle = static_cast<float>(row_) * op.frequencies[i % pairs];
+      const double angle = static_cast<float>(row_ + op.position_offset) * op.frequencies[i % pairs];
       return op.scale * (i < pairs ? std::cos(angle) : std::sin(angle));
     });
   }
@@ -106,10 +122,10 @@ class Interpreter {
     const int pairs = node_->inputs[1].width / 2;
     for (int head = 0; head < node_->width; head += op.head_dim) {
       for (int i = 0; i < pairs; ++i) {
-        const double a = input(0)[head + i];
-        const double b = input(0)[head + i + op.pair_distance];
-        out[head + i] = a * input(1)[i] - b * input(1)[pairs + i];
-        out[head + i + op.pair_distance] = b * input(1)[i] + a * input(1)[pairs + i];
+        const int a = head + op.first + (op.interleaved ? 2 * i : i);
+        const int b = a + (op.interleaved ? 1 : op.pair_distance);
+        out[a] = input(0)[a] * input(1)[i] - input(0)[b] * input(1)[pairs + i];
+        out[b] = input(0)[b] * input(1)[i] + input(0)[a] * input(1)[pairs + i];
       }
     }
     return out;
@@ -120,8 +136,9 @@ class Interpreter {
   }
 
   Vector operator()(const op::Glu& op) {
-    return generate(node_->width,
-                    [&](int i) { return gated(op.gating, input(0)[i % input(0).size()], input(1)[i]); });
+    return generate(node_->width, [&](int i) {
+      return gated(op.gating, input(0)[i / (node_->width / node_->inputs[0].width)], input(1)[i]);
+    });
   }
 
   Vector operator()(const op::Add&) {
@@ -139,22 +156,71 @@ class Interpreter {
   }
 
   Vector operator()(const op::KvWrite& op) {
-    keys_[op.cache][row_] = stored(input(0));
-    cached_values_[op.cache][row_] = stored(input(1));
+    const int ratio = graph_.caches()[op.cache].compress_ratio;
+    if ((row_ + 1) % ratio == 0)
+      caches_[op.cache][row_ / ratio] = {stored(input(0), op.cache),
+                                         node_->inputs.size() > 1 ? stored(input(1), op.cache) : Vector()};
     return {};
   }
 
-  Vector operator()(const op::Attention& op) { return attend(op, window_start(op), row_); }
+  Vector operator()(const op::Attention& op) {
+    return attend_to(op, entries(op.cache, window_start(op.cache), row_));
+  }
 
   Vector operator()(const op::MaskedAttention& op) {
     using AttentionMask = op::MaskedAttention::AttentionMask;
-    const int first = window_start(op.attention);
-    if (op.mask == AttentionMask::kBidirectional)
-      return attend(op.attention, first, embeds() != nullptr ? embeds()->end() - 1 : row_);
-    const InputEmbeds& source = inputs_.inputs_embeds.front();
-    return op.mask == AttentionMask::kCrossAttention
-               ? attend(op.attention, source.position, source.end() - 1)
-               : attend(op.attention, std::max(first, source.end()), row_);
+    int first = window_start(op.attention.cache);
+    int last = row_;
+    if (op.mask == AttentionMask::kBidirectional) {
+      if (embeds() != nullptr) last = embeds()->end() - 1;
+      if (op.radius > 0) {
+        first = std::max(first, row_ - op.radius);
+        last = std::min(last, row_ + op.radius);
+      }
+    } else if (const InputEmbeds& source = inputs_.inputs_embeds.front();
+               op.mask == AttentionMask::kCrossAttention) {
+      first = source.position;
+      last = source.end() - 1;
+    } else {
+      first = std::max(first, source.end());
+    }
+    const KvCache& shape = graph_.caches()[op.attention.cache];
+    const int length = static_cast<int>(op.position_bias.size()) / (node_->width / shape.value_dim);
+    return attend(
+        op.attention, shape, input(0), entries(op.attention.cache, first, last), [&](int head, int i) {
+          return length == 0 ? 0
+                             : op.position_bias[head * length +
+                                                std::clamp(first + i - row_ + length / 2, 0, length - 1)];
+        });
+  }
+
+  Vector operator()(const op::Indexer& op) {
+    return choose_entries(op, caches_[op.cache], readable(op.cache), input(0), second_input());
+  }
+
+  Vector operator()(const op::SparseAttention& op) {
+    const int cache = op.attention.cache;
+    std::vector<const CacheEntry*> chosen;
+    if (op.window_cache) chosen = entries(*op.window_cache, window_start(*op.window_cache), row_);
+    for (int entry = 0; entry < readable(cache); ++entry) {
+      const int block = entry / op.block_size;
+      if (second_input() == nullptr || block == readable(cache) / op.block_size ||
+          std::ranges::count(input(1), block) > 0)
+        chosen.push_back(&caches_[cache].at(entry));
+    }
+    return attend_to(op.attention, chosen);
+  }
+
+  Vector operator()(const op::Compress& op) {
+    return compress(op, values_[node_->inputs[0].node],
+                    second_input() != nullptr ? &values_[node_->inputs[1].node] : nullptr, row_);
+  }
+
+  Vector operator()(const op::NgramEmbed& op) { return ngram_embed(op, tokens_, row_); }
+
+  Vector operator()(const op::SelectiveScan& op) {
+    if (row_ == 0) state_.assign(node_->width, Vector(op.state_dim));
+    return scan_step(op, input(0), input(1), state_);
   }
 
   Vector operator()(const op::Clamp& op) {
@@ -182,7 +248,8 @@ class Interpreter {
     }
     const int pairs = node_->width / 2;
     return generate(node_->width, [&](int i) {
-      const double angle = static_cast<float>(place[op.axes[i % pairs]]) * op.angles.frequencies[i % pairs];
+      const double angle = static_cast<float>(place[op.axes[i % pairs]] + op.angles.position_offset) *
+                           op.angles.frequencies[i % pairs];
       return op.angles.scale * (i < pairs ? std::cos(angle) : std::sin(angle));
     });
   }
@@ -194,36 +261,14 @@ class Interpreter {
     return generate(node_->width, [&](int i) { return input(0)[i] + change[i]; });
   }
 
-  Vector attend(const op::Attention& op, int first, int last) {
-    const auto [kv_heads, dim, window] = graph_.caches()[op.cache];
-    const int heads = node_->width / dim;
-    Vector out(node_->width);
-    for (int head = 0; head < heads; ++head) {
-      const int column = head / (heads / kv_heads) * dim;
-      const Vector scores = generate(last + 1 - first, [&, dim = dim](int i) {
-        return op.scale * dot(&input(0)[head * dim], &keys_[op.cache][first + i][column], dim);
-      });
-      const double highest = *std::ranges::max_element(scores);
-      double total = op.sinks.empty() ? 0 : std::exp(op.sinks[head] - highest);
-      for (size_t i = 0; i < scores.size(); ++i) {
-        const double weight = std::exp(scores[i] - highest);
-        const Vector& value = cached_values_[op.cache][first + i];
-        total += weight;
-        for (int d = 0; d < dim; ++d) out[head * dim + d] += weight * value[column + d];
-      }
-      for (int d = 0; d < dim; ++d) out[head * dim + d] /= total;
-    }
-    return out;
-  }
-
   Vector operator()(const op::CausalConv& op) {
     return generate(node_->width, [&](int channel) {
-      double sum = 0;
-      for (int back = 0; back < op.taps && back <= row_; ++back) {
+      double sum = op.bias.empty() ? 0 : op.bias[channel];
+      for (int back = 0; back < op.taps && back * op.dilation <= row_; ++back) {
         sum += op.weight[(channel + 1) * op.taps - 1 - back] *
-               values_[node_->inputs[0].node][row_ - back][channel];
+               values_[node_->inputs[0].node][row_ - back * op.dilation][channel];
       }
-      return activate(Activation::kSilu, sum);
+      return activate(op.activation, sum);
     });
   }
 
@@ -240,42 +285,35 @@ class Interpreter {
       const Vector query = unit(key_head * op.key_dim);
       const Vector key = unit((op.key_heads + key_head) * op.key_dim);
       const double value = input(0)[2 * op.key_heads * op.key_dim + column];
-      const double decay =
-          std::exp(-op.decay_rate[head] * std::log1p(std::exp(input(1)[head] + op.dt_bias[head])));
       Vector& state = state_[column];
-      for (double& entry : state) entry *= decay;
+      for (int i = 0; i < op.key_dim; ++i) {
+        const int at = op.channel_decay ? head * op.key_dim + i : head;
+        state[i] *=
+            std::exp(-op.decay_rate[head] * activate(Activation::kSoftplus, input(1)[at] + op.dt_bias[at]));
+      }
       const double change = sigmoid(input(2)[head]) * (value - dot(state.data(), key.data(), op.key_dim));
       for (int i = 0; i < op.key_dim; ++i) state[i] += change * key[i];
       return dot(state.data(), query.data(), op.key_dim) / std::sqrt(op.key_dim);
     });
   }
 
-  Vector operator()(const op::TopKRouter& op) {
-    const Vector& logits = input(0);
-    std::vector<int> order(logits.size());
-    std::iota(order.begin(), order.end(), 0);
-    std::ranges::sort(order, {}, [&](int expert) { return std::pair(-logits[expert], expert); });
-    if (op.renormalize) order.resize(op.top_k);
-    double total = 0;
-    for (const int expert : order) total += std::exp(logits[expert]);
-    return generate(node_->width, [&](int i) -> double {
-      const int expert = order[i % op.top_k];
-      if (i < op.top_k) return expert;
-      return std::exp(logits[expert]) / total * (op.expert_scales.empty() ? 1 : op.expert_scales[expert]);
-    });
-  }
+  Vector operator()(const op::TopKRouter& op) { return route(op, input(0), second_input()); }
 
   Vector operator()(const op::Experts& op) {
     const size_t top_k = input(1).size() / 2;
     Vector out(node_->width);
     for (size_t rank = 0; rank < top_k; ++rank) {
       const auto& expert = op.experts[static_cast<size_t>(input(1)[rank])];
-      const Vector gate = project(expert.gate, input(0));
-      const Vector up = project(expert.up, input(0));
-      const Vector inner =
-          generate(static_cast<int>(up.size()), [&](int i) { return gated(op.gating, gate[i], up[i]); });
+      const double weight = input(1)[top_k + rank];
+      const Vector x =
+          generate(node_->width, [&](int i) { return input(0)[i] * (op.weight_on_input ? weight : 1); });
+      const Vector gate = expert.gate.weight ? project(expert.gate, x) : Vector();
+      const Vector up = project(expert.up, x);
+      const Vector inner = generate(static_cast<int>(up.size()), [&](int i) {
+        return gate.empty() ? activate(op.gating.activation, up[i]) : gated(op.gating, gate[i], up[i]);
+      });
       const Vector result = project(expert.down, inner);
-      for (int i = 0; i < node_->width; ++i) out[i] += input(1)[top_k + rank] * result[i];
+      for (int i = 0; i < node_->width; ++i) out[i] += (op.weight_on_input ? 1 : weight) * result[i];
     }
     return out;
   }
@@ -283,11 +321,25 @@ class Interpreter {
  private:
   const InputEmbeds* embeds() const { return embeds_at(inputs_.inputs_embeds, row_); }
 
-  int window_start(const op::Attention& op) const {
-    const int window = graph_.caches()[op.cache].window;
-    return window == 0 ? 0 : std::max(0, row_ + 1 - window);
+  int window_start(int cache) const {
+    const KvCache& shape = graph_.caches()[cache];
+    if (shape.chunked) return row_ / shape.window * shape.window;
+    return shape.window == 0 ? 0 : std::max(0, row_ + 1 - shape.window);
   }
 
+  int readable(int cache) const { return (row_ + 1) / graph_.caches()[cache].compress_ratio; }
+
+  std::vector<const CacheEntry*> entries(int cache, int first, int last) {
+    std::vector<const CacheEntry*> found;
+    for (int entry = first; entry <= last; ++entry) found.push_back(&caches_[cache].at(entry));
+    return found;
+  }
+
+  Vector attend_to(const op::Attention& op, const std::vector<const CacheEntry*>& chosen) const {
+    return attend(op, graph_.caches()[op.cache], input(0), chosen, [](int, int) { return 0; });
+  }
+
+  const Vector* second_input() const { return node_->inputs.size() > 1 ? &input(1) : nullptr; }
   const Vector& input(int index) const { return values_[node_->inputs[index].node][row_]; }
 
   Vector project(const Projection& projection, const Vector& x) {
@@ -301,7 +353,18 @@ class Interpreter {
     });
   }
 
-  Vector stored(Vector values) const {
+  // Under --dtype float32, a latent or sparse cache holds f32.
+  bool holds_f32(int cache) const {
+    const auto reads_it = [&](const Node& node) {
+      const auto* sparse = std::get_if<op::SparseAttention>(&node.op);
+      return sparse != nullptr && (sparse->attention.cache == cache || sparse->window_cache == cache);
+    };
+    return !fp8_cache_ && (graph_.caches()[cache].values != KvCache::Values::kSeparate ||
+                           std::ranges::any_of(graph_.nodes(), reads_it));
+  }
+
+  Vector stored(Vector values, int cache) const {
+    if (holds_f32(cache)) return values;
     for (double& value : values) {
       const auto single = static_cast<float>(value);
       value = fp8_cache_ ? e4m3_to_float(float_to_e4m3(single)) : f16_to_float(float_to_f16(single));
@@ -316,10 +379,9 @@ class Interpreter {
   const Node* node_ = nullptr;
   int row_ = 0;
   std::vector<Table> values_;
-  std::map<int, std::map<int, Vector>> keys_;  // by cache, then position
-  std::map<int, std::map<int, Vector>> cached_values_;
+  std::map<int, Cache> caches_;
   std::map<const Matrix*, Table> decoded_;
-  Table state_;  // of the present GatedDelta: [output column][key_dim]
+  Table state_;  // of the present recurrent op, with a row for each column of its result
 };
 
 }  // namespace

@@ -16,8 +16,8 @@ struct SequenceInputs {
   std::vector<LowRank> adapter;
 };
 
-// The last node's value for one whole sequence. Keys and values are rounded as the cache stores them. A row
-// that only an encoder runs on is left empty.
+// The last node's value for one whole sequence. Keys and values are rounded as the cache stores them under
+// --dtype float32. A row that only an encoder runs on is left empty.
 Table interpret(const Graph& graph, const std::vector<Token>& tokens, bool fp8_cache = false,
                 const SequenceInputs& inputs = {});
 

@@ -53,6 +53,29 @@ class Invariance : public OnEachInstructionSet {
     }
     add(graph.add(moe, {x, graph.add(op::TopKRouter{2}, {linear(x, 4, {})})}));
 
+    x = normed();
+    const op::SelectiveScan scan{2, 8, 1, 4, {0.1F, 1}, normal(2), normal(2)};
+    add(linear(graph.add(scan, {linear(x, 24, kInt8), linear(x, 2, {})}), kHidden, kInt8));
+
+    // A latent cache, and then a window beside the compressed entries that an indexer chooses.
+    x = normed();
+    const auto written = [&](Value keys, int window, KvCache::Values values, int ratio) {
+      const int cache = graph.add_cache({1, 8, window, 0, false, values, ratio});
+      graph.add(op::KvWrite{cache}, {keys});
+      return cache;
+    };
+    const Value latent = linear(x, 8, {});
+    const Value pooled = graph.add(op::Compress{2, 8, false, normal(16)}, {latent, linear(x, 8, {})});
+    const Value heads = graph.add(op::GroupedLinear{{{weights(8, 20, kInt8)}, {weights(8, 20, kInt8)}}}, {x});
+    const Value dense =
+        graph.add(op::Attention{written(latent, 0, KvCache::Values::kInKeys, 1), 0.3F}, {heads});
+    const Value chosen =
+        graph.add(op::Indexer{written(pooled, 0, KvCache::Values::kNone, 2), 30}, {x, linear(x, 5, {})});
+    const op::SparseAttention sparse{{written(pooled, 0, KvCache::Values::kInKeys, 2), 0.3F},
+                                     1,
+                                     written(latent, 20, KvCache::Values::kInKeys, 1)};
+    add(linear(graph.add(op::Concat{}, {dense, graph.add(sparse, {heads, chosen})}), kHidden, kInt8));
+
     const int full = graph.add_cache({1, 8});
     attention(full, true);
     attention(full, false);

@@ -62,7 +62,8 @@ TEST_P(Ops, RopeOverAllOrPartOfAHead) {
 
 TEST_P(Ops, ActivationsNearZeroAndFarFromIt) {
   using enum Activation;
-  for (const Activation activation : {kSilu, kGeluTanh, kGeluErf, kRelu, kSigmoid, kTanh}) {
+  for (const Activation activation :
+       {kSilu, kGeluTanh, kGeluErf, kRelu, kSigmoid, kTanh, kSoftplus, kIdentity, kSignedSqrt}) {
     for (const float deviation : {2.0F, 256.0F}) {
       graph_.add(op::Activate{activation}, {input(37, deviation)});
       EXPECT_LT(error(), 1e-6 * deviation) << static_cast<int>(activation);
@@ -77,6 +78,125 @@ TEST_P(Ops, GluWithALimitOrOneGate) {
   EXPECT_LT(error(), 2e-5);
   graph_.add(op::Glu{{Activation::kSigmoid}}, {input(1), input(301)});
   EXPECT_LT(error(), 2e-6);
+}
+
+TEST_P(Ops, GluWithClampsOrAGateForEachHead) {
+  for (const Gating::Form form : {Gating::Form::kClampBefore, Gating::Form::kClampAfter}) {
+    graph_.add(op::Glu{{Activation::kSilu, 1.5F, form}}, {input(37, 3), input(37, 3)});
+    EXPECT_LT(error(), 2e-6);
+  }
+  for (const int run : {3, 300}) {
+    graph_.add(op::Sum{1, 2}, {graph_.add(op::Glu{{Activation::kRelu2}}, {input(4), input(4 * run)})});
+    EXPECT_LT(error(), 5e-6) << run;
+  }
+}
+
+TEST_P(Ops, RopeOverTheEndOfAHeadAtShiftedPositions) {
+  for (const bool interleaved : {false, true}) {
+    graph_.add(op::Rope{42, 5, 32, interleaved}, {input(126), graph_.add(op::RopeCosSin{normal(5), 1, -3})});
+    EXPECT_LT(error(), 3e-6) << interleaved;
+  }
+}
+
+TEST_P(Ops, ConcatAffineAndPositionScale) {
+  Value x = graph_.add(op::Concat{3}, {input(6), input(33), input(3)});
+  x = graph_.add(op::Affine{normal(42), normal(42)}, {x});
+  graph_.add(op::PositionScale{0.3F, 3, 1}, {graph_.add(op::Affine{{}, normal(42)}, {x})});
+  EXPECT_LT(error(), 3e-6);
+}
+
+TEST_P(Ops, GroupedLinear) {
+  const Encoding int8{.codes = Encoding::Codes::kUint8, .zero = 128, .group_size = 32};
+  for (const bool float32 : {true, false}) {
+    float32_ = float32;
+    graph_.add(
+        op::GroupedLinear{
+            {{weights(21, 40, int8), normal(21)}, {weights(21, 40, int8)}, {weights(21, 40, int8)}}},
+        {input(120)});
+    EXPECT_LT(error(60, 45), float32 ? 3e-6 : 0.05);
+  }
+}
+
+TEST_P(Ops, HyperConnections) {
+  graph_.add(op::MixStreams{3}, {graph_.add(op::Sinkhorn{3, 2, 0.01F}, {input(9, 2)}), input(3 * 37)});
+  EXPECT_LT(error(), 2e-6);
+  graph_.add(op::MixStreams{1}, {input(4), graph_.add(op::MixStreams{3}, {input(3), input(3 * 37)})});
+  EXPECT_LT(error(), 5e-6);
+  graph_.add(op::Sum{3, 37}, {graph_.add(op::Sum{3, 2}, {input(6 * 37)})});
+  EXPECT_LT(error(), 1e-5);
+}
+
+TEST_P(Ops, AttentionWithASoftCapChunksAndValuesOfAnotherSize) {
+  for (const bool float32 : {true, false}) {
+    float32_ = float32;
+    for (const auto& [value_dim, chunk] : {std::pair{9, 24}, {70, 50}}) {
+      const int cache = graph_.add_cache({2, 40, chunk, value_dim, true});
+      graph_.add(op::KvWrite{cache}, {input(80), input(2 * value_dim)});
+      graph_.add(op::Attention{cache, 0.3F, normal(4), 2}, {input(160)});
+      EXPECT_LT(error(110, 37), float32 ? 5e-6 : 2e-3) << value_dim;
+    }
+  }
+}
+
+TEST_P(Ops, AttentionOverALatentCache) {
+  const auto attend_to_latent = [&](int head_dim, int value_dim, int heads, int window) {
+    const int cache = graph_.add_cache({1, head_dim, window, value_dim, false, KvCache::Values::kInKeys});
+    graph_.add(op::KvWrite{cache}, {input(head_dim)});
+    graph_.add(op::Attention{cache, 0.2F, normal(heads)}, {input(heads * head_dim)});
+  };
+  attend_to_latent(40, 23, 5, 0);
+  EXPECT_LT(error(70, 37, true), 5e-6);
+  for (const bool float32 : {true, false}) {
+    float32_ = float32;
+    attend_to_latent(40, 23, 36, 33);
+    EXPECT_LT(error(70, 37), float32 ? 5e-6 : 2e-3);
+    attend_to_latent(7, 7, 1, 0);
+    EXPECT_LT(error(600, 100), float32 ? 5e-6 : 2e-3);
+  }
+}
+
+// Whole numbers make the scores exact, ties included.
+TEST_P(Ops, Indexer) {
+  const auto choose = [&](int ratio, int top_k, bool has_weights) {
+    const auto whole = [&](int width, int most) {
+      return graph_.add(op::Embed{matrix_of(kVocabulary, width, [&](int, int) {
+        return static_cast<float>(random_() % (2 * most + 1)) - static_cast<float>(most);
+      })});
+    };
+    const int cache = graph_.add_cache(
+        {.heads = 1, .head_dim = 6, .values = KvCache::Values::kNone, .compress_ratio = ratio});
+    graph_.add(op::KvWrite{cache}, {whole(6, 1)});
+    has_weights ? graph_.add(op::Indexer{cache, top_k}, {whole(18, 9), whole(3, 9)})
+                : graph_.add(op::Indexer{cache, top_k}, {whole(18, 9)});
+  };
+  choose(1, 7, true);
+  EXPECT_EQ(error(1100, 31), 0);
+  choose(3, 5, false);
+  EXPECT_EQ(error(100, 37, true), 0);
+}
+
+TEST_P(Ops, SparseAttention) {
+  const auto choose = [&](int ratio, int top_k) {
+    const int cache = graph_.add_cache(
+        {.heads = 1, .head_dim = 8, .values = KvCache::Values::kNone, .compress_ratio = ratio});
+    graph_.add(op::KvWrite{cache}, {input(8)});
+    return graph_.add(op::Indexer{cache, top_k}, {input(64), input(8)});
+  };
+  for (const int block_size : {1, 3}) {
+    const int cache = graph_.add_cache({2, 20, 0, 11});
+    graph_.add(op::KvWrite{cache}, {input(40), input(22)});
+    graph_.add(op::SparseAttention{{cache, 0.3F}, block_size}, {input(80), choose(block_size, 13)});
+    EXPECT_LT(error(100, 37), 5e-6) << block_size;
+  }
+  for (const int ratio : {4, 40}) {
+    const int window = graph_.add_cache({1, 20, 9, 20, false, KvCache::Values::kInKeys});
+    const int cache = graph_.add_cache({1, 20, 0, 20, false, KvCache::Values::kInKeys, ratio});
+    graph_.add(op::KvWrite{window}, {input(20)});
+    graph_.add(op::KvWrite{cache}, {input(20)});
+    const op::SparseAttention sparse{{cache, 0.3F, normal(3)}, 1, window};
+    ratio == 4 ? graph_.add(sparse, {input(60), choose(ratio, 6)}) : graph_.add(sparse, {input(60)});
+    EXPECT_LT(error(130, 37), 5e-6) << ratio;
+  }
 }
 
 TEST_P(Ops, AttentionOfEveryShape) {
@@ -159,6 +279,72 @@ TEST_P(Ops, CausalConv) {
   for (const int chunk_rows : {1, 2, 11}) {
     graph_.add(op::CausalConv{4, normal(4 * 531)}, {input(531)});
     EXPECT_LT(error(11, chunk_rows), 5e-6) << chunk_rows;
+  }
+}
+
+TEST_P(Ops, CausalConvWithABiasAndDilation) {
+  graph_.add(op::CausalConv{3, normal(3 * 531), normal(531), Activation::kIdentity, 3}, {input(531)});
+  EXPECT_LT(error(20, 4), 5e-6);
+}
+
+TEST_P(Ops, Compress) {
+  graph_.add(op::Compress{3, 70}, {input(70)});
+  EXPECT_LT(error(20, 7), 2e-6);
+  for (const int halves : {1, 2}) {
+    graph_.add(op::Compress{4, 70, halves == 2, normal(4 * 70 * halves)},
+               {input(70 * halves), input(70 * halves, 3)});
+    EXPECT_LT(error(30, 7), 3e-6) << halves;
+  }
+}
+
+TEST_P(Ops, NgramEmbed) {
+  for (const int chunk_rows : {1, 70}) {
+    graph_.add(op::NgramEmbed{{weights(20, 5), weights(28, 5)},
+                              {0x123456789ABCDF, 0x3141592653589, 77},
+                              2,
+                              {7, 11, 13, 17},
+                              {0, 7, 18, 31},
+                              3});
+    EXPECT_EQ(error(200, chunk_rows), 0) << chunk_rows;
+  }
+}
+
+TEST_P(Ops, SelectiveScan) {
+  for (const int head_dim : {10, 150}) {
+    const op::SelectiveScan scan{4, head_dim, 2, 12, {0.01F, 0.3F, 1, 9}, normal(4), normal(4), 0.1F, 2};
+    graph_.add(scan, {input(4 * head_dim + 2 * 2 * 12), input(4, 2)});
+    EXPECT_LT(error(20, 7), 5e-5) << head_dim;
+  }
+}
+
+TEST_P(Ops, GatedDeltaWithADecayForEachChannel) {
+  graph_.add(op::GatedDelta{2, 2, 12, 50, {0.3F, 2}, normal(24), true}, {input(148), input(24, 4), input(2)});
+  EXPECT_LT(error(20, 7), 2e-6);
+}
+
+TEST_P(Ops, TopKRouterWithABiasGroupsOrGivenExperts) {
+  using enum op::TopKRouter::Scoring;
+  for (const auto scoring : {kSoftmax, kSigmoid, kSqrtSoftplus}) {
+    for (const bool renormalize : {false, true}) {
+      graph_.add(op::TopKRouter{3, renormalize, normal(12), scoring, normal(12, 0.3F), 4, 2, 0.01F},
+                 {input(12)});
+      EXPECT_LT(error(40, 40), 2e-6) << static_cast<int>(scoring);
+    }
+  }
+  const Value given = graph_.add(
+      op::Embed{matrix_of(kVocabulary, 2, [](int row, int column) { return (row + 5 * column) % 9; })});
+  graph_.add(op::TopKRouter{.top_k = 2, .scoring = kSqrtSoftplus}, {input(9), given});
+  EXPECT_LT(error(), 1e-6);
+}
+
+TEST_P(Ops, ExpertsWithNoGateOrWeightsOnTheInput) {
+  for (const bool has_gate : {false, true}) {
+    op::Experts moe{.gating = {has_gate ? Activation::kSilu : Activation::kRelu2},
+                    .weight_on_input = has_gate};
+    for (int i = 0; i < 6; ++i)
+      moe.experts.push_back({{has_gate ? weights(20, 37) : nullptr}, {weights(20, 37)}, {weights(37, 20)}});
+    graph_.add(moe, {input(37), graph_.add(op::TopKRouter{2}, {input(6)})});
+    EXPECT_LT(error(30, 14), 1e-5) << has_gate;
   }
 }
 

@@ -1,4 +1,5 @@
 #include "graph/graph.h"
+#include "graph/extensions.h"
 
 #include <gmock/gmock.h>
 
@@ -139,13 +140,31 @@ std::vector<std::string_view> ops_where(const std::variant<Ops...>&, bool (*prop
 
 TEST(OpInfo, SaysWhichOpsKeepStateOrMixRows) {
   EXPECT_THAT(ops_where(Op(), [](const OpInfo& op) { return op.writes_state(); }),
-              ElementsAre("KvWrite", "CausalConv", "GatedDelta"));
+              ElementsAre("KvWrite", "CausalConv", "GatedDelta", "Compress", "NgramEmbed", "SelectiveScan"));
   EXPECT_THAT(ops_where(Op(), [](const OpInfo& op) { return !op.is_row_wise(); }),
-              ElementsAre("Attention", "CausalConv", "GatedDelta", "MaskedAttention"));
+              ElementsAre("Attention", "CausalConv", "GatedDelta", "MaskedAttention", "Indexer",
+                          "SparseAttention", "Compress", "NgramEmbed", "SelectiveScan"));
   EXPECT_THAT(ops_where(Op(), [](const OpInfo& op) { return op.in_place && !op.is_row_wise(); }),
               testing::IsEmpty());
   EXPECT_THAT(ops_where(Op(), [](const OpInfo& op) { return op.sharding == OpInfo::Sharding::kUnsupported; }),
-              ElementsAre("InputEmbeds", "MergeEmbeddings", "MRope", "MaskedAttention", "Lora", "AllReduce"));
+              ElementsAre("InputEmbeds", "MergeEmbeddings", "MRope", "MaskedAttention", "Lora", "AllReduce",
+                          "GroupedLinear", "Concat", "Sum", "MixStreams", "Sinkhorn", "Indexer",
+                          "SparseAttention", "Compress", "NgramEmbed", "SelectiveScan"));
+}
+
+TEST(Extensions, ThoseNotImplementedAreRefusedByName) {
+  Graph graph;
+  const Value x = graph.add(op::InputEmbeds{0, 8});
+  const int cache = graph.add_cache({1, 8});
+  graph.add(op::KvWrite{cache}, {x, x});
+  graph.add(op::Attention{cache}, {x});
+  EXPECT_EQ(require_extensions(graph, {}, "it"), std::nullopt);
+  graph.add(op::Attention{.cache = cache, .soft_cap = 50}, {x});
+  graph.add(op::TopKRouter{.top_k = 2, .scoring = op::TopKRouter::Scoring::kSigmoid}, {x});
+  EXPECT_EQ(require_extensions(graph, {}, "it"), "it cannot run this model's Attention op with a soft cap");
+  EXPECT_EQ(require_extensions(graph, {Extension::kSoftCap}, "it"),
+            "it cannot run this model's TopKRouter op with scores other than a softmax");
+  EXPECT_EQ(require_extensions(graph, {Extension::kSoftCap, Extension::kRouterScoring}, "it"), std::nullopt);
 }
 
 TEST(OpInfo, GivesTheShapeOfAState) {

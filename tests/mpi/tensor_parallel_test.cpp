@@ -165,6 +165,28 @@ TEST_P(Ranks, MatchTheInterpreter) {
             3e-3);
 }
 
+TEST_P(Ranks, KeepTheOptionalAttributesOfOps) {
+  Value x = input(graph_, kVocabulary, kWidth);
+  const int cache = graph_.add_cache({3, kHead, 20, 16, true});
+  graph_.add(op::KvWrite{cache}, {linear(x, 3 * kHead), linear(x, 3 * 16)});
+  const Value queries = graph_.add(op::PositionScale{0.5F, 8}, {linear(x, 12 * kHead)});
+  const Value heads = graph_.add(op::Attention{cache, 0.2F, normal(12), 2}, {queries});
+  x = add(x, linear(graph_.add(op::Glu{{Activation::kSoftplus}}, {linear(x, 12), heads}), kWidth));
+  const Value mixed = graph_.add(
+      op::CausalConv{3, normal(3 * 160, 0.3F), normal(160), Activation::kIdentity, 2}, {linear(x, 160)});
+  x = add(x, linear(graph_.add(op::Affine{normal(160, 0.3F), normal(160)}, {mixed}), kWidth));
+  op::Experts moe{.gating = {Activation::kRelu2}, .weight_on_input = true};
+  for (int i = 0; i < 4; ++i) moe.experts.push_back({{}, {weights(160, kWidth)}, {weights(kWidth, 160)}});
+  const op::TopKRouter router{
+      .top_k = 2, .scoring = op::TopKRouter::Scoring::kSigmoid, .correction_bias = normal(4)};
+  linear(graph_.add(moe, {x, graph_.add(router, {linear(x, 4)})}), kVocabulary);
+
+  const std::vector<Token> sequence = tokens(50, kVocabulary);
+  ThreadGroup group(graph_, ranks());
+  EXPECT_LT(largest_difference(Harness(group.compiler(), {sequence}).run(0, 17), interpret(graph_, sequence)),
+            3e-3);
+}
+
 // The whole sequence is long enough for the reduce-scatter, and the steps are not.
 TEST_P(Ranks, GiveTheSameBitsInAnyBatchAndAfterMovingTheCache) {
   build_awkward_model();

@@ -15,6 +15,18 @@ size_t state_floats(const Node& node) {
   return about.state_rows * (about.state == OpInfo::State::kRecurrent ? padded_length(width) : width);
 }
 
+std::vector<bool> gathered_caches(const Graph& graph) {
+  std::vector<bool> gathered;
+  for (const KvCache& cache : graph.caches())
+    gathered.push_back(cache.values != KvCache::Values::kSeparate || cache.compress_ratio > 1);
+  for (const Node& node : graph.nodes()) {
+    if (const auto* sparse = std::get_if<op::SparseAttention>(&node.op))
+      gathered[sparse->attention.cache] = gathered[sparse->window_cache.value_or(sparse->attention.cache)] =
+          true;
+  }
+  return gathered;
+}
+
 }  // namespace
 
 int padded_length(int length) { return round_up(length, kMaxLanes); }
@@ -23,17 +35,23 @@ CacheStore::CacheStore(const Graph& graph, const Precision& precision, const Ker
   const KvFormat format = precision.fp8_cache                                ? KvFormat::kE4M3
                           : precision.float32 || kernels.to_int16 == nullptr ? KvFormat::kF16
                                                                              : KvFormat::kInt16;
+  const std::vector<bool> gathered = gathered_caches(graph);
   auto& groups = layout_.groups;
   for (const KvCache& cache : graph.caches()) {
     auto group = std::ranges::find(groups, cache.window, &CacheLayout::KvGroup::window);
     if (group == groups.end()) group = groups.insert(group, {.window = cache.window});
-    kv_layouts_.push_back({cache, format, padded_length(cache.head_dim),
+    const bool is_gathered = gathered[kv_layouts_.size()];
+    // Rounding to f16 can change an indexer's choice, and these caches are small.
+    const bool is_exact = is_gathered && precision.float32 && !precision.fp8_cache;
+    kv_layouts_.push_back({cache, is_exact ? KvFormat::kF32 : format, padded_length(cache.head_dim),
+                           padded_length(cache.value_dim), is_gathered,
                            static_cast<int>(group - groups.begin()), group->block_bytes});
     group->block_bytes += cache.heads * kv_layouts_.back().head_bytes();
   }
   if (format == KvFormat::kInt16) {
     // Heads read a fifth faster when they start on the system's pages, so the scales follow all the heads.
     for (KvLayerLayout& layer : kv_layouts_) {
+      if (layer.is_gathered) continue;
       layer.scales_offset = groups[layer.group].block_bytes;
       groups[layer.group].block_bytes += layer.shape.heads * kBlockScaleBytes;
     }

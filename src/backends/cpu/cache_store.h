@@ -11,18 +11,36 @@
 
 namespace sluice::cpu {
 
-// One attention layer's part of a KV block: its heads in turn, each as KvFormat describes.
+// One attention layer's part of a KV block: its heads in turn, each as KvFormat or GatheredEntries describes.
 struct KvLayerLayout {
   KvCache shape;
   KvFormat format = KvFormat::kF16;
   int padded_dim = 0;
+  int padded_value_dim = 0;
+  bool is_gathered = false;
   int group = 0;
   size_t offset = 0;
   size_t scales_offset = 0;
 
-  size_t element_bytes() const { return format == KvFormat::kE4M3 ? 1 : 2; }
+  size_t element_bytes() const { return format == KvFormat::kE4M3 ? 1 : format == KvFormat::kF32 ? 4 : 2; }
+  // Of one head in a block that the attention kernels read.
   size_t key_bytes() const { return element_bytes() * padded_dim * kBlockTokens; }
-  size_t head_bytes() const { return 2 * key_bytes(); }
+  size_t kv_bytes() const { return key_bytes() + element_bytes() * padded_value_dim * kBlockTokens; }
+
+  // Of a cache that is gathered.
+  size_t value_at() const {
+    return shape.values == KvCache::Values::kInKeys ? 0 : element_bytes() * padded_dim;
+  }
+  size_t scales_at() const {
+    return element_bytes() *
+           (padded_dim + (shape.values == KvCache::Values::kSeparate ? padded_value_dim : 0));
+  }
+  size_t entry_bytes() const { return scales_at() + (format == KvFormat::kInt16 ? 4 * sizeof(float) : 0); }
+
+  size_t head_bytes() const {
+    return is_gathered ? round_up(entry_bytes() * divide_up(kBlockTokens, shape.compress_ratio), kCacheLine)
+                       : kv_bytes();
+  }
 };
 
 // The length to which a head's keys and values, or a line of its state, are padded.

@@ -89,13 +89,23 @@ struct MatMul {
 };
 
 // In a KV block, a head's keys are [padded_dim][kBlockTokens] and its values, which follow, are
-// [kBlockTokens][padded_dim]. kInt16 interleaves each two neighbouring lines of either, and has a scale for
-// each key and then one for each value.
-enum class KvFormat { kF16, kE4M3, kInt16 };
+// [kBlockTokens][padded_value_dim]. kInt16 interleaves each two neighbouring lines of either, and has a scale
+// for each key and then one for each value.
+enum class KvFormat { kF16, kE4M3, kInt16, kF32 };
 inline constexpr size_t kBlockScaleBytes = sizeof(float) * 2 * kBlockTokens;
 
 // What limits a vector of int16s: its length as well, or only its largest element.
 enum class Bound { kLength, kLargestElement };
+
+// A latent or sparse cache stores whole entries instead: a key, then any separate value, then kInt16's two
+// scales. Attention gathers kBlockTokens of them at a time into the form above, for all of a tile's queries.
+struct GatheredEntries {
+  const uint8_t* const* entries = nullptr;  // for each slot of the blocks that a kernel is to read
+  size_t element_bytes = 0;
+  size_t value_at = 0;  // within an entry, like the next
+  size_t scales_at = 0;
+  uint8_t* block = nullptr;  // room for one block's keys and values, and kBlockScaleBytes after them
+};
 
 // Queries of one sequence that share a KV head: a GQA group, over some rows.
 struct AttentionTile {
@@ -105,8 +115,9 @@ struct AttentionTile {
   size_t block_bytes = 0;
   const BlockId* block_table = nullptr;
   KvFormat format = KvFormat::kF16;
-  int padded_dim = 0;  // a multiple of kMaxLanes
-  int window = 0;
+  GatheredEntries gathered;  // if it has entries, they replace the paged blocks above
+  int padded_dim = 0;        // a multiple of kMaxLanes, like the next
+  int padded_value_dim = 0;
   // The blocks that this thread will go through, before it goes through the same of the next head.
   int first_block = 0;
   int end_block = 0;
@@ -114,11 +125,20 @@ struct AttentionTile {
   // [count][padded_dim], scaled so that a softmax weight is exp2(score). For kInt16, a query's first half
   // holds it as integers, and the next float is their scale.
   const float* queries = nullptr;
-  const int* positions = nullptr;  // of each query, never descending
+  // Each query attends to the positions from its first to its last. Neither ever descends.
+  const int* firsts = nullptr;
+  const int* lasts = nullptr;
+  float soft_cap = 0;  // scaled as the queries are, like the biases
+  // If set, query `i` adds position_bias[bias_rows[i] + d] to a score, where d is the key's position less
+  // positions[i], held within bias_distance.
+  const float* position_bias = nullptr;
+  const int* bias_rows = nullptr;
+  const int* positions = nullptr;
+  int bias_distance = 0;
 };
 
-// A query's online softmax is `padded_dim` weighted values, then kMaxLanes partial sums of the weights, then
-// the running maximum that the weights are relative to, then padding.
+// A query's online softmax is `padded_value_dim` weighted values, then kMaxLanes partial sums of the weights,
+// then the running maximum that the weights are relative to, then padding.
 inline constexpr int kSoftmaxExtra = 2 * kMaxLanes;
 inline constexpr float kNoScore = -1e30F;
 
@@ -136,6 +156,22 @@ struct DeltaStep {
   const float* value = nullptr;
   float decay = 0;
   float beta = 0;
+  float* output = nullptr;
+  const float* channel_decays = nullptr;  // if set, one for each line of the state, in place of `decay`
+};
+
+// One token's step of Mamba-2's scan, for one head.
+struct ScanStep {
+  float* state = nullptr;  // [state_dim][padded_dim]
+  int state_dim = 0;
+  int head_dim = 0;
+  int padded_dim = 0;
+  const float* x = nullptr;
+  const float* b = nullptr;
+  const float* c = nullptr;
+  float dt = 0;
+  float decay = 0;
+  float skip = 0;
   float* output = nullptr;
 };
 
@@ -158,6 +194,8 @@ struct Kernels {
 
   // Starts each query's online softmax afresh, and takes it over blocks [first, end).
   void (*paged_attention)(const AttentionTile& tile, int first, int end, float* softmaxes);
+  // The queries' scores for the first kBlockTokens gathered keys, as [count][kBlockTokens].
+  void (*score_keys)(const AttentionTile& tile, float* scores);
   void (*merge_softmax)(const float* part, int padded_dim, float* total);
 
   // `weight` and `bias` may be null.
@@ -169,11 +207,18 @@ struct Kernels {
   void (*add)(const float* a, const float* b, int count, float* out);
   void (*scale)(const float* x, float factor, int count, float* out);
   void (*add_scaled)(const float* x, float factor, int count, float* total);
+  void (*exp)(const float* x, int count, float* out);  // of numbers up to 0
+  float (*sum)(const float* x, int count);
 
-  // silu(sum of inputs[t] * weights[t]) over `taps` rows. The output is none of the inputs.
-  void (*causal_conv)(const float* const* inputs, const float* const* weights, int taps, int count,
-                      float* out);
+  // activation(bias + sum of inputs[t] * weights[t]) over `taps` rows. `bias` may be null. The output is none
+  // of the inputs.
+  void (*causal_conv)(const float* const* inputs, const float* const* weights, int taps, const float* bias,
+                      Activation activation, int count, float* out);
   void (*delta_step)(const DeltaStep& step);
+  void (*scan_step)(const ScanStep& step);
+  // The sum of `rows` rows of values, with each column weighted by the softmax of its scores.
+  void (*softmax_pool)(const float* const* values, const float* const* scores, int rows, int count,
+                       float* out);
 };
 
 }  // namespace sluice::cpu

@@ -91,26 +91,24 @@ class Lowering {
   int lower_node(int index) {
     const Node& node = nodes_[index];
     const Operands operands = operands_of(index);
-    if (const auto* attention = std::get_if<op::Attention>(&node.op)) {
-      append(attention_stage(*attention, std::nullopt, node.width, operands, workspace_, max_rows_[space_]));
-    } else if (const auto* masked = std::get_if<op::MaskedAttention>(&node.op)) {
-      append(attention_stage(masked->attention, masked->mask, node.width, operands, workspace_,
-                             max_rows_[space_]));
+    const OpInfo about = info(node.op);
+    if (std::holds_alternative<op::Indexer>(node.op)) {
+      append(indexer_stage(node, operands, workspace_, max_rows_[space_]));
+    } else if (about.state == OpInfo::State::kKvRead) {
+      append(attention_stage(node, operands, workspace_, max_rows_[space_]));
+    } else if (about.has_state_slot()) {
+      append(recurrent_stage(node, workspace_.cache.state_offset(index), operands, workspace_));
     } else if (const auto* lora = std::get_if<op::Lora>(&node.op)) {
       append(lora_stage(*lora, node.width, operands, node.inputs[1].width, workspace_, max_rows_[space_]));
-    } else if (const auto* conv = std::get_if<op::CausalConv>(&node.op)) {
-      append(causal_conv_stage(*conv, workspace_.cache.state_offset(index), operands, workspace_));
-    } else if (const auto* delta = std::get_if<op::GatedDelta>(&node.op)) {
-      append(gated_delta_stage(*delta, workspace_.cache.state_offset(index), operands, workspace_));
+    } else if (const auto* grouped = std::get_if<op::GroupedLinear>(&node.op)) {
+      append(grouped_linear_stage(*grouped, operands, weights_, workspace_, max_rows_[space_]));
     } else if (const auto* experts = std::get_if<op::Experts>(&node.op)) {
       append(
           moe_stage(*experts, node.inputs[1].width / 2, operands, weights_, workspace_, max_rows_[space_]));
     } else if (const auto* reduce = std::get_if<op::AllReduce>(&node.op)) {
       append(all_reduce_stage(*reduce, node.width, operands, workspace_, max_rows_[space_]));
-    } else if (const OpInfo about = info(node.op); about.is_row_wise()) {
-      append(row_function(node, operands, workspace_));
     } else {
-      throw Unsupported("the CPU backend has no stage for the " + std::string(about.name) + " op");
+      append(row_function(node, operands, workspace_));
     }
     return index + 1;
   }
@@ -120,8 +118,9 @@ class Lowering {
     Operands operands;
     if (const auto* moe = std::get_if<op::Experts>(&node.op)) {
       const auto& expert = moe->experts.front();
-      operands.inputs = {buffer_of(node.inputs[0], weights_.of(expert.gate).input),
-                         buffer_of(node.inputs[0], weights_.of(expert.up).input), buffer_of(node.inputs[1])};
+      operands.inputs = {
+          buffer_of(node.inputs[0], weights_.of(expert.gate.weight ? expert.gate : expert.up).input),
+          buffer_of(node.inputs[0], weights_.of(expert.up).input), buffer_of(node.inputs[1])};
     } else {
       for (const Value& input : node.inputs) operands.inputs.push_back(buffer_of(input));
     }

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <set>
 
+#include "graph/op_info.h"
+
 namespace sluice::cpu {
 namespace {
 
@@ -24,13 +26,12 @@ Weights::Weights(const Graph& graph, const Precision& precision, const Kernels& 
   const int bits = precision.quantization_bits;
   for (const Node& node : graph.nodes()) {
     if (const auto* linear = std::get_if<op::Linear>(&node.op)) {
-      const int own_bits = bits == 0 || routers.contains(&node) ? 0 : &node == lm_head ? 8 : bits;
+      const int own_bits = bits == 0 || linear->keep_precision || routers.contains(&node) ? 0
+                           : &node == lm_head                                             ? 8
+                                                                                          : bits;
       add(linear->projection, own_bits, precision.float32);
-    } else if (const auto* moe = std::get_if<op::Experts>(&node.op)) {
-      for (const auto& expert : moe->experts) {
-        for (const Projection* part : {&expert.gate, &expert.up, &expert.down})
-          add(*part, bits, precision.float32);
-      }
+    } else {
+      for (const Projection* projection : projections_of(node.op)) add(*projection, bits, precision.float32);
     }
   }
 }

@@ -3,8 +3,16 @@
 #include <utility>
 
 #include "base/available_memory.h"
+#include "graph/extensions.h"
 
 namespace sluice::ggml {
+namespace {
+
+void refuse_extensions(const Graph& graph) {
+  if (const auto refusal = require_extensions(graph, {}, "the ggml backend")) throw Unsupported(*refusal);
+}
+
+}  // namespace
 
 GgmlBackend::GgmlBackend(const Precision& precision, std::shared_ptr<ThreadPool> pool,
                          std::vector<DeviceInfo> devices)
@@ -34,6 +42,7 @@ SchedulerHints GgmlBackend::hints() const {
 }
 
 MemoryProfile GgmlBackend::profile(const Graph& graph, const Limits& limits) const {
+  refuse_extensions(graph);
   const Footprint needed = footprint(graph, limits, options_);
   MemoryProfile profile{.layout = needed.layout};
   if (devices_.size() > 1) {
@@ -57,6 +66,7 @@ MemoryProfile GgmlBackend::profile(const Graph& graph, const Limits& limits) con
 }
 
 std::unique_ptr<ModelRunner> GgmlBackend::compile(const Graph& graph, const Limits& limits) const {
+  refuse_extensions(graph);
   return ggml::compile(graph, limits, options_);
 }
 

@@ -1,4 +1,4 @@
-// Attention over a KV block of f16 or fp8.
+// Attention over a KV block of f32, f16 or fp8.
 #pragma once
 
 #include "backends/cpu/kernels/softmax.h"
@@ -28,44 +28,56 @@ SLUICE_INLINE void multiply_lines(const float* const (&rows)[kRows], Lines lines
 }
 
 template <typename Source, int kRows>
-__attribute__((noinline)) void attend_float_rows(const AttentionTile& tile, int block, int first_query,
-                                                 float* softmaxes, Prefetcher& prefetcher) {
-  const int first = greater(first_visible(tile, first_query, block), 0);
-  const int end = lesser(end_visible(tile, first_query + kRows - 1, block), kBlockTokens);
+SLUICE_INLINE void score_float_rows(const AttentionTile& tile, const KvBlock& block, int first_query,
+                                    float* scores, Prefetcher& prefetcher) {
+  const float* queries[kRows];
+  for (int r = 0; r < kRows; ++r) queries[r] = tile.queries + (first_query + r) * tile.padded_dim;
+  constexpr int kWidest = widest_tile(kRows);
+  constexpr size_t kKeyLine = kBlockTokens * Source::kBytes;
+  multiply_lines<Source, false, kRows, (kWidest < kBlockVectors ? kWidest : kBlockVectors)>(
+      queries, {block.keys, kKeyLine, kStreams * kKeyLine}, 0, tile.padded_dim, kBlockVectors, scores,
+      kBlockTokens, prefetcher);
+}
+
+template <typename Source, int kRows>
+__attribute__((noinline)) void attend_float_rows(const AttentionTile& tile, const KvBlock& block,
+                                                 int first_query, float* softmaxes, Prefetcher& prefetcher) {
+  const int first = greater(first_visible(tile, first_query, block.index), 0);
+  const int end = lesser(end_visible(tile, first_query + kRows - 1, block.index), kBlockTokens);
   if (first >= end) return;
 
   alignas(Floats) float scores[kRows][kBlockTokens];
-  const float* queries[kRows];
-  const float* weights[kRows];
-  for (int r = 0; r < kRows; ++r) {
-    queries[r] = tile.queries + (first_query + r) * tile.padded_dim;
-    weights[r] = scores[r];
-  }
+  score_float_rows<Source, kRows>(tile, block, first_query, scores[0], prefetcher);
 
-  constexpr int kWidest = widest_tile(kRows);
-  constexpr size_t kKeyLine = kBlockTokens * Source::kBytes;
-  const uint8_t* keys = tile.head + tile.block_table[block] * tile.block_bytes;
-  multiply_lines<Source, false, kRows, (kWidest < kBlockVectors ? kWidest : kBlockVectors)>(
-      queries, {keys, kKeyLine, kStreams * kKeyLine}, 0, tile.padded_dim, kBlockVectors, scores[0],
-      kBlockTokens, prefetcher);
-
-  const size_t stride = tile.padded_dim + kSoftmaxExtra;
+  const int dim = tile.padded_value_dim;
+  const size_t stride = dim + kSoftmaxExtra;
   softmaxes += first_query * stride;
-  for (int r = 0; r < kRows; ++r)
-    update_softmax(scores[r], first_visible(tile, first_query + r, block),
-                   end_visible(tile, first_query + r, block), tile.padded_dim, softmaxes + r * stride);
+  update_softmaxes(tile, first_query, block.index, scores, softmaxes);
 
-  const size_t value_line = tile.padded_dim * Source::kBytes;
-  const Lines values{keys + tile.padded_dim * kKeyLine, value_line, kStreams * value_line};
-  multiply_lines<Source, true, kRows, kWidest>(weights, values, first / kStreams * kStreams,
-                                               whole_rounds(end), tile.padded_dim / kLanes, softmaxes, stride,
-                                               prefetcher);
+  const float* weights[kRows];
+  for (int r = 0; r < kRows; ++r) weights[r] = scores[r];
+  const size_t value_line = dim * Source::kBytes;
+  const Lines values{block.keys + tile.padded_dim * kBlockTokens * Source::kBytes, value_line,
+                     kStreams * value_line};
+  multiply_lines<Source, true, kRows, widest_tile(kRows)>(weights, values, first / kStreams * kStreams,
+                                                          whole_rounds(end), dim / kLanes, softmaxes, stride,
+                                                          prefetcher);
 }
 
 template <typename Source>
-void attend_float_block(const AttentionTile& tile, int block, float* softmaxes, Prefetcher prefetcher) {
+void attend_float_block(const AttentionTile& tile, const KvBlock& block, float* softmaxes,
+                        Prefetcher prefetcher) {
   for_each_tile<kQueryRows>(tile.count, [&](int first_query, auto rows) SLUICE_LAMBDA {
     attend_float_rows<Source, decltype(rows)::value>(tile, block, first_query, softmaxes, prefetcher);
+  });
+}
+
+template <typename Source>
+void score_float_block(const AttentionTile& tile, const KvBlock& block, float* scores,
+                       Prefetcher prefetcher) {
+  for_each_tile<kQueryRows>(tile.count, [&](int first_query, auto rows) SLUICE_LAMBDA {
+    score_float_rows<Source, decltype(rows)::value>(tile, block, first_query,
+                                                    scores + first_query * kBlockTokens, prefetcher);
   });
 }
 

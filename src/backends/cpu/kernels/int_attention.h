@@ -79,54 +79,60 @@ SLUICE_INLINE float round_weights(float* weights, const float* value_scales) {
 }
 
 template <int kRows>
-__attribute__((noinline)) void attend_int_rows(const AttentionTile& tile, int block, int first_query,
-                                               float* softmaxes, Prefetcher& prefetcher) {
-  const int first = greater(first_visible(tile, first_query, block), 0);
-  const int end = lesser(end_visible(tile, first_query + kRows - 1, block), kBlockTokens);
-  if (first >= end) return;
-
+SLUICE_INLINE void score_int_rows(const AttentionTile& tile, const KvBlock& block, int first_query,
+                                  float* scores, Prefetcher& prefetcher) {
   constexpr int kWidest = widest_tile(kRows);
   constexpr size_t kKeyLine = kBlockTokens * sizeof(uint32_t);
   const int dim = tile.padded_dim;
-  const uint8_t* keys = tile.head + tile.block_table[block] * tile.block_bytes;
-  const uint8_t* values = keys + dim / 2 * kKeyLine;
-  const auto* key_scales =
-      reinterpret_cast<const float*>(tile.scales + tile.block_table[block] * tile.block_bytes);
   const float* queries = tile.queries + first_query * dim;
-
-  alignas(Floats) float scores[kRows][kBlockTokens];
+  const float* key_scales = block.scales;
   multiply_pairs<kRows, (kWidest < kBlockVectors ? kWidest : kBlockVectors)>(
-      queries, dim, {keys, kKeyLine, kStreams * kKeyLine}, 0, dim / 2, 0, kBlockVectors, prefetcher,
+      queries, dim, {block.keys, kKeyLine, kStreams * kKeyLine}, 0, dim / 2, 0, kBlockVectors, prefetcher,
       [&](int r, int v, Floats sum) SLUICE_LAMBDA {
-        store(scores[r] + v * kLanes, sum * load(key_scales + v * kLanes) * queries[r * dim + dim / 2]);
+        store(scores + r * kBlockTokens + v * kLanes,
+              sum * load(key_scales + v * kLanes) * queries[r * dim + dim / 2]);
       });
-
-  const size_t stride = dim + kSoftmaxExtra;
-  softmaxes += first_query * stride;
-  float weight_scales[kRows];
-  for (int r = 0; r < kRows; ++r) {
-    update_softmax(scores[r], first_visible(tile, first_query + r, block),
-                   end_visible(tile, first_query + r, block), dim, softmaxes + r * stride);
-  }
-  for (int r = 0; r < kRows; ++r) weight_scales[r] = round_weights(scores[r], key_scales + kBlockTokens);
-
-  const size_t value_line = dim * sizeof(uint32_t);
-  multiply_pairs<kRows, kWidest>(scores[0], kBlockTokens, {values, value_line, kStreams * value_line},
-                                 first / 2 / kStreams * kStreams, whole_rounds((end + 1) / 2), 0,
-                                 dim / kLanes, prefetcher, [&](int r, int v, Floats sum) SLUICE_LAMBDA {
-                                   float* total = softmaxes + r * stride + v * kLanes;
-                                   store(total, multiply_add(sum, splat(weight_scales[r]), load(total)));
-                                 });
 }
 
-inline void attend_int_block(const AttentionTile& tile, int block, float* softmaxes, Prefetcher prefetcher) {
-  const bool is_last = block + 1 == tile.end_block;
-  const uint8_t* next_scales =
-      tile.scales + tile.block_table[is_last ? tile.first_block : block + 1] * tile.block_bytes;
-  for (size_t byte = 0; byte < kBlockScaleBytes; byte += 64)
-    prefetch(next_scales + (is_last ? kBlockScaleBytes : 0) + byte);
+template <int kRows>
+__attribute__((noinline)) void attend_int_rows(const AttentionTile& tile, const KvBlock& block,
+                                               int first_query, float* softmaxes, Prefetcher& prefetcher) {
+  const int first = greater(first_visible(tile, first_query, block.index), 0);
+  const int end = lesser(end_visible(tile, first_query + kRows - 1, block.index), kBlockTokens);
+  if (first >= end) return;
+
+  alignas(Floats) float scores[kRows][kBlockTokens];
+  score_int_rows<kRows>(tile, block, first_query, scores[0], prefetcher);
+
+  const int dim = tile.padded_value_dim;
+  const size_t stride = dim + kSoftmaxExtra;
+  softmaxes += first_query * stride;
+  update_softmaxes(tile, first_query, block.index, scores, softmaxes);
+  float weight_scales[kRows];
+  for (int r = 0; r < kRows; ++r) weight_scales[r] = round_weights(scores[r], block.scales + kBlockTokens);
+
+  const uint8_t* values = block.keys + tile.padded_dim * sizeof(int16_t) * kBlockTokens;
+  const size_t value_line = dim * sizeof(uint32_t);
+  multiply_pairs<kRows, widest_tile(kRows)>(
+      scores[0], kBlockTokens, {values, value_line, kStreams * value_line}, first / 2 / kStreams * kStreams,
+      whole_rounds((end + 1) / 2), 0, dim / kLanes, prefetcher, [&](int r, int v, Floats sum) SLUICE_LAMBDA {
+        float* total = softmaxes + r * stride + v * kLanes;
+        store(total, multiply_add(sum, splat(weight_scales[r]), load(total)));
+      });
+}
+
+inline void attend_int_block(const AttentionTile& tile, const KvBlock& block, float* softmaxes,
+                             Prefetcher prefetcher) {
   for_each_tile<kQueryRows>(tile.count, [&](int first_query, auto rows) SLUICE_LAMBDA {
     attend_int_rows<decltype(rows)::value>(tile, block, first_query, softmaxes, prefetcher);
+  });
+}
+
+inline void score_int_block(const AttentionTile& tile, const KvBlock& block, float* scores,
+                            Prefetcher prefetcher) {
+  for_each_tile<kQueryRows>(tile.count, [&](int first_query, auto rows) SLUICE_LAMBDA {
+    score_int_rows<decltype(rows)::value>(tile, block, first_query, scores + first_query * kBlockTokens,
+                                          prefetcher);
   });
 }
 #endif

@@ -23,8 +23,18 @@ inline void scale(const float* x, float factor, int count, float* out) {
 inline void add_scaled(const float* x, float factor, int count, float* total) {
   map(
       total, count,
-      [=](Floats value, Floats sum) SLUICE_LAMBDA { return multiply_add(value, splat(factor), sum); }, x,
+      [=](Floats value, Floats old) SLUICE_LAMBDA { return multiply_add(value, splat(factor), old); }, x,
       total);
+}
+
+inline void exp(const float* x, int count, float* out) {
+  map(out, count, [](Floats value) SLUICE_LAMBDA { return exp2(value * kLog2E); }, x);
+}
+
+inline float sum(const float* x, int count) {
+  Floats total{};
+  for_each_vector(count, [&](int i, int lanes) SLUICE_LAMBDA { total += load(x + i, lanes); });
+  return lane_sum(total);
 }
 
 inline void to_f16(const float* x, int count, uint16_t* out) {
@@ -36,9 +46,7 @@ inline void to_f16(const float* x, int count, uint16_t* out) {
 inline void norm(const float* x, int count, float epsilon, bool centre, const float* weight,
                  const float* bias, float* out) {
   if (centre) {
-    Floats sum{};
-    for_each_vector(count, [&](int i, int lanes) SLUICE_LAMBDA { sum += load(x + i, lanes); });
-    const float mean = lane_sum(sum) / static_cast<float>(count);
+    const float mean = sum(x, count) / static_cast<float>(count);
     map(out, count, [=](Floats value) SLUICE_LAMBDA { return value - mean; }, x);
     x = out;
   }
@@ -77,6 +85,22 @@ SLUICE_INLINE Floats gelu_erf(Floats x) {
   return x * (x < 0 ? tail : 1.0F - tail);
 }
 
+// log(1 + e) is 2 atanh(e / (2 + e)), whose series is short since that argument is at most a third.
+SLUICE_INLINE Floats softplus(Floats x) {
+  const Floats e = exp2(lesser(-x, x) * kLog2E);
+  const Floats s = e / (2.0F + e);
+  Floats series = splat(2.0F / 15);
+  SLUICE_UNROLL for (int power = 13; power > 0; power -= 2) series =
+      multiply_add(series, s * s, splat(2.0F / static_cast<float>(power)));
+  return multiply_add(series, s, greater(Floats{}, x));
+}
+
+SLUICE_INLINE Floats signed_sqrt(Floats x) {
+  Floats root = greater(splat(1e-6F), greater(-x, x));
+  for (int lane = 0; lane < kLanes; ++lane) root[lane] = __builtin_sqrtf(root[lane]);
+  return x < 0 ? -root : x > 0 ? root : x;
+}
+
 // Calls body(function), so that the choice is made outside the loop.
 template <typename Body>
 SLUICE_INLINE void with_activation(Activation activation, Body body) {
@@ -93,7 +117,15 @@ SLUICE_INLINE void with_activation(Activation activation, Body body) {
     case Activation::kSigmoid:
       return body([](Floats x) SLUICE_LAMBDA { return sigmoid(x); });
     case Activation::kTanh:
-      return body([](Floats x) SLUICE_LAMBDA { return 2.0F * sigmoid(2.0F * x) - 1.0F; });
+      return body([](Floats x) SLUICE_LAMBDA { return tanh(x); });
+    case Activation::kRelu2:
+      return body([](Floats x) SLUICE_LAMBDA { return greater(Floats{}, x) * greater(Floats{}, x); });
+    case Activation::kSoftplus:
+      return body([](Floats x) SLUICE_LAMBDA { return softplus(x); });
+    case Activation::kIdentity:
+      return body([](Floats x) SLUICE_LAMBDA { return x; });
+    case Activation::kSignedSqrt:
+      return body([](Floats x) SLUICE_LAMBDA { return signed_sqrt(x); });
   }
 }
 
@@ -102,15 +134,23 @@ inline void activate(Activation activation, const float* x, int count, float* ou
 }
 
 inline void glu(Gating gating, const float* gate, const float* up, int count, float* out) {
-  if (gating.limit > 0) {
+  if (gating.limit > 0 && gating.form == Gating::Form::kGptOss) {
     const auto clamped = [limit = splat(gating.limit)](Floats g, Floats u) SLUICE_LAMBDA {
       g = lesser(limit, g);
       return g * sigmoid(1.702F * g) * (greater(-limit, lesser(limit, u)) + 1.0F);
     };
     return map(out, count, clamped, gate, up);
   }
+  const Floats limit = splat(gating.limit);
+  const Floats before = gating.form == Gating::Form::kClampBefore ? limit : splat(__builtin_inff());
+  const Floats after = gating.form == Gating::Form::kClampAfter ? limit : splat(__builtin_inff());
   with_activation(gating.activation, [&](auto function) SLUICE_LAMBDA {
-    map(out, count, [=](Floats g, Floats u) SLUICE_LAMBDA { return function(g) * u; }, gate, up);
+    if (gating.limit == 0)
+      return map(out, count, [=](Floats g, Floats u) SLUICE_LAMBDA { return function(g) * u; }, gate, up);
+    const auto clamped = [=](Floats g, Floats u) SLUICE_LAMBDA {
+      return lesser(after, function(lesser(before, g))) * greater(-limit, lesser(limit, u));
+    };
+    map(out, count, clamped, gate, up);
   });
 }
 

@@ -1,4 +1,4 @@
-// The part of attention that all KV formats share: causal and sliding-window masking, and the online softmax.
+// The part of attention that all KV formats share: masking, and the online softmax.
 #pragma once
 
 #include "backends/cpu/kernels/float_tile.h"
@@ -10,14 +10,21 @@ inline constexpr int kBlockVectors = kBlockTokens / kLanes;
 // The widest tile of `rows` rows that leaves registers for its operands.
 constexpr int widest_tile(int rows) { return rows == 1 ? 8 : rows == 2 ? 2 * kQueryVectors : kQueryVectors; }
 
+// One head's part of a KV block.
+struct KvBlock {
+  int index;  // among the sequence's
+  const uint8_t* keys;
+  const float* scales;
+};
+
 // A query attends to the slots of a block from first_visible to end_visible, either of which may lie outside
 // it.
 SLUICE_INLINE int first_visible(const AttentionTile& tile, int query, int block) {
-  return tile.window == 0 ? 0 : tile.positions[query] + 1 - tile.window - block * kBlockTokens;
+  return tile.firsts[query] - block * kBlockTokens;
 }
 
 SLUICE_INLINE int end_visible(const AttentionTile& tile, int query, int block) {
-  return tile.positions[query] + 1 - block * kBlockTokens;
+  return tile.lasts[query] + 1 - block * kBlockTokens;
 }
 
 inline void rescale_softmax(float* softmax, int padded_dim, float new_score) {
@@ -46,6 +53,29 @@ SLUICE_INLINE void update_softmax(float* scores, int first, int end, int padded_
     sum += weights;
   }
   store(softmax + padded_dim, sum);
+}
+
+inline void cap_and_bias(const AttentionTile& tile, int query, int block, float* scores) {
+  for (int i = 0; tile.soft_cap != 0 && i < kBlockTokens; i += kLanes)
+    store(scores + i, tanh(load(scores + i) * (1 / tile.soft_cap)) * tile.soft_cap);
+  if (tile.position_bias == nullptr) return;
+  const float* bias = tile.position_bias + tile.bias_rows[query];
+  const int distance = block * kBlockTokens - tile.positions[query];
+  for (int i = 0; i < kBlockTokens; ++i)
+    scores[i] += bias[greater(-tile.bias_distance, lesser(tile.bias_distance, distance + i))];
+}
+
+// Turns the scores of some queries into weights. `softmaxes` starts at the first of them.
+template <int kRows>
+SLUICE_INLINE void update_softmaxes(const AttentionTile& tile, int first_query, int block,
+                                    float (&scores)[kRows][kBlockTokens], float* softmaxes) {
+  const int dim = tile.padded_value_dim;
+  for (int r = 0; r < kRows; ++r) {
+    const int query = first_query + r;
+    if (tile.soft_cap != 0 || tile.position_bias != nullptr) cap_and_bias(tile, query, block, scores[r]);
+    update_softmax(scores[r], first_visible(tile, query, block), end_visible(tile, query, block), dim,
+                   softmaxes + r * (dim + kSoftmaxExtra));
+  }
 }
 
 inline void merge_softmax(const float* part, int padded_dim, float* total) {

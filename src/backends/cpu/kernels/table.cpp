@@ -59,6 +59,7 @@ extern constinit const Kernels kKernels = {
     .to_int16 = to_int16,
 #endif
     .paged_attention = paged_attention,
+    .score_keys = score_keys,
     .merge_softmax = merge_softmax,
     .norm = norm,
     .rope = rope,
@@ -67,8 +68,12 @@ extern constinit const Kernels kKernels = {
     .add = add,
     .scale = scale,
     .add_scaled = add_scaled,
+    .exp = exp,
+    .sum = sum,
     .causal_conv = causal_conv,
     .delta_step = delta_step,
+    .scan_step = scan_step,
+    .softmax_pool = softmax_pool,
 };
 
 }  // namespace sluice::cpu::SLUICE_ISA

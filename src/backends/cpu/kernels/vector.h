@@ -118,6 +118,8 @@ SLUICE_INLINE Floats exp2(Floats x) {
 
 SLUICE_INLINE Floats sigmoid(Floats x) { return 1.0F / (1.0F + exp2(lesser(splat(120), x * -kLog2E))); }
 
+SLUICE_INLINE Floats tanh(Floats x) { return 2.0F * sigmoid(2.0F * x) - 1.0F; }
+
 // Finite, even for NaN.
 SLUICE_INLINE Floats within_f16(Floats x) {
   constexpr float kLargest = 65504;

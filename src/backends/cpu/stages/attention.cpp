@@ -3,6 +3,9 @@
 #include <numbers>
 #include <numeric>
 
+#include "backends/cpu/stages/kv_entries.h"
+#include "backends/cpu/stages/kv_range.h"
+
 namespace sluice::cpu {
 namespace {
 
@@ -15,46 +18,49 @@ constexpr int kTileQueries = 48;
 constexpr size_t kSharedFloats = size_t{4} << 20;
 constexpr size_t kMaxSplitPartitions = 1024;
 
-using AttentionMask = op::MaskedAttention::AttentionMask;
+// A latent cache has a single head, so its work is divided more finely: by shorter partitions, and by giving
+// each thread only some of the query heads. More queries in a tile spread the cost of gathering a block.
+constexpr int kGatheredPartitionBlocks = 16;
+constexpr int kGatheredGroupSize = 32;
+constexpr int kGatheredTileQueries = 96;
+constexpr size_t kGatheredSplitPartitions = 256;
 
-// The positions that a row attends to: `window` of them up to `last`, or with no window all up to there.
-struct KvRange {
-  int last = 0;
-  int window = 0;
+constexpr float kLog2E = std::numbers::log2e_v<float>;
 
-  int first() const { return window == 0 ? 0 : std::max(0, last + 1 - window); }
-};
-
-KvRange kv_range_of(const Row& row, std::optional<AttentionMask> mask, int window) {
-  const KvRange causal{row.position, window};
-  const std::span<const InputEmbeds> embeds = row.sequence->inputs_embeds;
-  if (!mask || embeds.empty()) return causal;
-  const auto between = [](int first, int last) { return KvRange{last, first == 0 ? 0 : last + 1 - first}; };
-  if (mask == AttentionMask::kCrossAttention)
-    return between(embeds.front().position, embeds.front().end() - 1);
-  if (mask == AttentionMask::kDecoderSelfAttention)
-    return between(std::max(causal.first(), embeds.front().end()), row.position);
-  const InputEmbeds* own = embeds_at(embeds, row.position);
-  return own == nullptr ? causal : between(causal.first(), own->end() - 1);
+// The query heads that are run together. They share a KV head.
+int group_size(const KvLayerLayout& layer, int query_heads) {
+  const int queries_per_kv = query_heads / layer.shape.heads;
+  int size = layer.is_gathered ? std::min(queries_per_kv, kGatheredGroupSize) : queries_per_kv;
+  while (queries_per_kv % size != 0) --size;
+  return size;
 }
 
 class AttentionStage final : public Stage {
  public:
-  AttentionStage(const op::Attention& op, std::optional<AttentionMask> mask, int width, Operands operands,
-                 Workspace& workspace, int max_rows)
-      : op_(op),
-        mask_(mask),
+  AttentionStage(const Node& node, Operands operands, Workspace& workspace, int max_rows)
+      : keys_(node, operands, workspace.cache),
+        op_(keys_.attention()),
         operands_(std::move(operands)),
         workspace_(workspace),
-        layout_(workspace.cache.kv_layout(op.cache)),
-        heads_(layout_.shape.heads),
-        head_dim_(layout_.shape.head_dim),
-        queries_per_kv_(width / (heads_ * head_dim_)),
-        tile_rows_(std::max(1, kTileQueries / queries_per_kv_)),
-        max_queries_(padded_length(tile_rows_ * queries_per_kv_)),
-        stride_(layout_.padded_dim + kSoftmaxExtra) {
-    workspace.need_scratch(max_queries_ * (2 * stride_ + layout_.padded_dim + 1) * sizeof(float));
-    workspace.need_shared(kSharedFloats * sizeof(float));
+        layout_(workspace.cache.kv_layout(op_.cache)),
+        query_heads_(node.width / layout_.shape.value_dim),
+        group_size_(group_size(layout_, query_heads_)),
+        groups_(query_heads_ / group_size_),
+        partition_blocks_(layout_.is_gathered ? kGatheredPartitionBlocks : kPartitionBlocks),
+        tile_rows_(
+            keys_.is_by_position()
+                ? std::max(1, (layout_.is_gathered ? kGatheredTileQueries : kTileQueries) / group_size_)
+                : 1),
+        max_queries_(padded_length(tile_rows_ * group_size_)),
+        stride_(layout_.padded_value_dim + kSoftmaxExtra),
+        shared_floats_(std::max(
+            kSharedFloats, layout_.is_gathered ? kGatheredSplitPartitions * query_heads_ * stride_ : 0)) {
+    if (const auto* masked = std::get_if<op::MaskedAttention>(&node.op))
+      position_bias_ = masked->position_bias;
+    for (float& bias : position_bias_) bias *= kLog2E;
+    workspace.need_scratch(entries_at() +
+                           (layout_.is_gathered ? entries_bytes() + gathered_block_bytes(layout_) : 0));
+    workspace.need_shared(shared_floats_ * sizeof(float));
     tiles_.reserve(max_rows);
     work_items_.reserve(max_rows + kMaxSplitPartitions);
     split_tiles_.reserve(max_rows);
@@ -65,32 +71,33 @@ class AttentionStage final : public Stage {
     make_tiles();
     make_work_items();
     // A thread that goes on to the next head finds its first blocks prefetched.
-    workspace_.pool.run(heads_ * static_cast<int>(work_items_.size()), {.most = heads_},
+    workspace_.pool.run(groups_ * static_cast<int>(work_items_.size()), {.most = groups_},
                         [&](int first, int end, int worker) {
                           for (int item = first; item < end; ++item)
-                            run_work_item(work_items_[item / heads_], item % heads_, worker);
+                            run_work_item(work_items_[item / groups_], item % groups_, worker);
                         });
-    workspace_.pool.run_each(heads_ * static_cast<int>(split_tiles_.size()), [&](int item, int worker) {
-      const Tile& tile = *split_tiles_[item / heads_];
-      combine(tile, item % heads_, worker,
-              [&](int partition) { return shared_softmaxes(tile, item % heads_, partition); });
+    workspace_.pool.run_each(groups_ * static_cast<int>(split_tiles_.size()), [&](int item, int worker) {
+      const Tile& tile = *split_tiles_[item / groups_];
+      combine(tile, item % groups_, worker,
+              [&](int partition) { return shared_softmaxes(tile, item % groups_, partition); });
     });
   }
 
  private:
-  // Neighbouring rows of one sequence, with windows of one size.
+  // Neighbouring rows of one sequence.
   struct Tile {
     int first_row = 0;
     int rows = 0;
-    int window = 0;
-    int first_block = 0;
-    int end_block = 0;
+    KvRange keys;
+    int partition_blocks = 0;
     size_t shared_at = 0;
 
-    int first_partition() const { return first_block / kPartitionBlocks; }
-    int partitions() const { return divide_up(end_block, kPartitionBlocks) - first_partition(); }
+    int first_block() const { return keys.first / kBlockTokens; }
+    int end_block() const { return keys.last / kBlockTokens + 1; }
+    int first_partition() const { return first_block() / partition_blocks; }
+    int partitions() const { return divide_up(end_block(), partition_blocks) - first_partition(); }
     int block_of(int partition) const {
-      return std::clamp((first_partition() + partition) * kPartitionBlocks, first_block, end_block);
+      return std::clamp((first_partition() + partition) * partition_blocks, first_block(), end_block());
     }
   };
 
@@ -100,19 +107,18 @@ class AttentionStage final : public Stage {
     int partition;  // counted from the tile's first
   };
 
-  KvRange kv_range(int index) const { return kv_range_of(rows_[index], mask_, layout_.shape.window); }
+  KvRange kv_range(int index) const { return keys_.range(rows_[index], index); }
 
   void make_tiles() {
     tiles_.clear();
     for (int index = 0; index < std::ssize(rows_); ++index) {
       const KvRange range = kv_range(index);
       if (index == 0 || rows_[index].sequence != rows_[index - 1].sequence ||
-          tiles_.back().rows == tile_rows_ || tiles_.back().window != range.window) {
-        tiles_.push_back(
-            {.first_row = index, .window = range.window, .first_block = range.first() / kBlockTokens});
+          tiles_.back().rows == tile_rows_ || range.first > tiles_.back().keys.last) {
+        tiles_.push_back({.first_row = index, .keys = range, .partition_blocks = partition_blocks_});
       }
       ++tiles_.back().rows;
-      tiles_.back().end_block = range.last / kBlockTokens + 1;
+      tiles_.back().keys.last = range.last;
     }
   }
 
@@ -121,18 +127,18 @@ class AttentionStage final : public Stage {
     work_items_.clear();
     split_tiles_.clear();
     const auto cost = [](const Tile& tile) {
-      return int64_t{tile.rows} * (tile.end_block - tile.first_block);
+      return int64_t{tile.rows} * (tile.end_block() - tile.first_block());
     };
     const int64_t total =
-        heads_ * std::transform_reduce(tiles_.begin(), tiles_.end(), int64_t{0}, std::plus(), cost);
+        groups_ * std::transform_reduce(tiles_.begin(), tiles_.end(), int64_t{0}, std::plus(), cost);
     size_t shared_floats = 0;
     size_t split_partitions = 0;
     // Later rows have longer contexts, and the longest work items should start first.
     for (auto tile = tiles_.rbegin(); tile != tiles_.rend(); ++tile) {
-      const size_t floats = tile->partitions() * heads_ * softmax_floats(*tile);
+      const size_t floats = tile->partitions() * groups_ * softmax_floats(*tile);
       const bool is_large = workspace_.pool.size() > 1 && tile->partitions() > 1 &&
                             cost(*tile) * 16 * workspace_.pool.size() > total;
-      if (!is_large || shared_floats + floats > kSharedFloats ||
+      if (!is_large || shared_floats + floats > shared_floats_ ||
           split_partitions + tile->partitions() > kMaxSplitPartitions) {
         work_items_.push_back({&*tile, WorkItem::kAllPartitions});
         continue;
@@ -146,82 +152,106 @@ class AttentionStage final : public Stage {
     }
   }
 
-  size_t softmax_floats(const Tile& tile) const { return stride_ * tile.rows * queries_per_kv_; }
+  size_t softmax_floats(const Tile& tile) const { return stride_ * tile.rows * group_size_; }
 
-  float* shared_softmaxes(const Tile& tile, int head, int partition) const {
+  float* shared_softmaxes(const Tile& tile, int group, int partition) const {
     return workspace_.shared() + tile.shared_at +
-           (head * tile.partitions() + partition) * softmax_floats(tile);
+           (group * tile.partitions() + partition) * softmax_floats(tile);
   }
 
-  // A worker's scratch is its total softmaxes, one partition's, the queries, and their positions.
+  // A worker's scratch is its total softmaxes, one partition's, the queries, four numbers for each of those,
+  // and for a gathered cache a partition's entries and one block.
   float* total_softmaxes(int worker) const { return workspace_.scratch<float>(worker); }
   float* partition_softmaxes(int worker) const { return total_softmaxes(worker) + max_queries_ * stride_; }
+  size_t entries_at() const { return max_queries_ * (2 * stride_ + layout_.padded_dim + 4) * sizeof(float); }
+  size_t entries_bytes() const { return sizeof(uint8_t*) * partition_blocks_ * kBlockTokens; }
 
-  float* head_in(const Buffer* buffer, const Tile& tile, int head, int query) const {
-    return buffer->floats(tile.first_row + query / queries_per_kv_) + query_head(head, query) * head_dim_;
-  }
+  int row_of(const Tile& tile, int query) const { return tile.first_row + query / group_size_; }
+  int query_head(int group, int query) const { return group * group_size_ + query % group_size_; }
+  int kv_head(int group) const { return group / (groups_ / layout_.shape.heads); }
 
-  int query_head(int head, int query) const { return head * queries_per_kv_ + query % queries_per_kv_; }
-  float e4m3_correction() const { return layout_.format == KvFormat::kE4M3 ? kE4M3Correction : 1; }
-
-  AttentionTile gather_queries(const Tile& tile, int head, int worker) const {
+  AttentionTile gather_queries(const Tile& tile, int group, int worker) const {
     float* queries = partition_softmaxes(worker) + max_queries_ * stride_;
-    auto* positions = reinterpret_cast<int*>(queries + max_queries_ * layout_.padded_dim);
-    const int count = tile.rows * queries_per_kv_;
-    const float scale = op_.scale * std::numbers::log2e_v<float> * e4m3_correction();
+    auto* firsts = reinterpret_cast<int*>(queries + max_queries_ * layout_.padded_dim);
+    int* lasts = firsts + max_queries_;
+    int* positions = lasts + max_queries_;
+    int* bias_rows = positions + max_queries_;
+    const int count = tile.rows * group_size_;
+    const int bias_length = static_cast<int>(position_bias_.size()) / query_heads_;
+    KvRange range;
     for (int query = 0; query < count; ++query) {
-      float* scaled = queries + query * layout_.padded_dim;
-      workspace_.kernels.scale(head_in(operands_.inputs[0], tile, head, query), scale, head_dim_, scaled);
-      std::fill(scaled + head_dim_, scaled + layout_.padded_dim, 0.0F);
-      if (layout_.format == KvFormat::kInt16)
-        scaled[layout_.padded_dim / 2] =
-            workspace_.kernels.to_int16(scaled, layout_.padded_dim, Bound::kLength, scaled);
-      positions[query] = kv_range(tile.first_row + query / queries_per_kv_).last;
+      const int row = row_of(tile, query);
+      const int head = query_head(group, query);
+      prepare_query(workspace_.kernels, layout_,
+                    operands_.inputs[0]->floats(row) + head * layout_.shape.head_dim, op_.scale * kLog2E,
+                    queries + query * layout_.padded_dim);
+      if (query % group_size_ == 0) range = kv_range(row);
+      firsts[query] = range.first;
+      lasts[query] = range.last;
+      positions[query] = rows_[row].position;
+      bias_rows[query] = head * bias_length + bias_length / 2;
     }
-    return {
-        .head = workspace_.cache.block(layout_.group, 0) + layout_.offset + head * layout_.head_bytes(),
-        .scales = workspace_.cache.block(layout_.group, 0) + layout_.scales_offset + head * kBlockScaleBytes,
-        .head_bytes = layout_.head_bytes(),
-        .block_bytes = workspace_.cache.layout().groups[layout_.group].block_bytes,
-        .block_table = rows_[tile.first_row].sequence->block_tables[layout_.group].data(),
-        .format = layout_.format,
-        .padded_dim = layout_.padded_dim,
-        .window = tile.window,
-        .first_block = tile.first_block,
-        .end_block = tile.end_block,
-        .count = count,
-        .queries = queries,
-        .positions = positions};
+    const uint8_t* first_block = workspace_.cache.block(layout_.group, 0);
+    return {.head = first_block + layout_.offset + kv_head(group) * layout_.head_bytes(),
+            .scales = first_block + layout_.scales_offset + kv_head(group) * kBlockScaleBytes,
+            .head_bytes = layout_.head_bytes(),
+            .block_bytes = workspace_.cache.layout().groups[layout_.group].block_bytes,
+            .block_table = rows_[tile.first_row].sequence->block_tables[layout_.group].data(),
+            .format = layout_.format,
+            .padded_dim = layout_.padded_dim,
+            .padded_value_dim = layout_.padded_value_dim,
+            .first_block = tile.first_block(),
+            .end_block = tile.end_block(),
+            .count = count,
+            .queries = queries,
+            .firsts = firsts,
+            .lasts = lasts,
+            .soft_cap = op_.soft_cap * kLog2E,
+            .position_bias = position_bias_.empty() ? nullptr : position_bias_.data(),
+            .bias_rows = bias_rows,
+            .positions = positions,
+            .bias_distance = bias_length / 2};
   }
 
-  void run_work_item(const WorkItem& work, int head, int worker) const {
+  void run_partition(const Tile& tile, int partition, int group, int worker, AttentionTile& queries,
+                     float* softmaxes) const {
+    const int first = tile.block_of(partition);
+    const int end = tile.block_of(partition + 1);
+    if (layout_.is_gathered) {
+      uint8_t* scratch = workspace_.scratch<uint8_t>(worker) + entries_at();
+      const std::span entries(reinterpret_cast<const uint8_t**>(scratch), (end - first) * kBlockTokens);
+      keys_.list_entries(rows_[tile.first_row], tile.first_row, kv_head(group), tile.keys,
+                         first * kBlockTokens, entries);
+      queries.gathered = gathered_entries(layout_, entries.data(), scratch + entries_bytes());
+    }
+    workspace_.kernels.paged_attention(queries, first, end, softmaxes);
+  }
+
+  void run_work_item(const WorkItem& work, int group, int worker) const {
     const Tile& tile = *work.tile;
-    AttentionTile queries = gather_queries(tile, head, worker);
+    AttentionTile queries = gather_queries(tile, group, worker);
     if (work.partition != WorkItem::kAllPartitions) {
       queries.first_block = tile.block_of(work.partition);
       queries.end_block = tile.block_of(work.partition + 1);
-      workspace_.kernels.paged_attention(queries, queries.first_block, queries.end_block,
-                                         shared_softmaxes(tile, head, work.partition));
-      return;
+      return run_partition(tile, work.partition, group, worker, queries,
+                           shared_softmaxes(tile, group, work.partition));
     }
-    combine(tile, head, worker, [&](int partition) {
-      workspace_.kernels.paged_attention(queries, tile.block_of(partition), tile.block_of(partition + 1),
-                                         partition_softmaxes(worker));
+    combine(tile, group, worker, [&](int partition) {
+      run_partition(tile, partition, group, worker, queries, partition_softmaxes(worker));
       return partition_softmaxes(worker);
     });
   }
 
   template <typename SoftmaxesOfPartition>
-  void combine(const Tile& tile, int head, int worker, SoftmaxesOfPartition softmaxes_of_partition) const {
-    const int count = tile.rows * queries_per_kv_;
-    const int padded_dim = layout_.padded_dim;
+  void combine(const Tile& tile, int group, int worker, SoftmaxesOfPartition softmaxes_of_partition) const {
+    const int count = tile.rows * group_size_;
+    const int padded_dim = layout_.padded_value_dim;
     float* totals = total_softmaxes(worker);
     std::fill_n(totals, softmax_floats(tile), 0.0F);
     for (int query = 0; query < count; ++query) {
       float* sums = totals + query * stride_ + padded_dim;
       sums[0] = op_.sinks.empty() ? 0 : 1;
-      sums[kMaxLanes] =
-          op_.sinks.empty() ? kNoScore : op_.sinks[query_head(head, query)] * std::numbers::log2e_v<float>;
+      sums[kMaxLanes] = op_.sinks.empty() ? kNoScore : op_.sinks[query_head(group, query)] * kLog2E;
     }
     for (int partition = 0; partition < tile.partitions(); ++partition) {
       const float* parts = softmaxes_of_partition(partition);
@@ -232,22 +262,26 @@ class AttentionStage final : public Stage {
     for (int query = 0; query < count; ++query) {
       const float* total = totals + query * stride_;
       const float sum = std::accumulate(total + padded_dim, total + padded_dim + kMaxLanes, 0.0F);
-      workspace_.kernels.scale(total, e4m3_correction() / sum, head_dim_,
-                               head_in(operands_.output, tile, head, query));
+      workspace_.kernels.scale(
+          total, e4m3_correction(layout_) / sum, layout_.shape.value_dim,
+          operands_.output->floats(row_of(tile, query)) + query_head(group, query) * layout_.shape.value_dim);
     }
   }
 
-  op::Attention op_;
-  std::optional<AttentionMask> mask_;
+  KeySelection keys_;
+  const op::Attention& op_;
+  std::vector<float> position_bias_;
   Operands operands_;
   Workspace& workspace_;
   const KvLayerLayout& layout_;
-  int heads_;
-  int head_dim_;
-  int queries_per_kv_;  // the size of a GQA group
+  int query_heads_;
+  int group_size_;
+  int groups_;
+  int partition_blocks_;
   int tile_rows_;
   size_t max_queries_;
   size_t stride_;  // floats in a softmax
+  size_t shared_floats_;
   std::span<const Row> rows_;
   std::vector<Tile> tiles_;
   std::vector<WorkItem> work_items_;
@@ -256,9 +290,9 @@ class AttentionStage final : public Stage {
 
 }  // namespace
 
-std::unique_ptr<Stage> attention_stage(const op::Attention& op, std::optional<AttentionMask> mask, int width,
-                                       const Operands& operands, Workspace& workspace, int max_rows) {
-  return std::make_unique<AttentionStage>(op, mask, width, operands, workspace, max_rows);
+std::unique_ptr<Stage> attention_stage(const Node& node, const Operands& operands, Workspace& workspace,
+                                       int max_rows) {
+  return std::make_unique<AttentionStage>(node, operands, workspace, max_rows);
 }
 
 }  // namespace sluice::cpu

@@ -2,7 +2,6 @@
 #pragma once
 
 #include <memory>
-#include <optional>
 
 #include "backends/cpu/stages/rowwise.h"
 
@@ -10,9 +9,11 @@ namespace sluice::cpu {
 
 RowFunction kv_write_function(const op::KvWrite& op, const Operands& operands, Workspace& workspace);
 
-// With no `mask` it is causal.
-std::unique_ptr<Stage> attention_stage(const op::Attention& op,
-                                       std::optional<op::MaskedAttention::AttentionMask> mask, int width,
-                                       const Operands& operands, Workspace& workspace, int max_rows);
+// For Attention, MaskedAttention and SparseAttention.
+std::unique_ptr<Stage> attention_stage(const Node& node, const Operands& operands, Workspace& workspace,
+                                       int max_rows);
+
+std::unique_ptr<Stage> indexer_stage(const Node& node, const Operands& operands, Workspace& workspace,
+                                     int max_rows);
 
 }  // namespace sluice::cpu

@@ -33,6 +33,54 @@ class LinearStage final : public Stage {
   std::vector<const uint8_t*> inputs_;
 };
 
+class GroupedLinearStage final : public Stage {
+ public:
+  GroupedLinearStage(const op::GroupedLinear& op, Operands operands, const Weights& weights,
+                     Workspace& workspace, int max_rows)
+      : operands_(std::move(operands)),
+        workspace_(workspace),
+        job_(workspace, static_cast<int>(op.groups.size()), static_cast<int>(op.groups.size()) * max_rows) {
+    for (const Projection& group : op.groups) {
+      groups_.push_back(&weights.of(group));
+      if (groups_.back()->input != InputFormat{})
+        stride_ = std::max(
+            stride_, round_up(groups_.back()->input.row_bytes(groups_.back()->matrix.columns), kCacheLine));
+    }
+    workspace.need_shared(groups_.size() * max_rows * stride_);
+  }
+
+  void run(const StepInput&, std::span<const Row> rows) override {
+    const size_t count = rows.size();
+    std::vector<const uint8_t*> inputs(groups_.size() * count);
+    workspace_.pool.run(static_cast<int>(inputs.size()), {.least = 64}, [&](int first, int end, int) {
+      for (int item = first; item < end; ++item)
+        inputs[item] = input(item / count, static_cast<int>(item % count), item);
+    });
+    for (size_t group = 0; group < groups_.size(); ++group) {
+      job_.add(*groups_[group], std::span(inputs).subspan(group * count, count),
+               operands_.output->floats(0) + group * groups_[group]->matrix.rows, operands_.output->stride);
+    }
+    job_.run();
+  }
+
+ private:
+  // A row's run of columns, in the format that its group takes.
+  const uint8_t* input(size_t group, int row, size_t item) const {
+    const PackedProjection& projection = *groups_[group];
+    const float* x = operands_.inputs[0]->floats(row) + group * projection.matrix.columns;
+    if (projection.input == InputFormat{}) return reinterpret_cast<const uint8_t*>(x);
+    uint8_t* converted = reinterpret_cast<uint8_t*>(workspace_.shared()) + item * stride_;
+    projection.input.convert(workspace_.kernels, x, projection.matrix.columns, converted);
+    return converted;
+  }
+
+  Operands operands_;
+  Workspace& workspace_;
+  MatMulJob job_;
+  std::vector<const PackedProjection*> groups_;
+  size_t stride_ = 0;
+};
+
 }  // namespace
 
 MatMulJob::MatMulJob(Workspace& workspace, int max_matmuls, int max_rows) : workspace_(workspace) {
@@ -67,6 +115,11 @@ void MatMulJob::run() {
 
 std::unique_ptr<Stage> linear_stage(std::vector<LinearPart> parts, Workspace& workspace, int max_rows) {
   return std::make_unique<LinearStage>(std::move(parts), workspace, max_rows);
+}
+
+std::unique_ptr<Stage> grouped_linear_stage(const op::GroupedLinear& op, const Operands& operands,
+                                            const Weights& weights, Workspace& workspace, int max_rows) {
+  return std::make_unique<GroupedLinearStage>(op, operands, weights, workspace, max_rows);
 }
 
 }  // namespace sluice::cpu

@@ -39,4 +39,7 @@ struct LinearPart {
 
 std::unique_ptr<Stage> linear_stage(std::vector<LinearPart> parts, Workspace& workspace, int max_rows);
 
+std::unique_ptr<Stage> grouped_linear_stage(const op::GroupedLinear& op, const Operands& operands,
+                                            const Weights& weights, Workspace& workspace, int max_rows);
+
 }  // namespace sluice::cpu

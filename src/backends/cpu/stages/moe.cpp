@@ -14,6 +14,7 @@ class MoeStage final : public Stage {
   MoeStage(const op::Experts& op, int top_k, Operands operands, const Weights& weights, Workspace& workspace,
            int max_rows)
       : gating_(op.gating),
+        weight_on_input_(op.weight_on_input),
         top_k_(top_k),
         operands_(std::move(operands)),
         workspace_(workspace),
@@ -24,10 +25,11 @@ class MoeStage final : public Stage {
         up_inputs_(pairs_.size()),
         down_inputs_(pairs_.size()) {
     for (const auto& expert : op.experts) {
-      experts_.push_back({&weights.of(expert.gate), &weights.of(expert.up), &weights.of(expert.down)});
+      experts_.push_back({expert.gate.weight ? &weights.of(expert.gate) : nullptr, &weights.of(expert.up),
+                          &weights.of(expert.down)});
       const Expert& first = experts_.front();
       const Expert& last = experts_.back();
-      if (last.gate->input != first.gate->input || last.up->input != first.up->input ||
+      if ((has_gate() && last.gate->input != first.gate->input) || last.up->input != first.up->input ||
           last.down->input != first.down->input) {
         throw std::runtime_error(
             "the experts of one layer are stored in different formats; quantize all of them or none");
@@ -44,11 +46,11 @@ class MoeStage final : public Stage {
   void run(const StepInput&, std::span<const Row> rows) override {
     const int count = static_cast<int>(rows.size());
     sort_pairs(count);
-    add_matmuls(&Expert::gate, gate_inputs_, 0);
+    if (has_gate()) add_matmuls(&Expert::gate, gate_inputs_, 0);
     add_matmuls(&Expert::up, up_inputs_, inner_bytes_);
     job_.run();
     workspace_.pool.run(count * top_k_, {}, [&](int first, int end, int) {
-      for (int pair = first; pair < end; ++pair) gate(pair);
+      for (int choice = first; choice < end; ++choice) gate(choice);
     });
     add_matmuls(&Expert::down, down_inputs_, 0);
     job_.run();
@@ -70,6 +72,8 @@ class MoeStage final : public Stage {
   }
   float* floats(int pair, size_t offset) const { return reinterpret_cast<float*>(bytes(pair, offset)); }
   const float* route(int row) const { return operands_.inputs[2]->floats(row); }
+
+  bool has_gate() const { return experts_.front().gate != nullptr; }
 
   // A counting sort, which leaves expert e with the pairs from first_pairs_[e] to first_pairs_[e + 1].
   void sort_pairs(int rows) {
@@ -97,11 +101,21 @@ class MoeStage final : public Stage {
     }
   }
 
-  void gate(int pair) const {
+  void gate(int choice) const {
+    const Kernels& kernels = workspace_.kernels;
+    const int pair = pairs_[choice];
     const PackedProjection& down = *experts_.front().down;
     float* inner = floats(pair, 0);
-    workspace_.kernels.glu(gating_, inner, floats(pair, inner_bytes_), down.matrix.columns, inner);
-    down.input.convert(workspace_.kernels, inner, down.matrix.columns, bytes(pair, down_input_at_));
+    float* up = floats(pair, inner_bytes_);
+    const int count = down.matrix.columns;
+    if (weight_on_input_) {
+      const float weight = route(choice / top_k_)[top_k_ + choice % top_k_];
+      kernels.scale(up, weight, count, up);
+      if (has_gate()) kernels.scale(inner, weight, count, inner);
+    }
+    has_gate() ? kernels.glu(gating_, inner, up, count, inner)
+               : kernels.activate(gating_.activation, up, count, inner);
+    down.input.convert(kernels, inner, count, bytes(pair, down_input_at_));
   }
 
   void mix(int row) const {
@@ -109,12 +123,13 @@ class MoeStage final : public Stage {
     float* out = operands_.output->floats(row);
     std::fill_n(out, width, 0.0F);
     for (int rank = 0; rank < top_k_; ++rank) {
-      workspace_.kernels.add_scaled(floats(pairs_[row * top_k_ + rank], 0), route(row)[top_k_ + rank], width,
-                                    out);
+      workspace_.kernels.add_scaled(floats(pairs_[row * top_k_ + rank], 0),
+                                    weight_on_input_ ? 1 : route(row)[top_k_ + rank], width, out);
     }
   }
 
   Gating gating_;
+  bool weight_on_input_;
   int top_k_;
   Operands operands_;
   Workspace& workspace_;

@@ -1,4 +1,4 @@
-// The ops that carry a sequence's state from token to token. `state_offset` is their place in its slot.
+// The ops that carry a sequence's state from token to token.
 #pragma once
 
 #include <memory>
@@ -7,10 +7,8 @@
 
 namespace sluice::cpu {
 
-std::unique_ptr<Stage> causal_conv_stage(const op::CausalConv& op, size_t state_offset,
-                                         const Operands& operands, Workspace& workspace);
-
-std::unique_ptr<Stage> gated_delta_stage(const op::GatedDelta& op, size_t state_offset,
-                                         const Operands& operands, Workspace& workspace);
+// For any op with a state slot. `state_offset` is its place in the slot.
+std::unique_ptr<Stage> recurrent_stage(const Node& node, size_t state_offset, const Operands& operands,
+                                       Workspace& workspace);
 
 }  // namespace sluice::cpu

@@ -1,13 +1,13 @@
 #include "backends/cpu/stages/rowwise.h"
 
-#include <atomic>
 #include <cmath>
 #include <cstring>
 #include <memory>
-#include <numeric>
 #include <stdexcept>
 
 #include "backends/cpu/stages/attention.h"
+#include "backends/cpu/stages/moe.h"
+#include "backends/cpu/stages/table_reader.h"
 
 namespace sluice::cpu {
 namespace {
@@ -16,40 +16,25 @@ const float* data_or_null(const std::vector<float>& values) {
   return values.empty() ? nullptr : values.data();
 }
 
-// A table is read where it lies in the checkpoint, since few of its rows are ever needed.
-class TableReader {
- public:
-  TableReader(MatrixPtr table, int workers) : table_(std::move(table)), rows_(workers) {
-    for (EncodedRow& row : rows_) row.resize(table_->encoding(), table_->columns());
+void divide_by_sums(float* matrix, int size, int line_stride, int step, float epsilon) {
+  for (int line = 0; line < size; ++line) {
+    float* x = matrix + line * line_stride;
+    float sum = 0;
+    for (int i = 0; i < size; ++i) sum += x[i * step];
+    for (int i = 0; i < size; ++i) x[i * step] /= sum + epsilon;
   }
+}
 
-  void read(int row, int worker, float* out) {
-    table_->read_row(row, rows_[worker]);
-    decode_row(table_->encoding(), rows_[worker], {out, static_cast<size_t>(table_->columns())});
-    // Each read maps many neighbouring rows, which would add up to the whole table.
-    if (++reads_ % kReadsBetweenReleases == 0) table_->release_rows(0, table_->rows());
+void sinkhorn(const op::Sinkhorn& op, const float* logits, float* out) {
+  const int size = op.size;
+  for (int first = 0; first < size * size; first += size) {
+    const float highest = *std::max_element(logits + first, logits + first + size);
+    for (int i = first; i < first + size; ++i) out[i] = std::exp(logits[i] - highest);
   }
-
- private:
-  static constexpr unsigned kReadsBetweenReleases = 256;
-  MatrixPtr table_;
-  std::vector<EncodedRow> rows_;
-  std::atomic<unsigned> reads_ = 0;
-};
-
-void route(const op::TopKRouter& op, const float* logits, int experts, int* order, float* out) {
-  // A NaN must not break the ordering: the numbers chosen here index the weights.
-  const auto key = [&](int expert) { return std::isnan(logits[expert]) ? -INFINITY : logits[expert]; };
-  std::iota(order, order + experts, 0);
-  std::partial_sort(order, order + op.top_k, order + experts,
-                    [&](int a, int b) { return key(a) != key(b) ? key(a) > key(b) : a < b; });
-  const auto weight = [&](int rank) { return std::exp(logits[order[rank]] - logits[order[0]]); };
-  float total = 0;
-  for (int rank = 0; rank < (op.renormalize ? op.top_k : experts); ++rank) total += weight(rank);
-  for (int rank = 0; rank < op.top_k; ++rank) {
-    out[rank] = static_cast<float>(order[rank]);
-    out[op.top_k + rank] =
-        weight(rank) / total * (op.expert_scales.empty() ? 1 : op.expert_scales[order[rank]]);
+  for (int iteration = 0; iteration < op.iterations; ++iteration) {
+    divide_by_sums(out, size, size, 1, iteration == 0 ? 0 : op.epsilon);
+    for (int i = 0; iteration == 0 && i < size * size; ++i) out[i] += op.epsilon;
+    divide_by_sums(out, size, 1, size, op.epsilon);
   }
 }
 
@@ -81,9 +66,17 @@ template <typename PositionOf>
 void write_cos_sin(const op::RopeCosSin& op, PositionOf position_of, float* out) {
   const size_t pairs = op.frequencies.size();
   for (size_t i = 0; i < pairs; ++i) {
-    const float angle = static_cast<float>(position_of(i)) * op.frequencies[i];
+    const float angle = static_cast<float>(position_of(i) + op.position_offset) * op.frequencies[i];
     out[i] = std::cos(angle) * op.scale;
     out[pairs + i] = std::sin(angle) * op.scale;
+  }
+}
+
+void interleaved_rope(float* x, const float* angles, int pairs) {
+  for (int i = 0; i < pairs; ++i, x += 2) {
+    const float a = x[0];
+    x[0] = a * angles[i] - x[1] * angles[pairs + i];
+    x[1] = x[1] * angles[i] + a * angles[pairs + i];
   }
 }
 
@@ -97,7 +90,7 @@ class Lowering {
         width_(node.width) {}
 
   RowFunction operator()(const op::Embed& op) const {
-    auto reader = std::make_shared<TableReader>(op.table, workspace_.pool.size());
+    auto reader = std::make_shared<TableReader>(std::vector{op.table}, workspace_.pool.size());
     return [reader, by_position = op.by_position, out = operands_.output](int index, const Row& row,
                                                                           int worker) {
       reader->read(by_position ? row.position : row.token, worker, out->floats(index));
@@ -159,8 +152,9 @@ class Lowering {
     return binary(
         [op, pairs, rope = kernels_.rope, width = width_](const float* x, const float* angles, float* out) {
           if (out != x) std::memcpy(out, x, width * sizeof(float));
-          for (int i = 0; i < width; i += op.head_dim)
-            rope(out + i, out + i + op.pair_distance, angles, pairs);
+          for (int i = op.first; i < width; i += op.head_dim)
+            op.interleaved ? interleaved_rope(out + i, angles, pairs)
+                           : rope(out + i, out + i + op.pair_distance, angles, pairs);
         });
   }
 
@@ -176,13 +170,75 @@ class Lowering {
         glu(op.gating, gate, up, width, out);
       });
     }
-    return binary([op, glu = kernels_.glu, width = width_](const float* gate, const float* up, float* out) {
+    const int run = width_ / node_.inputs[0].width;
+    return binary([op, glu = kernels_.glu, width = width_, run](const float* gate, const float* up,
+                                                                float* out) {
       std::array<float, 256> gates;
-      gates.fill(*gate);
-      for (int i = 0; i < width; i += gates.size()) {
-        glu(op.gating, gates.data(), up + i, std::min<int>(gates.size(), width - i), out + i);
+      // Backwards, since the result may be overwriting the gates.
+      for (int first = width - run; first >= 0; first -= run) {
+        std::fill_n(gates.begin(), std::min<int>(gates.size(), run), gate[first / run]);
+        for (int i = 0; i < run; i += gates.size())
+          glu(op.gating, gates.data(), up + first + i, std::min<int>(gates.size(), run - i), out + first + i);
       }
     });
+  }
+
+  RowFunction operator()(const op::Concat& op) const {
+    return [op, values = node_.inputs, operands = operands_](int index, const Row&, int) {
+      float* out = operands.output->floats(index);
+      for (int group = 0; group < op.groups; ++group) {
+        for (size_t input = 0; input < values.size(); ++input) {
+          const int run = values[input].width / op.groups;
+          out = std::copy_n(operands.inputs[input]->floats(index) + group * run, run, out);
+        }
+      }
+    };
+  }
+
+  RowFunction operator()(const op::Affine& op) const {
+    return unary([op, &kernels = kernels_, width = width_](const float* x, float* out) {
+      op.weight.empty() ? kernels.scale(x, 1, width, out)
+                        : kernels.glu({Activation::kIdentity}, op.weight.data(), x, width, out);
+      if (!op.bias.empty()) kernels.add(out, op.bias.data(), width, out);
+    });
+  }
+
+  RowFunction operator()(const op::PositionScale& op) const {
+    return [op, scale = kernels_.scale, width = width_, x = operands_.inputs[0], out = operands_.output](
+               int index, const Row& row, int) {
+      const int periods = (row.position + op.offset) / op.period;
+      scale(x->floats(index), 1 + op.beta * std::log1p(static_cast<float>(periods)), width,
+            out->floats(index));
+    };
+  }
+
+  RowFunction operator()(const op::Sum& op) const {
+    return unary([op, &kernels = kernels_, inner = width_ / op.outer](const float* x, float* out) {
+      for (int outer = 0; outer < op.outer; ++outer, x += op.count * inner, out += inner) {
+        if (inner == 1) {
+          *out = kernels.sum(x, op.count);
+          continue;
+        }
+        std::copy_n(x, inner, out);
+        for (int term = 1; term < op.count; ++term) kernels.add(out, x + term * inner, inner, out);
+      }
+    });
+  }
+
+  RowFunction operator()(const op::MixStreams& op) const {
+    const int results = node_.inputs[0].width / op.streams;
+    return binary([op, &kernels = kernels_, results, run = width_ / results](const float* weights,
+                                                                             const float* x, float* out) {
+      for (int result = 0; result < results; ++result, out += run) {
+        kernels.scale(x, weights[result], run, out);
+        for (int stream = 1; stream < op.streams; ++stream)
+          kernels.add_scaled(x + stream * run, weights[stream * results + result], run, out);
+      }
+    });
+  }
+
+  RowFunction operator()(const op::Sinkhorn& op) const {
+    return unary([op](const float* logits, float* out) { sinkhorn(op, logits, out); });
   }
 
   RowFunction operator()(const op::Add&) const {
@@ -200,12 +256,7 @@ class Lowering {
   RowFunction operator()(const op::KvWrite& op) const { return kv_write_function(op, operands_, workspace_); }
 
   RowFunction operator()(const op::TopKRouter& op) const {
-    const int experts = node_.inputs[0].width;
-    workspace_.need_scratch(experts * sizeof(int));
-    return [op, experts, &workspace = workspace_, operands = operands_](int index, const Row&, int worker) {
-      route(op, operands.inputs[0]->floats(index), experts, workspace.scratch<int>(worker),
-            operands.output->floats(index));
-    };
+    return router_function(op, node_.inputs[0].width, operands_, workspace_);
   }
 
   template <typename Other>

@@ -106,8 +106,9 @@ ggml_tensor* activate(StepBuilder& b, Activation activation, ggml_tensor* x) {
       return ggml_sigmoid(b.context, x);
     case Activation::kTanh:
       return ggml_tanh(b.context, x);
+    default:
+      throw Unsupported("the ggml backend lacks one of this model's activations");
   }
-  throw Unsupported("the ggml backend lacks one of this model's activations");
 }
 
 ggml_tensor* glu(StepBuilder& b, const Gating& gating, ggml_tensor* gate, ggml_tensor* up) {
