@@ -1,0 +1,3 @@
+if(SLUICE_CUDA)
+  add_subdirectory(emulator)
+endif()
