@@ -30,3 +30,7 @@ foreach(list_file IN LISTS layers suites)
   add_subdirectory(${folder})
 endforeach()
 add_subdirectory(packaging)
+# `make test` and the wheel's hook set this. pip deletes its copy of nanobind after the build.
+if(EXISTS "${nanobind_DIR}")
+  add_subdirectory(python)
+endif()

@@ -15,6 +15,8 @@ export SLUICE_VENV ?= $(HOME)/.cache/sluice-dev/venv
 GGML := $(if $(filter cuda,$(GPU)),ggml-cuda,ggml)
 export SLUICE_GGML_PREFIX ?= $(HOME)/.cache/sluice-dev/$(GGML)
 PYTEST := "$(SLUICE_VENV)/bin/pytest"
+WITH_PYTHON = -DPython_EXECUTABLE="$(SLUICE_VENV)/bin/python" \
+  -Dnanobind_DIR="$$("$(SLUICE_VENV)/bin/python" -m nanobind --cmake_dir)"
 
 .PHONY: all ggml mpi serve deb wheel test test-slow test-sanitizers soak fuzz test-gpu gpu-kit test-agents test-build lint clean
 
@@ -57,7 +59,7 @@ wheel: ggml mpi all
 
 test-build: ggml
 	@scripts/setup build test mpi
-	cmake --preset test
+	cmake --preset test $(WITH_PYTHON)
 	cmake --build --preset test
 
 # The tests of equal bits are about the CPU, so a GPU is kept from them. Those of ggml name its folder themselves.
@@ -99,7 +101,7 @@ test-agents: all
 
 lint: ggml
 	@scripts/setup build test mpi lint
-	cmake --preset test
+	cmake --preset test $(WITH_PYTHON)
 	scripts/lint
 
 clean:

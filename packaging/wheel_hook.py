@@ -1,21 +1,32 @@
-"""Builds the program when pip builds the wheel, and makes it the wheel's one script."""
+"""Builds the library, the program and the extension module when pip builds the wheel."""
 
 import subprocess
+import sys
 import sysconfig
 from pathlib import Path
 from typing import Any
 
+import nanobind
 from hatchling.builders.hooks.plugin.interface import BuildHookInterface
 
 
 # The number of type parameters differs between the releases of hatchling that pip may choose.
-class ProgramHook(BuildHookInterface):  # type: ignore[type-arg]
+class BuildHook(BuildHookInterface):  # type: ignore[type-arg]
     def initialize(self, version: str, build_data: dict[str, Any]) -> None:
-        staged = Path(self.root, "build", "wheel")
-        subprocess.run(["make"], cwd=self.root, check=True)
-        subprocess.run(
-            ["cmake", "--install", "build", "--strip", "--prefix", staged], cwd=self.root, check=True
-        )
-        build_data["shared_scripts"][str(staged / "bin" / "sluice")] = "sluice"
+        staged = Path(self.root, "build", "wheel", "staged")
+        python = [f"-DPython_EXECUTABLE={sys.executable}", f"-Dnanobind_DIR={nanobind.cmake_dir()}"]
+        install = ["cmake", "--install", "build", "--strip", "--prefix", str(staged)]
+        for command in [
+            ["scripts/setup", "python"],
+            ["make"],
+            ["cmake", "--preset", "release", *python],
+            ["cmake", "--build", "build", "--target", "_core"],
+            install,
+            [*install, "--component", "python"],
+        ]:
+            subprocess.run(command, cwd=self.root, check=True)
+        for pattern in ["bin/sluice", "lib*/libsluice.so.*", "_core.*.so"]:
+            (file,) = staged.glob(pattern)
+            build_data["force_include"][str(file)] = f"sluice/{file.relative_to(staged)}"
         build_data["pure_python"] = False
-        build_data["tag"] = f"py3-none-{sysconfig.get_platform().replace('-', '_')}"
+        build_data["tag"] = f"cp310-abi3-{sysconfig.get_platform().replace('-', '_')}"

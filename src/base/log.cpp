@@ -15,6 +15,11 @@ spdlog::logger& logger() {
   return instance;
 }
 
+Handler& handler() {
+  static Handler instance;
+  return instance;
+}
+
 void write(spdlog::level::level_enum level, std::string_view message) {
   if (!logger().should_log(level)) return;
   std::string line;
@@ -27,12 +32,15 @@ void write(spdlog::level::level_enum level, std::string_view message) {
       line += character;
     }
   }
+  if (handler()) return handler()(spdlog::level::to_string_view(level).data(), line);
   logger().log(level, spdlog::string_view_t(line));
 }
 
 }  // namespace
 
 void set_level(std::string_view level) { logger().set_level(spdlog::level::from_str(std::string(level))); }
+
+void set_handler(Handler replacement) { handler() = std::move(replacement); }
 
 void info(std::string_view message) { write(spdlog::level::info, message); }
 void warning(std::string_view message) { write(spdlog::level::warn, message); }

@@ -1,3 +1,5 @@
+#include "cli/main.h"
+
 #include <fmt/core.h>
 
 #include <algorithm>
@@ -68,13 +70,14 @@ int exit_status(const std::exception& error) {
 }
 
 }  // namespace
-}  // namespace sluice::cli
 
 int main(int count, char** values) {
   try {
-    return sluice::cli::dispatch(std::vector<std::string>(values + 1, values + count));
+    return dispatch(std::vector<std::string>(values + 1, values + count));
   } catch (const std::exception& error) {
     std::fprintf(stderr, "sluice: %s\n", error.what());
-    return sluice::cli::exit_status(error);
+    return exit_status(error);
   }
 }
+
+}  // namespace sluice::cli

@@ -11,6 +11,12 @@ from support.server import GPT2, ROOT
 DIST = ROOT / "build" / "dist"
 GGML = ROOT / "build" / "ggml"
 PROMPT = "The Eiffel Tower stands in the city of"
+SCRIPT = """import sys
+from sluice import LLM, SamplingParams
+llm = LLM(sys.argv[1])
+question = [{"role": "user", "content": "What is the capital of France?"}]
+print(llm.chat(question, SamplingParams(temperature=0))[0].outputs[0].text)
+"""
 
 
 def call(*command, cwd=ROOT):
@@ -57,6 +63,14 @@ def pip_install(source, environment):
     call(environment / "bin" / "pip", "install", source, cwd=environment)
 
 
+def answers_in_python(environment, model):
+    script = environment / "script.py"
+    script.write_text(SCRIPT)
+    assert "Paris" in call(environment / "bin" / "python", script, model, cwd=environment)
+    script.write_text(SCRIPT.replace("from sluice", "from vllm"))
+    assert "Paris" in call(environment / "bin" / "python", "-m", "sluice", script, model, cwd=environment)
+
+
 def test_cmake_install(tmp_path, answers):
     call("cmake", "--install", "build", "--prefix", tmp_path)
     assert megabytes(tmp_path) < 50
@@ -85,21 +99,23 @@ def test_deb(tmp_path, answers):
     answers(tmp_path / "usr" / "bin" / "sluice")
 
 
-def test_wheel(tmp_path, answers):
+def test_wheel(tmp_path, answers, smollm2):
     call("make", "wheel")
-    pip_install(newest("*manylinux_2_34*.whl"), tmp_path / "venv")
+    pip_install(newest("*-cp310-abi3-*manylinux_2_34*.whl"), tmp_path / "venv")
     parts = list(tmp_path.glob("venv/lib/*/site-packages/sluice*"))
     assert sum(megabytes(part) for part in parts) < 50
-    (program,) = tmp_path.glob("venv/lib/*/site-packages/sluice.scripts/sluice")
+    (program,) = tmp_path.glob("venv/lib/*/site-packages/sluice/bin/sluice")
     libraries = [line.split() for line in call("ldd", program).splitlines() if "=>" in line]
     from_system = {
         name.split(".")[0] for name, _, path, *_ in libraries if not path.startswith(str(tmp_path))
     }
     assert from_system <= {"libc", "libm", "libresolv", "libgcc_s", "libstdc++", "libz"}
     answers(tmp_path / "venv" / "bin" / "sluice")
+    answers_in_python(tmp_path / "venv", smollm2)
 
 
 @pytest.mark.slow
-def test_pip_install_from_git(tmp_path, answers):
+def test_pip_install_from_git(tmp_path, answers, smollm2):
     pip_install(f"git+{ROOT.as_uri()}", tmp_path / "venv")
     answers(tmp_path / "venv" / "bin" / "sluice")
+    answers_in_python(tmp_path / "venv", smollm2)

@@ -136,6 +136,7 @@ Transcript Generator::transcript(const Input& input, const chat::Prompt& prompt)
 std::unique_ptr<RequestStream> Generator::submit(const GenerateRequest& request, SubmitOptions options) {
   check(request);
   const LoraAdapter adapter = find_adapter(request.adapter);
+  const bool dry_run = options.dry_run;
   const std::shared_ptr<RequestState> state = make_state(request, std::move(options));
 
   // Nothing is submitted until every choice is known to be valid.
@@ -155,11 +156,13 @@ std::unique_ptr<RequestStream> Generator::submit(const GenerateRequest& request,
       sequence.listener = output;
       choices.push_back({std::move(sequence), output, prompt.processed_images});
     }
+    if (dry_run) continue;
     if (args_.observability.enable_log_requests)
       log::info("prompt: " + transcript(input, prompt).text.substr(0, max_log_bytes(args_.observability)));
     Transcript shown = request.wants_transcript ? transcript(input, prompt) : Transcript();
     prompts.push_back({std::move(prompt.tokens), std::move(shown)});
   }
+  if (dry_run) return nullptr;
   const auto group = std::make_shared<SequenceGroup>(queue_.engine(), choices.size());
   std::unique_ptr<RequestStream> stream =
       make_generate_stream(state, group, std::move(prompts), choices.size());

@@ -20,6 +20,7 @@ struct SubmitOptions {
   RecordedRequest recorded;
   // Called for each choice, usually on the engine's thread, so it must be quick. May be empty.
   std::function<void(const FinishedRequestStats&)> on_finish;
+  bool dry_run = false;  // makes every check, and then returns no stream
 };
 
 // What the choices of one request share. The references are into the AsyncLLM.

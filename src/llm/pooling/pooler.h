@@ -51,10 +51,10 @@ class Pooler {
 
   // Tokenizes, so it may take a while. Throws RequestError.
   std::unique_ptr<PoolingJob> start(const PoolingRequest& pooling, Done done) const;
-
- private:
+  // The prompts that `start` would submit.
   std::vector<PoolingPrompt> prompts_of(const PoolingRequest& pooling) const;
 
+ private:
   RequestQueue& queue_;
   std::shared_ptr<const PoolerOptions> options_;
   PoolingPrompts prompts_;
