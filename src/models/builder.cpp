@@ -1,20 +1,12 @@
 #include "models/builder.h"
 
 #include <algorithm>
-#include <cmath>
-#include <stdexcept>
 #include <utility>
 
 #include "graph/output_names.h"
-#include "models/rope.h"
 
 namespace sluice::models {
 namespace {
-
-// Far above any model's, and low enough that no product of them overflows.
-constexpr int kMaxLayers = 1 << 10;
-constexpr int kMaxHeads = 1 << 12;
-constexpr int kMaxHeadDim = 1 << 12;
 
 template <typename Number>
 std::vector<Number> gather(const std::vector<Number>& values, const std::vector<int>& indices) {
@@ -23,27 +15,6 @@ std::vector<Number> gather(const std::vector<Number>& values, const std::vector<
   result.reserve(indices.size());
   for (const int index : indices) result.push_back(values[index]);
   return result;
-}
-
-// Permutes each head's rows from interleaved (GPT-J-style) RoPE pairs to the NeoX-style halves of op::Rope.
-LinearWeights deinterleave_rope(const LinearWeights& layer, int head_dim) {
-  std::vector<int> rows(layer.projection.weight->rows());
-  for (int row = 0; row < std::ssize(rows); ++row) {
-    const int i = row % head_dim;
-    rows[row] = row - i + i % (head_dim / 2) * 2 + i / (head_dim / 2);
-  }
-  return layer.unpermuted(rows);
-}
-
-// GGUF stores Llama 3's RoPE scaling and Gemma 4's partial rotary factor as a divisor for each frequency.
-void divide_frequencies(const std::vector<float>& divisors, std::vector<float>& frequencies) {
-  for (size_t i = 0; i < divisors.size(); ++i) {
-    if (!(divisors[i] > 0))
-      throw std::runtime_error("tensor rope_freqs.weight is not positive; convert the model again");
-    frequencies[i] /= divisors[i];
-  }
-  constexpr float kNoRotation = 1e-20F;
-  while (frequencies.size() > 1 && frequencies.back() < kNoRotation) frequencies.pop_back();
 }
 
 }  // namespace
@@ -74,35 +45,14 @@ Builder::Builder(const Config& config, const Weights& weights, int max_model_len
 
 int Builder::num_layers() const { return config.integer("num_hidden_layers", 1, kMaxLayers); }
 
-AttentionHeads Builder::heads(const Config& overrides) const {
-  const auto holder = [&](const char* key) -> const Config& {
-    return overrides.has(key) ? overrides : config;
-  };
-  const auto read = [&](const char* key, int limit, int fallback) {
-    return holder(key).has(key) ? holder(key).integer(key, 1, limit) : fallback;
-  };
-  AttentionHeads heads{.num_heads = config.integer("num_attention_heads", 1, kMaxHeads)};
-  heads.num_kv_heads = read("num_key_value_heads", kMaxHeads, heads.num_heads);
-  heads.head_dim = read("head_dim", kMaxHeadDim, config.size("hidden_size") / heads.num_heads);
-  if (heads.num_heads % heads.num_kv_heads != 0) {
-    holder("num_key_value_heads")
-        .refuse("num_key_value_heads",
-                "a divisor of the " + std::to_string(heads.num_heads) + " attention heads");
-  }
-  if (heads.head_dim == 0 || heads.head_dim % 2 != 0 || heads.head_dim > kMaxHeadDim) {
-    if (holder("head_dim").has("head_dim")) holder("head_dim").refuse("head_dim", "even");
-    config.refuse("num_attention_heads", "a count that splits hidden_size into heads of an even size");
-  }
-  return heads;
-}
-
 Activation Builder::activation(std::string_view key) const {
   const std::string name = config.word(key);
   if (name == "silu" || name == "swish") return Activation::kSilu;
   if (name == "gelu_new" || name == "gelu_pytorch_tanh" || name == "gelu_fast") return Activation::kGeluTanh;
   if (name == "gelu") return Activation::kGeluErf;
   if (name == "relu") return Activation::kRelu;
-  config.refuse(key, "silu, gelu, gelu_new, gelu_pytorch_tanh or relu", "use another model");
+  if (name == "relu2") return Activation::kRelu2;
+  config.refuse(key, "silu, gelu, gelu_new, gelu_pytorch_tanh, relu or relu2", "use another model");
 }
 
 std::vector<bool> Builder::full_attention_layers(std::string_view other_type, int period) const {
@@ -123,6 +73,10 @@ std::vector<bool> Builder::full_attention_layers(std::string_view other_type, in
 
 Value Builder::scale(Value x, double factor) {
   return factor == 1 ? x : graph.add(op::Scale{static_cast<float>(factor)}, {x});
+}
+
+Value Builder::soft_cap(Value x, double cap) {
+  return cap == 0 ? x : scale(activate(Activation::kTanh, scale(x, 1 / cap)), cap);
 }
 
 LinearWeights Builder::load_linear(const std::string& module, int outputs, int inputs, Bias bias) const {
@@ -158,76 +112,31 @@ op::Norm Builder::rms(int width, std::vector<float> weight) const {
           .weight = std::move(weight)};
 }
 
-Value Builder::rms_norm(Value x, const std::string& module, int width) {
+op::Norm Builder::load_rms_norm(const std::string& module, int width) const {
   std::vector<float> weight = weights.floats(module + ".weight", {width});
   for (float& value : weight) value += norm_offset;
-  return graph.add(rms(width, std::move(weight)), {x});
+  return rms(width, std::move(weight));
 }
 
-Value Builder::layer_norm(Value x, const std::string& module, double epsilon) {
+Value Builder::rms_norm(Value x, const std::string& module, int width) {
+  return graph.add(load_rms_norm(module, width), {x});
+}
+
+Value Builder::layer_norm(Value x, const std::string& module, double epsilon, Bias bias) {
   const bool is_legacy = weights.has(module + ".gamma");  // the original BERT checkpoints' names
-  return graph.add(op::Norm{.width = x.width,
-                            .epsilon = static_cast<float>(epsilon),
-                            .weight = weights.floats(module + (is_legacy ? ".gamma" : ".weight"), {x.width}),
-                            .bias = weights.floats(module + (is_legacy ? ".beta" : ".bias"), {x.width}),
-                            .centre = true},
-                   {x});
+  op::Norm norm{.width = x.width,
+                .epsilon = static_cast<float>(epsilon),
+                .weight = weights.floats(module + (is_legacy ? ".gamma" : ".weight"), {x.width}),
+                .centre = true};
+  const std::string bias_name = module + (is_legacy ? ".beta" : ".bias");
+  if (bias == Bias::kRequired || weights.has(bias_name)) norm.bias = weights.floats(bias_name, {x.width});
+  return graph.add(std::move(norm), {x});
 }
 
-Value Builder::encoder_attention(Value queries, Value keys, Value values, const AttentionHeads& heads,
-                                 float scale) {
-  if (!shared_cache_) shared_cache_ = graph.add_cache({heads.num_kv_heads, heads.head_dim});
-  graph.add(op::KvWrite{*shared_cache_}, {keys, values});
-  return graph.add(op::MaskedAttention{{*shared_cache_, scale}}, {queries});
-}
-
-AttentionHeads Builder::mha_heads(std::string_view key, int width) const {
-  const int count = config.integer(key, 1, kMaxHeads);
-  if (width % count != 0) config.refuse(key, "a divisor of the width, " + std::to_string(width));
-  return {count, count, width / count};
-}
-
-RotaryEmbedding Builder::rotary(int head_dim, std::string_view layer_type) {
-  RopeSettings settings = read_rope(config, head_dim, max_model_len, layer_type);
-  std::vector<float>& frequencies = settings.cos_sin.frequencies;
-  if (layer_type != "sliding_attention" && weights.has("rope_freqs.weight")) {
-    divide_frequencies(weights.floats("rope_freqs.weight", {std::ssize(frequencies)}), frequencies);
-  }
-  // Where RoPE is set per layer type, max_position_embeddings already includes the scaling.
-  if (layer_type.empty()) max_context = settings.max_context;
-  return {graph.add(std::move(settings.cos_sin)), settings.rope};
-}
-
-int Builder::write_kv_cache(Value keys, Value values, const AttentionHeads& heads, int window) {
-  const int cache = graph.add_cache({heads.num_kv_heads, heads.head_dim, window});
-  graph.add(op::KvWrite{cache}, {keys, values});
-  return cache;
-}
-
-Value Builder::self_attention(Value x, const std::string& prefix, const SelfAttention& attention) {
-  const AttentionHeads& heads = attention.heads;
-  const auto project = [&](const char* module, int count) {
-    const LinearWeights stored =
-        load_linear(prefix + module, count * heads.head_dim, x.width, attention.bias);
-    return apply(attention.interleaved_rope ? deinterleave_rope(stored, heads.head_dim) : stored, x);
-  };
-  Value queries = project("q_proj", heads.num_heads);
-  Value keys = project("k_proj", heads.num_kv_heads);
-  const Value values = linear(x, prefix + "v_proj", heads.num_kv_heads * heads.head_dim, attention.bias);
-  if (attention.qk_norm) queries = rms_norm(queries, prefix + "q_norm", heads.head_dim);
-  queries = rope(queries, attention.rotary);
-  if (attention.qk_norm) keys = rms_norm(keys, prefix + "k_norm", heads.head_dim);
-  const int cache = write_kv_cache(rope(keys, attention.rotary), values, heads, attention.window);
-  const float factor =
-      attention.scale > 0 ? attention.scale : 1 / std::sqrt(static_cast<float>(heads.head_dim));
-  return linear(graph.add(op::Attention{cache, factor, attention.sinks}, {queries}), prefix + "o_proj",
-                x.width);
-}
-
-Value Builder::mlp(Value x, const std::string& prefix, int intermediate_size, Activation activation) {
+Value Builder::mlp(Value x, const std::string& prefix, int intermediate_size, const Gating& gating) {
   const Value gate = linear(x, prefix + "gate_proj", intermediate_size);
   const Value up = linear(x, prefix + "up_proj", intermediate_size);
-  return linear(glu(activation, gate, up), prefix + "down_proj", x.width);
+  return linear(graph.add(op::Glu{gating}, {gate, up}), prefix + "down_proj", x.width);
 }
 
 LinearWeights Builder::load_stacked(const std::string& module, const std::string& bias, int count,
@@ -276,7 +185,7 @@ Value Builder::embed(const std::string& module, int width) {
   return graph.add(op::Embed{embeddings_});
 }
 
-void Builder::lm_head(Value x) {
+void Builder::lm_head(Value x, double logit_scale) {
   if (is_pooling) return;
   graph.add_output(kHiddenStates, x);
   // As in transformers, a stored lm_head counts for more than the flag, which wrappers often leave at its
@@ -284,9 +193,7 @@ void Builder::lm_head(Value x) {
   x = config.flag("tie_word_embeddings") && !weights.has("lm_head")
           ? apply({{embeddings_}, {}, {"lm_head", x.width, embeddings_->rows()}}, x)
           : linear(x, "lm_head", embeddings_->rows());
-  if (const double cap = config.positive_or_zero("final_logit_softcapping"); cap > 0) {
-    scale(graph.add(op::Activate{Activation::kTanh}, {scale(x, 1 / cap)}), cap);
-  }
+  soft_cap(scale(x, logit_scale), config.positive_or_zero("final_logit_softcapping"));
 }
 
 std::string layer_prefix(int layer) { return "layers." + std::to_string(layer) + "."; }

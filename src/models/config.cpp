@@ -98,6 +98,8 @@ const json::value* Config::find(std::string_view key) const {
 
 bool Config::has_list(std::string_view key) const { return has(key) && find(key)->is_array(); }
 
+bool Config::has_number(std::string_view key) const { return has(key) && find(key)->is_number(); }
+
 bool Config::has_text(std::string_view key) const { return has(key) && find(key)->is_string(); }
 
 std::vector<std::string> Config::keys() const {

@@ -25,6 +25,7 @@ class Config {
   const std::string& source() const { return source_; }
   bool has(std::string_view key) const { return find(key) != nullptr; }
   bool has_list(std::string_view key) const;
+  bool has_number(std::string_view key) const;
   bool has_text(std::string_view key) const;
   std::vector<std::string> keys() const;
 

@@ -1,13 +1,14 @@
 #include "models/model.h"
 
 #include <algorithm>
+#include <set>
 #include <stdexcept>
 #include <utility>
 
 #include "checkpoint/checkpoint.h"
 #include "checkpoint/gguf.h"
 #include "models/dummy_weights.h"
-#include "models/families/bert.h"
+#include "models/families/encoder.h"
 #include "models/families/family.h"
 #include "models/families/vision_towers.h"
 #include "models/folder.h"
@@ -25,17 +26,18 @@ constexpr std::string_view kOtherModel = "use a model of a supported family";
 // Finds the family that lists `config`'s value for `key` among its `names`, and sets the model's type.
 Family find_family(Config& config, std::string_view key, std::vector<std::string_view> Family::* names) {
   const std::string name = config.word(key);
-  std::string known;
-  for (const auto make : kFamilies) {
-    Family family = make();
+  std::set<std::string_view> known;
+  for (const Family& family : all_families()) {
     const std::vector<std::string_view>& list = family.*names;
     if (const auto found = std::ranges::find(list, name); found != list.end()) {
       config.set_word("model_type", family.types[found - list.begin()]);
       return family;
     }
-    for (const std::string_view other : list) known += (known.empty() ? "" : ", ") + std::string(other);
+    known.insert(list.begin(), list.end());
   }
-  config.refuse(key, "one of " + known, kOtherModel);
+  std::string text;
+  for (const std::string_view other : known) text += (text.empty() ? "" : ", ") + std::string(other);
+  config.refuse(key, "one of " + text, kOtherModel);
 }
 
 // Classifiers and encoders share a model_type with the generative model, so `architectures` decides.
@@ -55,10 +57,12 @@ void skip_mtp_layers(const Config& config, const Weights& weights) {
 
 Model build(const Family& family, Config config, const Weights& weights, const LoadOptions& options,
             std::shared_ptr<const Vision> vision = nullptr) {
+  if (family.standardize_config != nullptr) family.standardize_config(config);
   config.default_to(Config(family.defaults, "the family's defaults"));
   Builder builder(config, weights, options.context);
   builder.is_pooling = options.pools;
   builder.is_multimodal = vision != nullptr;
+  builder.image_embeds_width = vision ? vision->merger.nodes().back().width : 0;
   with_config_errors(config, [&] { family.build(builder); });
   skip_mtp_layers(config, weights);
   if (options.pools) {
@@ -124,8 +128,9 @@ Model load_gguf(const fs::path& path, const LoadOptions& options) {
   std::unique_ptr<Weights> weights = gguf_weights(file);
   if (options.source == WeightSource::kHeaders) weights = with_dummy_values(std::move(weights));
   if (family.translate_gguf_config != nullptr) family.translate_gguf_config(config, *weights);
+  const Family exact_family = find_family(config, "model_type", &Family::types);
   apply_overrides(options, config);
-  Model model = build(family, config, *weights, options);
+  Model model = build(exact_family, config, *weights, options);
   model.quantization = "gguf";
   return model;
 }
@@ -136,7 +141,8 @@ RunnerType runner_type_of(const fs::path& path, const LoadOptions& options) {
   if (fs::is_regular_file(path)) return RunnerType::kGenerate;
   const Config config = read_folder_config(path, options).text;
   if (config.word("model_type") == "whisper") return RunnerType::kTranscription;
-  const bool pools = is_bert(config) || !is_generative(config) || fs::exists(path / "modules.json");
+  const bool pools =
+      find_encoder(config).has_value() || !is_generative(config) || fs::exists(path / "modules.json");
   return pools ? RunnerType::kPooling : RunnerType::kGenerate;
 }
 

@@ -1,6 +1,6 @@
 #include "models/pooling.h"
 
-#include "models/families/bert.h"
+#include "models/families/encoder.h"
 #include "models/folder.h"
 #include "models/folder_weights.h"
 #include "models/sentence_transformers.h"
@@ -47,10 +47,12 @@ void add_classifier(const fs::path& folder, const Config& config, const Weights&
   const bool per_token = has_architecture(config, "fortokenclassification");
   rules.output = per_token ? Output::kTokenClasses : Output::kClasses;
   const int labels = label_count(config);
-  Builder b(config, weights, 0);
+  const std::optional<Encoder> encoder = find_encoder(config);
+  const Config settings = encoder ? encoder->with_defaults(config) : config;
+  Builder b(settings, weights, 0);
   const Value x = b.graph.add(op::InputEmbeds{0, model.body.graph.nodes().back().width});
-  if (is_bert(config)) {
-    build_bert_classifier(b, x, labels, per_token);
+  if (encoder) {
+    encoder->build_classifier(b, x, labels, per_token);
   } else {
     b.linear(x, weights.has("score") ? "score" : "classifier", labels);
   }
@@ -67,12 +69,13 @@ PoolingModel load_decoder(const fs::path& path, LoadOptions options) {
   return model;
 }
 
-PoolingModel load_encoder(const Config& config, const FolderWeights& files) {
-  const auto weights = files.part(bert_prefix(files.tensors));
+PoolingModel load_encoder(const Encoder& encoder, const Config& stored, const FolderWeights& files) {
+  const Config config = encoder.with_defaults(stored);
+  const auto weights = files.part(encoder_prefix(files.tensors));
   for (const char* head : {"pooler.*", "cls.*", "lm_head.*", "classifier.*"}) weights->skip(head);
   Builder builder(config, *weights, 0);
   PoolingRules rules{.reductions = {Reduction::kFirst}};
-  with_config_errors(config, [&] { build_bert(builder, rules); });
+  with_config_errors(config, [&] { encoder.build(builder, rules); });
   return {.body = {.graph = std::move(builder.graph),
                    .type = config.word("model_type"),
                    .max_context = builder.max_context,
@@ -94,10 +97,11 @@ void set_default_pooling(PoolingModel& model) {
 
 PoolingModel load_folder(const fs::path& folder, const PoolingOptions& options) {
   const auto [root, config] = read_folder_config(folder, options.load);
-  if (!config.flag("is_causal", true) && !is_bert(config))
+  const std::optional<Encoder> encoder = find_encoder(config);
+  if (!config.flag("is_causal", true) && !encoder)
     config.refuse("is_causal", "true", "use an encoder, or a decoder with causal attention");
   const FolderWeights files(folder, root, options.load);
-  PoolingModel model = is_bert(config) ? load_encoder(config, files) : load_decoder(folder, options.load);
+  PoolingModel model = encoder ? load_encoder(*encoder, config, files) : load_decoder(folder, options.load);
   set_default_pooling(model);
   read_sentence_bert_config(folder, model.rules);
   const bool classifies = has_architecture(config, "forsequenceclassification") ||

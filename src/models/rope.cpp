@@ -66,13 +66,13 @@ class RopeParameters {
     return section.positive(key);
   }
 
-  int rotary_pairs(int head_dim) const {
+  int rotary_dim(int head_dim) const {
     constexpr std::string_view kKey = "partial_rotary_factor";
     const Config& section = has(kKey) ? section_with(kKey) : config_;
     // The epsilon keeps a factor such as 0.3 from rounding down.
     const double width = std::floor(section.positive(kKey, 1) * head_dim + 1e-6);
     if (width < 2 || width > head_dim) section.refuse(kKey, "at most 1, and large enough to turn one pair");
-    return static_cast<int>(width) / 2;
+    return static_cast<int>(width);
   }
 
   int original_max_position() const {
@@ -178,15 +178,18 @@ void scale_longrope(const RopeParameters& parameters, int max_model_len, ScaledR
 RopeSettings read_rope(const Config& config, int head_dim, int max_model_len, std::string_view layer_type) {
   const RopeParameters parameters(config, layer_type);
   const std::string type = parameters.type();
-  const int pairs = parameters.rotary_pairs(head_dim);
+  const int rotary_dim = parameters.rotary_dim(head_dim);
   // Proportional RoPE spaces its pairs and frequencies as if the whole head were rotated.
-  const int width = type == "proportional" ? head_dim : 2 * pairs;
+  const bool is_proportional = type == "proportional";
+  const int width = is_proportional ? head_dim : rotary_dim;
+  // Elsewhere transformers rounds an odd rotary_dim up to whole pairs.
+  const int pairs = (rotary_dim + (is_proportional ? 0 : 1)) / 2;
   ScaledRope rope{.inv_freq = default_inv_freq(parameters.theta(), pairs, width),
                   .context = static_cast<double>(config.size("max_position_embeddings"))};
   if (type == "linear") {
     scale_linear(parameters.positive("factor"), rope);
     rope.context *= std::max(1.0, parameters.positive("factor"));
-  } else if (type == "proportional") {
+  } else if (is_proportional) {
     scale_linear(parameters.positive("factor", 1), rope);
   } else if (type == "dynamic") {
     scale_dynamic(parameters, max_model_len, rope);
@@ -194,7 +197,7 @@ RopeSettings read_rope(const Config& config, int head_dim, int max_model_len, st
     scale_llama3(parameters, rope);
   } else if (type == "yarn") {
     scale_yarn(parameters, rope);
-  } else if (type == "longrope") {
+  } else if (type == "longrope" || type == "su") {
     scale_longrope(parameters, max_model_len, rope);
   } else if (type != "default" && type != "mrope") {  // on text, M-RoPE equals plain RoPE
     parameters.refuse_type();
@@ -203,8 +206,12 @@ RopeSettings read_rope(const Config& config, int head_dim, int max_model_len, st
   const auto is_usable = [](double value) { return value >= 0 && value < 1e6; };
   if (!is_usable(rope.scale) || !std::ranges::all_of(rope.inv_freq, is_usable)) parameters.refuse_extreme();
   return {{{rope.inv_freq.begin(), rope.inv_freq.end()}, static_cast<float>(rope.scale)},
-          {head_dim, width / 2},
+          {head_dim, (width + 1) / 2},
           static_cast<int>(std::min<double>(rope.context, Config::kMaxSize))};
+}
+
+Config rope_section(const Config& config, std::string_view key) {
+  return RopeParameters(config, "").section_with(key);
 }
 
 }  // namespace sluice::models

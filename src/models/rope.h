@@ -18,4 +18,7 @@ struct RopeSettings {
 RopeSettings read_rope(const Config& config, int head_dim, int max_model_len,
                        std::string_view layer_type = "");
 
+// The object that has `key`, rope_scaling or rope_parameters, or else the one that should.
+Config rope_section(const Config& config, std::string_view key);
+
 }  // namespace sluice::models

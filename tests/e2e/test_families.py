@@ -8,8 +8,11 @@ import pytest
 import torch
 import transformers
 from safetensors.torch import save_file
+from support.families import ALL_VARIANTS, MORE_VARIANTS
+from support.families.dense import older_rope_keys, published_gemma4
 from support.parity import (
     TINY_BOUNDS,
+    assert_as_close_as_bf16,
     assert_close,
     assert_matches,
     edit_config,
@@ -17,13 +20,49 @@ from support.parity import (
     random_tokens,
     served_logprobs,
 )
-from support.server import run
-from support.tiny import FULL, SLIDING, VARIANTS, WINDOW, make_model, randomize, write_checkpoint
+from support.server import run, serve
+from support.tiny import FULL, SLIDING, WINDOW, make_model, randomize, write_checkpoint
 
 
-@pytest.mark.parametrize("variant", VARIANTS)
-def test_variant(tmp_path, variant):
-    assert_matches(tmp_path, write_checkpoint(tmp_path, variant))
+@pytest.fixture(scope="module", params=ALL_VARIANTS)
+def checkpoint(request, tmp_path_factory):
+    folder = tmp_path_factory.mktemp(request.param)
+    return folder, write_checkpoint(folder, ALL_VARIANTS[request.param])
+
+
+def test_variant(checkpoint):
+    assert_matches(*checkpoint)
+
+
+def test_default_arithmetic(checkpoint):
+    assert_as_close_as_bf16(*checkpoint)
+
+
+def test_same_bits_in_a_batch_and_from_the_cache(checkpoint):
+    tokens = random_tokens()
+    prompts = [tokens[:length] + tokens[-5:] for length in (37, 70, 100)]
+    fields = {"max_tokens": 12, "ignore_eos": True, "temperature": 0, "logprobs": 2}
+    with serve(checkpoint[0], "--max-model-len", 128, "--max-num-batched-tokens", 44) as server:
+
+        def complete(prompts, salt):
+            reply = server.post("/v1/completions", prompt=prompts, cache_salt=salt, **fields)
+            return [choice["logprobs"] for choice in reply["choices"]]
+
+        alone = [complete([prompt], str(len(prompt)))[0] for prompt in prompts]
+        assert complete(prompts, "shared") == alone
+        assert complete(prompts, "shared") == alone
+        assert server.metric("vllm:prefix_cache_hits_total") > 100
+
+
+@pytest.mark.parametrize("name", MORE_VARIANTS)
+def test_module_names_and_published_config_keys(tmp_path, name):
+    """transformers saves the published tensor names and its own config keys. This is the other way round."""
+    variant = MORE_VARIANTS[name]
+    model = write_checkpoint(tmp_path, variant, seed=1)
+    model.save_pretrained(tmp_path, save_original_format=False)
+    if variant.publish:
+        edit_config(tmp_path, variant.publish)
+    assert_matches(tmp_path, model)
 
 
 @pytest.mark.parametrize("variant", ["llama", "gpt2", "gpt-oss"])
@@ -48,6 +87,8 @@ SETTINGS = {
     ),
     "qwen3-moe-mixed": ("qwen3-moe", {"norm_topk_prob": False, "mlp_only_layers": [0]}),
     "gpt2-layer-scale": ("gpt2", {"scale_attn_by_inverse_layer_idx": True, "n_inner": 192}),
+    # Here RoPE's width is odd, 21, which transformers rounds up.
+    "mimo-odd-rope": (ALL_VARIANTS["mimo-v2-flash"], {"head_dim": 64}),
     "gemma3-query-scale": ("gemma3", {"query_pre_attn_scalar": 20, "layer_types": [FULL, SLIDING] * 3}),
 }
 
@@ -91,20 +132,9 @@ def test_dynamic_rope_is_fixed_for_max_model_len(tmp_path):
     assert_close(served_logprobs(tmp_path, tokens, "--dtype", "float32"), expected, **TINY_BOUNDS)
 
 
-def older_rope_keys(config):
-    scaling = config.pop("rope_parameters")
-    config["rope_theta"] = scaling.pop("rope_theta")
-    config["rope_scaling"] = {"type": scaling.pop("rope_type"), **scaling}
-
-
 def published_gemma3(config):
     del config["rope_parameters"], config["layer_types"], config["rms_norm_eps"], config["hidden_activation"]
     config["rope_scaling"] = {"rope_type": "linear", "factor": 8.0}
-
-
-def published_gemma4(config):
-    (full,) = config.pop("per_layer_config").values()
-    config |= {"global_head_dim": full["head_dim"], "num_global_key_value_heads": full["num_key_value_heads"]}
 
 
 @pytest.mark.parametrize(
@@ -136,6 +166,60 @@ def test_stacked_moe_experts(tmp_path, variant):
     assert any(name.endswith("experts.gate_up_proj") for name in tensors)
     save_file(tensors, tmp_path / "model.safetensors")
     assert_matches(tmp_path, model)
+
+
+def test_mimo_is_qwen2_with_a_layer_to_skip(tmp_path):
+    model = write_checkpoint(tmp_path, "qwen2")
+    tensors = model.state_dict() | {"model.mtp_layers.0.input_proj.weight": torch.zeros(128, 256)}
+    save_file(tensors, tmp_path / "model.safetensors")
+    edit_config(tmp_path, lambda config: config.update(model_type="mimo", num_nextn_predict_layers=1))
+    assert_matches(tmp_path, model)
+
+
+def test_nemotron_nas_resizes_and_removes_blocks(tmp_path):
+    """transformers lacks the type, so the reference is a Llama with zeros where a block is removed."""
+    model = write_checkpoint(tmp_path, "llama", num_hidden_layers=3, intermediate_size=512)
+    first, second, third = model.model.layers
+    second.self_attn.o_proj.weight.data.zero_()
+    second.mlp.down_proj.weight.data[:, 256:] = 0
+    third.mlp.down_proj.weight.data.zero_()
+    shared = [first.self_attn.k_proj, first.self_attn.v_proj]
+    for projection in shared:
+        projection.weight.data[32:] = projection.weight.data[:32]
+    removed = ("1.self_attn.", "1.input_layernorm", "2.mlp.", "2.post_attention_layernorm")
+    tensors = {name: t for name, t in model.state_dict().items() if not any(part in name for part in removed)}
+    for name, tensor in tensors.items():
+        if ".0.self_attn.k_" in name or ".0.self_attn.v_" in name:
+            tensors[name] = tensor[:32]
+        elif ".1.mlp." in name:
+            tensors[name] = (tensor[:, :256] if "down" in name else tensor[:256]).contiguous()
+    save_file(tensors, tmp_path / "model.safetensors")
+    blocks = [
+        {"attention": {"n_heads_in_group": 4}, "ffn": {"ffn_mult": 5.25}},
+        {"attention": {"no_op": True, "n_heads_in_group": None}, "ffn": {"ffn_mult": 1.0}},
+        {"attention": {"n_heads_in_group": 2}, "ffn": {"no_op": True}},
+    ]
+    published = {"model_type": "nemotron-nas", "intermediate_size": None, "num_key_value_heads": None}
+    edit_config(tmp_path, lambda config: config.update(published, block_configs=blocks))
+    assert_matches(tmp_path, model)
+
+
+@pytest.mark.parametrize(
+    ("name", "key", "value"),
+    [
+        ("glm4-moe", "n_group", 5),
+        ("glm4-moe", "scoring_func", "tanh"),
+        ("laguna", "gating", "per-token"),
+        ("laguna", "num_attention_heads_per_layer", [4]),
+        ("minimax-m2", "qk_norm_type", "per_head"),
+        ("step3p7", "sink", True),
+    ],
+)
+def test_a_setting_that_cannot_be_honoured_is_refused_by_name(tmp_path, name, key, value):
+    write_checkpoint(tmp_path, ALL_VARIANTS[name])
+    edit_config(tmp_path, lambda config: config.update({key: value}))
+    result = complete_once(tmp_path)
+    assert result.returncode == 1 and f"{key} is " in result.stderr, result.stderr
 
 
 def test_overrides_turn_on_yarn(tmp_path):
@@ -170,9 +254,13 @@ def complete_once(folder):
     return run("run-batch", "--model", folder, "-i", folder / "in.jsonl", "-o", folder / "out.jsonl")
 
 
-@pytest.mark.parametrize("variant", ["gpt2", "gpt-oss", "qwen3.5-moe", "gemma4-moe", "gemma4-e2b"])
+@pytest.mark.parametrize(
+    "variant",
+    ["gpt2", "gpt-oss", "qwen3.5-moe", "gemma4-moe", "gemma4-e2b"]
+    + [pytest.param(name, marks=pytest.mark.slow) for name in MORE_VARIANTS],
+)
 def test_a_wrong_number_in_the_config_runs_or_is_refused_by_name(tmp_path, variant):
-    write_checkpoint(tmp_path, variant)
+    write_checkpoint(tmp_path, ALL_VARIANTS[variant])
     file = tmp_path / "config.json"
     sound = json.loads(file.read_text())
     changes = [(path, value) for path in number_paths(sound) for value in WRONG_NUMBERS]

@@ -1,6 +1,7 @@
-#include "models/families/bert.h"
-
+// BERT, RoBERTa and XLM-RoBERTa.
 #include <cmath>
+
+#include "models/families/encoder.h"
 
 namespace sluice::models {
 namespace {
@@ -11,7 +12,7 @@ bool is_roberta(const Config& config) {
 }
 
 Value layer_norm(Builder& b, Value x, const std::string& prefix) {
-  return b.layer_norm(x, prefix + "LayerNorm", b.config.positive("layer_norm_eps", 1e-12));
+  return b.layer_norm(x, prefix + "LayerNorm", b.config.positive("layer_norm_eps"));
 }
 
 Value embeddings(Builder& b, int type_vocab_size) {
@@ -24,9 +25,7 @@ Value embeddings(Builder& b, int type_vocab_size) {
                                                  : 2;
   b.max_context = rows - first;
   const MatrixPtr positions = b.weights.unpermuted_matrix("embeddings.position_embeddings", {rows, width});
-  const MatrixPtr token_types = transposed_matrix(
-      b.weights.tensor("embeddings.token_type_embeddings.weight", {type_vocab_size, width}));
-  Value x = b.apply({{widened(token_types)}}, b.graph.add(op::InputEmbeds{0, type_vocab_size}));
+  Value x = token_type_embeddings(b, type_vocab_size, width);
   x = b.add(b.embed("embeddings.word_embeddings", width), x);
   x = b.add(x, b.graph.add(op::Embed{slice_rows(positions, first, b.max_context), true}));
   return layer_norm(b, x, "embeddings.");
@@ -42,25 +41,14 @@ Value attention(Builder& b, Value x, const std::string& prefix) {
   return b.linear(attn_output, prefix + "output.dense", x.width, Bias::kRequired);
 }
 
-}  // namespace
-
-bool is_bert(const Config& config) { return config.word("model_type") == "bert" || is_roberta(config); }
-
-std::string bert_prefix(const checkpoint::Tensors& tensors) {
-  for (const char* root : {"bert.", "roberta."}) {
-    if (tensors.contains(std::string(root) + "embeddings.word_embeddings.weight")) return root;
-  }
-  return "";
-}
-
-void build_bert(Builder& b, PoolingRules& rules) {
+void build(Builder& b, PoolingRules& rules) {
   const Config& config = b.config;
   if (config.word("position_embedding_type", "absolute") != "absolute")
     config.refuse("position_embedding_type", "absolute", "use another model");
   if (config.flag("is_decoder")) config.refuse("is_decoder", "false", "use another model");
-  rules.segments = config.size("type_vocab_size", 2);
+  rules.segments = config.size("type_vocab_size");
   rules.pair_separators = is_roberta(config) ? 2 : 1;
-  const Activation activation = config.has("hidden_act") ? b.activation("hidden_act") : Activation::kGeluErf;
+  const Activation activation = b.activation("hidden_act");
   Value x = embeddings(b, rules.segments);
   for (int i = 0; i < b.num_layers(); ++i) {
     const std::string layer = "encoder.layer." + std::to_string(i) + ".";
@@ -73,13 +61,19 @@ void build_bert(Builder& b, PoolingRules& rules) {
   }
 }
 
-void build_bert_classifier(Builder& b, Value x, int labels, bool per_token) {
+void build_classifier(Builder& b, Value x, int labels, bool per_token) {
   const bool roberta = is_roberta(b.config);
-  if (!per_token) {
-    x = b.linear(x, roberta ? "classifier.dense" : "bert.pooler.dense", x.width, Bias::kRequired);
-    x = b.activate(Activation::kTanh, x);
-  }
-  b.linear(x, roberta && !per_token ? "classifier.out_proj" : "classifier", labels, Bias::kRequired);
+  build_tanh_classifier(b, x, roberta ? "classifier.dense" : "bert.pooler.dense",
+                        roberta ? "classifier.out_proj" : "classifier", labels, per_token);
+}
+
+}  // namespace
+
+Encoder bert_encoder() {
+  return {.types = {"bert", "roberta", "xlm-roberta", "camembert"},
+          .defaults = R"({"hidden_act": "gelu", "layer_norm_eps": 1e-12, "type_vocab_size": 2})",
+          .build = build,
+          .build_classifier = build_classifier};
 }
 
 }  // namespace sluice::models

@@ -1,7 +1,7 @@
-// A family of models. To add one, write its file in this folder and list it below.
+// A family of models. To add one, define `Family NAME_family()` in a file of this folder, where CMake
+// finds it.
 #pragma once
 
-#include <array>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -19,22 +19,14 @@ struct Family {
   std::vector<std::string> stop_tokens;
   void (*build)(Builder& builder) = nullptr;
   // Translates the GGUF keys that are specific to the family. `config` has them without the architecture
-  // prefix.
+  // prefix. It may set another model_type, where several share an architecture.
   void (*translate_gguf_config)(Config& config, const Weights& weights) = nullptr;
   std::shared_ptr<const Vision> (*load_vision_tower)(const VisionCheckpoint& files) = nullptr;
   Renames renames;  // from the names in published safetensors to those that `build` reads
+  // Gives published or older keys the form that `build` reads. The defaults are applied after it.
+  void (*standardize_config)(Config& config) = nullptr;
 };
 
-Family llama_family();
-Family mistral_family();
-Family qwen_family();
-Family qwen3_5_family();
-Family gemma3_family();
-Family gemma4_family();
-Family gpt_oss_family();
-Family gpt2_family();
-
-inline constexpr std::array kFamilies = {llama_family,  mistral_family, qwen_family,    qwen3_5_family,
-                                         gemma3_family, gemma4_family,  gpt_oss_family, gpt2_family};
+std::vector<Family> all_families();
 
 }  // namespace sluice::models

@@ -2,6 +2,7 @@
 // every attention and MLP.
 #include <cmath>
 
+#include "models/decoder.h"
 #include "models/families/family.h"
 
 namespace sluice::models {
@@ -26,17 +27,11 @@ void build(Builder& b) {
   sliding.rotary = b.rotary(full.heads.head_dim, "sliding_attention");
   sliding.window = config.count("sliding_window");
 
+  const auto attend = [&](Value x, const std::string& layer, int i) {
+    return b.self_attention(x, layer + "self_attn.", is_full[i] ? full : sliding);
+  };
   Value x = b.embed();
-  x = b.scale(x, std::sqrt(x.width));
-  for (int i = 0; i < b.num_layers(); ++i) {
-    const std::string layer = layer_prefix(i);
-    const Value attn_output = b.self_attention(b.rms_norm(x, layer + "input_layernorm"), layer + "self_attn.",
-                                               is_full[i] ? full : sliding);
-    x = b.add(x, b.rms_norm(attn_output, layer + "post_attention_layernorm"));
-    const Value mlp_output = b.mlp(b.rms_norm(x, layer + "pre_feedforward_layernorm"), layer + "mlp.",
-                                   config.size("intermediate_size"), b.activation("hidden_activation"));
-    x = b.add(x, b.rms_norm(mlp_output, layer + "post_feedforward_layernorm"));
-  }
+  x = sandwich_norm_layers(b, b.scale(x, std::sqrt(x.width)), attend, dense_mlp(b, "hidden_activation"));
   b.lm_head(b.rms_norm(x, "norm"));
 }
 

@@ -8,17 +8,14 @@
 
 #include "models/families/family.h"
 #include "models/families/vision_towers.h"
+#include "models/layer_settings.h"
 
 namespace sluice::models {
 namespace {
 
 // Published configs size the full-attention layers with "global" keys; transformers saves per_layer_config.
 Config layer_overrides(const Config& config, int layer, bool is_full) {
-  const Config all = config.child("per_layer_config");
-  for (const std::string& key : all.keys()) {
-    const size_t zeros = std::min(key.find_first_not_of('0'), key.empty() ? 0 : key.size() - 1);
-    if (key.substr(zeros) == std::to_string(layer)) return all.child(key);
-  }
+  if (const std::optional<Config> own = per_layer_config(config, layer)) return *own;
   Config overrides("{}", config.source());
   if (!is_full || config.has("per_layer_config")) return overrides;
   overrides.set_number("head_dim", config.size("global_head_dim", 512));
@@ -163,28 +160,20 @@ class Gemma4 {
 
 void build(Builder& b) { Gemma4(b).build(); }
 
-// A GGUF key that is either a scalar or a per-layer list.
-double layer_setting(const Config& config, std::string_view key, size_t layer) {
-  if (!config.has_list(key)) return config.size(key);
-  const std::vector<double> values = config.numbers(key);
-  if (layer >= values.size()) config.refuse(key, "a list with a number for each layer");
-  return values[layer];
-}
-
 void translate_gguf_config(Config& config, const Weights& weights) {
   const std::vector<std::string> types = config.words("layer_types");
   if (types.empty()) config.refuse("attention.sliding_window_pattern", "a list with a flag for each layer");
   Config layers("{}", config.source());
-  for (size_t i = 0; i < types.size(); ++i) {
+  for (int i = 0; i < std::ssize(types); ++i) {
     const bool is_full = types[i] == "full_attention";
     Config layer("{}", config.source());
     layer.set_number("head_dim", config.size(is_full ? "attention.key_length" : "attention.key_length_swa"));
-    layer.set_number("num_key_value_heads", layer_setting(config, "attention.head_count_kv", i));
-    layer.set_number("intermediate_size", layer_setting(config, "feed_forward_length", i));
+    layer.set_number("num_key_value_heads", layer_size(config, "attention.head_count_kv", i));
+    layer.set_number("intermediate_size", layer_size(config, "feed_forward_length", i));
     layers.set_child(std::to_string(i), layer);
   }
   config.set_child("per_layer_config", layers);
-  config.set_number("intermediate_size", layer_setting(config, "feed_forward_length", 0));
+  config.set_number("intermediate_size", layer_size(config, "feed_forward_length", 0));
   const auto first_full = static_cast<int>(std::ranges::find(types, "full_attention") - types.begin());
   config.set_flag("attention_k_eq_v", !weights.has(layer_prefix(first_full) + "self_attn.v_proj"));
   config.set_flag("enable_moe_block", config.count("expert_count") > 0);
@@ -212,6 +201,20 @@ Family gemma4_family() {
       .translate_gguf_config = translate_gguf_config,
       .load_vision_tower = load_gemma4_vision_tower,
       .renames = {{".moe.experts.", ".experts."}}};
+}
+
+// The 12B, whose text model differs only in its defaults. Its GGUF files have the architecture gemma4.
+Family gemma4_unified_family() {
+  Family family = gemma4_family();
+  family.types = {"gemma4_unified_text"};
+  family.gguf_architectures = {};
+  family.load_vision_tower = nullptr;
+  family.standardize_config = [](Config& config) {
+    config.default_to(Config(R"({"sliding_window": 1024, "hidden_size_per_layer_input": 0,
+                                 "use_bidirectional_attention": "vision", "max_position_embeddings": 262144})",
+                             "the family's defaults"));
+  };
+  return family;
 }
 
 }  // namespace sluice::models

@@ -1,5 +1,6 @@
 """Compares a served model's prompt logprobs with transformers'."""
 
+import copy
 import json
 import math
 import random
@@ -23,13 +24,19 @@ def random_tokens():
 def reference_logprobs(model, tokens):
     """Of every token but the first."""
     with torch.no_grad():
-        logits = model(torch.tensor([tokens]), use_cache=False).logits[0, :-1]
+        logits = model(torch.tensor([tokens]), use_cache=False).logits[0, :-1].float()
     return logits.log_softmax(-1)[range(len(tokens) - 1), tokens[1:]]
+
+
+def text_model(model):
+    """A multimodal model's may be of another family."""
+    base = getattr(model, "model", model)
+    return getattr(base, "language_model", model)
 
 
 def logprobs_with_f16_cache(model, tokens):
     """Rounds keys and values as the server does. Without that, near ties between experts flip."""
-    family = sys.modules[type(model).__module__]
+    family = sys.modules[type(text_model(model)).__module__]
     attend = family.eager_attention_forward
 
     def rounded(module, query, key, value, *arguments, **options):
@@ -50,6 +57,7 @@ def prompt_logprobs(server, tokens):
 
 def served_logprobs(model, tokens, *flags):
     with serve(model, "--max-model-len", len(tokens) + 1, *flags) as server:
+        assert "does not use" not in server.log()
         return prompt_logprobs(server, tokens)
 
 
@@ -71,6 +79,24 @@ def assert_matches(model, reference, *flags):
     del reference  # a large one need not share memory with the server
     found = served_logprobs(model, tokens, "--dtype", "float32", "--max-num-batched-tokens", 44, *flags)
     assert_close(found, expected, **TINY_BOUNDS)
+
+
+def assert_as_close_as_bf16(folder, model):
+    """The default arithmetic must be as near to f32 as transformers is in bf16, which models are trained in.
+
+    Quantiles are compared, since rounding flips near ties between experts, and then one token is far off.
+    """
+    tokens = random_tokens()
+    exact = reference_logprobs(model, tokens)
+    rounded = copy.deepcopy(model)
+    for parameter in rounded.parameters():  # not the buffers, which hold RoPE's frequencies
+        parameter.data = parameter.data.bfloat16()
+    levels = torch.tensor([0.5, 0.9])
+    allowed = (reference_logprobs(rounded, tokens) - exact).abs().quantile(levels)
+    found = (served_logprobs(folder, tokens, "--max-num-batched-tokens", 44) - exact).abs().quantile(levels)
+    summary = f"median and 90th percentile: {found.numpy()}, and {allowed.numpy()} in transformers' bf16"
+    print(summary)
+    assert (found <= allowed).all(), summary
 
 
 def edit_config(folder, edit):

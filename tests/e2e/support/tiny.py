@@ -1,6 +1,7 @@
 """Small checkpoints with random weights, written by transformers in each family's published layout."""
 
 import copy
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -55,6 +56,11 @@ class Variant:
     special_tokens: SpecialTokens
     settings: dict
     towers: dict = field(default_factory=dict)  # the rest of a multimodal model's config
+    adjust: Callable | None = None  # changes the random model, so that a cap or a limit is reached
+    publish: Callable | None = None  # gives the text model's config the keys of published checkpoints
+    gguf: dict | None = None  # settings under which llama.cpp's converter loses nothing, if it takes the type
+    gguf_arguments: tuple = ()
+    converts_published_config: bool = False  # the converter reads only the keys that `publish` gives
 
 
 COMMON = {
@@ -188,9 +194,27 @@ def randomize(model):
             tensor.mul_(6 if "gate_up" in name else 0.1)  # so that swiglu_limit is reached
 
 
+def find_variant(variant):
+    """From a name in VARIANTS, or the Variant itself."""
+    return VARIANTS[variant] if isinstance(variant, str) else variant
+
+
+def scale_weights(factors):
+    """For Variant.adjust: multiplies each tensor whose name ends with a key."""
+
+    def adjust(model):
+        for ending, factor in factors.items():
+            tensors = [tensor for name, tensor in model.state_dict().items() if name.endswith(ending)]
+            assert tensors, ending
+            for tensor in tensors:
+                tensor.mul_(factor)
+
+    return adjust
+
+
 def make_model(variant, dtype=torch.bfloat16, seed=0, **settings):
     """An f32 model whose weights are exact in `dtype`. `settings` override the variant's."""
-    chosen = VARIANTS[variant]
+    chosen = find_variant(variant)
     settings = chosen.settings | settings
     if chosen.towers:
         tied = settings.get("tie_word_embeddings", chosen.type.startswith("gemma"))
@@ -200,6 +224,8 @@ def make_model(variant, dtype=torch.bfloat16, seed=0, **settings):
     torch.manual_seed(seed)
     model = maker.from_config(config, dtype=torch.float32, attn_implementation="eager").eval()
     randomize(model)
+    if chosen.adjust:
+        chosen.adjust(model)
     for tensor in model.state_dict().values():
         tensor.copy_(tensor.to(dtype))
     return model
@@ -236,7 +262,7 @@ def write_checkpoint(folder, variant, dtype=torch.bfloat16, seed=0, shard_size="
     model.float()
     for name, buffer in model.named_buffers():
         buffer.copy_(buffers[name])  # the cast rounded the rope frequencies
-    write_tokenizer(folder, VARIANTS[variant].special_tokens)
+    write_tokenizer(folder, find_variant(variant).special_tokens)
     return model
 
 
