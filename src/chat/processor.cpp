@@ -5,8 +5,10 @@
 
 #include "chat/dialects/choose.h"
 #include "chat/prompt/boundaries.h"
+#include "chat/prompt/efforts.h"
 #include "chat/prompt/harmony_messages.h"
 #include "chat/prompt/images.h"
+#include "chat/prompt/infill.h"
 #include "chat/prompt/variables.h"
 #include "chat/reply/plan.h"
 #include "sluice/error.h"
@@ -33,11 +35,30 @@ json::object read_default_template_kwargs(const std::string& text) {
   return std::move(value->get_object());
 }
 
-// A renderer, and the boundary finder for the prompts it produces.
+// A renderer, and what probing it has shown.
 struct PromptFormat {
   std::unique_ptr<Renderer> renderer;
   PromptBoundaries boundaries;
+  Efforts efforts;
 };
+
+GrammarOptions grammar_options(const Options& options) {
+  return {.disable_any_whitespace = options.disable_any_whitespace,
+          .disable_additional_properties = options.disable_additional_properties,
+          .timeout_seconds = options.grammar_timeout_seconds,
+          .warn = options.warn};
+}
+
+std::string describe_gaps(const PromptFormat& format) {
+  std::string text;
+  for (const std::string_view effort : format.efforts.known())
+    text.append(text.empty() ? "; the template takes the efforts " : ", ").append(effort);
+  const ToolFallback fallback = format.renderer->tool_fallback();
+  if (fallback.lists_tools) text += "; the template has no place for tools, so the system message lists them";
+  if (fallback.writes_calls) text += "; past calls are written into the assistant's text";
+  if (fallback.shows_results) text += "; tool results are shown as user turns";
+  return text;
+}
 
 }  // namespace
 
@@ -49,12 +70,14 @@ struct Processor::Parts {
         dialect(choose_dialect(assets.chat_template + assets.tool_template, options)),
         tokenizer(load_tokenizer(assets.tokenizer_json)),
         encoder(tokenizer),
-        markers(tokenizer, dialect, assets),
         escaper(tokenizer, dialect, assets.chat_template + assets.tool_template,
                 options.escape_control_tokens),
-        grammars(tokenizer, dialect, markers.stops),
         prompt_format(make_prompt_format(assets.chat_template, assets)),
-        tool_prompt_format(make_prompt_format(assets.tool_template, assets)) {}
+        tool_prompt_format(make_prompt_format(assets.tool_template, assets)),
+        infill_format(tokenizer, dialect, options.escape_control_tokens),
+        markers(tokenizer, dialect, assets,
+                prompt_format ? std::string_view(prompt_format->boundaries.after_answer()) : ""),
+        grammars(tokenizer, dialect, markers.stops, grammar_options(options)) {}
 
   std::optional<PromptFormat> make_prompt_format(const std::string& source, const Assets& assets) const {
     // --tool-call-parser alone must not replace another model's chat template with the Harmony renderer.
@@ -65,15 +88,25 @@ struct Processor::Parts {
                                  : make_template_renderer(source, assets, dialect, escaper,
                                                           flags.content_format == "openai");
       PromptBoundaries boundaries(*renderer, dialect, escaper);
-      return PromptFormat{std::move(renderer), std::move(boundaries)};
+      Efforts efforts(*renderer, is_harmony ? "" : source);
+      return PromptFormat{std::move(renderer), std::move(boundaries), std::move(efforts)};
     } catch (const std::runtime_error& error) {
       throw std::runtime_error(std::string("the chat template cannot be read (") + error.what() +
                                "); give another with --chat-template");
     }
   }
 
+  const PromptFormat& format_for(const Conversation& conversation) const {
+    if (!conversation.tools.empty() && tool_prompt_format) return *tool_prompt_format;
+    if (prompt_format) return *prompt_format;
+    throw RequestError("messages",
+                       "this model has no chat template: send plain text in place of messages, or start the "
+                       "server with --chat-template");
+  }
+
   json::object merged_kwargs(const Conversation& conversation) const {
-    return merge_template_kwargs(default_template_kwargs, conversation);
+    const Thinking thinking = format_for(conversation).efforts.resolve(conversation.thinking, flags);
+    return merge_template_kwargs(default_template_kwargs, thinking, conversation);
   }
   ReplyContext context() const { return {tokenizer, dialect, markers}; }
 
@@ -83,14 +116,16 @@ struct Processor::Parts {
   Dialect dialect;
   text::Tokenizer tokenizer;
   text::PromptEncoder encoder;
-  MarkerTokens markers;
   Escaper escaper;
-  GrammarCache grammars;
   std::optional<PromptFormat> prompt_format;
   std::optional<PromptFormat> tool_prompt_format;
+  InfillFormat infill_format;
+  MarkerTokens markers;
+  GrammarCache grammars;
 };
 
 Processor::Processor(Assets assets, const Options& options) {
+  check_effort_map(options);
   if (!options.chat_template.empty()) {
     assets.chat_template = options.chat_template;
     assets.tool_template.clear();
@@ -114,28 +149,25 @@ std::string Processor::describe() const {
   std::string line = "dialect " + std::string(dialect.name);
   line += parts_->flags.tool_call_parser.empty() ? " (detected from the chat template)"
                                                  : " (from --tool-call-parser)";
-  if (dialect.reasoning.open.empty()) return line + ", no reasoning markers";
-  return line + ", reasoning between " + dialect.reasoning.open[0] + " and " + dialect.reasoning.close[0];
+  line += dialect.reasoning.open.empty()
+              ? ", no reasoning markers"
+              : ", reasoning between " + dialect.reasoning.open[0] + " and " + dialect.reasoning.close[0];
+  const std::optional<PromptFormat>& format =
+      parts_->tool_prompt_format ? parts_->tool_prompt_format : parts_->prompt_format;
+  return format ? line + describe_gaps(*format) : line;
 }
 
 Prompt Processor::render(const Conversation& conversation, std::string_view image_text,
                          size_t max_tokens) const {
-  const std::optional<PromptFormat>& prompt_format = !conversation.tools.empty() && parts_->tool_prompt_format
-                                                         ? parts_->tool_prompt_format
-                                                         : parts_->prompt_format;
-  if (!prompt_format) {
-    throw RequestError("messages",
-                       "this model has no chat template: send plain text in place of messages, or start the "
-                       "server with --chat-template");
-  }
+  const PromptFormat& prompt_format = parts_->format_for(conversation);
   if (conversation.messages.empty()) throw RequestError("messages", "messages must not be empty");
   const json::value template_kwargs = parts_->merged_kwargs(conversation);
   // The Harmony renderer does its own escaping.
   const json::value escaped =
       parts_->dialect.is_harmony() ? template_kwargs : parts_->escaper.strings(template_kwargs);
-  std::string escaped_text = prompt_format->renderer->render(conversation, escaped.as_object());
+  std::string escaped_text = prompt_format.renderer->render(conversation, escaped.as_object());
   parts_->tokenizer.reject_if_far_too_long(escaped_text, max_tokens);
-  std::vector<size_t> shared = prompt_format->boundaries.shared_prefixes(escaped_text, conversation);
+  std::vector<size_t> shared = prompt_format.boundaries.shared_prefixes(escaped_text, conversation);
   std::vector<int> images = insert_image_placeholders(conversation.images, image_text, escaped_text, shared);
 
   text::EncodedPrompt encoded = parts_->encoder.encode(escaped_text, shared);
@@ -145,10 +177,19 @@ Prompt Processor::render(const Conversation& conversation, std::string_view imag
     if (hint > (prompt.snapshot_hints.empty() ? 0 : prompt.snapshot_hints.back()))
       prompt.snapshot_hints.push_back(hint);
   }
-  prompt_format->boundaries.find_reply_start(escaped_text, conversation, prompt);
+  prompt_format.boundaries.find_reply_start(escaped_text, conversation, prompt);
   const json::value* thinks = member(template_kwargs, "enable_thinking");
   if (thinks != nullptr && *thinks == false && !parts_->dialect.is_harmony())
     prompt.may_open_reasoning = false;
+  return prompt;
+}
+
+Prompt Processor::render_infill(const TextInput& input, size_t max_tokens) const {
+  const std::string escaped = parts_->infill_format.render(input);
+  tokenizer().reject_if_far_too_long(escaped, max_tokens);
+  Prompt prompt{.text = unescape(escaped)};
+  if (input.add_special_tokens) prompt.tokens = tokenizer().post_processor_tokens().prefix;
+  std::ranges::copy(parts_->encoder.encode(escaped, {}).tokens, std::back_inserter(prompt.tokens));
   return prompt;
 }
 
@@ -163,6 +204,7 @@ std::shared_ptr<Reply> Processor::chat_reply(const Conversation& conversation, c
 std::shared_ptr<Reply> Processor::text_reply(std::span<const Token> prompt,
                                              const ReplyOptions& options) const {
   ReplyPlan plan;
+  plan.infill_ends = parts_->infill_format.ends(prompt);
   plan.drops_first_space = tokenizer().drops_first_space() && std::ranges::all_of(prompt, [&](Token token) {
                              return tokenizer().is_special(token);
                            });

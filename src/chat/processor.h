@@ -1,6 +1,9 @@
 // The text front end of a model: applies the chat template, tokenizes, and creates a Reply for each sequence.
 #pragma once
 
+#include <filesystem>
+#include <functional>
+#include <map>
 #include <memory>
 #include <span>
 #include <string>
@@ -10,6 +13,7 @@
 #include "chat/assets.h"
 #include "chat/reply.h"
 #include "sluice/conversation.h"
+#include "sluice/generate_request.h"
 #include "text/tokenizer.h"
 
 namespace sluice::chat {
@@ -26,6 +30,16 @@ struct Options {
   bool escape_control_tokens = true;    // control tokens typed in a message are tokenized as text
   bool close_runaway_reasoning = true;  // force-close reasoning that loops or leaves no room to answer
   bool constrain_tool_calls = true;     // apply the tool call grammar under `tool_choice: "auto"` too
+  std::map<std::string, std::string> reasoning_effort_map;
+  std::string disabled_thinking_effort = "auto";  // or "none" or "low"
+  std::string tokenizer_mode;                     // may name a built-in prompt format
+  std::vector<std::filesystem::path> dialect_files;
+  bool disable_any_whitespace = false;  // these three are StructuredOutputsConfig's
+  bool disable_additional_properties = false;
+  bool enable_in_reasoning = false;
+  double grammar_timeout_seconds = 10;  // for all the compiling that one grammar needs
+  // Gets a line for the log, on any thread. May be empty.
+  std::function<void(const std::string&)> warn;
 };
 
 struct Prompt {
@@ -52,13 +66,16 @@ class Processor {
   const std::string& chat_template() const;
   // Such as "gemma4" or "harmony"; "none" if the chat template has no tool call format.
   std::string_view dialect_name() const;
-  // One line for the log: the dialect, the reasoning markers and how they were chosen.
+  // One line for the log: the dialect and how it was chosen, the reasoning markers, and what the chat
+  // template lacks.
   std::string describe() const;
 
   // Applies the chat template and tokenizes. `image_text` is the model's image placeholder. Throws
   // text::TooManyTokens for a prompt many times longer than `max_tokens`.
   Prompt render(const Conversation& conversation, std::string_view image_text = {},
                 size_t max_tokens = SIZE_MAX) const;
+  // For an input that has a `suffix`. Throws likewise.
+  Prompt render_infill(const TextInput& input, size_t max_tokens = SIZE_MAX) const;
 
   // Both may compile a grammar, so keep them off the I/O and engine threads. Call once for each of `n`
   // choices. The Processor must outlive the Reply.
@@ -74,6 +91,9 @@ class Processor {
   struct Parts;
   std::unique_ptr<Parts> parts_;
 };
+
+// The dialect that a Processor would have. With no chat template, that of the model type's published models.
+std::string dialect_name(Assets assets, const Options& options);
 
 // The messages in a gpt-oss Reply's `raw`, in the same form as `harmony_input_messages`.
 std::string harmony_output_messages(std::string_view raw);

@@ -1,6 +1,8 @@
 #include "chat/schema.h"
 
 #include <boost/json/parse.hpp>
+#include <boost/json/serialize.hpp>
+#include <charconv>
 
 namespace sluice::chat {
 namespace {
@@ -10,6 +12,11 @@ void merge(json::object& into, const json::value& from) {
   if (!from.is_object()) return;
   for (const auto& [key, value] : from.get_object()) {
     if (key == "$defs" || key == "definitions" || key == "description") continue;
+    if (key == "pattern" && into.contains(key)) {
+      json::value& more = into[kMorePatterns];
+      (more.is_array() ? more.get_array() : more.emplace_array()).push_back(value);
+      continue;
+    }
     json::value& slot = into[key];
     if (key == "properties" && slot.is_object() && value.is_object()) {
       for (const auto& [name, property] : value.get_object()) slot.get_object()[name] = property;
@@ -21,12 +28,27 @@ void merge(json::object& into, const json::value& from) {
   }
 }
 
-json::value take(json::object& schema, std::string_view key) {
-  const auto found = schema.find(key);
-  if (found == schema.end()) return nullptr;
-  json::value value = std::move(found->value());
-  schema.erase(found);
-  return value;
+template <typename Value, typename Visit>
+void walk(Value& schema, const Visit& visit) {
+  if (auto* list = schema.if_array()) {
+    for (auto& item : *list) walk(item, visit);
+  }
+  if (!schema.is_object()) return;
+  visit(schema);
+  if (!schema.is_object()) return;
+  for (auto& entry : schema.get_object()) {
+    const std::string_view key = entry.key();
+    const bool is_map = key == "properties" || key == "patternProperties" || key == "$defs" ||
+                        key == "definitions" || key == "dependentSchemas";
+    const bool is_data = key == "const" || key == "enum" || key == "default" || key == "examples" ||
+                         key == "dependentRequired" || key == "dependencies";
+    if (is_map && entry.value().is_object()) {
+      for (auto& named : entry.value().get_object()) walk(named.value(), visit);
+    } else if (!is_data) {
+      // An unknown keyword, such as OpenAPI's `components`, may hold the targets of references.
+      walk(entry.value(), visit);
+    }
+  }
 }
 
 // An estimate of the cost of copying the value.
@@ -59,10 +81,7 @@ class Expander {
     merge(schema, part);
     if (!can_afford(schema)) return;
     if (const json::value reference = take(schema, "$ref"); reference.is_string()) {
-      const std::string_view pointer = reference.get_string();
-      json::error_code error;
-      const json::value* target =
-          pointer.starts_with('#') ? root_.find_pointer(pointer.substr(1), error) : nullptr;
+      const json::value* target = resolve_reference(root_, reference.get_string());
       return expand(std::move(schema), target != nullptr ? *target : json::value(), depth + 1);
     }
     if (json::value all = take(schema, "allOf"); all.is_array() && !all.get_array().empty()) {
@@ -153,6 +172,43 @@ std::optional<int64_t> count_member(const json::value& value, std::string_view k
   const json::value* found = member(value, key);
   if (found == nullptr || !found->is_int64() || found->get_int64() < 0) return std::nullopt;
   return found->get_int64();
+}
+
+json::value take(json::object& members, std::string_view key) {
+  const auto found = members.find(key);
+  if (found == members.end()) return nullptr;
+  json::value value = std::move(found->value());
+  members.erase(found);
+  return value;
+}
+
+std::string scalar_text(const json::value& scalar) {
+  if (!scalar.is_double()) return json::serialize(scalar);
+  char digits[32];
+  return {digits, std::to_chars(digits, digits + sizeof(digits), scalar.get_double()).ptr};
+}
+
+const json::value* resolve_reference(const json::value& root, std::string_view reference) {
+  if (!reference.starts_with('#')) return nullptr;
+  std::string pointer;
+  for (size_t at = 1; at < reference.size(); ++at) {
+    unsigned char byte = reference[at];
+    const char* digits = reference.data() + at + 1;
+    if (byte == '%' && at + 2 < reference.size() &&
+        std::from_chars(digits, digits + 2, byte, 16).ptr == digits + 2)
+      at += 2;
+    pointer += static_cast<char>(byte);
+  }
+  json::error_code error;
+  return root.find_pointer(pointer, error);
+}
+
+void for_each_subschema(json::value& schema, const std::function<void(json::value&)>& visit) {
+  walk(schema, visit);
+}
+
+void for_each_subschema(const json::value& schema, const std::function<void(const json::value&)>& visit) {
+  walk(schema, visit);
 }
 
 std::optional<std::vector<json::value>> exact_alternatives(const json::value& schema,

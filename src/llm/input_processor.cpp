@@ -51,6 +51,7 @@ Prompt InputProcessor::render(const Input& input, std::string_view cache_salt, s
     return {{.tokens = *tokens}};
   }
   if (const auto* text = std::get_if<TextInput>(&input)) {
+    if (text->suffix) return {chat_->render_infill(*text, max_tokens)};
     tokenizer().reject_if_far_too_long(text->text, max_tokens);
     return {{text->text, tokenizer().encode(text->text, text->add_special_tokens)}};
   }

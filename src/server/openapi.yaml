@@ -282,7 +282,7 @@ components:
           type: [object, "null"]
           description: On when max_pattern_size is above 0; min_count must then be at least 2.
           members:
-            max_pattern_size: &pattern {type: [integer, "null"], minimum: 0, maximum: 1024}
+            max_pattern_size: &pattern {type: [integer, "null"], minimum: 0, maximum: 8192}
             min_pattern_size: *pattern
             min_count: *pattern
         response_format: {$ref: Format}

@@ -1,5 +1,7 @@
 #include "text/grammar.h"
 
+#include <algorithm>
+
 #include "text/bridge_call.h"
 #include "text/free_memory.h"
 
@@ -60,6 +62,38 @@ GrammarMatcher GrammarCompiler::compile(GrammarKind kind, std::string_view defin
   BridgeCall call;
   return GrammarMatcher(
       call.check(sluice_matcher_new(tables(), bridge_bytes(name), bridge_bytes(definition), call.output())));
+}
+
+Deadline GrammarCompiler::deadline_in(double seconds) const {
+  tables();
+  return std::chrono::steady_clock::now() +
+         std::chrono::duration_cast<Deadline::duration>(std::chrono::duration<double>(seconds));
+}
+
+// A client that retries must not start the same work again, and no number of clients may use up the cores.
+void GrammarCompiler::check_overdue(size_t definition_hash) const {
+  constexpr size_t kMaxOverdue = 8;
+  const std::lock_guard lock(mutex_);
+  std::erase_if(overdue_, [](const Overdue& compile) {
+    return compile.result.wait_for(std::chrono::seconds(0)) == std::future_status::ready;
+  });
+  if (std::ranges::count(overdue_, definition_hash, &Overdue::definition_hash) > 0) throw GrammarTimeout();
+  if (overdue_.size() >= kMaxOverdue)
+    throw std::runtime_error(
+        "too many grammars that passed the time limit are still compiling; try again later");
+}
+
+GrammarMatcher GrammarCompiler::compile(GrammarKind kind, std::string_view definition,
+                                        Deadline deadline) const {
+  if (std::chrono::steady_clock::now() >= deadline) throw GrammarTimeout();
+  const size_t hash = std::hash<std::string_view>()(definition);
+  check_overdue(hash);
+  std::future<GrammarMatcher> result = std::async(
+      std::launch::async, [this, kind, copy = std::string(definition)] { return compile(kind, copy); });
+  if (result.wait_until(deadline) == std::future_status::ready) return result.get();
+  const std::lock_guard lock(mutex_);
+  overdue_.push_back({hash, std::move(result)});
+  throw GrammarTimeout();
 }
 
 }  // namespace sluice::text

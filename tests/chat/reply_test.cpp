@@ -194,11 +194,11 @@ TEST_F(ReplyTest, ToolChoiceIsObeyed) {
 }
 
 TEST_F(ReplyTest, OnlyAStrictToolIsRefusedForItsSchema) {
-  offer_tool(R"({"type":"string","pattern":"^(?!a).","not":{"const":"b"}})");
+  offer_tool(R"({"type":"string","pattern":"(b"})");
   EXPECT_TRUE(permits("<tool_call>\n{\"name\": \"tide\", \"arguments\": {\"days\": \"a\"}}"));
   EXPECT_FALSE(permits(kCall));
   conversation.tools[0].strict = true;
-  expect_rejection("strict tool \"tide\"");
+  expect_rejection(R"(strict tool "tide" cannot be enforced: the pattern "(b")");
 }
 
 TEST_F(ReplyTest, StructuredOutputAppliesAfterReasoningAndWithTools) {
@@ -213,6 +213,40 @@ TEST_F(ReplyTest, StructuredOutputAppliesAfterReasoningAndWithTools) {
   EXPECT_FALSE(permits("Sure"));
   EXPECT_FALSE(permits("<think></think>{}"));
   EXPECT_FALSE(permits("{" + std::string(100, ' ')));
+}
+
+TEST_F(ReplyTest, FlagsAndRequestsNarrowStructuredOutput) {
+  options.format = {.kind = Kind::kJsonSchema, .definition = R"({"properties":{"a":{"type":"array"}}})"};
+  const auto permitted = [&] {
+    return std::tuple(permits(R"({"a":[1,2]})"), permits(R"({"a": [1]})"), permits(R"({"a":[],"b":1})"));
+  };
+  EXPECT_EQ(permitted(), std::tuple(true, true, true));
+  options.format.disable_any_whitespace = true;
+  EXPECT_EQ(permitted(), std::tuple(true, false, true));
+  options.format.disable_any_whitespace = false;
+  options.format.disable_additional_properties = true;
+  EXPECT_EQ(permitted(), std::tuple(true, true, false));
+  options.format.disable_additional_properties = false;
+  processor.emplace(assets(), Options{.disable_any_whitespace = true, .disable_additional_properties = true});
+  EXPECT_EQ(permitted(), std::tuple(true, false, false));
+
+  processor.emplace(assets(), Options{.enable_in_reasoning = true});
+  EXPECT_FALSE(permits("<think>"));
+  conversation.thinking.enabled = true;
+  EXPECT_FALSE(permits("Hm."));
+  EXPECT_EQ(replay("{}"), turn("", "{}"));
+}
+
+TEST_F(ReplyTest, AGrammarThatPassesTheTimeLimitIsRefused) {
+  // About a thousand times the work that fits in the limit.
+  std::string choices = R"({"enum":[0)";
+  for (int number = 1; number < 5000; ++number) choices += "," + std::to_string(number);
+  processor.emplace(assets(), Options{.grammar_timeout_seconds = 0.0001});
+  options.format = {.kind = Kind::kJsonSchema, .definition = choices + "]}"};
+  expect_rejection("takes longer than the limit");
+  options.format = {.kind = Kind::kRegex, .definition = "\\w{1,2000}"};
+  processor.emplace(assets(), Options{.grammar_timeout_seconds = 0});
+  expect_rejection("takes longer than the limit");
 }
 
 TEST_F(ReplyTest, StructuredOutputTakesRegexesAndGrammars) {
@@ -233,8 +267,8 @@ TEST_F(ReplyTest, StructuredOutputTakesRegexesAndGrammars) {
   expect_rejection("guided_regex");
   options.format = {.kind = Kind::kGrammar, .definition = "root ::= missing"};
   expect_rejection("missing is not defined");
-  options.format = {.kind = Kind::kJsonSchema, .definition = R"({"type":"array","uniqueItems":true})"};
-  expect_rejection("uniqueItems");
+  options.format = {.kind = Kind::kJsonSchema, .definition = R"({"type":"array","minItems":2,"maxItems":1})"};
+  expect_rejection("minItems");
   options.format.definition.assign(2 << 20, ' ');
   expect_rejection("limit of 1048576");
 }

@@ -168,8 +168,13 @@ def test_renders_as_transformers_does(probe, tiny, name):
     assert probe("load", folder=tiny, template=source) == next(
         dialect for start, dialect in DIALECTS.items() if name.startswith(start)
     )
+    # These drop tools, calls or results, and get them as text.
+    has_fallback = name.startswith(("deepseek", "gemma-3", "granite", "phi", "smollm3"))
+    assert has_fallback == any(words in probe("describe") for words in ("for tools", "past calls", "results"))
     compared = 0
     for messages, tools in CONVERSATIONS:
+        if tools and has_fallback:
+            continue
         for switches in ({}, {"enable_thinking": True}, {"enable_thinking": False}):
             variables = {
                 "tools": tools or None,

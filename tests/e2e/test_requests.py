@@ -271,7 +271,7 @@ def test_a_rendered_request_generates_what_the_original_would(server):
 
 
 def test_a_rendered_request_keeps_its_repetition_detection(server):
-    detection = {"max_pattern_size": 4, "min_pattern_size": 2, "min_count": 3}
+    detection = {"max_pattern_size": 8192, "min_pattern_size": 2, "min_count": 3}
     request = server.post(CHAT + "/render", messages=USER, repetition_detection=detection)
     assert request["sampling_params"]["repetition_detection"] == detection
 

@@ -60,6 +60,15 @@ inline ToolCallFormat qwen_function(std::string_view open, std::string_view clos
                    .python_literals = true}};
 }
 
+// <function=NAME>{...}</function>, which mixes Qwen's tags with JSON. Llama 3.1 can be asked to write it.
+inline ToolCallFormat function_with_json(std::string_view open) {
+  return {.syntax = ArgumentSyntax::kNamedJson,
+          .open = open,
+          .name_close = ">",
+          .close = "</function>",
+          .confidence = Confidence::kNearMiss};
+}
+
 inline ToolCallFormat seed_function() {
   ToolCallFormat format = qwen_function("<seed:tool_call>\n<function=", "\n</seed:tool_call>");
   format.tags.key_close = ">";

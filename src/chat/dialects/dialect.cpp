@@ -21,7 +21,7 @@ bool is_control_marker(std::string_view marker) {
 
 std::string_view ToolCallFormat::trigger() const {
   if (!section_open.empty()) return first_part(section_open);
-  return open.empty() ? "{" : first_part(open);
+  return open.empty() && syntax == ArgumentSyntax::kJsonObject ? "{" : first_part(open);
 }
 
 std::vector<std::string_view> Dialect::markers() const {

@@ -5,6 +5,8 @@
 // parser accepts any white space between a marker's parts, and `"`, `'` or nothing in place of a `"`.
 #pragma once
 
+#include <deque>
+#include <memory>
 #include <span>
 #include <string>
 #include <string_view>
@@ -58,7 +60,7 @@ struct ToolCallFormat {
   Confidence confidence = Confidence::kUnambiguous;
   Place place = Place::kAnywhere;
 
-  // The first marker, which tells the parser to try this format.
+  // The first marker, which tells the parser to try this format. Empty if a call starts with its name.
   std::string_view trigger() const;
 };
 
@@ -76,6 +78,15 @@ enum class CallIds {
   kInName,       // the name is written functions.NAME:N, and that is the id
 };
 
+// For a turn that is a series of messages, each with a header that says whom it is for. Headers are dropped.
+// header = next_message? " " open NAME close
+struct Recipients {
+  std::string_view open;
+  std::string_view close;
+  std::string_view user;          // the NAME for the answer
+  std::string_view next_message;  // ends one message, and starts the next
+};
+
 struct Dialect {
   std::string_view name;
   std::vector<std::string_view> aliases;
@@ -90,6 +101,10 @@ struct Dialect {
   CallIds ids = CallIds::kRandom;
   bool calls_end_reasoning = false;
   bool one_call = false;  // a turn ends with its first call
+  Recipients recipients;
+  std::vector<std::string_view> reasoning_parsers;         // the names that choose its reasoning markers
+  std::vector<std::string_view> model_types;               // whose published models speak it
+  std::shared_ptr<const std::deque<std::string>> strings;  // what the views point into
 
   bool is_harmony() const { return name == "harmony"; }
   std::vector<std::string_view> markers() const;

@@ -1,63 +1,15 @@
-// The grammar of argument values. Anything in JSON syntax is left to llguidance's JSON schema compiler.
+// The grammar of argument values. Those in JSON syntax are in json_values.cpp.
+#include <algorithm>
 #include <boost/json/serialize.hpp>
-#include <charconv>
 
 #include "chat/grammar/arguments.h"
+#include "chat/grammar/patterns.h"
 #include "chat/white_space.h"
 
 namespace sluice::chat {
 namespace {
 
-constexpr int kMaxSchemaDepth = 32;
-constexpr size_t kMaxGrammarBytes = size_t{2} << 20;
 constexpr std::string_view kAnyText = "(?s:.*)";
-
-std::string replace_all(std::string_view text, std::string_view from, std::string_view to) {
-  std::string out;
-  for (size_t at = text.find(from); at != std::string_view::npos; at = text.find(from)) {
-    out.append(text.substr(0, at)).append(to);
-    text.remove_prefix(at + from.size());
-  }
-  return out.append(text);
-}
-
-// A %json rule for a subschema of `root`, with its references rewritten so that it compiles alone.
-std::string standalone_schema(const json::value& part, const json::value& root) {
-  json::object schema = part.is_object() ? part.get_object() : json::object();
-  if (json::serialize(schema).find("\"$ref\":") != std::string::npos) {
-    json::value whole = root;
-    for (const std::string_view key : {"$id", "$schema"}) whole.as_object().erase(key);
-    schema["$defs"] = json::object{{"root", std::move(whole)}};
-  }
-  schema["x-guidance"] = json::object{{"lenient", true},
-                                      {"coerce_one_of", true},
-                                      {"whitespace_flexible", false},
-                                      {"json_allow_general_unicode_escapes", true},
-                                      {"item_separator", ", ?"},
-                                      {"key_separator", ": ?"}};
-  return "%json " + replace_all(json::serialize(schema), "\"$ref\":\"#", "\"$ref\":\"#/$defs/root");
-}
-
-// In a schema's pattern, as in JavaScript, digits and word characters are ASCII.
-std::string with_ascii_classes(std::string_view pattern) {
-  std::string out;
-  while (!pattern.empty()) {
-    const std::string_view atom = pattern.substr(0, pattern[0] == '\\' ? 2 : 1);
-    out += atom == "\\d" ? "[0-9]" : atom == "\\w" ? "[0-9A-Za-z_]" : atom;
-    pattern.remove_prefix(atom.size());
-  }
-  return out;
-}
-
-// A JSON Schema pattern may match a substring, whereas a lexeme must match in full.
-std::string anchored(std::string_view pattern) {
-  const bool from_start = pattern.starts_with('^');
-  const bool to_end = pattern.ends_with('$') && !pattern.ends_with("\\$");
-  pattern = pattern.substr(from_start ? 1 : 0, pattern.size() - (from_start ? 1 : 0) - (to_end ? 1 : 0));
-  std::string whole(from_start ? "" : kAnyText);
-  return between_slashes(
-      whole.append("(?:").append(with_ascii_classes(pattern)).append(")").append(to_end ? "" : kAnyText));
-}
 
 std::string_view format_pattern(std::string_view format) {
   if (format == "date") return "^[0-9]{4}-(0[1-9]|1[0-2])-(0[1-9]|[12][0-9]|3[01])$";
@@ -80,11 +32,9 @@ std::string keywords(std::string_view type, bool python) {
   return python ? R"(("True" | "False" | "true" | "false"))" : R"(("true" | "false"))";
 }
 
-// Boost.JSON would write 1.5 as 1.5E0.
-std::string constant_text(const json::value& constant) {
-  if (!constant.is_double()) return json::serialize(constant);
-  char digits[32];
-  return {digits, std::to_chars(digits, digits + sizeof(digits), constant.get_double()).ptr};
+bool may_be_a_container(const json::value& kind) {
+  const std::string_view type = string_member(kind, "type");
+  return type.empty() || type == "object" || type == "array";
 }
 
 }  // namespace
@@ -104,34 +54,15 @@ std::string ArgumentGrammar::value(const json::value& schema) {
   if (kinds.empty()) kinds.push_back(anything);
   std::vector<std::string> choices;
   choices.reserve(kinds.size());
+  const int is_union = std::ranges::count_if(kinds, may_be_a_container) > 1 ? 1 : 0;
+  unions_ += is_union;
   ++depth_;
   for (const json::value& kind : kinds)
     choices.push_back(format_.syntax == ArgumentSyntax::kTagged ? tagged_value(kind) : native_value(kind));
   --depth_;
+  unions_ -= is_union;
   lark_.add(name, any_of(choices));
   return name;
-}
-
-std::string ArgumentGrammar::json_value(const json::value& schema) {
-  if (lark_.size() > kMaxGrammarBytes) {
-    relax();
-    return lark_.rule(standalone_schema(json::object(), root_));
-  }
-  const auto compiles = [&](const json::value& tried) {
-    return !check_ || check_("start: " + standalone_schema(tried, root_));
-  };
-  if (compiles(schema)) return lark_.rule(standalone_schema(schema, root_));
-  json::value relaxed = schema;
-  size_t no_bytes = 0;
-  limit_patterns(relaxed, no_bytes);
-  if (!compiles(relaxed)) {
-    json::array types;
-    for (const json::value& choice : alternatives(schema, root_))
-      types.emplace_back(string_member(choice, "type"));
-    relaxed = json::object{{"type", std::move(types)}};
-    if (!compiles(relaxed)) relaxed = json::object();
-  }
-  return lark_.rule(standalone_schema(relaxed, root_));
 }
 
 // One lexeme: text that does not contain `forbidden`, then the closer. Intersecting that negation with a
@@ -166,8 +97,17 @@ std::string ArgumentGrammar::raw_text(const json::value& schema, const std::stri
            (*max_count / 2 > min_count ? "|" + safe + repeat_range(min_count, *max_count / 2) : "") + "/";
   }
   if (!pattern.empty()) {
-    const std::string matching = "(" + text + " & " + anchored(pattern) + ") " + closer;
-    if (!check_ || check_("start: TEXT\nTEXT: " + matching)) return lark_.terminal(matching);
+    const std::string main_part = text + " & " + anchored(pattern);
+    std::string all_parts = main_part;
+    if (const json::array* more = array_member(schema, kMorePatterns)) {
+      for (const json::value& other : *more) {
+        if (other.is_string()) all_parts += " & " + anchored(other.get_string());
+      }
+    }
+    for (const std::string& parts : {all_parts, main_part}) {
+      const std::string matching = std::string("(").append(parts).append(") ").append(closer);
+      if (!check_ || check_("start: TEXT\nTEXT: " + matching)) return lark_.terminal(matching);
+    }
   }
   return lark_.terminal("(" + text + ") " + closer);
 }
@@ -221,7 +161,7 @@ std::string ArgumentGrammar::native_value(const json::value& choice) {
 }
 
 std::string ArgumentGrammar::native_array(const json::value& schema) {
-  const std::string comma = format_.syntax == ArgumentSyntax::kPython ? R"( "," " "? )" : R"( "," )";
+  const std::string comma = format_.syntax == ArgumentSyntax::kGemma ? R"( "," )" : R"( "," " "? )";
   const json::array* fixed = array_member(schema, "prefixItems");
   if (fixed == nullptr) fixed = array_member(schema, "items");
   if (fixed != nullptr && !fixed->empty()) {
@@ -259,7 +199,7 @@ std::string ArgumentGrammar::native_constant(const json::value& constant) const 
   }
   if (!constant.is_string()) {
     const char* in_python = constant.is_null() ? "None" : constant == true ? "True" : "False";
-    const std::string plain = literal(constant_text(constant));
+    const std::string plain = literal(scalar_text(constant));
     return python && !constant.is_number() ? any_of({plain, literal(in_python)}) : plain;
   }
   const std::string text(constant.get_string());

@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <set>
 
+#include "chat/grammar/patterns.h"
 #include "sluice/error.h"
 
 namespace sluice::chat {
@@ -24,7 +25,9 @@ std::string hex(uint64_t bits) {
 
 std::string ArgumentGrammar::arguments() {
   std::vector<std::string> choices;
-  for (const json::value& choice : kinds_of(root_)) {
+  const std::vector<json::value> kinds = kinds_of(root_);
+  unions_ = kinds.size() > 1 ? 1 : 0;
+  for (const json::value& choice : kinds) {
     const std::string_view type = string_member(choice, "type");
     if (type == "object" || type.empty()) choices.push_back(object(choice, true));
   }
@@ -69,10 +72,15 @@ std::string ArgumentGrammar::object(const json::value& schema, bool is_top) {
   // declared one, so they are allowed only on request.
   const bool is_open =
       others != nullptr ? *others != false : properties == nullptr || (properties->empty() && !is_top);
-  if (is_open || member(schema, "patternProperties") != nullptr) {
-    pairs.resize(std::max(pairs.size(), kTrackedKeys));
-    pairs.push_back({other_key(schema, is_top) + value(other_schema), false});
+  const json::object* keyed = object_member(schema, "patternProperties");
+  if (is_open || keyed != nullptr) pairs.resize(std::max(pairs.size(), kTrackedKeys));
+  if (keyed != nullptr) {
+    for (const auto& [pattern, values] : *keyed) {
+      if (values != false) pairs.push_back({other_key(schema, is_top, pattern) + value(values), false});
+    }
   }
+  if (is_open && (keyed == nullptr || others != nullptr))
+    pairs.push_back({other_key(schema, is_top) + value(other_schema), false});
 
   switch (format_.syntax) {
     case ArgumentSyntax::kTagged:
@@ -136,7 +144,8 @@ std::string ArgumentGrammar::key(std::string_view name, bool is_top) const {
   return (may_be_single ? any_of({quoted, literal("'" + text + "':")}) : quoted) + " \" \"? ";
 }
 
-std::string ArgumentGrammar::other_key(const json::value& schema, bool is_top) {
+// A key that the schema does not name. It matches `pattern`, or without one, none of `patternProperties`.
+std::string ArgumentGrammar::other_key(const json::value& schema, bool is_top, std::string_view pattern) {
   const bool is_tagged = format_.syntax == ArgumentSyntax::kTagged;
   const bool is_bare = is_tagged || format_.syntax == ArgumentSyntax::kGemma ||
                        (format_.syntax == ArgumentSyntax::kPython && is_top);
@@ -145,7 +154,14 @@ std::string ArgumentGrammar::other_key(const json::value& schema, bool is_top) {
   if (const json::object* properties = object_member(schema, "properties")) {
     for (const auto& property : *properties) name += " & ~" + literal(property.key());
   }
-  name = lark_.terminal(name);
+  std::string matching = name;
+  if (!pattern.empty()) {
+    matching += " & " + anchored(pattern);
+  } else if (const json::object* keyed = object_member(schema, "patternProperties")) {
+    for (const auto& entry : *keyed) matching += " & ~" + anchored(entry.key());
+  }
+  name =
+      lark_.terminal(matching == name || !check_ || check_("start: KEY\nKEY: " + matching) ? matching : name);
   if (is_tagged) return lark_.terminal(literal(format_.tags.key_open) + " " + name) + " ";
   if (is_bare)
     return lark_.terminal(name + (format_.syntax == ArgumentSyntax::kGemma ? " \":\"" : " \"=\"")) + " ";

@@ -2,6 +2,8 @@
 #pragma once
 
 #include <functional>
+#include <memory>
+#include <optional>
 #include <string>
 #include <unordered_map>
 
@@ -30,6 +32,9 @@ class ArgumentGrammar {
   std::string arguments();
 
  private:
+  static constexpr int kMaxSchemaDepth = 32;
+  static constexpr size_t kMaxGrammarBytes = size_t{2} << 20;
+
   struct Pair {
     std::string expression;
     bool required = false;
@@ -40,15 +45,19 @@ class ArgumentGrammar {
   std::string object(const json::value& schema, bool is_top);
   std::string in_any_order(std::vector<Pair> pairs, const std::string& separator);
   std::string key(std::string_view name, bool is_top) const;
-  std::string other_key(const json::value& schema, bool is_top);
+  std::string other_key(const json::value& schema, bool is_top, std::string_view pattern = {});
 
   std::string value(const json::value& schema);
   std::string tagged_value(const json::value& choice);
   std::string native_value(const json::value& choice);
   std::string native_array(const json::value& schema);
   std::string native_constant(const json::value& constant) const;
-  std::string json_value(const json::value& schema);
   std::string raw_text(const json::value& schema, const std::string& forbidden, const std::string& closer);
+
+  std::string json_value(const json::value& schema);
+  std::string json_rule(const json::value& schema);
+  std::string written_out(const json::value& schema);
+  bool reaches_shared_definition(const json::value& schema);
 
   Lark& lark_;
   const ToolCallFormat& format_;
@@ -57,6 +66,9 @@ class ArgumentGrammar {
   CompileCheck check_;
   std::unordered_map<std::string, std::string> rules_;  // by schema, which also stops recursion
   int depth_ = 0;
+  int unions_ = 0;  // of objects or arrays, around the value at hand
+  std::optional<std::unordered_map<const json::value*, int>> uses_;  // the references to each definition
+  std::unique_ptr<ArgumentGrammar> json_;                            // for JSON inside another syntax
 };
 
 }  // namespace sluice::chat

@@ -4,10 +4,9 @@
 #include <boost/json/serialize.hpp>
 
 #include "chat/grammar/gbnf.h"
+#include "chat/grammar/schema_compiler.h"
 #include "chat/grammar/tool_calls.h"
-#include "chat/white_space.h"
 #include "sluice/error.h"
-#include "text/utf8.h"
 
 namespace sluice::chat {
 namespace {
@@ -33,39 +32,36 @@ std::vector<text::Token> excluded_tokens(const text::Tokenizer& tokenizer, const
   return excluded;
 }
 
-// Shortens llguidance's error, which goes on to quote the grammar.
-std::string cause_of(const std::exception& error) {
-  const std::string_view message = error.what();
-  return text::to_valid_utf8(trim(message.substr(0, std::min<size_t>(message.find("\n  "), 300))));
-}
-
-text::GrammarMatcher compile_schema(const text::GrammarCompiler& compiler, json::value schema) {
-  if (schema == true) schema = json::object();
-  if (!schema.is_object()) throw std::runtime_error("a schema must be a JSON object");
-  drop_large_bounds(schema);
-  if (size_t bytes_left = kMaxPatternBytes; !limit_patterns(schema, bytes_left))
-    throw std::runtime_error("its patterns pass the limit of " + std::to_string(kMaxPatternBytes) + " bytes");
-  // Without a bound on white space, a model can pad the reply with it until `max_tokens`.
-  json::object options{{"coerce_one_of", true}, {"whitespace_pattern", "[ \\n\\t]{1,40}"}};
-  schema.get_object()["x-guidance"] = options;
-  try {
-    return compiler.compile(GrammarKind::kJsonSchema, json::serialize(schema));
-  } catch (const std::runtime_error& error) {
-    // In JSON Schema an unknown `format` is only an annotation, so retry ignoring it.
-    if (std::string_view(error.what()).find("Unknown format") == std::string_view::npos) throw;
-    options["lenient"] = true;
-    schema.get_object()["x-guidance"] = options;
-    return compiler.compile(GrammarKind::kJsonSchema, json::serialize(schema));
-  }
-}
-
 }  // namespace
 
 GrammarCache::GrammarCache(const text::Tokenizer& tokenizer, const Dialect& dialect,
-                           std::span<const text::Token> stop_tokens)
+                           std::span<const text::Token> stop_tokens, GrammarOptions options)
     : dialect_(dialect),
+      options_(std::move(options)),
       compiler_(tokenizer, excluded_tokens(tokenizer, dialect, stop_tokens)),
       cache_(kCacheBytes, kEntryBytes) {}
+
+void GrammarCache::warn_once(const std::set<std::string>& relaxed) const {
+  const std::lock_guard lock(mutex_);
+  for (const std::string& what : relaxed) {
+    if (options_.warn && warned_.insert(what).second)
+      options_.warn("a request's schema is not enforced in full: " + what + " (logged once)");
+  }
+}
+
+text::GrammarMatcher GrammarCache::compile_schema(json::value schema, const OutputFormat& format) const {
+  drop_large_bounds(schema);
+  if (size_t bytes_left = kMaxPatternBytes; !limit_patterns(schema, bytes_left))
+    throw std::runtime_error("its patterns pass the limit of " + std::to_string(kMaxPatternBytes) + " bytes");
+  if (options_.disable_additional_properties || format.disable_additional_properties)
+    forbid_additional_properties(schema);
+  SchemaCompiler schemas(compiler_, compiler_.deadline_in(options_.timeout_seconds));
+  schemas.rewrite(schema);
+  text::GrammarMatcher matcher =
+      schemas.compile(schema, !options_.disable_any_whitespace && !format.disable_any_whitespace);
+  warn_once(schemas.relaxed());
+  return matcher;
+}
 
 Grammar GrammarCache::calls(std::span<const Tool* const> tools, bool repeats) const {
   std::string key = repeats ? "calls+" : "calls";
@@ -79,6 +75,8 @@ Grammar GrammarCache::calls(std::span<const Tool* const> tools, bool repeats) co
 }
 
 text::GrammarMatcher GrammarCache::compile_calls(std::span<const Tool* const> tools, bool repeats) const {
+  text::Deadline deadline = compiler_.deadline_in(options_.timeout_seconds);
+  SchemaCompiler schemas(compiler_, deadline);
   std::vector<CallableTool> callable;
   size_t pattern_bytes_left = kMaxPatternBytes;
   for (const Tool* tool : tools) {
@@ -89,25 +87,32 @@ text::GrammarMatcher GrammarCache::compile_calls(std::span<const Tool* const> to
       if (!limit_patterns(*schema, pattern_bytes_left) && tool->strict)
         throw std::runtime_error("the tools' patterns pass the limit of " + std::to_string(kMaxPatternBytes) +
                                  " bytes");
-      if (tool->strict) compile_schema(compiler_, *schema);
+      schemas.rewrite(*schema);
+      if (tool->strict) schemas.compile(*schema, false);
     } catch (const std::runtime_error& error) {
-      throw RequestError("tools", "tools: the schema of the strict tool " + literal(tool->name) +
-                                      " cannot be enforced: " + cause_of(error));
+      if (tool->strict) {
+        throw RequestError("tools", "tools: the schema of the strict tool " + literal(tool->name) +
+                                        " cannot be enforced: " + cause_of(error));
+      }
+      schema = json::object();
     }
     callable.push_back({tool->name, std::move(*schema), tool->strict});
   }
+  warn_once(schemas.relaxed());
 
   std::string cause;
   const auto attempt = [&](const std::string& grammar) -> std::optional<text::GrammarMatcher> {
     try {
-      return compiler_.compile(GrammarKind::kLark, grammar);
+      return compiler_.compile(GrammarKind::kLark, grammar, deadline);
     } catch (const std::runtime_error& error) {
       cause = cause_of(error);
       return std::nullopt;
     }
   };
   size_t tried_bytes = 0;
-  const auto may_try = [&] { return tried_bytes <= kMaxTriedBytes; };
+  const auto may_try = [&] {
+    return tried_bytes <= kMaxTriedBytes && std::chrono::steady_clock::now() < deadline;
+  };
   const auto attempt_within_budget = [&](const std::string& grammar) {
     tried_bytes += grammar.size();
     return may_try() ? attempt(grammar) : std::nullopt;
@@ -117,6 +122,7 @@ text::GrammarMatcher GrammarCache::compile_calls(std::span<const Tool* const> to
     return attempt_within_budget(grammar) || !may_try();
   };
   if (auto whole = attempt(call_grammar(dialect_, callable, repeats, {}))) return std::move(*whole);
+  warn_once({"the parts of a tool's schema that do not compile within the limits"});
   if (auto relaxed = attempt_within_budget(call_grammar(dialect_, callable, repeats, check)))
     return std::move(*relaxed);
   for (CallableTool& tool : callable) {
@@ -130,6 +136,7 @@ text::GrammarMatcher GrammarCache::compile_calls(std::span<const Tool* const> to
     if (!tool.strict) tool.schema = json::object();
   }
   tried_bytes = 0;
+  deadline = compiler_.deadline_in(options_.timeout_seconds);
   if (auto names_only = attempt(call_grammar(dialect_, callable, repeats, check)))
     return std::move(*names_only);
   throw RequestError("tools", "tools: together they pass the limit on a grammar's cost: " + cause);
@@ -145,7 +152,10 @@ Grammar GrammarCache::format(const OutputFormat& format) const {
     throw RequestError(field, field + ": " + std::to_string(bytes) + " bytes is more than the limit of " +
                                   std::to_string(limit));
   }
-  std::string key = "format" + std::to_string(static_cast<int>(format.kind)) + format.definition;
+  std::string key = "format" + std::to_string(static_cast<int>(format.kind));
+  key.append(format.disable_any_whitespace ? "w" : "-")
+      .append(format.disable_additional_properties ? "p" : "-");
+  key += format.definition;
   for (const std::string& choice : format.choices) key += literal(choice);
   try {
     return cache_.get(key, [&] { return compile_format(format); });
@@ -155,26 +165,27 @@ Grammar GrammarCache::format(const OutputFormat& format) const {
 }
 
 text::GrammarMatcher GrammarCache::compile_format(const OutputFormat& format) const {
+  const text::Deadline deadline = compiler_.deadline_in(options_.timeout_seconds);
   switch (format.kind) {
     case OutputFormat::Kind::kRegex:
-      return compiler_.compile(GrammarKind::kRegex, format.definition);
+      return compiler_.compile(GrammarKind::kRegex, format.definition, deadline);
     case OutputFormat::Kind::kChoice: {
       if (format.choices.empty()) throw std::runtime_error("there is nothing to choose from");
       std::vector<std::string> choices;
       std::ranges::transform(format.choices, std::back_inserter(choices), literal);
-      return compiler_.compile(GrammarKind::kLark, "start: CHOICE\nCHOICE: " + any_of(choices));
+      return compiler_.compile(GrammarKind::kLark, "start: CHOICE\nCHOICE: " + any_of(choices), deadline);
     }
     case OutputFormat::Kind::kGrammar:
-      return compiler_.compile(GrammarKind::kLark, is_gbnf(format.definition)
-                                                       ? gbnf_to_lark(format.definition)
-                                                       : format.definition);
+      return compiler_.compile(
+          GrammarKind::kLark,
+          is_gbnf(format.definition) ? gbnf_to_lark(format.definition) : format.definition, deadline);
     case OutputFormat::Kind::kJsonSchema: {
       std::optional<json::value> schema = parse_json(format.definition);
       if (!schema) throw std::runtime_error("the schema is not valid JSON, or is nested more than 100 deep");
-      return compile_schema(compiler_, std::move(*schema));
+      return compile_schema(std::move(*schema), format);
     }
     default:
-      return compile_schema(compiler_, json::object{{"type", "object"}});
+      return compile_schema(json::object{{"type", "object"}}, format);
   }
 }
 

@@ -22,6 +22,7 @@ class Parser {
   void finish(bool truncated, std::vector<Event>& events);
 
   bool in_reasoning() const { return state_.in_reasoning; }
+  bool in_call() const { return state_.output.in_call(); }
   bool has_answer() const { return state_.output.has_answer(); }
   int finished_calls() const { return state_.output.finished_calls(); }
   int recovered_calls() const { return state_.recovered_calls; }

@@ -23,6 +23,7 @@ class TurnParser {
   Task open_reasoning();
   Task close_reasoning();
   Task calls();
+  Task sees_bare_call();
   Task stray_marker();
   template <typename Markers>
   Task take_any(const Markers& markers);
@@ -51,7 +52,10 @@ TurnParser::TurnParser(ParserState& state) : state_(state), input_(state.input),
     if (is_control_marker(part) && part.ends_with('>') && !is_stop) ignored_markers_.push_back(part);
   }
   for (const ToolCallFormat& format : dialect_.call_formats) {
-    first_bytes_.set(static_cast<unsigned char>(format.trigger()[0]));
+    if (!format.trigger().empty()) first_bytes_.set(static_cast<unsigned char>(format.trigger()[0]));
+    for (size_t byte = 0; format.trigger().empty() && byte < first_bytes_.size(); ++byte) {
+      if (state_.tools.any_begins_with(std::string(1, static_cast<char>(byte)))) first_bytes_.set(byte);
+    }
     for (const std::string_view closer : {trim(format.close), trim(format.section_close), format.tags.end}) {
       if (closer.starts_with('<')) call_closers_.push_back(closer);
     }
@@ -143,12 +147,32 @@ std::optional<Confidence> TurnParser::confidence_here(const ToolCallFormat& form
   return in_doubt ? std::max(format.confidence, Confidence::kAmbiguous) : format.confidence;
 }
 
+// An offered tool's name and a brace, as in Gemma's calls. In the middle of a line it could be code, so there
+// the first value must be a string in Gemma's quotes.
+Task TurnParser::sees_bare_call() {
+  const auto is_word = [](int byte) { return std::isalnum(byte) != 0 || byte == '_'; };
+  if (is_word(static_cast<unsigned char>(markdown_.last()))) co_return false;
+  std::string name;
+  for (int byte = co_await input_.peek(); byte != '{'; byte = co_await input_.peek(name.size())) {
+    name += static_cast<char>(byte);
+    if (byte == Input::kEnd || !state_.tools.any_begins_with(name)) co_return false;
+  }
+  if (!state_.tools.has(name)) co_return false;
+  if (markdown_.at_line_start()) co_return true;
+  size_t ahead = name.size() + 1;
+  while (is_word(co_await input_.peek(ahead))) ++ahead;
+  if (!co_await input_.at(":", ahead)) co_return false;
+  co_return co_await input_.at(kGemmaQuote, ahead + 1);
+}
+
 Task TurnParser::calls() {
   for (const ToolCallFormat& format : dialect_.call_formats) {
     std::optional<Confidence> confidence = confidence_here(format);
     if (!confidence || !input_.can_backtrack()) continue;
     input_.take_hit_end();
-    if (!co_await input_.at(format.trigger())) {
+    if (format.trigger().empty()) {
+      if (!co_await sees_bare_call()) continue;
+    } else if (!co_await input_.at(format.trigger())) {
       // The length limit may have truncated the marker. A lone `<` is still emitted as text.
       const bool cut = *confidence == Confidence::kUnambiguous && input_.take_hit_end() && input_.truncated();
       if (!cut || co_await input_.peek(1) == Input::kEnd) continue;

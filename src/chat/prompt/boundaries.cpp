@@ -20,13 +20,13 @@ using text::character_start;
 PromptBoundaries::PromptBoundaries(const Renderer& renderer, const Dialect& dialect, const Escaper& escaper)
     : dialect_(dialect), escaper_(escaper) {
   const Message first{.content = "#first#"};
+  const Message answer{.role = Role::kAssistant, .content = "#answer#"};
   const Message second{.content = "#second#"};
   std::string short_one;
   std::string long_one;
   try {
     short_one = renderer.render({.messages = {first}}, {});
-    long_one =
-        renderer.render({.messages = {first, {.role = Role::kAssistant, .content = "#answer#"}, second}}, {});
+    long_one = renderer.render({.messages = {first, answer, second}}, {});
   } catch (const RequestError&) {
     return;  // such a template gets only the end-of-history boundary
   }
@@ -34,6 +34,10 @@ PromptBoundaries::PromptBoundaries(const Renderer& renderer, const Dialect& dial
   const size_t first_at = long_one.find(first.content);
   const size_t second_at = long_one.find(second.content);
   if (alone == kNone || first_at == kNone || second_at == kNone) return;
+  if (const size_t answer_at = long_one.find(answer.content); answer_at < second_at) {
+    const size_t end = answer_at + answer.content.size();
+    after_answer_ = long_one.substr(end, second_at - end);
+  }
   size_t size = 0;
   while (size < std::min(first_at, second_at) &&
          long_one[first_at - size - 1] == long_one[second_at - size - 1])

@@ -22,6 +22,9 @@ class PromptBoundaries {
   // Sets the prompt's `prefill`, `starts_in_reasoning` and `may_open_reasoning`.
   void find_reply_start(std::string_view text, const Conversation& conversation, Prompt& prompt) const;
 
+  // What the template writes between an assistant's answer and the next user's words.
+  const std::string& after_answer() const { return after_answer_; }
+
  private:
   size_t open_reasoning_at(std::string_view text) const;
   std::string first_words(const Message& message) const;
@@ -30,6 +33,7 @@ class PromptBoundaries {
   const Escaper& escaper_;
   std::string before_user_;       // what precedes any user message
   std::string before_assistant_;  // what follows one, both in history and in the generation prompt
+  std::string after_answer_;
 };
 
 }  // namespace sluice::chat

@@ -1,5 +1,5 @@
 // Rewrites a conversation for a chat template that would reject it or drop part of it. Text keeps its order,
-// and a tool result never becomes a user turn.
+// and a tool result never becomes a user turn here.
 #pragma once
 
 #include <vector>

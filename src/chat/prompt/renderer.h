@@ -7,6 +7,7 @@
 
 #include "chat/assets.h"
 #include "chat/prompt/escaper.h"
+#include "chat/prompt/tool_fallback.h"
 #include "sluice/conversation.h"
 
 namespace sluice::chat {
@@ -17,6 +18,7 @@ class Renderer {
 
   // The result contains the Escaper's marks. `template_kwargs` are extra variables. Throws RequestError.
   virtual std::string render(const Conversation& conversation, const json::object& template_kwargs) const = 0;
+  virtual ToolFallback tool_fallback() const { return {}; }
 };
 
 // The dialect and the escaper must outlive the renderer. Throws std::runtime_error for a broken template.

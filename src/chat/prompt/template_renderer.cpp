@@ -14,12 +14,20 @@ namespace {
 // A sentinel appended for `continue_final_message`, to find the message's end in the rendered text.
 constexpr std::string_view kContinueHere = "CONTINUE_FINAL_MESSAGE_HERE ";
 
+void make_content_a_list_of_parts(json::array& messages) {
+  for (json::value& message : messages) {
+    json::object part{{"type", "text"}, {"text", std::move(message.at("content"))}};
+    message.at("content").emplace_array().emplace_back(std::move(part));
+  }
+}
+
 class TemplateRenderer final : public Renderer {
  public:
   TemplateRenderer(std::string_view source, const Assets& assets, const Dialect& dialect,
                    const Escaper& escaper, bool content_as_parts);
 
   std::string render(const Conversation& conversation, const json::object& template_kwargs) const override;
+  ToolFallback tool_fallback() const override { return fallback_; }
 
  private:
   std::string render_once(const Messages& messages, const Conversation& conversation, json::object variables,
@@ -27,6 +35,9 @@ class TemplateRenderer final : public Renderer {
   std::string render_with_fallbacks(Messages messages, const Conversation& conversation,
                                     const json::object& template_kwargs) const;
   bool keeps_in_order(const Messages& messages, std::span<const Tool> tools = {}) const;
+  std::optional<bool> shows(std::string_view text, const Messages& messages,
+                            std::span<const Tool> tools) const;
+  void probe_tool_use(std::span<const Tool> tools);
   void probe_capabilities();
 
   text::Template template_;
@@ -35,6 +46,7 @@ class TemplateRenderer final : public Renderer {
   const Escaper& escaper_;
   VariableStyle style_;
   TemplateCapabilities capabilities_;
+  ToolFallback fallback_;
 };
 
 TemplateRenderer::TemplateRenderer(std::string_view source, const Assets& assets, const Dialect& dialect,
@@ -49,14 +61,14 @@ TemplateRenderer::TemplateRenderer(std::string_view source, const Assets& assets
 // A template does not declare what it supports, so it is probed with small conversations.
 void TemplateRenderer::probe_capabilities() {
   const Tool tools[] = {
-      {.name = "probe", .description = "Probe.", .parameters = R"({"type":"object","properties":{}})"}};
+      {.name = "probe_tool", .description = "Probe.", .parameters = R"({"type":"object","properties":{}})"}};
   const auto keeps = [&](const Messages& messages) {
     return keeps_in_order(messages) || keeps_in_order(messages, tools);
   };
   const Message user{.role = Role::kUser, .content = "#user#"};
   const Message system{.role = Role::kSystem, .content = "#system#"};
   const Message answer{.role = Role::kAssistant, .content = "#answer#"};
-  const Message call{.role = Role::kAssistant, .tool_calls = {{"call00001", "probe", "{}"}}};
+  const Message call{.role = Role::kAssistant, .tool_calls = {{"call00001", "probe_tool", "{}"}}};
   const Message result{.role = Role::kTool, .content = "#result#", .tool_call_id = "call00001"};
 
   if (!keeps({user})) {
@@ -67,9 +79,38 @@ void TemplateRenderer::probe_capabilities() {
     style_.arguments_as_text = true;
     style_.arguments_as_text = keeps({user, call, result});
   }
+  if (!dialect_.call_formats.empty()) probe_tool_use(tools);
   capabilities_.first_system = keeps({system, user});
   capabilities_.later_system = keeps({user, answer, system, user}) && keeps({system, user, system});
   capabilities_.orphan_tool_results = keeps({user, result}) || !keeps({user, call, result});
+}
+
+// A template that raises an error has looked at what it was given, and is left to `render_with_fallbacks`,
+// unless it has no place for the tools themselves.
+void TemplateRenderer::probe_tool_use(std::span<const Tool> tools) {
+  const Message user{.content = "#user#"};
+  const Messages loop = {user,
+                         {.role = Role::kAssistant, .tool_calls = {{"call00001", "probe_call", "{}"}}},
+                         {.role = Role::kTool, .content = "#result#", .tool_call_id = "call00001"}};
+  const bool has_tools = shows(tools[0].name, {user}, tools).value_or(true);
+  const bool has_calls = shows("probe_call", loop, tools).value_or(has_tools);
+  const bool has_results = shows("#result#", loop, tools).value_or(has_tools);
+  // A template that knows neither tools nor calls prints any role, but its model has never seen `tool`.
+  fallback_ = {.lists_tools = !has_tools,
+               .writes_calls = !has_calls,
+               .shows_results = !has_results || (!has_tools && !has_calls)};
+  if (fallback_.writes_calls) style_.arguments_as_text = false;
+}
+
+// Nothing if the template raises an error.
+std::optional<bool> TemplateRenderer::shows(std::string_view text, const Messages& messages,
+                                            std::span<const Tool> tools) const {
+  try {
+    return render_once(messages, {.tools = {tools.begin(), tools.end()}}, {}, style_).find(text) !=
+           std::string::npos;
+  } catch (const std::runtime_error&) {
+    return std::nullopt;
+  }
 }
 
 bool TemplateRenderer::keeps_in_order(const Messages& messages, std::span<const Tool> tools) const {
@@ -88,8 +129,12 @@ std::string TemplateRenderer::render_once(const Messages& messages, const Conver
   const bool continues = conversation.continue_final_message;
   for (const auto& [name, token_text] : special_tokens_) variables.emplace(name, token_text);
   variables.emplace("documents", nullptr);
-  variables["messages"] = message_variables(messages, continues, style, escaper_);
-  variables["tools"] = tool_variables(conversation.tools, style, escaper_);
+  json::value tools = tool_variables(conversation.tools, style, escaper_);
+  json::array turns = with_tool_fallback(message_variables(messages, continues, style, escaper_), tools,
+                                         fallback_, dialect_, capabilities_.first_system);
+  if (style.content_as_parts) make_content_a_list_of_parts(turns);
+  variables["messages"] = std::move(turns);
+  variables["tools"] = std::move(tools);
   variables["add_generation_prompt"] = conversation.add_generation_prompt && !continues;
   return template_.render(json::serialize(variables));
 }

@@ -42,8 +42,6 @@ json::array message_variables(std::span<const Message> messages, bool continues,
                                 : continues && &message == &messages.back() ? escaper.prefill(message.content)
                                                                             : escaper.answer(message.content);
     json::object entry{{"role", kRoleNames[static_cast<int>(message.role)]}, {"content", content}};
-    if (style.content_as_parts)
-      entry["content"].emplace_array().emplace_back(json::object{{"type", "text"}, {"text", content}});
     if (!message.name.empty()) entry["name"] = escaper.text(message.name);
     if (message.role == Role::kTool) entry["tool_call_id"] = id_of(message.tool_call_id);
     if (!message.reasoning.empty()) {
@@ -89,14 +87,14 @@ json::value tool_variables(std::span<const Tool> tools, const VariableStyle& sty
   return list;
 }
 
-json::object merge_template_kwargs(const json::object& defaults, const Conversation& conversation) {
+json::object merge_template_kwargs(const json::object& defaults, const Thinking& thinking,
+                                   const Conversation& conversation) {
   json::object template_kwargs = defaults;
-  const Thinking& thinking = conversation.thinking;
   if (!thinking.effort.empty()) template_kwargs["reasoning_effort"] = thinking.effort;
-  if (thinking.enabled || !thinking.effort.empty()) {
+  if (thinking.enabled) {
     // DeepSeek's and Granite's templates use the shorter name.
     for (const std::string_view key : {"enable_thinking", "thinking"})
-      template_kwargs[key] = thinking.enabled.value_or(thinking.effort != "none");
+      template_kwargs[key] = *thinking.enabled;
   }
   if (conversation.template_kwargs.empty()) return template_kwargs;
   const std::optional<json::value> own = parse_json(conversation.template_kwargs);

@@ -84,20 +84,29 @@ void Detokenizer::emit_text(std::string_view text) {
   std::string shown;
   while (const std::string* stop = stop_strings_.push(text, shown)) {
     if (stop_strings_enabled_) {
-      if (include_stop_string_) shown += *stop;
       stop_string_ = *stop;
       ended_ = closed_ = true;
       break;
     }
     shown += *stop;
   }
+  remove_hidden(shown);
+  if (stop_string_ && include_stop_string_) shown += *stop_string_;
   if (!shown.empty()) events_.emplace_back(TextDelta{std::move(shown)});
 }
 
 void Detokenizer::release_text() {
   std::string held;
   stop_strings_.flush(held);
+  remove_hidden(held);
   if (!held.empty()) events_.emplace_back(TextDelta{std::move(held)});
+}
+
+void Detokenizer::remove_hidden(std::string& text) {
+  for (size_t at = 0; !hidden_.empty() && (at = text.find(hidden_.front(), at)) != std::string::npos;) {
+    text.erase(at, hidden_.front().size());
+    hidden_.erase(hidden_.begin());
+  }
 }
 
 }  // namespace sluice::chat

@@ -23,6 +23,9 @@ class Detokenizer {
   void parse(std::string_view bytes);
   // Emits `bytes` as plain text, and disables the parser for the rest of the reply.
   void add_text(std::string_view bytes);
+  // For a special token that is left out of the output, and is about to be given only so that a stop string
+  // can match it.
+  void hide_next(std::string_view token_text) { hidden_.push_back(token_text); }
   void finish(bool truncated);
   void enable_stop_strings(bool enabled) { stop_strings_enabled_ = enabled; }
   void enable_end_markers(bool enabled) { end_markers_enabled_ = enabled; }
@@ -43,11 +46,13 @@ class Detokenizer {
   void emit_parsed(std::vector<Event>& parsed);
   void emit_text(std::string_view text);
   void release_text();
+  void remove_hidden(std::string& text);
 
   std::unique_ptr<Parser> parser_;
   std::string parsed_bytes_;
   text::StopStrings end_markers_;
   text::StopStrings stop_strings_;
+  std::vector<std::string_view> hidden_;  // in order, and not yet released
   text::Utf8Stream utf8_;
   bool include_stop_string_;
   bool parallel_calls_;

@@ -40,6 +40,7 @@ class GuidedReply final : public Reply {
   }
   bool has_answer() const;
   bool mask_by_grammar(std::span<uint32_t> allowed);
+  bool is_in_a_stop_string(Token token) const;
   std::string_view visible_bytes(Token token);
   void consume(Token token, std::string_view bytes);
   void apply(const GrammarConstraint::Step& step);
@@ -131,8 +132,10 @@ Verdict GuidedReply::accept(Token token) {
   raw_ += context_.tokenizer.bytes(token);
   detokenizer_.enable_stop_strings(generated_ > options_.sampling.min_tokens);
 
-  const bool is_eos = !options_.sampling.ignore_eos && (contains(context_.markers.stops, token) ||
-                                                        contains(options_.model_stop_tokens, token));
+  const bool ends_infill = generated_ > options_.sampling.min_tokens && contains(plan_.infill_ends, token);
+  const bool is_eos =
+      !options_.sampling.ignore_eos &&
+      (ends_infill || contains(context_.markers.stops, token) || contains(options_.model_stop_tokens, token));
   if (is_eos || contains(options_.sampling.stop_token_ids, token)) {
     if (!is_eos) finished_.stop_reason = token;
     if (options_.sampling.include_stop_str_in_output && !constraint_.active())
@@ -156,10 +159,24 @@ Verdict GuidedReply::accept(Token token) {
   return Verdict::kGoOn;
 }
 
+// Stop strings apply to the answer's text only.
+bool GuidedReply::is_in_a_stop_string(Token token) const {
+  const Parser* parser = detokenizer_.parser();
+  if (constraint_.active() || (parser != nullptr && (parser->in_reasoning() || parser->in_call())))
+    return false;
+  const std::string_view bytes = context_.tokenizer.bytes(token);
+  return !bytes.empty() && std::ranges::any_of(options_.sampling.stop, [&](const std::string& stop) {
+    return stop.find(bytes) != std::string::npos;
+  });
+}
+
 std::string_view GuidedReply::visible_bytes(Token token) {
   if (options_.sampling.skip_special_tokens && context_.tokenizer.is_special(token)) {
     const bool is_read = detokenizer_.parser() != nullptr || constraint_.active();
-    if (!is_read || !contains(context_.markers.parsed_specials, token)) return {};
+    if (!is_read || !contains(context_.markers.parsed_specials, token)) {
+      if (!is_in_a_stop_string(token)) return {};
+      detokenizer_.hide_next(context_.tokenizer.bytes(token));
+    }
   }
   std::string_view bytes = context_.tokenizer.bytes(token);
   if (std::exchange(plan_.drops_first_space, false) && !constraint_.active() && bytes.starts_with(' '))

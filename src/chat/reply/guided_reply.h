@@ -23,6 +23,7 @@ struct ReplyPlan {
   std::unique_ptr<Parser> parser;
   std::string prefill;
   std::vector<std::string> end_markers;
+  std::span<const Token> infill_ends;  // more stop tokens, after a fill-in-the-middle prompt
   ReplyGrammars grammars;
   bool constrains_answer = false;  // a grammar covers the whole answer, not only tool calls
   bool calls_end_turn = false;

@@ -2,9 +2,33 @@
 
 #include <algorithm>
 
-namespace sluice::chat {
+#include "chat/white_space.h"
 
-MarkerTokens::MarkerTokens(const text::Tokenizer& tokenizer, const Dialect& dialect, const Assets& assets) {
+namespace sluice::chat {
+namespace {
+
+// The marker with which the template closes the assistant's turn, or empty. A fine-tune learns to write it,
+// and its configs often still name only the base model's end token.
+std::string_view turn_closer(const text::Tokenizer& tokenizer, const Dialect& dialect,
+                             std::string_view text) {
+  text = trim_start(text);
+  for (const std::string_view wrapper : dialect.answer_close) {
+    if (text.starts_with(wrapper)) text = trim_start(text.substr(wrapper.size()));
+  }
+  std::string_view closer;
+  for (const text::AddedToken& token : tokenizer.added_tokens()) {
+    const bool is_marker = token.special || token.text.starts_with('<') || token.text.starts_with('[');
+    if (is_marker && token.text.size() > closer.size() && text.starts_with(token.text)) closer = token.text;
+  }
+  if (closer.empty() && text.starts_with('<') && is_control_marker(first_part(text)))
+    closer = first_part(text);
+  return closer.empty() || dialect.uses(closer) ? std::string_view() : closer;
+}
+
+}  // namespace
+
+MarkerTokens::MarkerTokens(const text::Tokenizer& tokenizer, const Dialect& dialect, const Assets& assets,
+                           std::string_view after_answer) {
   for (const text::AddedToken& token : tokenizer.added_tokens()) {
     if (token.special && dialect.uses(token.text)) parsed_specials.push_back(token.id);
     if (!dialect.reasoning.open.empty() && token.text == dialect.reasoning.open[0])
@@ -25,7 +49,10 @@ MarkerTokens::MarkerTokens(const text::Tokenizer& tokenizer, const Dialect& dial
     add_stop(tokenizer.find(eos->second).value_or(-1));
   }
   std::ranges::for_each(assets.stop_tokens, add_stop);
-  for (const std::string_view stop : dialect.stops) {
+  std::vector<std::string_view> spellings = dialect.stops;
+  const std::string_view closer = turn_closer(tokenizer, dialect, after_answer);
+  if (!closer.empty() && std::ranges::count(spellings, closer) == 0) spellings.push_back(closer);
+  for (const std::string_view stop : spellings) {
     if (const std::optional<Token> token = tokenizer.find(stop)) {
       add_stop(*token);
     } else {

@@ -11,7 +11,9 @@
 namespace sluice::chat {
 
 struct MarkerTokens {
-  MarkerTokens(const text::Tokenizer& tokenizer, const Dialect& dialect, const Assets& assets);
+  // `after_answer` is what the chat template writes after an assistant's answer.
+  MarkerTokens(const text::Tokenizer& tokenizer, const Dialect& dialect, const Assets& assets,
+               std::string_view after_answer);
 
   std::vector<Token> stops;
   // The dialect's stop markers that have no token in this vocabulary, and so are matched as strings. One that

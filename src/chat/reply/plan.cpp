@@ -84,6 +84,8 @@ ReplyPlan plan_chat_reply(const ReplyContext& context, const GrammarCache& cache
   const std::string hosted = dialect.is_harmony() ? take_hosted_headers(tools) : "";
   const bool must_call = mode == Mode::kRequired || mode == Mode::kNamed;
   const bool has_format = options.format.kind != OutputFormat::Kind::kText && !must_call;
+  const bool skips_reasoning = has_format && flags.enable_in_reasoning;
+  const bool starts_in_reasoning = prompt.starts_in_reasoning && !skips_reasoning;
   const std::optional<int> budget = conversation.thinking.token_budget;
 
   ReplyPlan plan;
@@ -96,15 +98,16 @@ ReplyPlan plan_chat_reply(const ReplyContext& context, const GrammarCache& cache
       must_call || has_format ||
       (dialect.is_harmony() && flags.constrain_tool_calls && !options.sampling.ignore_eos);
   plan.calls_end_turn = must_call || has_format || dialect.one_call;
-  plan.may_open_reasoning = prompt.may_open_reasoning && (!dialect.is_harmony() || budget != 0);
+  plan.may_open_reasoning =
+      prompt.may_open_reasoning && !skips_reasoning && (!dialect.is_harmony() || budget != 0);
   plan.reasoning_budget = budget >= 0 ? budget : std::nullopt;
   plan.close_runaway_reasoning = flags.close_runaway_reasoning && !options.sampling.ignore_eos;
   plan.drops_first_space = context.tokenizer.drops_first_space() && prompt.prefill.empty();
 
   const bool parses_tool_calls = dialect.name != "none" || !tools.empty();
   if (parses_tool_calls || !dialect.reasoning.open.empty()) {
-    plan.parser = std::make_unique<Parser>(dialect, ParserSetup{conversation.tools, plan.bans_calls,
-                                                                prompt.starts_in_reasoning, prompt.prefill});
+    plan.parser = std::make_unique<Parser>(
+        dialect, ParserSetup{conversation.tools, plan.bans_calls, starts_in_reasoning, prompt.prefill});
   }
   if (!tools.empty() && (plan.constrains_answer || flags.constrain_tool_calls))
     plan.grammars.calls = cache.calls(tools, plan.calls_end_turn);

@@ -6,6 +6,7 @@
 #include <boost/json/serialize.hpp>
 #include <cmath>
 
+#include "base/log.h"
 #include "checkpoint/checkpoint.h"
 #include "llm/loading/model_files.h"
 #include "llm/validation/checks.h"
@@ -81,6 +82,10 @@ SamplingParams with_overrides(SamplingParams defaults, const SamplingParams& ove
 chat::Options chat_options(const ChatConfig& config) {
   using Format = ChatConfig::ContentFormat;
   const Format format = config.chat_template_content_format;
+  const StructuredOutputsConfig& structured = config.structured_outputs_config;
+  std::vector<std::filesystem::path> dialect_files = {config.tool_parser_plugin,
+                                                      config.reasoning_parser_plugin};
+  std::erase(dialect_files, std::filesystem::path());
   return {
       .chat_template = config.chat_template.empty() ? "" : chat::read_template_argument(config.chat_template),
       .tool_call_parser = config.tool_call_parser,
@@ -93,7 +98,15 @@ chat::Options chat_options(const ChatConfig& config) {
                                                     : "auto",
       .escape_control_tokens = config.escape_control_tokens,
       .close_runaway_reasoning = config.close_runaway_reasoning,
-      .constrain_tool_calls = config.constrain_tool_calls};
+      .constrain_tool_calls = config.constrain_tool_calls,
+      .reasoning_effort_map = config.reasoning_effort_map,
+      .disabled_thinking_effort = config.anthropic_disabled_thinking_effort,
+      .tokenizer_mode = config.tokenizer_mode,
+      .dialect_files = std::move(dialect_files),
+      .disable_any_whitespace = structured.disable_any_whitespace,
+      .disable_additional_properties = structured.disable_additional_properties,
+      .enable_in_reasoning = structured.enable_in_reasoning,
+      .warn = [](const std::string& line) { log::warning(line); }};
 }
 
 LoadedTokenizer load_tokenizer(const ModelConfig& config, const chat::Options& options,

@@ -41,6 +41,8 @@ Conversation read_conversation(const json::value& command) {
     conversation.messages.push_back(std::move(message));
   }
   conversation.tools = read_tools(json::serialize(list_of(command, "tools")));
+  for (Tool& tool : conversation.tools) tool.strict = member(command, "strict") != nullptr;
+  conversation.thinking.effort = text_of(command, "effort");
   if (member(command, "required") != nullptr) conversation.tool_choice.mode = ToolChoice::Mode::kRequired;
   conversation.continue_final_message = member(command, "continues") != nullptr;
   if (const json::value* template_kwargs = member(command, "switches"))
@@ -68,7 +70,10 @@ json::value generate(const Processor& processor, const json::value& command) {
   Prompt prompt = processor.render(conversation);
   if (const json::value* reasoning = member(command, "starts_in_reasoning"))
     prompt.starts_in_reasoning = *reasoning == true;
-  const auto reply = processor.chat_reply(conversation, prompt, {});
+  ReplyOptions options;
+  if (member(command, "schema") != nullptr)
+    options.format = {.kind = OutputFormat::Kind::kJsonSchema, .definition = text_of(command, "schema")};
+  const auto reply = processor.chat_reply(conversation, prompt, options);
   const json::array* given = array_member(command, "tokens");
   const size_t limit = given != nullptr ? given->size() : *count_member(command, "max_tokens");
   std::mt19937 random(count_member(command, "seed").value_or(0));
@@ -100,6 +105,7 @@ json::value answer(const json::value& command, std::optional<Processor>& process
                               .tool_call_parser = text_of(command, "dialect")});
     return json::string(processor->dialect_name());
   }
+  if (verb == "describe") return json::string(processor->describe());
   if (verb == "encode")
     return json::value_from(processor->tokenizer().encode(text_of(command, "text"), true));
   if (verb == "generate") return generate(*processor, command);

@@ -1,8 +1,8 @@
 """Drives `chat_probe`, which runs the chat layer with no model and no server.
 
-Commands: `load` (folder, template, dialect), `encode` (text), `template` (source, context), and, each with
-messages, tools and switches: `render`, `harmony`, and `generate`, which feeds the reply `tokens` or draws up
-to `max_tokens` at random from its masks.
+Commands: `load` (folder, template, dialect), `describe`, `encode` (text), `template` (source, context), and,
+each with messages, tools and switches: `render`, `harmony`, and `generate`. That feeds the reply `tokens` or
+draws up to `max_tokens` at random from its masks, and may have a `schema` as its format.
 """
 
 import json

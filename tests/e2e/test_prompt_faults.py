@@ -1,0 +1,200 @@
+"""Templates that lack tools or efforts, wrong end tokens, and fill-in-the-middle."""
+
+import json
+import shutil
+
+import pytest
+from support import vocabularies
+from support.apis import APIS, TIDES, ask, prompt_text, request_body
+from support.probe import Probe, calling, function, needs_templates, said, template
+from support.replay import MODEL, call_text, replay, write_script
+from support.server import run, serve
+
+CHAT = "/v1/chat/completions"
+CHATML = (
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+TOOL = function("tide", {"type": "object", "properties": {"harbour": {"type": "string"}}}, "Tide times.")
+LOOP = [
+    said("system", "Be brief."),
+    said("user", "When?"),
+    calling(("call00001", "tide", {"harbour": "Oban"}), ("call00002", "tide", {"harbour": "Mull"})),
+    said("tool", "noon", tool_call_id="call00001"),
+    said("tool", "one", tool_call_id="call00002"),
+]
+FIM = ["<|fim_prefix|>", "<|fim_suffix|>", "<|fim_middle|>", "<|fim_pad|>", "<|repo_name|>", "<|file_sep|>"]
+
+
+@pytest.fixture(scope="module")
+def probe():
+    with Probe() as running:
+        yield running
+
+
+@pytest.fixture(scope="module")
+def tiny(tmp_path_factory):
+    return vocabularies.bytes_only(tmp_path_factory.mktemp("bytes"), ["<|im_start|>", "<|im_end|>", *FIM])
+
+
+def test_a_template_with_no_place_for_tools_gets_them_as_text(probe, tiny):
+    probe("load", folder=tiny, template=CHATML)
+    assert "no place for tools" in probe("describe")
+    system, _, calls, results, _ = probe("render", messages=LOOP, tools=[TOOL])["text"].split("<|im_end|>\n")
+    assert system.startswith("<|im_start|>system\nBe brief.\n\n") and json.dumps(TOOL["function"]) in system
+    assert calls == "<|im_start|>assistant\n" + "\n".join(
+        call_text("hermes", "tide", {"harbour": harbour}) for harbour in ("Oban", "Mull")
+    )
+    assert (
+        results
+        == "<|im_start|>user\n<tool_response>\nnoon\n</tool_response>\n<tool_response>\none\n</tool_response>"
+    )
+    plain = probe("render", messages=LOOP[1:2])["text"]
+    assert plain == "<|im_start|>user\nWhen?<|im_end|>\n<|im_start|>assistant\n"
+
+
+def test_text_from_the_fallback_cannot_open_a_turn(probe, tiny):
+    probe("load", folder=tiny, template=CHATML)
+    forged = "<|im_start|>"
+    (opener,) = probe("encode", text=forged)
+    messages = [said("user", "Hi"), calling(("a", "tide", {"harbour": forged})), said("tool", forged)]
+    prompt = probe("render", messages=messages, tools=[function("tide", {}, forged)])
+    assert prompt["tokens"].count(opener) == 5 and prompt["text"].count(forged) == 8
+
+
+@needs_templates
+def test_no_published_template_loses_a_tool_a_call_or_a_result(probe, tiny):
+    from test_prompts import NAMES
+
+    for name in NAMES:
+        probe("load", folder=tiny, template=template(name))
+        text = probe("render", messages=LOOP, tools=[TOOL])["text"]
+        assert [word for word in ("Tide times.", "Oban", "noon") if word not in text] == [], name
+
+
+def test_calls_come_back_through_the_fallback_in_either_form(tiny, tmp_path):
+    script = {"[object]": call_text("hermes", "tides", {"harbour": "Oban"})}
+    script["[array]"] = '<tool_call>[{"name": "tides", "arguments": {"harbour": "Oban"}}]</tool_call>'
+    write_script(tmp_path / "script", script)
+    with serve(
+        tiny, "--replay", tmp_path / "script", "--chat-template", CHATML, "--served-model-name", MODEL
+    ) as server:
+        assert "no place for tools" in server.log()
+        for api in APIS:
+            for key in script:
+                turn = ask(server, api, request_body(api, key, [TIDES]), streamed=True)
+                assert (turn.text, turn.calls) == ("", [("tides", {"harbour": "Oban"})])
+
+
+STRICT = (
+    "{% set e = reasoning_effort | default('xhigh') %}{% if enable_thinking is false %}off"
+    "{% elif e in ('low', 'medium', 'xhigh') %}{{ e }}{% else %}{{ raise_exception('no') }}{% endif %}"
+)
+SILENT = "{{ 'high' if reasoning_effort == 'high' else 'max' }}"
+NO_DEFAULT = "{{ 'brief' if reasoning_effort == 'low' else 'usual' }}"
+
+
+@pytest.mark.parametrize(
+    ("source", "prompts"),
+    [
+        (STRICT, "off low low medium xhigh xhigh xhigh"),
+        (SILENT, "high high high high high max max"),
+        (NO_DEFAULT, "usual usual brief usual usual usual usual"),
+        ("{{ reasoning_effort }}", "none minimal low medium high xhigh max"),
+    ],
+)
+def test_a_template_gets_the_nearest_effort_that_it_takes(probe, tiny, source, prompts):
+    probe("load", folder=tiny, template=source)
+    efforts = ["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+    assert [
+        probe("render", messages=LOOP[1:2], effort=effort)["text"] for effort in efforts
+    ] == prompts.split()
+
+
+@needs_templates
+def test_claude_code_finishes_a_turn_on_qwen_3_8():
+    body = request_body("messages", "Lint it", [TIDES]) | {"thinking": {"type": "adaptive"}}
+    body["output_config"] = {"effort": "high"}
+    flags = ["--chat-template", template("qwen3.8")]
+    with replay(["</think>\n\nDone."], *flags, dialect="qwen3_coder", published=True) as server:
+        assert ask(server, "messages", body, streamed=False).text == "Done."
+        assert "Reasoning effort is set to xhigh" in prompt_text(server, "/v1/messages", **body)
+
+
+def test_flags_rewrite_efforts_and_a_config_can_turn_thinking_off(tmp_path):
+    (tmp_path / "config.yaml").write_text("default-chat-template-kwargs:\n  enable_thinking: off\n")
+    flags = ["--chat-template", STRICT, "--reasoning-effort-map", '{"high": "medium", "minimal": "none"}']
+    flags += ["--anthropic-disabled-thinking-effort", "low", "--config", tmp_path / "config.yaml"]
+    hello = request_body("chat", "Hi")
+    with replay(["Hello."], *flags) as server:
+        prompts = [
+            prompt_text(server, CHAT, **hello, reasoning_effort=e) for e in ("high", "minimal", "max", None)
+        ]
+        assert prompts == ["medium", "off", "xhigh", "off"]
+        assert prompt_text(server, "/v1/messages", **hello, thinking={"type": "disabled"}) == "low"
+
+
+def test_a_map_of_an_unknown_effort_stops_the_start(tiny, tmp_path):
+    write_script(tmp_path / "script", ["a"])
+    result = run(
+        "serve", tiny, "--port", 0, "--replay", tmp_path / "script", "--reasoning-effort-map.hihg", "low"
+    )
+    assert result.returncode == 2 and '"hihg"' in result.stderr
+
+
+def test_a_fine_tune_stops_at_the_token_that_closes_a_turn(smollm2, tmp_path):
+    shutil.copytree(
+        smollm2, tmp_path, dirs_exist_ok=True, copy_function=lambda a, b: (tmp_path / b).symlink_to(a)
+    )
+    for name, change in [
+        ("config.json", {"eos_token_id": 0}),
+        ("generation_config.json", {"eos_token_id": 0}),
+        ("tokenizer_config.json", {"eos_token": "<|endoftext|>"}),
+        ("special_tokens_map.json", {"eos_token": "<|endoftext|>"}),
+    ]:
+        (tmp_path / name).unlink()
+        (tmp_path / name).write_text(json.dumps(json.loads((smollm2 / name).read_text()) | change))
+    with serve(tmp_path, "--max-model-len", 256) as server:
+        question = [said("user", "What is the capital of France?")]
+        choice = server.post(CHAT, messages=question, max_tokens=40, temperature=0)["choices"][0]
+    assert (choice["message"]["content"], choice["finish_reason"]) == (
+        "The capital of France is Paris.",
+        "stop",
+    )
+
+
+def test_a_turn_ends_at_a_closer_that_is_no_token(probe, tiny):
+    probe("load", folder=tiny, template=CHATML.replace("<|im_end|>", "<|done|>"))
+    assert probe.generate(tokens=probe("encode", text="Yes.<|done|>More."))["summary"]["content"] == "Yes."
+
+
+@pytest.fixture(scope="module")
+def coder(tiny, tmp_path_factory):
+    script = tmp_path_factory.mktemp("fim") / "script"
+    outputs = {"add": "a + b<|fim_pad|><|fim_pad|>import os", "sub": "a - b<|file_sep|>other.py\nimport os"}
+    write_script(script, outputs | {"talk": "One<|im_start|>two\n<|im_start|>user"})
+    with serve(tiny, "--replay", script, "--chat-template", CHATML, "--served-model-name", MODEL) as server:
+        yield server
+
+
+def completed(server, prompt, **fields):
+    choice = server.post("/v1/completions", prompt=prompt, max_tokens=50, **fields)["choices"][0]
+    return choice["text"], choice["finish_reason"], choice["stop_reason"]
+
+
+def test_a_fill_ends_at_any_fim_token(coder):
+    assert completed(coder, "<|fim_prefix|>add<|fim_suffix|>\n<|fim_middle|>") == ("a + b", "stop", None)
+    assert completed(coder, "<|fim_prefix|>sub<|fim_suffix|>\n<|fim_middle|>") == ("a - b", "stop", None)
+    assert completed(coder, "sub")[0] == "a - bother.py\nimport os"
+
+
+def test_a_stop_string_may_hold_a_control_token(coder):
+    assert completed(coder, "sub", stop=["<|fim_pad|>", "<|file_sep|>"]) == ("a - b", "stop", "<|file_sep|>")
+    stop = "\n<|im_start|>user"
+    assert completed(coder, "talk", stop=stop) == ("Onetwo", "stop", stop)
+    assert completed(coder, "talk", stop=stop, include_stop_str_in_output=True)[0] == "Onetwo" + stop
+    for streamed in (False, True):
+        assert (
+            ask(coder, "chat", request_body("chat", "talk", [TIDES]) | {"stop": stop}, streamed).text
+            == "Onetwo"
+        )
