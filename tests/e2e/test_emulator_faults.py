@@ -10,13 +10,19 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from support.emulator import LIBRARY, NON_BLOCKING, DriverError, fresh_gpu, needs_emulator
+from support.emulator import (
+    LIBRARY,
+    MAX_DYNAMIC_SHARED_SIZE_BYTES,
+    NON_BLOCKING,
+    DriverError,
+    fresh_gpu,
+    needs_emulator,
+)
 
 pytestmark = needs_emulator
 
 NO_FAULT, NO_BARRIER_AFTER_WAIT, NO_BARRIER_BEFORE_REUSE, ONE_WAIT_TOO_FEW, NO_SWIZZLE = range(5)
 GLOBAL, THREAD_LOCAL, RELAXED = range(3)
-MAX_DYNAMIC_SHARED_SIZE_BYTES = 8
 GIB = 1 << 30
 
 
@@ -54,6 +60,22 @@ def product_is_right(gpu, fault):
 def test_a_race_in_a_pipeline_spoils_the_result_every_time(gpu, fault):
     assert all(product_is_right(gpu, NO_FAULT) for _ in range(5))
     assert not any(product_is_right(gpu, fault) for _ in range(5))
+
+
+def test_blocks_share_results_only_through_a_fence_and_an_atomic(gpu, capfd):
+    out = zeros(gpu)
+    gpu.launch(gpu.kernel("sum_of_blocks"), 5, 1, zeros(gpu), zeros(gpu), out, True)
+    assert value_at(gpu, out) == 10
+    gpu.launch(gpu.kernel("sum_of_blocks"), 5, 1, zeros(gpu), zeros(gpu), out, False)
+    with refused("LAUNCH_FAILED"):
+        gpu.cuCtxSynchronize()
+    assert "a race: another block has written these bytes" in capfd.readouterr().err
+
+
+def test_two_blocks_cannot_write_the_same_bytes(gpu):
+    gpu.launch(gpu.kernel("read_shared"), 2, 1, zeros(gpu), 0, shared=4)
+    with refused("LAUNCH_FAILED"):
+        gpu.cuCtxSynchronize()
 
 
 def test_counters(gpu, tmp_path, monkeypatch):

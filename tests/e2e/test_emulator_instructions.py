@@ -294,6 +294,11 @@ def test_mma(gpu, kind, dtype, depth):
     a, b, c = (
         torch.randint(-8, 8, shape, generator=generator) for shape in [(16, depth), (8, depth), (16, 8)]
     )
+    # A float holds only every fourth of these sums, and the tensor cores round toward zero.
+    c[0] = torch.tensor([1, -1]).repeat(4) * (2**25 + 2**20)
+    expected = a @ b.T + c
+    if kind != "s8":
+        expected[0] -= expected[0].fmod(4)
     sums, sum_type = ("s32", torch.int32) if kind == "s8" else ("f32", torch.float32)
 
     def fragments(matrix):
@@ -319,7 +324,7 @@ def test_mma(gpu, kind, dtype, depth):
     table = torch.cat([torch.nn.functional.pad(part, (0, 4 - part.shape[1])) for part in parts], 1)
     address = gpu.upload(table.numpy())
     gpu.launch(gpu.kernel("k", ptx.encode()), 1, 32, address)
-    assert gpu.download(address, "i4", 32, 12)[:, :4].tolist() == accumulators(a @ b.T + c).tolist()
+    assert gpu.download(address, "i4", 32, 12)[:, :4].tolist() == accumulators(expected).tolist()
 
 
 @pytest.mark.parametrize("compression", [[], ["--no-compress"], ["--compress-mode=speed"]], ids=str)

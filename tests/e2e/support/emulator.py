@@ -6,6 +6,7 @@ import functools
 import os
 import re
 import subprocess
+import sys
 import tempfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -22,6 +23,7 @@ BUILD = ROOT / "build"
 LIBRARY = BUILD / "cuda-emulator" / "libcuda.so.1"
 CHECKS = ROOT / "tests" / "cuda" / "emulator" / "checks"
 NON_BLOCKING = 1
+MAX_DYNAMIC_SHARED_SIZE_BYTES = 8
 
 needs_emulator = pytest.mark.skipif(not LIBRARY.exists(), reason="run `make cuda-emulator`")
 
@@ -33,21 +35,12 @@ def nvcc_program() -> Path:
 
 
 @functools.cache
-def compiled(source: Path, *options: str | Path) -> bytes:
+def compiled(source: Path, *options: str, architecture: int = 80) -> bytes:
     """A fatbin that holds the PTX of `source`."""
     with tempfile.TemporaryDirectory() as folder:
         fatbin = Path(folder) / "out.fatbin"
-        command = [
-            nvcc_program(),
-            "-std=c++20",
-            "-fatbin",
-            "-arch=compute_80",
-            *options,
-            source,
-            "-o",
-            fatbin,
-        ]
-        subprocess.run(command, check=True)
+        command = [nvcc_program(), "-std=c++20", "-fatbin", f"-arch=compute_{architecture}", *options]
+        subprocess.run([*command, source, "-o", fatbin], check=True)
         return fatbin.read_bytes()
 
 
@@ -132,3 +125,15 @@ def fresh_gpu() -> Iterator[Gpu]:
         gpu.cuInit(0)
     with gpu.context():
         yield gpu
+
+
+def flashinfer_options() -> list[str]:
+    """What nvcc needs for FlashInfer's and CuTe's headers, which are fetched on first use."""
+    folder = BUILD / "flashinfer"
+    if not folder.exists():
+        install = [Path(sys.executable).with_name("uv"), "pip", "install", "--quiet", "--no-deps"]
+        subprocess.run(
+            [*install, "--target", folder, "--requirement", CHECKS / "requirements.txt"], check=True
+        )
+    parts = ["include", "cutlass/include", "cccl/libcudacxx/include", "cccl/cub", "cccl/thrust"]
+    return ["--expt-relaxed-constexpr", *(f"-I{folder}/flashinfer/data/{part}" for part in parts)]

@@ -148,6 +148,14 @@ extern "C" __global__ void arrival_order(int* next, int* order) {
   if (threadIdx.x % 32 == 0) order[atomicAdd(next, 1)] = global_thread() / 32;
 }
 
+// The block that ends last adds up what all of them wrote.
+extern "C" __global__ void sum_of_blocks(volatile float* parts, unsigned* arrivals, float* out, bool fences) {
+  parts[blockIdx.x] = blockIdx.x;
+  if (fences) __threadfence();
+  if (atomicInc(arrivals, gridDim.x) + 1 < gridDim.x) return;
+  for (int i = 0; i < gridDim.x; ++i) *out += parts[i];
+}
+
 extern "C" __global__ void add(float* out, const float* in, int stride, float addend) {
   out[global_thread()] = in[global_thread() * stride] + addend;
 }

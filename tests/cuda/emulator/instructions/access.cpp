@@ -24,6 +24,13 @@ void resolve_global(Warp& warp, const MemoryAccess& access, const Addresses& add
     }
     pointers[lane] = allocation->element(addresses[lane]);
   });
+  if (access.access == Access::kLoad) {
+    for_each_lane(active, [&](int lane) { block.races.load(addresses[lane], access.bytes); });
+  } else if (access.access == Access::kStore) {
+    for_each_lane(active, [&](int lane) { block.races.store(addresses[lane], access.bytes); });
+  } else if (active != 0) {
+    block.races.atomic();
+  }
   if (block.counters != nullptr) {
     block.counters->count_global(access.line, access.access, addresses, active, access.bytes);
   }
@@ -102,7 +109,7 @@ template <typename T, typename Update>
 Handler atomic(Update /*update*/) {
   return [](Warp& warp, const Op& op, Mask active) {
     Pointers pointers;
-    resolve(warp, op, sizeof(T), Access::kStore, active, pointers);
+    resolve(warp, op, sizeof(T), Access::kAtomic, active, pointers);
     for (int lane = kLanes - 1; lane >= 0; --lane) {
       if ((active >> lane & 1) == 0) continue;
       const T old = read<T>(pointers[lane]);
@@ -147,11 +154,11 @@ void run_async_copy(Warp& warp, const Op& op, Mask active) {
           sources);
   for_each_lane(active & ~whole, [&](int lane) {
     const uint32_t bytes = source_bytes[lane];
-    if (bytes == 0) return;
     const uint64_t address = warp.lanes<uint64_t>(op.operands[1])[lane] + offset;
     require(bytes < op.count, CUDA_ERROR_ILLEGAL_INSTRUCTION, "a copy of {} bytes reads {}", op.count, bytes);
     require(address % op.count == 0, CUDA_ERROR_MISALIGNED_ADDRESS, "address {:#x} is not a multiple of {}",
             address, op.count);
+    if (bytes == 0) return;
     sources[lane] = warp.block->global.holding(address, bytes, CUDA_ERROR_ILLEGAL_ADDRESS).element(address);
   });
   for_each_lane(active, [&](int lane) {
@@ -161,6 +168,8 @@ void run_async_copy(Warp& warp, const Op& op, Mask active) {
                            static_cast<uint8_t>(lane), op.count, static_cast<uint8_t>(source_bytes[lane])});
   });
 }
+
+void run_fence(Warp& warp, const Op& /*op*/, Mask /*active*/) { warp.block->races.fence(); }
 
 void run_commit_group(Warp& warp, const Op& /*op*/, Mask active) {
   for (int lane = 0; lane < kLanes; ++lane) warp.committed_groups[lane] += active >> lane & 1;
@@ -223,6 +232,7 @@ void decode_atomic(Decoder& decoder) {
   const Type type = decoder.take_type();
   if (!type.is_integer()) decoder.refuse("is refused: the sum would depend on the order of the threads");
   if (type.bytes < 4) decoder.refuse();
+  if (!decoder.take_any({"release", "acq_rel"}).empty()) decoder.emit(run_fence);
   const bool wide = type.is_wide();
   const size_t first = decoder.opcode() == "atom" ? 1 : 0;
   const Decoder::Address address = decoder.address(first, take_space(decoder));
@@ -339,7 +349,9 @@ bool decode_memory(Decoder& decoder) {
     decoder.take_any({"L1", "L2", "L2::evict_last", "L2::evict_normal"});
   } else if (opcode == "nanosleep") {
     decoder.take_type();
-  } else if (opcode != "membar" && opcode != "fence") {
+  } else if (opcode == "membar" || opcode == "fence") {
+    if (!decoder.take("cta")) decoder.emit(run_fence);
+  } else {
     return false;
   }
   take_hints(decoder);

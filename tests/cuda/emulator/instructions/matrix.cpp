@@ -54,6 +54,14 @@ std::array<Words, 4> rows_of_b(const uint32_t* lanes) {
           high(mixed[2], mixed[3])};
 }
 
+// Tensor cores round toward zero, so the error of a long sum grows faster than it does on the CPU.
+uint32_t truncated_sum(float a, float b) {
+  const float sum = a + b;
+  const float part = sum - a;
+  const float error = (a - (sum - part)) + (b - part);
+  return to_bits(sum) - (sum > 0 ? error < 0 : error > 0);
+}
+
 // D = A * B + C for 16 x 8 outputs. Operands 0-3 are D, 4-7 C, 8-11 A and 12-13 B; `count` is B's registers.
 // The products are summed before C is added, so that, as on a card, the result depends on how K is cut.
 template <typename Element, bool kIsInteger = false>
@@ -96,7 +104,7 @@ void run_mma(Warp& warp, const Op& op, Mask active) {
       for (int lane = 0; lane < kLanes; ++lane) {
         const float product = products[column][lane];
         d[2 * half + column][lane] = kIsInteger ? c[lane] + static_cast<int32_t>(product)
-                                                : to_bits(from_bits<float>(c[lane]) + product);
+                                                : truncated_sum(from_bits<float>(c[lane]), product);
       }
     }
   }

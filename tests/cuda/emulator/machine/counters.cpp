@@ -27,7 +27,7 @@ std::span<uint64_t> distinct(const Addresses& addresses, Mask active, uint64_t u
 // Shared memory serves 128 bytes at a time: a warp's 4-byte accesses, a half warp's of 8 bytes, or a quarter
 // warp's of 16. Each such phase takes as many wavefronts as the most different words that it has in one bank.
 void Counters::count_shared(int line, Access access, const Addresses& addresses, Mask active, int bytes) {
-  Site& site = shared_[static_cast<int>(access)][line];
+  Site& site = shared_[access != Access::kLoad][line];
   ++site.requests;
   const int unit = std::max(bytes, kBankBytes);
   const int lanes = kBanks * kBankBytes / unit;
@@ -44,7 +44,7 @@ void Counters::count_shared(int line, Access access, const Addresses& addresses,
 
 void Counters::count_global(int line, Access access, const Addresses& addresses, Mask active, int bytes) {
   if (active == 0) return;
-  Site& site = global_[static_cast<int>(access)][line];
+  Site& site = global_[access != Access::kLoad][line];
   ++site.requests;
   Addresses storage;
   uint64_t previous = ~uint64_t{0};

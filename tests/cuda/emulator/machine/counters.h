@@ -12,7 +12,7 @@ namespace sluice::emulator {
 
 using Addresses = std::array<uint64_t, kLanes>;
 
-enum class Access { kLoad, kStore };
+enum class Access { kLoad, kStore, kAtomic };
 
 class Counters {
  public:
@@ -34,7 +34,7 @@ class Counters {
 
   static constexpr int kSectorsPerPage = 4096;
 
-  std::array<Sites, 2> shared_;  // by Access
+  std::array<Sites, 2> shared_;  // of loads, and of the rest
   std::array<Sites, 2> global_;
   std::unordered_map<uint64_t, std::bitset<kSectorsPerPage>> sectors_read_;
   uint64_t mma_ = 0;

@@ -97,6 +97,7 @@ class BlockRunner {
     index_ = index;
     branches_ = 0;
     barriers_ = {};
+    memory_.races.begin_block();
     living_warps_ = warps_.size();
     poison(memory_.shared.data(), memory_.shared.size());
     for (ScheduledWarp& warp : warps_) start(warp);

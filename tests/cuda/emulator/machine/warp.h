@@ -7,6 +7,7 @@
 
 #include "emulator/machine/memory.h"
 #include "emulator/machine/program.h"
+#include "emulator/machine/races.h"
 
 namespace sluice::emulator {
 
@@ -51,6 +52,7 @@ struct BlockMemory {
   std::vector<std::byte> shared;
   // The allocations that ops last used, by their line in the PTX. An op seldom changes its allocation.
   std::array<Allocation*, 256> recent{};
+  RaceDetector races;
 };
 
 struct Warp {
