@@ -1,5 +1,6 @@
 #include "engine/engine.h"
 
+#include <algorithm>
 #include <atomic>
 #include <condition_variable>
 #include <mutex>
@@ -70,8 +71,8 @@ class Engine::Loop {
     set_paused(false);
   }
 
-  std::future<void> reset_prefix_cache() {
-    return post([this] { core_.reset_prefix_cache(); });
+  std::future<void> reset_prefix_cache(bool stored_too) {
+    return post([this, stored_too] { core_.reset_prefix_cache(stored_too); });
   }
 
   Stats stats() const {
@@ -79,7 +80,8 @@ class Engine::Loop {
     Stats stats = stats_;
     stats.waiting += arrivals_;
     stats.paused = is_paused_;
-    stats.seconds_stalled = busy_since_ ? steady_seconds() - *busy_since_ : 0;
+    stats.seconds_stalled =
+        std::max(busy_since_ ? steady_seconds() - *busy_since_ : 0, core_.encoder_seconds());
     return stats;
   }
 
@@ -126,7 +128,7 @@ class Engine::Loop {
     bool is_busy = false;
     while (!stopping_) {
       bool is_saving = false;
-      is_busy |= recovering([&] { is_saving = core_.save_to_disk(); }).has_value();
+      is_busy |= recovering([&] { is_saving = core_.submit_writes(); }).has_value();
       for (Command& command : take_commands(is_busy, is_saving)) command();
       publish();
       is_busy = false;
@@ -203,7 +205,9 @@ void Engine::cancel(RequestId id) { loop_->cancel(id); }
 void Engine::resume(RequestId id) { loop_->resume(id); }
 std::future<void> Engine::pause(PauseMode mode) { return loop_->pause(mode); }
 void Engine::unpause() { loop_->unpause(); }
-std::future<void> Engine::reset_prefix_cache() { return loop_->reset_prefix_cache(); }
+std::future<void> Engine::reset_prefix_cache(bool stored_too) {
+  return loop_->reset_prefix_cache(stored_too);
+}
 Stats Engine::stats() const { return loop_->stats(); }
 
 }  // namespace sluice::engine

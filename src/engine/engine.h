@@ -13,6 +13,9 @@
 
 namespace sluice::engine {
 
+// The smallest cache that `plan_limits` accepts.
+size_t min_cache_bytes(const CacheLayout& layout, const Options& options);
+
 // The limits to compile a ModelRunner with, so that its cache takes at most `cache_bytes`. Throws
 // std::runtime_error, naming the remedy, when one sequence of `max_model_len` would not fit.
 Limits plan_limits(const CacheLayout& layout, const Options& options, size_t cache_bytes);
@@ -45,8 +48,8 @@ class Engine {
   // The future is ready once nothing runs any more.
   std::future<void> pause(PauseMode mode);
   void unpause();
-  // Evicts every prefix, on disk too, that no running request holds.
-  std::future<void> reset_prefix_cache();
+  // Evicts every prefix that no running request holds, and with `stored_too` this model's records on disk.
+  std::future<void> reset_prefix_cache(bool stored_too = true);
 
   Stats stats() const;
 

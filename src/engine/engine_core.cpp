@@ -1,15 +1,15 @@
 #include "engine/engine_core.h"
 
 #include <algorithm>
-#include <chrono>
 
 #include "base/log.h"
+#include "engine/kv_transfer/disk_connector.h"
 
 namespace sluice::engine {
 namespace {
 
 // Also sets each sequence's `first_logit`.
-StepInput make_step_input(std::span<ScheduledSequence> batch) {
+StepInput make_step_input(const Cache& cache, std::span<ScheduledSequence> batch) {
   StepInput input;
   for (ScheduledSequence& scheduled : batch) {
     const Sequence& sequence = *scheduled.sequence;
@@ -18,7 +18,7 @@ StepInput make_step_input(std::span<ScheduledSequence> batch) {
     for (const Token token : TokenSpan(sequence.tokens).subspan(sequence.blocks.position, scheduled.rows))
       input.tokens.push_back(token < 0 ? sequence.media.placeholder_token : token);
     input.tokens.insert(input.tokens.end(), scheduled.draft.begin(), scheduled.draft.end());
-    input.sequences.push_back(sequence.blocks.step_sequence(first_row, scheduled.rows + drafted));
+    input.sequences.push_back(cache.step_sequence(sequence.blocks, first_row, scheduled.rows + drafted));
     input.sequences.back().inputs_embeds = sequence.media.inputs_embeds;
     input.sequences.back().adapter = sequence.adapter;
     scheduled.first_logit = static_cast<int>(input.logit_rows.size());
@@ -28,33 +28,40 @@ StepInput make_step_input(std::span<ScheduledSequence> batch) {
   return input;
 }
 
+std::shared_ptr<KvConnector> make_connector(const Options& options) {
+  if (options.kv_connector || !options.enable_prefix_caching || options.disk_cache.directory.empty())
+    return options.kv_connector;
+  return std::make_shared<DiskConnector>(options.disk_cache);
+}
+
 bool has_failed(const Sequence& sequence) {
   return sequence.outcome && sequence.outcome->finish == Finish::kFailed;
 }
 
 }  // namespace
 
-double steady_seconds() {
-  return std::chrono::duration<double>(std::chrono::steady_clock::now().time_since_epoch()).count();
-}
-
 EngineCore::EngineCore(ModelRunner& runner, const Options& options, ModelRunner* draft,
-                       std::function<double()> clock, std::function<void()> wake)
+                       std::function<double()> clock, const std::function<void()>& wake)
     : runner_(runner),
       max_draft_(std::max(0, options.speculation.num_speculative_tokens)),
       hints_(options.hints),
       clock_(std::move(clock)),
-      cache_(runner, options.enable_prefix_caching, options.disk_cache, options.cache_observer),
+      jobs_(wake),
+      connector_(make_connector(options)),
+      encoder_(jobs_),
+      cache_(runner, options.enable_prefix_caching,
+             {connector_.get(), options.disk_cache.fingerprint, &jobs_}, options.cache_observer),
       prefill_budget_(hints_.max_pause_seconds),
-      scheduler_(cache_, prefill_budget_, runner.limits()),
-      sampler_(runner, std::move(wake)) {
+      scheduler_(cache_, encoder_, prefill_budget_, runner.limits()),
+      sampler_(runner, wake) {
   if (hints_.max_pause_seconds <= 0 || hints_.first_draft_length <= 0)
     throw std::invalid_argument("the engine needs its backend's scheduler hints");
   stats_.speculation.accepted_per_position.resize(max_draft_);
   if (max_draft_ == 0) return;
   drafter_ = draft == nullptr
                  ? make_ngram_drafter(options.speculation)
-                 : make_model_drafter(*draft, runner.vocab_size(), options.enable_prefix_caching);
+                 : make_model_drafter(*draft, runner.vocab_size(), options.enable_prefix_caching,
+                                      {connector_.get(), options.disk_cache.draft_fingerprint, &jobs_});
 }
 
 void EngineCore::cancel(RequestId id) {
@@ -82,11 +89,22 @@ void EngineCore::resume(RequestId id) {
   if (Sequence* sequence = scheduler_.find(id)) sequence->paused = false;
 }
 
+void EngineCore::reset_prefix_cache(bool stored_too) {
+  cache_.reset(stored_too);
+  if (Cache* draft = draft_cache()) draft->reset(stored_too);
+}
+
+bool EngineCore::submit_writes() {
+  const bool has_more = cache_.submit_writes();
+  return (draft_cache() != nullptr && draft_cache()->submit_writes()) || has_more;
+}
+
 bool EngineCore::step(bool admit_new, const std::function<void()>& on_scheduled) {
   const std::vector<Sequence*> late = sampler_.sample_late();
   end_step(late);
 
-  std::vector<ScheduledSequence> batch = scheduler_.schedule(admit_new);
+  std::vector<ScheduledSequence> batch = scheduler_.schedule(admit_new, drafter_.get());
+  for (Sequence* sequence : scheduler_.take_failed()) finish(*sequence);
   if (batch.empty()) return !late.empty();
   std::vector<Sequence*> sequences;
   std::vector<Chunk> prefill;
@@ -134,7 +152,7 @@ bool EngineCore::execute(std::span<ScheduledSequence> batch) {
     sampler_.request_masks(batch);
     if (drafter_) add_drafts(batch);
     const double start = clock_();
-    const StepId step = runner_.forward(make_step_input(batch));
+    const StepId step = runner_.forward(make_step_input(cache_, batch));
     const double end = clock_();
     for (const ScheduledSequence& scheduled : batch) {
       if (scheduled.logit_rows() > 0)
@@ -188,7 +206,8 @@ void EngineCore::commit(const ScheduledSequence& scheduled) {
   const bool state_is_ahead = cache_.spec().has_state() && scheduled.accepted < drafted;
   cache_.end_saved_state(sequence.blocks, state_is_ahead);
   if (!state_is_ahead)
-    scheduler_.advance(sequence, sequence.blocks.position + scheduled.rows + scheduled.accepted);
+    cache_.commit(sequence.blocks, sequence.tokens,
+                  sequence.blocks.position + scheduled.rows + scheduled.accepted);
 }
 
 void EngineCore::record_draft(Sequence& sequence, int drafted, int accepted) {

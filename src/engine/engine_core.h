@@ -8,21 +8,20 @@
 #include <vector>
 
 #include "engine/batch_sampler.h"
+#include "engine/clock.h"
 #include "engine/scheduler.h"
 #include "engine/spec_decode/drafter.h"
 
 namespace sluice::engine {
-
-double steady_seconds();
 
 // A failure of a guide, a listener or one row of logits ends that request, and a failed forward pass ends
 // those in it. Any other exception is thrown, and `fail_all` must then be the next call.
 class EngineCore {
  public:
   // The runners must outlive it; `draft` may be null. `clock` gives seconds. `wake` is called, on another
-  // thread, when a late grammar mask is ready, which gives `step` or `notify_finished` something to do.
+  // thread, when a late grammar mask or a background job gives `step` or `notify_finished` something to do.
   EngineCore(ModelRunner& runner, const Options& options, ModelRunner* draft = nullptr,
-             std::function<double()> clock = steady_seconds, std::function<void()> wake = {});
+             std::function<double()> clock = steady_seconds, const std::function<void()>& wake = {});
 
   // Ids must rise from 1: they give the order of arrival.
   void add(std::unique_ptr<Sequence> sequence) { scheduler_.add(std::move(sequence)); }
@@ -31,7 +30,7 @@ class EngineCore {
   // Fails every request and empties the caches in memory, which an exception may have left inconsistent.
   void fail_all(const std::string& error);
   void resume(RequestId id);
-  void reset_prefix_cache() { cache_.reset(); }
+  void reset_prefix_cache(bool stored_too = true);
 
   // Returns whether there was anything to do. Without `admit_new`, only requests that have started advance.
   // `on_scheduled` is called before the forward pass, which may take long.
@@ -41,8 +40,12 @@ class EngineCore {
   void notify_finished();
   bool has_unnotified() const { return !finished_.empty(); }
   void wait_for_masks() { sampler_.wait_for_masks(); }
-  // Passes new cache blocks on to the disk's writer. Returns whether some must wait for a later call.
-  bool save_to_disk() { return cache_.disk() != nullptr && cache_.disk()->submit_writes(); }
+  // As BackgroundJobs::wait.
+  bool wait_for_jobs() { return jobs_.wait(); }
+  // Passes new cache blocks on to the KvConnector. Returns whether some must wait for a later call.
+  bool submit_writes();
+  // How long the image that is being encoded has taken. Any thread may call it.
+  double encoder_seconds() const { return encoder_.busy_seconds(); }
 
   bool is_drained() const { return scheduler_.is_drained(); }
   Stats stats() const;
@@ -50,6 +53,7 @@ class EngineCore {
   void audit() const { scheduler_.audit(); }
 
  private:
+  Cache* draft_cache() const { return drafter_ ? drafter_->cache() : nullptr; }
   bool execute(std::span<ScheduledSequence> batch);
   void add_drafts(std::span<ScheduledSequence> batch);
   void commit(const ScheduledSequence& scheduled);
@@ -61,6 +65,9 @@ class EngineCore {
   const int max_draft_;
   const SchedulerHints hints_;
   const std::function<double()> clock_;
+  BackgroundJobs jobs_;
+  const std::shared_ptr<KvConnector> connector_;  // may be null
+  MediaEncoder encoder_;
   Cache cache_;
   PrefillBudget prefill_budget_;
   Scheduler scheduler_;

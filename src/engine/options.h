@@ -12,6 +12,8 @@
 
 namespace sluice::engine {
 
+class KvConnector;
+
 // Drafts come from the draft model if the engine was given one, and else from n-gram lookup.
 struct SpeculationOptions {
   int num_speculative_tokens = 0;  // the most drafted in one step; 0 turns speculation off
@@ -22,8 +24,9 @@ struct SpeculationOptions {
 struct DiskCacheOptions {
   std::filesystem::path directory;  // empty keeps nothing on disk
   uint64_t max_bytes = uint64_t{16} << 30;
-  // Anything that decides the cache's bits: weights, quantization, number types, build and instruction set.
+  // The content of the model, and of the draft model: all that decides the cache's bits beside the layout id.
   std::string fingerprint;
+  std::string draft_fingerprint;
   std::function<void(const std::string&)> warn;  // called on any thread when a write fails; may be empty
 };
 
@@ -36,6 +39,7 @@ struct Options {
   SpeculationOptions speculation;
   DiskCacheOptions disk_cache;
   std::shared_ptr<CacheObserver> cache_observer;  // may be null
+  std::shared_ptr<KvConnector> kv_connector;      // takes the place of the disk cache's folder; may be null
 };
 
 }  // namespace sluice::engine

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <optional>
 #include <span>
@@ -50,10 +51,16 @@ struct Outputs {
 
 // The parts of a prompt that are input embeddings rather than tokens.
 struct Media {
+  using Values = std::shared_ptr<const std::vector<float>>;
+  using Encoder = std::function<Values()>;
+
   std::vector<InputEmbeds> inputs_embeds;
   // A hash of each one's content, for the prefix cache.
   std::vector<std::string> hashes;
   Token placeholder_token = 0;  // what the model reads as the token at their positions
+  // Empty, or one for each. It is called, on the engine's encoder thread, only if the embeddings have no
+  // values and their positions are not cached. An exception fails the request.
+  std::vector<Encoder> encoders;
 };
 
 struct Request {
@@ -69,6 +76,8 @@ struct Request {
   Media media;
   std::shared_ptr<const Adapter> adapter;  // may be null; `cache_salt` must tell it from others
   Outputs outputs;                         // if there are any, nothing is generated
+  // Its place among the sequences that one client submitted together. Such batches take turns.
+  int batch_index = 0;
 };
 
 using RequestId = uint64_t;

@@ -2,26 +2,19 @@
 
 #include <algorithm>
 #include <bit>
-#include <chrono>
 #include <tuple>
 #include <utility>
 
 namespace sluice::engine {
 namespace {
 
-// A snapshot can cost a copy of the state and a step of its own, so it must save this many tokens.
-constexpr int kMinSnapshotGain = 16;
-// Waiting for another sequence to compute a shared prefix costs a step too.
-constexpr int kMinSharedPrefixGain = 32;
 // Prefill advances by this much however slow the step.
 constexpr int kMinPrefillRows = 4;
 constexpr int kMaxBurstPrompt = 1024;
 // Logits are large: this bounds the memory that prompt_logprobs touches.
 constexpr int kMaxScoredRows = 64;
-constexpr std::chrono::milliseconds kLoadSlice{50};
 
-bool is_loaded(const Sequence& sequence) { return sequence.blocks.unloaded.empty(); }
-bool is_runnable(const Sequence& sequence) { return !sequence.is_blocked() && is_loaded(sequence); }
+bool is_runnable(const Sequence& sequence) { return !sequence.is_blocked() && sequence.blocks.is_loaded(); }
 
 // Whether a prefill chunk is limited by the latency target. It is not for a short prompt that arrived in one
 // burst with all the decoding sequences: small chunks would delay the whole burst, most of all in MoE models.
@@ -35,10 +28,26 @@ bool is_time_limited(std::span<Sequence* const> decodes, const Sequence& sequenc
 
 }  // namespace
 
-Scheduler::Scheduler(Cache& cache, const PrefillBudget& prefill_budget, const Limits& limits)
-    : cache_(cache), prefill_budget_(prefill_budget), limits_(limits) {}
+Scheduler::Scheduler(Cache& cache, MediaEncoder& encoder, const PrefillBudget& prefill_budget,
+                     const Limits& limits)
+    : cache_(cache), encoder_(encoder), prefill_budget_(prefill_budget), limits_(limits) {}
+
+// Fair queueing: a batch has one sequence in each round, so whatever comes later waits for one of them and
+// not for all. Single requests keep their order of arrival.
+int64_t Scheduler::current_round(int priority) const {
+  int64_t round = last_round_;
+  for (const Queue* queue : {&running_, &waiting_}) {
+    const auto next = std::find_if(queue->lower_bound({priority, 0, 0}), queue->end(),
+                                   [](const auto& entry) { return !entry.second->started; });
+    if (next != queue->end() && next->second->priority == priority)
+      round = std::min(round, next->second->round);
+  }
+  return round;
+}
 
 void Scheduler::add(std::unique_ptr<Sequence> sequence) {
+  sequence->round = current_round(sequence->priority) + 1 + sequence->batch_index;
+  last_round_ = std::max(last_round_, sequence->round);
   const Rank place = rank(*sequence);
   by_id_[sequence->id] = sequence.get();
   waiting_[place] = std::move(sequence);
@@ -59,7 +68,12 @@ std::vector<Sequence*> Scheduler::sequences() const {
 
 std::unique_ptr<Sequence> Scheduler::remove(Sequence& sequence, bool cache_prefix) {
   const bool is_running = running_.contains(rank(sequence));
-  if (is_running) cache_.close(sequence.blocks, sequence.tokens, cache_prefix);
+  if (is_running) {
+    cache_.close(sequence.blocks, sequence.tokens, cache_prefix);
+    ++releases_;
+  }
+  sequence.lookup = {};
+  sequence.encoding.reset();
   by_id_.erase(sequence.id);
   return std::move((is_running ? running_ : waiting_).extract(rank(sequence)).mapped());
 }
@@ -70,16 +84,17 @@ std::vector<std::unique_ptr<Sequence>> Scheduler::take_all() {
     for (auto& [place, sequence] : std::exchange(*queue, {})) all.push_back(std::move(sequence));
   }
   by_id_.clear();
+  failed_.clear();
   return all;
 }
 
-std::vector<ScheduledSequence> Scheduler::schedule(bool admit_new) {
+std::vector<ScheduledSequence> Scheduler::schedule(bool admit_new, Drafter* drafter) {
   do {
     admit_waiting(admit_new);
-  } while (!load_from_disk());
+  } while (!load_prefixes());
   preempt_until_all_fit();
 
-  return allot_token_budget(order_runnable());
+  return allot_token_budget(order_runnable(drafter));
 }
 
 std::vector<ScheduledSequence> Scheduler::allot_token_budget(const std::vector<Sequence*>& order) {
@@ -98,9 +113,7 @@ std::vector<ScheduledSequence> Scheduler::allot_token_budget(const std::vector<S
                                 ? logits_left
                                 : std::min(logits_left, std::max(kMaxScoredRows, sequence->min_rows()));
     int rows = std::min({sequence->uncomputed(), rows_left, without_logits + with_logits});
-    // Recurrent state exists only at the end of a chunk, so a chunk ends at each snapshot point.
-    if (cache_.spec().has_state() && !sequence->snapshot_points.empty())
-      rows = std::min(rows, std::max(*sequence->snapshot_points.begin() - position, sequence->min_rows()));
+    rows = std::min(rows, std::max(cache_.chunk_rows(sequence->blocks, rows), sequence->min_rows()));
     if (is_time_limited(decodes, *sequence)) {
       const auto affordable = static_cast<int>(std::clamp<double>(seconds_left / row_seconds, 0, rows));
       const int share = std::max(min_rows, affordable);
@@ -117,15 +130,6 @@ std::vector<ScheduledSequence> Scheduler::allot_token_budget(const std::vector<S
   return batch;
 }
 
-void Scheduler::advance(Sequence& sequence, int position) {
-  cache_.commit(sequence.blocks, sequence.tokens, position);
-  for (auto point = sequence.snapshot_points.begin();
-       point != sequence.snapshot_points.end() && *point <= position;) {
-    cache_.snapshot(sequence.blocks, sequence.tokens, *point);
-    point = sequence.snapshot_points.erase(point);
-  }
-}
-
 bool Scheduler::is_drained() const {
   return running_.empty() &&
          std::ranges::none_of(waiting_, [](const auto& entry) { return entry.second->started; });
@@ -138,6 +142,8 @@ void Scheduler::report(Stats& stats) const {
   stats.cache_usage = cache_.usage();
   stats.prefix_cache_queries = queried_tokens_;
   stats.prefix_cache_hits = hit_tokens_;
+  stats.external_queries = external_queries_;
+  stats.external_hits = external_hits_;
   stats.preemptions = preemptions_;
 }
 
@@ -148,91 +154,9 @@ void Scheduler::audit() const {
   cache_.audit(held);
 }
 
-void Scheduler::admit_waiting(bool admit_new) {
-  for (auto next = waiting_.begin(); next != waiting_.end();) {
-    Sequence& sequence = *next->second;
-    if (sequence.is_blocked() || (!admit_new && !sequence.started) || is_following(sequence)) {
-      ++next;
-      continue;
-    }
-    const Admission admission = admit(sequence);
-    if (admission == Admission::kNoRoom) {
-      Sequence* victim = preemption_victim();
-      if (victim == nullptr || (!victim->paused && victim->priority <= sequence.priority)) return;
-      preempt(*victim);
-    } else if (admission == Admission::kAdmitted) {
-      running_.insert(waiting_.extract(next++));
-    } else {
-      ++next;
-    }
-  }
-}
-
-Scheduler::Admission Scheduler::admit(Sequence& sequence) {
-  const auto running = static_cast<int>(running_.size());
-  if (running >= limits_.max_sequences) return Admission::kNoRoom;
-  const TokenSpan reusable = TokenSpan(sequence.tokens).first(sequence.first_logit_position());
-  if (follow_leader(sequence, reusable, cache_.match(sequence.cache_salt, reusable).position)) {
-    return Admission::kFollowing;
-  }
-  const Match match = cache_.match(sequence.cache_salt, reusable);
-  // Keep a free block for each running sequence, or the next step might have to preempt this one.
-  std::optional<SequenceBlocks> blocks = cache_.open(match, reusable, sequence.length(), running);
-  if (!blocks) return Admission::kNoRoom;
-  sequence.blocks = std::move(*blocks);
-  place_snapshot_points(sequence, match.shared);
-  if (is_loaded(sequence)) advance(sequence, sequence.blocks.position);
-  return Admission::kAdmitted;
-}
-
-bool Scheduler::is_following(const Sequence& sequence) const {
-  const Sequence* leader = find(sequence.leader);
-  return leader != nullptr && running_.contains(rank(*leader)) && !leader->paused &&
-         (leader->blocks.position < sequence.leader_length || !is_loaded(*leader));
-}
-
-// Finds the running sequence with the longest common prefix (the leader), and has it take a snapshot at the
-// end of that prefix. Returns true if this sequence should wait for the leader to get there.
-bool Scheduler::follow_leader(Sequence& sequence, TokenSpan reusable, int cached) {
-  if (!cache_.prefix_caching()) return false;
-  Sequence* leader = nullptr;
-  int longest = cached + kMinSharedPrefixGain - 1;
-  for (const auto& [place, other] : running_) {
-    if (other->cache_salt != sequence.cache_salt) continue;
-    const int shared = common_length(reusable, other->tokens);
-    if (shared <= longest) continue;
-    if (is_loaded(*other) && shared <= other->blocks.position) {
-      cache_.snapshot(other->blocks, other->tokens, shared);
-    } else if (!other->paused && other->priority <= sequence.priority) {
-      leader = other.get();
-      longest = shared;
-    }
-  }
-  if (leader == nullptr) return false;
-  leader->snapshot_points.insert(longest);
-  sequence.leader = leader->id;
-  sequence.leader_length = longest;
-  return true;
-}
-
-void Scheduler::place_snapshot_points(Sequence& sequence, int divergence) {
-  sequence.snapshot_points.clear();
-  if (!cache_.prefix_caching() || !cache_.spec().needs_snapshots()) return;
-  // The same prompt again can skip all but its last token.
-  std::set<int> wanted{divergence, sequence.prompt_length - 1};
-  wanted.insert(sequence.snapshot_hints.begin(), sequence.snapshot_hints.end());
-  int previous = sequence.blocks.position;
-  for (const int position : wanted) {
-    if (position <= 0 || position >= sequence.length()) continue;
-    // A point that is already computed refreshes the snapshot there, which the next turn may need.
-    if (position > sequence.blocks.position && position < previous + kMinSnapshotGain) continue;
-    sequence.snapshot_points.insert(position);
-    previous = std::max(previous, position);
-  }
-}
-
 void Scheduler::requeue(Sequence& sequence) {
   cache_.close(sequence.blocks, sequence.tokens, true);
+  ++releases_;
   waiting_.insert(running_.extract(rank(sequence)));
 }
 
@@ -249,20 +173,12 @@ void Scheduler::preempt(Sequence& sequence) {
   requeue(sequence);
 }
 
-// False if a record was damaged. It is then deleted, and its sequence is requeued to match a shorter prefix.
-bool Scheduler::load_from_disk() {
-  using Clock = std::chrono::steady_clock;
-  const bool has_decodes = std::ranges::any_of(
-      running_, [](const auto& entry) { return is_runnable(*entry.second) && entry.second->is_decoding(); });
-  const Clock::time_point deadline = has_decodes ? Clock::now() + kLoadSlice : Clock::time_point::max();
+// False if a record could not be had. Its sequence is then requeued, to match again.
+bool Scheduler::load_prefixes() {
   for (const auto& [place, sequence] : running_) {
-    while (!is_loaded(*sequence) && Clock::now() < deadline) {
-      if (!cache_.load_next(sequence->blocks, sequence->tokens)) {
-        requeue(*sequence);
-        return false;
-      }
-      if (is_loaded(*sequence)) advance(*sequence, sequence->blocks.position);
-    }
+    if (cache_.load(sequence->blocks, sequence->tokens, sequence->lookup)) continue;
+    requeue(*sequence);
+    return false;
   }
   return true;
 }
@@ -279,16 +195,17 @@ void Scheduler::preempt_until_all_fit() {
 
 // Prefills are ordered by arrival in one step and by length in the next, so that a short one does not wait
 // minutes behind a long one, and a long one is never starved.
-std::vector<Sequence*> Scheduler::order_runnable() {
+std::vector<Sequence*> Scheduler::order_runnable(Drafter* drafter) {
   std::vector<Sequence*> order;
   for (const auto& [place, sequence] : running_) {
-    if (is_runnable(*sequence)) order.push_back(sequence.get());
+    const bool is_prepared = sequence->started || drafter == nullptr || drafter->prepare(*sequence);
+    if (is_prepared && is_runnable(*sequence)) order.push_back(sequence.get());
   }
   shortest_first_ = !shortest_first_;
   std::ranges::sort(order, {}, [&](const Sequence* sequence) {
     // Prompts of about the same length keep their order.
     const int size = shortest_first_ ? std::bit_width(static_cast<unsigned>(sequence->uncomputed())) / 2 : 0;
-    return std::tuple(!sequence->is_decoding(), sequence->priority, size, sequence->id);
+    return std::tuple(!sequence->is_decoding(), sequence->priority, size, rank(*sequence));
   });
   return order;
 }
@@ -300,6 +217,11 @@ bool Scheduler::start(Sequence& sequence) {
   sequence.cached_tokens = sequence.blocks.position;
   if (cache_.prefix_caching()) queried_tokens_ += sequence.prompt_length;
   hit_tokens_ += sequence.cached_tokens;
+  if (cache_.has_connector()) {
+    const int stored = std::min(sequence.stored_tokens, sequence.cached_tokens);
+    external_queries_ += sequence.prompt_length - sequence.cached_tokens + stored;
+    external_hits_ += stored;
+  }
   return true;
 }
 

@@ -78,6 +78,7 @@ Sequence::Sequence(RequestId request_id, Request request, int vocab_size, int ma
     : id(request_id),
       arrival(now),
       priority(request.priority),
+      batch_index(request.batch_index),
       cache_salt(std::move(request.cache_salt)),
       snapshot_hints(std::move(request.snapshot_hints)),
       prompt_length(static_cast<int>(request.prompt.size())),

@@ -2,12 +2,12 @@
 #pragma once
 
 #include <optional>
-#include <set>
 #include <vector>
 
 #include "base/current_error.h"
 #include "engine/grammar_mask.h"
 #include "engine/kv_cache/cache.h"
+#include "engine/media_encoder.h"
 #include "engine/request.h"
 #include "engine/spec_decode/draft_length.h"
 
@@ -44,6 +44,9 @@ class Sequence {
   // `rows`, or fewer if that chunk would end inside bidirectional input embeddings.
   int unsplit_rows(int rows) const;
   bool may_jump_forward() const;
+  CacheRequest cache_request() const {
+    return {cache_salt, tokens, first_logit_position(), prompt_length, snapshot_hints};
+  }
 
   // The methods below call the guide and the listener, and throw what those throw. Those that return an
   // outcome do so when the sequence has ended.
@@ -62,13 +65,14 @@ class Sequence {
   const RequestId id;
   const double arrival;
   const int priority;
+  const int batch_index;
   const std::string cache_salt;
   const std::vector<int> snapshot_hints;
   const int prompt_length;
   const SamplingParams params;  // `max_tokens` is set
   const std::shared_ptr<Listener> listener;
   const std::shared_ptr<Guide> guide;
-  const Media media;
+  Media media;
   const std::shared_ptr<const Adapter> adapter;
   const Outputs outputs;
   // The prompt, then what was generated. Positions with input embeddings hold negative numbers made from
@@ -82,8 +86,12 @@ class Sequence {
 
   // Scheduler state.
   SequenceBlocks blocks;
-  std::set<int> snapshot_points;  // positions at which to take a snapshot
-  double burst_end;               // a request that arrives before this time belongs to the same burst
+  int64_t round = 0;  // its place in the queue, among those of its priority
+  Lookup lookup;
+  std::shared_ptr<const Encoding> encoding;  // of the images that it waits for
+  uint64_t refused_at = 0;                   // the scheduler's count of releases when it last did not fit
+  int stored_tokens = 0;                     // of its prefix, that came from the KvConnector
+  double burst_end;  // a request that arrives before this time belongs to the same burst
   bool started = false;
   int cached_tokens = 0;
   RequestId leader = 0;  // a running request that is computing this one's first `leader_length` tokens

@@ -20,9 +20,11 @@ struct Stats {
   double cache_usage = 0;             // 0 to 1, held by running sequences
   uint64_t prefix_cache_queries = 0;  // in tokens
   uint64_t prefix_cache_hits = 0;
+  uint64_t external_queries = 0;  // tokens that were not in memory, when there is a KvConnector
+  uint64_t external_hits = 0;
   uint64_t preemptions = 0;
   uint64_t steps = 0;
-  double seconds_stalled = 0;  // since the last step ended, while there is work to do
+  double seconds_stalled = 0;  // by the step, or the image, that is being computed
   SpeculationStats speculation;
 };
 

@@ -225,11 +225,17 @@ TEST(DiskCache, AFolderThatFailsWarnsOnceAndServingGoesOn) {
               ThrowsMessage<std::runtime_error>(HasSubstr("--kv-cache-dir")));
 }
 
-TEST(DiskCache, OpensWhatTheFirstReleaseWrote) {
+TEST(DiskCache, WhatTheFirstReleaseWroteIsAMissThatTheCapClears) {
   const TemporaryFolder folder;
   fs::copy(SLUICE_SOURCE_DIR "/tests/engine/kv-cache-v1", folder.path());
-  const Request request = make_request(random_tokens(40, 1), 1);
-  EXPECT_EQ(Rig(fake_layout({0, 7}, true), with_disk(folder)).complete(request).cached_tokens, 39);
+  const std::vector<fs::path> old_files = files_in(folder);
+  Options options = with_disk(folder);
+  options.disk_cache.max_bytes = 6'000;
+  for (int seed = 1; seed < 8; ++seed) {
+    Rig rig(fake_layout({0, 7}, true), options);
+    EXPECT_EQ(rig.complete(make_request(random_tokens(40, seed), 1)).cached_tokens, 0);
+  }
+  for (const fs::path& file : old_files) EXPECT_FALSE(fs::exists(file));
 }
 
 TEST(Memory, AWindowHoldsOnlyItsWindowAndTheLowestBlocksAreReused) {
@@ -243,7 +249,7 @@ TEST(Memory, AWindowHoldsOnlyItsWindowAndTheLowestBlocksAreReused) {
 
 TEST(Memory, TheLeastRecentlyUsedPrefixGoesFirst) {
   const CacheLayout layout = fake_layout({0}, false);
-  Rig rig(layout, Rig::options(), least_cache_bytes(layout, Rig::options()));
+  Rig rig(layout, Rig::options(), min_cache_bytes(layout, Rig::options()));
   const auto cached = [&](int seed) {
     return rig.complete(make_request(std::vector{seed} + random_tokens(399, seed), 1)).cached_tokens;
   };
@@ -256,13 +262,15 @@ TEST(Memory, TheLeastRecentlyUsedPrefixGoesFirst) {
 }
 
 TEST_P(EveryFamily, LimitsStayWithinTheBudget) {
-  const size_t least = least_cache_bytes(layout(), Rig::options());
+  const size_t least = min_cache_bytes(layout(), Rig::options());
   for (const size_t budget : {least, least * 3 / 2, least * 50}) {
     const Limits limits = plan_limits(layout(), Rig::options(), budget);
-    size_t bytes = limits.state_slots * layout().state_bytes;
-    for (const int blocks : limits.blocks) bytes += blocks * layout().groups[0].block_bytes;
+    std::vector<int> counts = limits.blocks;
+    counts.push_back(limits.state_slots);
+    const KvCacheSpec spec(layout(), limits.max_context);
+    const size_t bytes = layout().can_share ? place_pools(layout(), limits).bytes : spec.total_bytes(counts);
     EXPECT_LE(bytes, budget);
-    EXPECT_GE(bytes + 4 * 256, budget);
+    EXPECT_GT(bytes + spec.total_bytes(std::vector(counts.size(), 1)), budget);
     EXPECT_GE(cache_tokens(layout(), limits), 1024);
   }
 }

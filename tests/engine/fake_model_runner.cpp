@@ -4,11 +4,16 @@
 
 #include <algorithm>
 #include <cstring>
+#include <numeric>
+#include <stdexcept>
 
 namespace sluice::engine {
 namespace {
 
-constexpr uint64_t kJunk = 0xdeadbeef;
+// The low bits of every word in the cache name the pool that wrote it.
+constexpr uint64_t kTagMask = 7;
+
+uint64_t tagged(uint64_t value, size_t pool) { return value << 3 | (pool + 1); }
 
 uint64_t hash(uint64_t a, uint64_t b) {
   const uint64_t bits = (a ^ a >> 29) * 0xbf58476d1ce4e5b9 + b + 1;
@@ -18,7 +23,7 @@ uint64_t hash(uint64_t a, uint64_t b) {
 }  // namespace
 
 CacheLayout fake_layout(const std::vector<int>& windows, bool recurrent) {
-  CacheLayout layout{.state_bytes = recurrent ? sizeof(uint64_t) : 0};
+  CacheLayout layout{.state_bytes = recurrent ? sizeof(uint64_t) : 0, .can_share = true};
   for (const int window : windows) layout.groups.push_back({window, kBlockTokens * sizeof(uint64_t)});
   return layout;
 }
@@ -28,8 +33,16 @@ FakeModelRunner::FakeModelRunner(CacheLayout layout, Limits limits, uint64_t wei
       layout_(std::move(layout)),
       limits_(std::move(limits)),
       weights_(weights),
-      states_(limits_.state_slots, kJunk) {
-  for (const int blocks : limits_.blocks) cells_.emplace_back(blocks * kBlockTokens, kJunk);
+      placement_(place_pools(layout_, limits_)),
+      memory_(placement_.bytes / sizeof(uint64_t)) {}
+
+std::span<uint64_t> FakeModelRunner::words(int pool, int address) const {
+  const bool is_state = pool == std::ssize(layout_.groups);
+  const size_t bytes = is_state ? layout_.state_bytes : layout_.groups[pool].block_bytes;
+  if (address < 0 || address >= (is_state ? limits_.state_slots : limits_.blocks[pool]))
+    throw std::out_of_range("an address is outside its pool");
+  return {&memory_[(placement_.offsets[pool] + address * bytes) / sizeof(uint64_t)],
+          bytes / sizeof(uint64_t)};
 }
 
 std::span<float> FakeModelRunner::execute(const StepInput& batch) {
@@ -64,21 +77,32 @@ std::span<float> FakeModelRunner::execute(const StepInput& batch) {
 uint64_t FakeModelRunner::step(const StepSequence& sequence, int position, Token token) {
   uint64_t value = hash(hash(weights_, token), position);
   if (layout_.state_bytes > 0) {
-    uint64_t& state = states_.at(sequence.state_slot);
-    value = state = hash(position == 0 ? 0 : state, value);
+    const std::span<uint64_t> state = words(static_cast<int>(layout_.groups.size()), sequence.state_slot);
+    if (position > 0) value = hash(std::accumulate(state.begin(), state.end(), uint64_t{0}), value);
+    std::fill(state.begin(), state.end(), tagged(value, layout_.groups.size()));
   }
-  for (size_t group = 0; group < layout_.groups.size(); ++group) {
+  for (int group = 0; group < std::ssize(layout_.groups); ++group) {
     const int window = layout_.groups[group].window;
     const int first = window == 0 ? 0 : std::max(0, position - window + 1);
     const std::span<const BlockId> table = sequence.block_tables.at(group);
     if (position / kBlockTokens >= std::ssize(table)) throw std::logic_error("a block table is too short");
-    cells_[group].at(table[position / kBlockTokens] * kBlockTokens + position % kBlockTokens) = value;
+    const std::span<uint64_t> last = words(group, table[position / kBlockTokens]);
+    if (position % kBlockTokens == 0) {
+      for (const uint64_t word : last) {
+        if (word != 0 && (word & kTagMask) != tagged(0, group))
+          throw std::logic_error("a new block holds another pool's bytes");
+      }
+      std::fill(last.begin() + kBlockTokens, last.end(), tagged(value, group));
+    }
+    last[position % kBlockTokens] = tagged(value, group);
     for (int start = first / kBlockTokens * kBlockTokens; start <= position; start += kBlockTokens) {
       const BlockId block = table[start / kBlockTokens];
       highest_block = std::max(highest_block, block);
-      const uint64_t* cells = &cells_[group].at(block * kBlockTokens);
+      const std::span<const uint64_t> all = words(group, block);
+      const uint64_t* cells = all.data();
       const int end = std::min(kBlockTokens, position + 1 - start);
       for (int i = std::max(0, first - start); i < end; ++i) value = value * 0x9e3779b97f4a7c15 + cells[i];
+      if (all.size() > kBlockTokens) value += all.back();
     }
     value = hash(value, group);
   }
@@ -87,26 +111,29 @@ uint64_t FakeModelRunner::step(const StepSequence& sequence, int position, Token
 
 void FakeModelRunner::read_block(int group, BlockId block, std::span<std::byte> out) const {
   if (before_block_access) before_block_access();
-  std::memcpy(out.data(), &cells_[group].at(block * kBlockTokens), out.size());
+  std::memcpy(out.data(), words(group, block).data(), out.size());
 }
 
 void FakeModelRunner::write_block(int group, BlockId block, std::span<const std::byte> in) {
-  std::memcpy(&cells_[group].at(block * kBlockTokens), in.data(), in.size());
+  std::memcpy(words(group, block).data(), in.data(), in.size());
 }
 
 void FakeModelRunner::copy_block(int group, BlockId from, BlockId to) {
   if (before_block_access) before_block_access();
-  std::copy_n(&cells_[group].at(from * kBlockTokens), kBlockTokens, &cells_[group].at(to * kBlockTokens));
+  ++copies;
+  std::ranges::copy(words(group, from), words(group, to).begin());
 }
 
 void FakeModelRunner::read_state(StateSlot slot, std::span<std::byte> out) const {
-  std::memcpy(out.data(), &states_.at(slot), out.size());
+  read_block(static_cast<int>(layout_.groups.size()), slot, out);
 }
 
 void FakeModelRunner::write_state(StateSlot slot, std::span<const std::byte> in) {
-  std::memcpy(&states_.at(slot), in.data(), in.size());
+  write_block(static_cast<int>(layout_.groups.size()), slot, in);
 }
 
-void FakeModelRunner::copy_state(StateSlot from, StateSlot to) { states_.at(to) = states_.at(from); }
+void FakeModelRunner::copy_state(StateSlot from, StateSlot to) {
+  copy_block(static_cast<int>(layout_.groups.size()), from, to);
+}
 
 }  // namespace sluice::engine

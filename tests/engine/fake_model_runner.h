@@ -4,6 +4,7 @@
 
 #include <cstdint>
 #include <functional>
+#include <utility>
 #include <vector>
 
 #include "executor/host_model_runner.h"
@@ -14,6 +15,11 @@ inline constexpr int kFakeVocab = 40;
 
 // One group for each window, where 0 is full attention.
 CacheLayout fake_layout(const std::vector<int>& windows, bool recurrent);
+// Likewise, with a size for each group's blocks, of at least 256 bytes, and for a state. All are multiples
+// of 8.
+inline CacheLayout sized_layout(std::vector<CacheLayout::KvGroup> groups, size_t state_bytes) {
+  return {std::move(groups), state_bytes, true};
+}
 
 class FakeModelRunner final : public HostModelRunner {
  public:
@@ -34,17 +40,19 @@ class FakeModelRunner final : public HostModelRunner {
 
   int rows_computed = 0;
   int highest_block = 0;
+  int copies = 0;
   std::function<void(const StepInput&, std::span<float>)> after_run;
   std::function<void()> before_block_access;  // in read_block and copy_block
 
  private:
+  std::span<uint64_t> words(int pool, int address) const;
   uint64_t step(const StepSequence& sequence, int position, Token token);
 
   CacheLayout layout_;
   Limits limits_;
   uint64_t weights_;
-  std::vector<std::vector<uint64_t>> cells_;  // one for each position of each group's blocks
-  std::vector<uint64_t> states_;
+  CachePlacement placement_;
+  mutable std::vector<uint64_t> memory_;
   std::vector<float> logits_;
 };
 

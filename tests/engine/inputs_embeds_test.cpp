@@ -1,4 +1,7 @@
 // Prompts with input embeddings, and pooling requests.
+#include <atomic>
+#include <latch>
+
 #include "engine/rig.h"
 
 namespace sluice::engine {
@@ -12,7 +15,7 @@ Request with_embeds(Request request, int position, int rows, const std::string& 
 }
 
 TEST_P(EveryFamily, NoChunkEndsInsideBidirectionalEmbedsEvenInTheSmallestCache) {
-  Rig rig(layout(), Rig::options(), least_cache_bytes(layout(), Rig::options()));
+  Rig rig(layout(), Rig::options(), min_cache_bytes(layout(), Rig::options()));
   rig.runner.after_run = [](const StepInput& batch, auto) {
     for (const StepSequence& chunk : batch.sequences) {
       const InputEmbeds* embeds = embeds_at(chunk.inputs_embeds, chunk.position + chunk.rows);
@@ -37,6 +40,55 @@ TEST(InputsEmbeds, TheCacheTellsThemApartByTheirKeys) {
   EXPECT_EQ(cached("a cat"), 0);
   EXPECT_EQ(cached("a dog"), 50);
   EXPECT_EQ(cached("a cat"), 199);
+}
+
+Request with_encoder(Request request, Media::Encoder encode) {
+  request.media.encoders = {std::move(encode)};
+  return request;
+}
+
+TEST_P(EveryFamily, AnImageIsEncodedOnlyIfItsPositionsAreNotCached) {
+  Rig rig(layout());
+  rig.runner.after_run = [](const StepInput& batch, auto) {
+    for (const StepSequence& chunk : batch.sequences) {
+      const InputEmbeds& image = chunk.inputs_embeds.front();
+      EXPECT_TRUE(image.values || chunk.position >= image.end());
+    }
+  };
+  std::atomic<int> encoded = 0;
+  const Request request =
+      with_encoder(with_embeds(make_request(random_tokens(200, 1), 2), 50, 100, "a cat"), [&] {
+        ++encoded;
+        return std::make_shared<std::vector<float>>();
+      });
+  rig.complete(request);
+  rig.complete(request);
+  EXPECT_EQ(encoded, 1);
+  rig.core.reset_prefix_cache();
+  rig.complete(request);
+  EXPECT_EQ(encoded, 2);
+}
+
+TEST(InputsEmbeds, AStuckEncoderIsSeenAndFailsItsRequestAlone) {
+  std::latch entered(1);
+  std::latch gate(1);
+  Rig rig(fake_layout({0}, false));
+  rig.waits_for_jobs = false;
+  const auto stuck = rig.submit(with_encoder(
+      with_embeds(make_request(random_tokens(200, 1), 2), 50, 100, "a cat"), [&]() -> Media::Values {
+        entered.count_down();
+        gate.wait();
+        throw std::runtime_error("no memory");
+      }));
+  EXPECT_EQ(rig.core.encoder_seconds(), 0);
+  rig.complete(make_request(random_tokens(200, 1), 20));
+  entered.wait();
+  EXPECT_GT(rig.core.encoder_seconds(), 0);
+  gate.count_down();
+  rig.waits_for_jobs = true;
+  rig.drain();
+  EXPECT_EQ(stuck->outcome->error, "no memory");
+  EXPECT_EQ(rig.core.encoder_seconds(), 0);
 }
 
 TEST(Outputs, OnlyTheRowsThatWereAskedForAreGiven) {

@@ -1,4 +1,5 @@
-// Random traffic on a tiny pool: every block is audited after each step, and every reply must be exact.
+// Random traffic on a tiny pool, which all kinds of layer share: every block is audited after each step, and
+// every reply must be exact.
 #include <cstdlib>
 #include <random>
 
@@ -23,10 +24,10 @@ class Traffic {
     std::unique_ptr<FakeModelRunner> draft;
     if (below(2) == 0) {
       const CacheLayout small = below(2) == 0 ? layout : fake_layout({0, 20}, true);
-      const Limits limits = plan_limits(small, options, least_cache_bytes(small, options) * (1 + below(3)));
+      const Limits limits = plan_limits(small, options, min_cache_bytes(small, options) * (1 + below(3)));
       draft = std::make_unique<FakeModelRunner>(small, limits, below(2));
     }
-    const size_t bytes = least_cache_bytes(layout, options) * (2 + below(6)) / 2;
+    const size_t bytes = min_cache_bytes(layout, options) * (2 + below(6)) / 2;
     rig_ = std::make_unique<Rig>(layout, options, bytes, std::move(draft));
     rig_->runner.after_run = [this](const StepInput& batch, auto) {
       rig_->now += 0.01 * std::ssize(batch.tokens);
@@ -86,6 +87,7 @@ class Traffic {
     request.snapshot_hints = {below(length), length / kBlockTokens * kBlockTokens};
     request.cache_salt = below(8) == 0 ? "salt" : "";
     request.priority = below(6) == 0 ? -1 : 0;
+    request.batch_index = below(4) == 0 ? below(5) : 0;
     for (int copies = below(5) == 0 ? 3 : 1; copies > 0; --copies) {
       request.sampling.seed = random_();
       request.guide = below(4) == 0 ? std::make_shared<ForcingGuide>(9, 4) : nullptr;

@@ -29,9 +29,16 @@ class StopGuide final : public Guide {
 void PrintTo(const Family& family, std::ostream* out) { *out << family.name; }
 
 std::vector<Family> families() {
-  return {{"Full", fake_layout({0}, false)},        {"FullAndWindow", fake_layout({0, 40}, false)},
-          {"WindowOnly", fake_layout({64}, false)}, {"FullAndRecurrent", fake_layout({0}, true)},
-          {"RecurrentOnly", fake_layout({}, true)}, {"Everything", fake_layout({7, 0, 70}, true)}};
+  const CacheLayout everything = sized_layout({{7, 264}, {0, 256}, {70, 400}}, 312);
+  CacheLayout separate = everything;
+  separate.can_share = false;
+  return {{"Full", fake_layout({0}, false)},
+          {"FullAndWindow", sized_layout({{0, 256}, {40, 600}}, 0)},
+          {"WindowOnly", fake_layout({64}, false)},
+          {"FullAndRecurrent", sized_layout({{0, 256}}, 680)},
+          {"RecurrentOnly", fake_layout({}, true)},
+          {"Everything", everything},
+          {"SeparatePools", separate}};
 }
 
 INSTANTIATE_TEST_SUITE_P(, EveryFamily, testing::ValuesIn(families()), testing::PrintToStringParamName());
@@ -141,9 +148,9 @@ std::shared_ptr<Reply> Rig::submit(Request request, std::shared_ptr<Reply> reply
 bool Rig::step() {
   const bool did_work = core.step();
   core.notify_finished();
-  core.save_to_disk();
+  core.submit_writes();
   core.audit();
-  return did_work;
+  return (waits_for_jobs && core.wait_for_jobs()) || did_work;
 }
 
 void Rig::drain() {
@@ -170,24 +177,6 @@ void Rig::expect_exact(const Reply& reply, const Request& request) const {
   EXPECT_EQ(reply.tokens, expected.tokens);
   EXPECT_EQ(reply.logprobs, expected.logprobs);
   EXPECT_EQ(reply.prompt_logprobs, expected.prompt_logprobs);
-}
-
-size_t least_cache_bytes(const CacheLayout& layout, const Options& options) {
-  const auto is_too_small = [&](int bytes) {
-    try {
-      plan_limits(layout, options, bytes);
-      return false;
-    } catch (const std::runtime_error&) {
-      return true;
-    }
-  };
-  int too_small = 0;
-  int enough = Rig::kRoomy;
-  while (enough - too_small > 1) {
-    const int middle = std::midpoint(too_small, enough);
-    (is_too_small(middle) ? too_small : enough) = middle;
-  }
-  return enough;
 }
 
 }  // namespace sluice::engine

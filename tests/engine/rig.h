@@ -78,6 +78,7 @@ class Rig {
   void expect_exact(const Reply& reply, const Request& request) const;
 
   double now = 0;
+  bool waits_for_jobs = true;  // after each step, which keeps a test from depending on other threads
   FakeModelRunner runner;
   std::unique_ptr<FakeModelRunner> draft;
   EngineCore core;
@@ -85,9 +86,6 @@ class Rig {
  private:
   RequestId last_id_ = 0;
 };
-
-// The smallest cache that plan_limits accepts.
-size_t least_cache_bytes(const CacheLayout& layout, const Options& options);
 
 class EveryFamily : public testing::TestWithParam<Family> {
  protected:

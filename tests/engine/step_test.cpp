@@ -79,7 +79,7 @@ TEST_P(EveryFamily, LateMasksChangeNoReplyUnderDraftsAndPreemption) {
   options.max_model_len = 256;
   options.max_num_seqs = 3;
   options.speculation.num_speculative_tokens = 4;
-  Rig rig(layout(), options, 2 * least_cache_bytes(layout(), options));
+  Rig rig(layout(), options, 2 * min_cache_bytes(layout(), options));
   std::vector<std::pair<Request, std::shared_ptr<Reply>>> open;
   for (int seed = 0; seed < 12; ++seed) {
     Request request = make_request(random_tokens(30 + 7 * seed, seed % 4), 100, seed);

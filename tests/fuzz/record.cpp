@@ -28,11 +28,11 @@ extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
   std::string contents(fuzz::as_text(data, size));
   for (size_t i = 0; i < std::min(size, written.size()); ++i) contents[i] ^= written[i];
   std::array<std::byte, kPayload.size()> payload{};
-  fuzz::require(
-      engine::read_record(fuzz::write_file("read", contents), kKey, payload) == (contents == written),
-      "damage is a miss");
+  const auto status = engine::read_record(fuzz::write_file("read", contents), kKey, payload);
+  fuzz::require((status == engine::KvConnector::Status::kLoaded) == (contents == written),
+                "damage is a miss");
   const std::string_view name = fuzz::as_text(data, size);
-  if (const auto key = engine::record_key(name))
+  if (const auto key = engine::key_of_record(name))
     fuzz::require(name.starts_with(engine::record_name(*key)), "a name gives its own key");
   return 0;
 }

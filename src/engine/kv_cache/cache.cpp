@@ -1,11 +1,15 @@
 #include "engine/kv_cache/cache.h"
 
+#include <stdexcept>
 #include <utility>
 
-#include "engine/kv_transfer/record_file.h"
+#include "engine/kv_transfer/layout_id.h"
 
 namespace sluice::engine {
 namespace {
+
+// After this many loads have failed, a sequence computes its prefix.
+constexpr int kMaxFailedLoads = 3;
 
 TokenSpan block_tokens(TokenSpan tokens, size_t index) {
   const TokenSpan rest = tokens.subspan(index * kBlockTokens);
@@ -26,45 +30,40 @@ std::pair<int, int> initial_blocks(const KvCacheSpec& spec, int group, int posit
   return {first, std::min(blocks_for(length), first + spec.window_blocks(group, length))};
 }
 
-}  // namespace
-
-StepSequence SequenceBlocks::step_sequence(int first_row, int rows) const {
-  return {first_row, rows, position, tables, std::max(state, 0)};
+std::span<Node* const> whole_blocks(const Match& match) {
+  return std::span(match.blocks).first(std::min<size_t>(match.blocks.size(), match.position / kBlockTokens));
 }
 
-Cache::Cache(ModelRunner& runner, bool prefix_caching, const DiskCacheOptions& disk,
+// The cached blocks and state that a sequence starts from.
+std::vector<BlockRef> sources_of(const Match& match) {
+  std::vector<BlockRef> sources;
+  const auto add = [&](const std::vector<BlockRef>& more) {
+    sources.insert(sources.end(), more.begin(), more.end());
+  };
+  for (const Node* node : whole_blocks(match)) add(node->blocks);
+  if (match.source != nullptr && match.position % kBlockTokens != 0) add(match.source->blocks);
+  if (match.source != nullptr) add(match.source->snapshot);
+  return sources;
+}
+
+}  // namespace
+
+Cache::Cache(ModelRunner& runner, bool prefix_caching, const CacheStorage& storage,
              std::shared_ptr<CacheObserver> observer)
     : runner_(runner),
       spec_(runner.cache_layout(), runner.limits().max_context),
       prefix_caching_(prefix_caching && (spec_.groups() > 0 || spec_.has_state())),
+      pools_(spec_, runner),
       trie_(spec_, pools_) {
-  for (const int count : runner.limits().blocks) pools_.emplace_back(count);
-  pools_.emplace_back(spec_.has_state() ? runner.limits().state_slots : 0);
-
-  std::vector<uint64_t> shape{kBlockTokens, runner.cache_layout().state_bytes};
-  for (const CacheLayout::KvGroup& group : runner.cache_layout().groups) {
-    shape.insert(shape.end(), {static_cast<uint64_t>(group.window), group.block_bytes});
-  }
-  model_key_ = extend(extend(extend(Digest{}, kRecordMagic), shape), disk.fingerprint);
-  trie_.observe(std::move(observer), extend(model_key_, std::string_view()));
-  if (prefix_caching_ && !disk.directory.empty()) {
-    disk_ = std::make_unique<DiskCache>(disk, spec_, pools_, runner);
-  }
+  trie_.observe(std::move(observer), extend(Digest{}, std::string_view()));
+  if (!prefix_caching_ || storage.connector == nullptr) return;
+  const LayoutId layout = measure_layout_id(runner, spec_, pools_, storage.fingerprint);
+  transfer_ = std::make_unique<KvTransfer>(*storage.connector, layout, spec_, pools_, runner, *storage.jobs);
 }
 
-double Cache::usage() const {
-  double used = 0;
-  double total = 0;
-  for (int pool = 0; pool < spec_.pools(); ++pool) {
-    const auto bytes = static_cast<double>(spec_.block_bytes(pool));
-    used += bytes * pools_[pool].in_use();
-    total += bytes * pools_[pool].size();
-  }
-  return total > 0 ? used / total : 0;
-}
-
-Match Cache::match(std::string_view salt, TokenSpan reusable) const {
-  Match match{.root = extend(model_key_, salt)};
+Match Cache::match(const CacheRequest& request) const {
+  const TokenSpan reusable = request.tokens.first(request.reusable);
+  Match match{.root = extend(Digest{}, request.salt)};
   Node* const root = trie_.find_root(match.root);
   if (root == nullptr) return match;
   Node* node = root;
@@ -89,59 +88,107 @@ Match Cache::match(std::string_view salt, TokenSpan reusable) const {
   return match;
 }
 
-std::optional<SequenceBlocks> Cache::open(const Match& match, TokenSpan reusable, int length, int spare) {
-  const auto matched_blocks = static_cast<int>(match.blocks.size());
-  const int stored = disk_ ? disk_->find(match.root, reusable, matched_blocks, match.position) : 0;
-  SequenceBlocks blocks{.position = std::max(stored, match.position)};
-  const std::span whole =
-      std::span(match.blocks).first(std::min(matched_blocks, blocks.position / kBlockTokens));
-
-  std::vector<BlockRef> sources;
-  const auto add = [&](const std::vector<BlockRef>& more) {
-    sources.insert(sources.end(), more.begin(), more.end());
-  };
-  for (const Node* node : whole) add(node->blocks);
-  Node* const source = stored > 0 ? nullptr : match.source;
-  if (source != nullptr && blocks.position % kBlockTokens != 0) add(source->blocks);
-  if (source != nullptr) add(source->snapshot);
-  if (!has_room(sources, blocks.position, length, spare)) return std::nullopt;
-
-  blocks.path.push_back(&trie_.root(match.root));
-  blocks.path.insert(blocks.path.end(), whole.begin(), whole.end());
-  trie_.pin(*blocks.path.back());
-  if (source != nullptr) trie_.touch(*source);
-  fill(blocks, sources, length);
-  if (stored > 0) {
-    blocks.unloaded = disk_->records(match.root, reusable.first(stored), static_cast<int>(whole.size()));
-    for (Record& record : blocks.unloaded) record.ref.id = slot(blocks, record.ref);
+bool Cache::match_stored(const CacheRequest& request, Lookup& lookup, Match& match) {
+  if (!transfer_ || match.position == request.reusable || lookup.failed_loads >= kMaxFailedLoads) return true;
+  if (!lookup.search) {
+    std::vector<Digest> path = keys_of(match.blocks);
+    path.insert(path.begin(), match.root);
+    lookup.search =
+        transfer_->search(std::move(path), request.tokens.first(request.reusable), match.position);
   }
-  return blocks;
-}
-
-bool Cache::load_next(SequenceBlocks& blocks, TokenSpan tokens) {
-  if (!disk_->load(blocks.unloaded.back())) {
-    // Corruption seldom stops at one file. The other blocks are about to be recomputed, and will be written
-    // again.
-    for (const Record& record : blocks.unloaded) disk_->discard(record);
-    return false;
-  }
-  blocks.unloaded.pop_back();
-  if (blocks.unloaded.empty()) {
-    commit(blocks, tokens, blocks.position);
-    snapshot(blocks, tokens, blocks.position);
+  if (lookup.is_pending()) return false;
+  if (lookup.search->position > match.position) {
+    match.position = lookup.search->position;
+    match.source = nullptr;
+    match.stored = lookup.search;
   }
   return true;
 }
 
+bool Cache::has_room(const CacheRequest& request, const Match& match, int running,
+                     std::span<const SequenceBlocks* const> leaving) const {
+  const auto length = static_cast<int>(request.tokens.size());
+  std::vector<int> needed(spec_.pools());
+  for (int group = 0; group < spec_.groups(); ++group) {
+    const auto [first, last] = initial_blocks(spec_, group, match.position, length);
+    // A sliding window grows by a chunk while the prompt is computed. A lone sequence takes what there is.
+    const int chunk = std::min(blocks_for(length) - last, blocks_for(runner_.limits().max_batch_tokens));
+    needed[group] = last - first + (running > 0 ? running + chunk : 0);
+  }
+  needed[spec_.state_pool()] = spec_.has_state() ? 1 : 0;
+
+  std::map<std::pair<int, int>, int> released;
+  for (const SequenceBlocks* blocks : leaving) {
+    for (const BlockRef& ref : held_by(*blocks))
+      needed[ref.pool] -= ++released[{ref.pool, ref.id}] == pools_[ref].uses ? 1 : 0;
+  }
+  for (const BlockRef& ref : sources_of(match)) {
+    const auto found = released.find({ref.pool, ref.id});
+    if (pools_[ref].uses == (found == released.end() ? 0 : found->second)) ++needed[ref.pool];
+    if (!must_copy(ref, match.position)) --needed[ref.pool];
+  }
+  return pools_.has_room(std::move(needed));
+}
+
+SequenceBlocks Cache::open(const CacheRequest& request, const Match& match) {
+  SequenceBlocks blocks{.position = match.position, .turn = ++last_turn_};
+  const std::span whole = whole_blocks(match);
+  blocks.path.push_back(&trie_.root(match.root));
+  blocks.path.insert(blocks.path.end(), whole.begin(), whole.end());
+  trie_.pin(*blocks.path.back());
+  plan_snapshots(blocks, request, match);
+  take_over(blocks, request.tokens, match.source);
+  fill(blocks, sources_of(match), static_cast<int>(request.tokens.size()));
+  if (match.stored) {
+    for (Record record : match.stored->records) {
+      if (spec_.is_full_attention(record.ref.pool) && record.ref.index < std::ssize(whole)) continue;
+      record.ref.id = slot(blocks, record.ref);
+      blocks.load.unread.push_back(record);
+    }
+  }
+  if (blocks.is_loaded()) commit(blocks, request.tokens, blocks.position);
+  return blocks;
+}
+
+bool Cache::load(SequenceBlocks& blocks, TokenSpan tokens, Lookup& lookup) {
+  if (blocks.is_loaded()) return true;
+  if (!transfer_->advance(blocks.load)) {
+    ++lookup.failed_loads;
+    return false;
+  }
+  if (blocks.is_loaded()) commit(blocks, tokens, blocks.position);
+  return true;
+}
+
+// Recurrent state exists only at the end of a chunk.
+int Cache::chunk_rows(const SequenceBlocks& blocks, int rows) const {
+  if (!spec_.has_state() || blocks.snapshot_points.empty()) return rows;
+  return std::min(rows, blocks.snapshot_points.begin()->first - blocks.position);
+}
+
 int Cache::grow(SequenceBlocks& blocks, int rows) {
-  int count = blocks_for(blocks.position + rows);
-  for (int group = 0; group < spec_.groups(); ++group) {
-    count = std::min(count, static_cast<int>(blocks.tables[group].size()) + pools_[group].available());
+  for (int index = blocks.position / kBlockTokens; index < blocks_for(blocks.position + rows); ++index) {
+    const auto is_short = [&](const std::vector<int>& table) { return std::ssize(table) <= index; };
+    if (std::ranges::none_of(blocks.tables, is_short)) continue;
+    std::vector<int> needed(spec_.pools());
+    std::ranges::transform(blocks.tables, needed.begin(), is_short);
+    if (!pools_.has_room(needed)) return index * kBlockTokens - blocks.position;
+    for (int group = 0; group < spec_.groups(); ++group) {
+      if (needed[group] > 0) blocks.tables[group].push_back(allocate(group).value());
+    }
   }
+  return rows;
+}
+
+StepSequence Cache::step_sequence(const SequenceBlocks& blocks, int first_row, int rows) const {
+  StepSequence sequence{first_row, rows, blocks.position, blocks.tables};
   for (int group = 0; group < spec_.groups(); ++group) {
-    while (std::ssize(blocks.tables[group]) < count) blocks.tables[group].push_back(allocate(group).value());
+    for (BlockId& block : sequence.block_tables[group]) {
+      if (block != kNoId) block = pools_.address(group, block);
+    }
   }
-  return std::min(rows, count * kBlockTokens - blocks.position);
+  if (spec_.has_state()) sequence.state_slot = pools_.address(spec_.state_pool(), blocks.state);
+  return sequence;
 }
 
 void Cache::commit(SequenceBlocks& blocks, TokenSpan tokens, int position) {
@@ -153,29 +200,28 @@ void Cache::commit(SequenceBlocks& blocks, TokenSpan tokens, int position) {
     if (node == nullptr) {
       node = &trie_.insert(parent, block_tokens(tokens, index),
                            with_ids(blocks, spec_.full_attention_refs(index)));
-      if (disk_) disk_->save_blocks(*node);
+      if (transfer_) transfer_->save_blocks(*node);
     }
     // Where another sequence computed the same block first, this one's copy is freed.
     for (const BlockRef& ref : node->blocks) {
-      pools_[ref.pool].use(ref.id);
-      pools_[ref.pool].unuse(std::exchange(slot(blocks, ref), ref.id));
+      pools_.use(ref.pool, ref.id);
+      pools_.unuse(ref.pool, std::exchange(slot(blocks, ref), ref.id));
     }
     trie_.pin(*node);
     trie_.unpin(parent);
     blocks.path.push_back(node);
   }
-}
-
-void Cache::snapshot(SequenceBlocks& blocks, TokenSpan tokens, int position) {
-  cache_prefix_at(blocks, tokens, position, false);
+  std::map<int, SnapshotUse>& points = blocks.snapshot_points;
+  for (; !points.empty() && points.begin()->first <= position; points.erase(points.begin()))
+    cache_prefix_at(blocks, tokens, points.begin()->first, points.begin()->second);
 }
 
 void Cache::slide(SequenceBlocks& blocks) {
   for (int group = 0; group < spec_.groups(); ++group) {
-    std::vector<BlockId>& table = blocks.tables[group];
+    std::vector<int>& table = blocks.tables[group];
     for (int index = spec_.first_block(group, blocks.position) - 1; index >= 0 && table[index] != kNoId;
          --index) {
-      pools_[group].unuse(std::exchange(table[index], kNoId));
+      pools_.unuse(group, std::exchange(table[index], kNoId));
     }
   }
 }
@@ -183,50 +229,53 @@ void Cache::slide(SequenceBlocks& blocks) {
 bool Cache::save_state(SequenceBlocks& blocks) {
   if (!spec_.has_state()) return true;
   blocks.saved_state = allocate(spec_.state_pool()).value_or(kNoId);
-  if (blocks.saved_state != kNoId) runner_.copy_state(blocks.state, blocks.saved_state);
+  if (blocks.saved_state != kNoId) copy(spec_.state_pool(), blocks.state, blocks.saved_state);
   return blocks.saved_state != kNoId;
 }
 
 void Cache::end_saved_state(SequenceBlocks& blocks, bool restore) {
   if (blocks.saved_state == kNoId) return;
   if (restore) std::swap(blocks.state, blocks.saved_state);
-  pools_[spec_.state_pool()].unuse(std::exchange(blocks.saved_state, kNoId));
+  pools_.unuse(spec_.state_pool(), std::exchange(blocks.saved_state, kNoId));
 }
 
 void Cache::close(SequenceBlocks& blocks, TokenSpan tokens, bool cache_prefix) {
   end_saved_state(blocks, true);
-  if (cache_prefix && blocks.unloaded.empty()) {
-    cache_prefix_at(blocks, tokens, blocks.position, true);
-    // From the end, so that the start of the prefix is the last to leave the disk.
-    for (auto node = blocks.path.rbegin(); disk_ && node != blocks.path.rend(); ++node)
-      disk_->save_blocks(**node);
+  trie_.renew(blocks.turn);
+  if (cache_prefix && blocks.is_loaded()) {
+    cache_prefix_at(blocks, tokens, blocks.position, SnapshotUse::kNextTurn, true);
+    // From the end, so that the start of the prefix is the last to leave the store.
+    for (auto node = blocks.path.rbegin(); transfer_ && node != blocks.path.rend(); ++node)
+      transfer_->save_blocks(**node);
   }
-  for (int group = 0; group < spec_.groups(); ++group) {
-    for (const BlockId id : blocks.tables[group]) {
-      if (id != kNoId) pools_[group].unuse(id);
-    }
-  }
-  if (blocks.state != kNoId) pools_[spec_.state_pool()].unuse(blocks.state);
+  for (const BlockRef& ref : held_by(blocks)) pools_.unuse(ref.pool, ref.id);
   trie_.unpin(*blocks.path.back());
   blocks = {};
 }
 
-void Cache::reset() {
+void Cache::reset(bool stored_too) {
   trie_.clear();
-  if (disk_) disk_->clear();
+  if (transfer_ && stored_too) transfer_->clear();
 }
 
 void Cache::discard_all() {
-  for (Pool& pool : pools_) pool = Pool(pool.size());
-  if (disk_) disk_->cancel_writes();
+  pools_.discard_all();
+  if (transfer_) transfer_->cancel_writes();
   trie_.discard_all();
 }
 
 std::optional<int> Cache::allocate(int pool) {
-  if (pools_[pool].available() == 0) return std::nullopt;
-  while (pools_[pool].free_count() == 0 && trie_.evict(pool)) {
+  std::vector<int> needed(spec_.pools());
+  needed[pool] = 1;
+  if (!pools_.has_room(std::move(needed))) return std::nullopt;
+  while (!pools_.has_free(pool)) {
+    if (!trie_.evict(pool)) throw std::logic_error("the KV cache has idle blocks that it cannot evict");
   }
-  return pools_[pool].take();
+  return pools_.take(pool);
+}
+
+void Cache::copy(int pool, int from, int to) {
+  copy_block(runner_, pool, pools_.address(pool, from), pools_.address(pool, to));
 }
 
 int& Cache::slot(SequenceBlocks& blocks, const BlockRef& ref) const {
@@ -243,25 +292,23 @@ bool Cache::must_copy(const BlockRef& ref, int position) const {
   return ref.pool == spec_.state_pool() || ref.index == position / kBlockTokens;
 }
 
-bool Cache::has_room(const std::vector<BlockRef>& sources, int position, int length, int spare) const {
-  std::vector<int> needed(spec_.pools());
+std::vector<BlockRef> Cache::held_by(const SequenceBlocks& blocks) const {
+  std::vector<BlockRef> refs;
   for (int group = 0; group < spec_.groups(); ++group) {
-    const auto [first, last] = initial_blocks(spec_, group, position, length);
-    needed[group] = last - first + spare;
+    for (int index = 0; index < std::ssize(blocks.tables[group]); ++index) {
+      if (const int id = blocks.tables[group][index]; id != kNoId) refs.push_back({group, index, id});
+    }
   }
-  needed[spec_.state_pool()] = spec_.has_state() ? 1 : 0;
-  for (const BlockRef& ref : sources) {
-    if (pools_[ref.pool][ref.id].uses == 0) ++needed[ref.pool];
-    if (!must_copy(ref, position)) --needed[ref.pool];
+  for (const int id : {blocks.state, blocks.saved_state}) {
+    if (id != kNoId) refs.push_back({spec_.state_pool(), 0, id});
   }
-  return std::ranges::equal(needed, pools_,
-                            [](int count, const Pool& pool) { return count <= pool.available(); });
+  return refs;
 }
 
 // Fills a new sequence's tables with the cached blocks, copies of those it will write to, and new blocks.
 void Cache::fill(SequenceBlocks& blocks, const std::vector<BlockRef>& sources, int length) {
   // Before anything is allocated, which may evict the nodes that they came from.
-  for (const BlockRef& ref : sources) pools_[ref.pool].use(ref.id);
+  for (const BlockRef& ref : sources) pools_.use(ref.pool, ref.id);
   for (int group = 0; group < spec_.groups(); ++group) {
     blocks.tables.emplace_back(initial_blocks(spec_, group, blocks.position, length).second, kNoId);
   }
@@ -269,63 +316,16 @@ void Cache::fill(SequenceBlocks& blocks, const std::vector<BlockRef>& sources, i
     if (!must_copy(ref, blocks.position)) slot(blocks, ref) = ref.id;
   }
   for (int group = 0; group < spec_.groups(); ++group) {
-    for (BlockId& id : std::span(blocks.tables[group]).subspan(spec_.first_block(group, blocks.position))) {
+    for (int& id : std::span(blocks.tables[group]).subspan(spec_.first_block(group, blocks.position))) {
       if (id == kNoId) id = allocate(group).value();
     }
   }
   if (spec_.has_state()) blocks.state = allocate(spec_.state_pool()).value();
   for (const BlockRef& ref : sources) {
     if (!must_copy(ref, blocks.position)) continue;
-    if (ref.pool == spec_.state_pool()) {
-      runner_.copy_state(ref.id, blocks.state);
-    } else {
-      runner_.copy_block(ref.pool, ref.id, slot(blocks, ref));
-    }
-    pools_[ref.pool].unuse(ref.id);
+    copy(ref.pool, ref.id, slot(blocks, ref));
+    pools_.unuse(ref.pool, ref.id);
   }
-}
-
-// Null if the sequence no longer has the state or window blocks of that position. A closing sequence hands
-// over its state slot, which saves a copy.
-Node* Cache::add_snapshot(SequenceBlocks& blocks, TokenSpan tail, int position, bool closing) {
-  std::vector<BlockRef> refs = with_ids(blocks, spec_.snapshot_refs(position));
-  if (std::ranges::count(refs, kNoId, &BlockRef::id) > 0) return nullptr;
-  if (spec_.has_state() && position != blocks.position) return nullptr;
-  std::optional<StateSlot> copy;
-  if (spec_.has_state() && !closing) {
-    copy = allocate(spec_.state_pool());
-    if (!copy) return nullptr;
-    runner_.copy_state(blocks.state, *copy);
-    refs.front().id = *copy;
-  }
-  const int index = position / kBlockTokens;
-  Node* node = blocks.path[index];
-  if (!tail.empty()) node = &trie_.insert(*node, tail, with_ids(blocks, spec_.full_attention_refs(index)));
-  trie_.set_snapshot(*node, std::move(refs));
-  if (copy) pools_[spec_.state_pool()].unuse(*copy);
-  return node;
-}
-
-void Cache::cache_prefix_at(SequenceBlocks& blocks, TokenSpan tokens, int position, bool closing) {
-  if (!prefix_caching_ || position == 0) return;
-  Node& parent = *blocks.path[position / kBlockTokens];
-  const TokenSpan tail = tokens.subspan(parent.end, position - parent.end);
-  Node* node = tail.empty() ? &parent : parent.child(tail);
-  if (spec_.needs_snapshots()) {
-    if (node != nullptr && node->snapshot.empty()) node = nullptr;
-  } else if (node == nullptr) {
-    Node* longer = parent.nearest_child(tail);
-    if (longer != nullptr && common_length(longer->tokens, tail) == std::ssize(tail)) node = longer;
-  }
-  if (node == nullptr) node = add_snapshot(blocks, tail, position, closing);
-  if (node == nullptr) {
-    if (disk_) disk_->renew_snapshot(blocks.path.front()->key, tokens.first(position));
-    return;
-  }
-  trie_.touch(*node);
-  if (!disk_) return;
-  disk_->save_snapshot(*node);
-  disk_->save_blocks(*node);
 }
 
 }  // namespace sluice::engine

@@ -3,66 +3,111 @@
 // blocks.
 #pragma once
 
+#include <map>
 #include <memory>
 #include <optional>
-#include <string>
+#include <set>
+#include <span>
 #include <string_view>
 #include <vector>
 
 #include "engine/kv_cache/trie.h"
-#include "engine/kv_transfer/disk_cache.h"
-#include "engine/options.h"
+#include "engine/kv_transfer/kv_transfer.h"
 
 namespace sluice::engine {
 
+// Who is expected to resume at a snapshot. A later one in this list includes those before.
+enum class SnapshotUse {
+  kRetry,     // only a request that takes the place of this turn, which itself resumed there
+  kNextTurn,  // the conversation's next turn
+  kShared,    // other conversations too
+};
+
 // What one sequence holds, from Cache::open to Cache::close. Only the cache changes it.
 struct SequenceBlocks {
-  int position = 0;                          // tokens computed
-  std::vector<std::vector<BlockId>> tables;  // kNoId for blocks that have left a sliding window
-  StateSlot state = kNoId;
-  StateSlot saved_state = kNoId;  // the state at `position`, while a draft is verified
-  std::vector<Node*> path;        // the root, then a node for each whole block; the last is pinned
-  std::vector<Record> unloaded;   // what must come from disk before the sequence can run
+  int position = 0;                      // tokens computed
+  std::vector<std::vector<int>> tables;  // of ids; kNoId for blocks that have left a sliding window
+  int state = kNoId;
+  int saved_state = kNoId;  // the state at `position`, while a draft is verified
+  std::vector<Node*> path;  // the root, then a node for each whole block; the last is pinned
+  Load load;                // what must come from the connector before the sequence can run
 
-  // Its next `rows` positions as part of a step.
-  StepSequence step_sequence(int first_row, int rows) const;
+  uint64_t turn = 0;                           // names its snapshots in the trie
+  std::map<int, SnapshotUse> snapshot_points;  // the positions at which it has yet to take one
+  std::set<int> snapshots;                     // those that it has taken or renewed, but for kRetry
+
+  bool is_loaded() const { return load.is_done(); }
+};
+
+// A sequence that is to be opened.
+struct CacheRequest {
+  std::string_view salt;
+  TokenSpan tokens;
+  int reusable = 0;  // the tokens that may be skipped, which are fewer than all
+  int prompt_length = 0;
+  std::span<const int> snapshot_hints;
+};
+
+// A waiting sequence's search of the connector, which is made once.
+struct Lookup {
+  std::shared_ptr<const Search> search;
+  int failed_loads = 0;
+
+  bool is_pending() const { return search && !search->is_done; }
 };
 
 // The result of a prefix lookup. It is valid until the cache is next changed.
 struct Match {
   Digest root{};
-  std::vector<Node*> blocks;  // the whole blocks that agree with the prompt
-  Node* source = nullptr;     // holds the snapshot, or the partly filled block, at `position`
-  int position = 0;           // where computing can resume
-  int shared = 0;             // the longest cached prefix, with or without a snapshot
+  std::vector<Node*> blocks;             // the whole blocks that agree with the prompt
+  Node* source = nullptr;                // holds the snapshot, or the partly filled block, at `position`
+  int position = 0;                      // where computing can resume
+  int shared = 0;                        // the longest cached prefix, with or without a snapshot
+  std::shared_ptr<const Search> stored;  // set if the prefix of `position` is to come from the connector
+};
+
+// Where prefixes are kept beside memory.
+struct CacheStorage {
+  KvConnector* connector = nullptr;  // may be null
+  std::string_view fingerprint;      // of the model
+  BackgroundJobs* jobs = nullptr;
 };
 
 // `tokens` is always the sequence from its start.
 class Cache {
  public:
-  Cache(ModelRunner& runner, bool prefix_caching, const DiskCacheOptions& disk,
+  Cache(ModelRunner& runner, bool prefix_caching, const CacheStorage& storage = {},
         std::shared_ptr<CacheObserver> observer = nullptr);
 
   const KvCacheSpec& spec() const { return spec_; }
   bool prefix_caching() const { return prefix_caching_; }
-  DiskCache* disk() { return disk_.get(); }  // may be null
-  double usage() const;                      // the fraction of bytes that sequences hold
+  bool has_connector() const { return transfer_ != nullptr; }
+  double usage() const { return pools_.usage(); }
 
-  // Both take the tokens that may be skipped, which are fewer than the sequence's.
-  Match match(std::string_view salt, TokenSpan reusable) const;
-  // Allocates blocks for `length` tokens, starting from the longest prefix in memory or on disk. Nothing if
-  // that would leave a group with fewer than `spare` blocks.
-  std::optional<SequenceBlocks> open(const Match& match, TokenSpan reusable, int length, int spare);
-  // Loads one unloaded record. After false, the sequence can only be closed.
-  bool load_next(SequenceBlocks& blocks, TokenSpan tokens);
+  // The longest prefix in memory.
+  Match match(const CacheRequest& request) const;
+  // Lengthens the match to the connector's prefix. False until the search for that has ended.
+  bool match_stored(const CacheRequest& request, Lookup& lookup, Match& match);
+  // Whether `open` would leave a block for each of `running` sequences, if those in `leaving` closed first.
+  bool has_room(const CacheRequest& request, const Match& match, int running,
+                std::span<const SequenceBlocks* const> leaving = {}) const;
+  // Allocates blocks for the request's tokens, starting from the match. There must be room.
+  SequenceBlocks open(const CacheRequest& request, const Match& match);
+  // Takes in the records that have arrived. After false, the sequence can only be closed.
+  bool load(SequenceBlocks& blocks, TokenSpan tokens, Lookup& lookup);
 
+  // `rows`, or fewer if the chunk must end where a snapshot is wanted.
+  int chunk_rows(const SequenceBlocks& blocks, int rows) const;
   // Makes room to write up to `rows` more positions, and returns for how many there is room.
   int grow(SequenceBlocks& blocks, int rows);
-  // Says that the tokens before `position` are computed, which adds their full blocks to the prefix cache.
+  // Its next `rows` positions as part of a step. It is valid until something is allocated.
+  StepSequence step_sequence(const SequenceBlocks& blocks, int first_row, int rows) const;
+  // Says that the tokens before `position` are computed. Their full blocks join the prefix cache, and the
+  // snapshots that are due are taken.
   void commit(SequenceBlocks& blocks, TokenSpan tokens, int position);
-  // Lets others resume at `position`, or refreshes the snapshot that is there. Does nothing if the sequence's
-  // recurrent state or windows have moved past it.
-  void snapshot(SequenceBlocks& blocks, TokenSpan tokens, int position);
+  // Lets others resume at `position`, now or once the sequence gets there. Does nothing if its recurrent
+  // state or windows have moved past it.
+  void share_prefix(SequenceBlocks& blocks, TokenSpan tokens, int position);
   // Frees the blocks that have left the sliding windows.
   void slide(SequenceBlocks& blocks);
 
@@ -73,8 +118,10 @@ class Cache {
 
   // With `cache_prefix`, others can resume where the sequence ends.
   void close(SequenceBlocks& blocks, TokenSpan tokens, bool cache_prefix);
-  // Evicts all that no sequence holds.
-  void reset();
+  // Passes new blocks on to the connector. Returns whether some must wait for a later call.
+  bool submit_writes() { return transfer_ && transfer_->submit_writes(); }
+  // Evicts all that no sequence holds, and with `stored_too` discards the model's records.
+  void reset(bool stored_too);
   // Empties the cache in memory without trusting its counts. Open sequences become invalid, and are not
   // closed.
   void discard_all();
@@ -84,21 +131,28 @@ class Cache {
 
  private:
   std::optional<int> allocate(int pool);
+  void copy(int pool, int from, int to);
   int& slot(SequenceBlocks& blocks, const BlockRef& ref) const;
   std::vector<BlockRef> with_ids(SequenceBlocks& blocks, std::vector<BlockRef> refs) const;
-  bool has_room(const std::vector<BlockRef>& sources, int position, int length, int spare) const;
+  std::vector<BlockRef> held_by(const SequenceBlocks& blocks) const;
   bool must_copy(const BlockRef& ref, int position) const;
   void fill(SequenceBlocks& blocks, const std::vector<BlockRef>& sources, int length);
+
+  // These are in snapshots.cpp.
+  void plan_snapshots(SequenceBlocks& blocks, const CacheRequest& request, const Match& match);
+  void take_over(SequenceBlocks& blocks, TokenSpan tokens, Node* source);
+  void rate(SequenceBlocks& blocks, Node& node, SnapshotUse use);
   Node* add_snapshot(SequenceBlocks& blocks, TokenSpan tail, int position, bool closing);
-  void cache_prefix_at(SequenceBlocks& blocks, TokenSpan tokens, int position, bool closing);
+  void cache_prefix_at(SequenceBlocks& blocks, TokenSpan tokens, int position, SnapshotUse use,
+                       bool closing = false);
 
   ModelRunner& runner_;
   const KvCacheSpec spec_;
   const bool prefix_caching_;
-  Digest model_key_{};
-  std::vector<Pool> pools_;
+  Pools pools_;
   Trie trie_;
-  std::unique_ptr<DiskCache> disk_;
+  uint64_t last_turn_ = 0;
+  std::unique_ptr<KvTransfer> transfer_;  // may be null
 };
 
 }  // namespace sluice::engine

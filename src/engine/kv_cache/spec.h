@@ -2,6 +2,8 @@
 #pragma once
 
 #include <algorithm>
+#include <cstddef>
+#include <span>
 #include <vector>
 
 #include "executor/model_runner.h"
@@ -36,7 +38,15 @@ class KvCacheSpec {
   int pools() const { return groups() + 1; }
   bool has_state() const { return has_state_; }
   int window(int group) const { return windows_[group]; }
+  bool is_full_attention(int pool) const { return pool != state_pool() && window(pool) == 0; }
   size_t block_bytes(int pool) const { return bytes_[pool]; }
+
+  // Of this many blocks of each pool.
+  size_t total_bytes(std::span<const int> counts) const {
+    size_t bytes = 0;
+    for (int pool = 0; pool < pools(); ++pool) bytes += counts[pool] * bytes_[pool];
+    return bytes;
+  }
 
   // Whether full-attention blocks alone are too little to resume from.
   bool needs_snapshots() const {
@@ -81,5 +91,19 @@ class KvCacheSpec {
   std::vector<int> windows_;
   std::vector<size_t> bytes_;
 };
+
+// The runner's operations on a block or a state, by pool and address.
+inline bool is_state_pool(const ModelRunner& runner, int pool) {
+  return pool == std::ssize(runner.cache_layout().groups);
+}
+inline void read_block(const ModelRunner& runner, int pool, int address, std::span<std::byte> out) {
+  is_state_pool(runner, pool) ? runner.read_state(address, out) : runner.read_block(pool, address, out);
+}
+inline void write_block(ModelRunner& runner, int pool, int address, std::span<const std::byte> in) {
+  is_state_pool(runner, pool) ? runner.write_state(address, in) : runner.write_block(pool, address, in);
+}
+inline void copy_block(ModelRunner& runner, int pool, int from, int to) {
+  is_state_pool(runner, pool) ? runner.copy_state(from, to) : runner.copy_block(pool, from, to);
+}
 
 }  // namespace sluice::engine

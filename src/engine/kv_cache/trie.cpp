@@ -1,12 +1,15 @@
 #include "engine/kv_cache/trie.h"
 
 #include <cstring>
+#include <utility>
 
 #include "base/current_error.h"
 #include "base/log.h"
 
 namespace sluice::engine {
 namespace {
+
+constexpr double kSuperseded = -1;
 
 bool is_announced(const Node& node) { return node.is_observed && node.tokens.size() == kBlockTokens; }
 
@@ -31,6 +34,13 @@ Node* Node::nearest_child(TokenSpan wanted) const {
   const bool take_before =
       after == children.end() || common_length(before->first, wanted) > common_length(after->first, wanted);
   return (take_before ? before : after)->second.get();
+}
+
+std::vector<Digest> keys_of(std::span<Node* const> nodes) {
+  std::vector<Digest> keys;
+  keys.reserve(nodes.size());
+  for (const Node* node : nodes) keys.push_back(node->key);
+  return keys;
 }
 
 // Leaf by leaf, since nested destructors would overflow the stack on a long prefix.
@@ -68,7 +78,7 @@ Node& Trie::insert(Node& parent, TokenSpan tokens, std::vector<BlockRef> blocks)
                                            .is_observed = parent.is_observed,
                                            .used_at = ++clock_});
   Node& node = *owned;
-  for (const BlockRef& ref : node.blocks) pools_[ref.pool].keep(ref.id);
+  for (const BlockRef& ref : node.blocks) pools_.keep(ref);
   leaves_.erase({parent.used_at, &parent});
   leaves_.emplace(node.used_at, &node);
   const auto place = parent.children.emplace(node.tokens, std::move(owned)).first;
@@ -86,7 +96,8 @@ Node& Trie::insert(Node& parent, TokenSpan tokens, std::vector<BlockRef> blocks)
 
 void Trie::set_snapshot(Node& node, std::vector<BlockRef> refs) {
   node.snapshot = std::move(refs);
-  for (const BlockRef& ref : node.snapshot) pools_[ref.pool].keep(ref.id);
+  for (const BlockRef& ref : node.snapshot) pools_.keep(ref);
+  if (!node.snapshot.empty()) leaves_.erase({node.used_at, &node});
   touch(node);
 }
 
@@ -105,33 +116,75 @@ void Trie::touch(Node& node) {
   const bool is_queued = leaves_.erase({node.used_at, &node}) > 0;
   node.used_at = ++clock_;
   if (is_queued) leaves_.emplace(node.used_at, &node);
-  if (node.snapshot.empty()) return;
-  snapshots_.erase({node.snapshot_used_at, &node});
-  node.snapshot_used_at = clock_;
-  snapshots_.emplace(clock_, &node);
+  if (!node.snapshot.empty()) set_priority(node, evicted_priority_ + node.worth);
+}
+
+void Trie::rate(Node& node, double worth, uint64_t turn) {
+  by_turn_.erase({node.turn, &node});
+  node.turn = turn;
+  node.worth = worth;
+  if (turn != 0) by_turn_.emplace(turn, &node);
+  touch(node);
+}
+
+void Trie::renew(uint64_t turn) {
+  for (Node* node : snapshots_of(turn)) touch(*node);
+}
+
+void Trie::supersede(uint64_t turn) {
+  for (Node* node : snapshots_of(turn)) set_priority(*node, kSuperseded);
+}
+
+// From the start of the conversation.
+std::vector<Node*> Trie::snapshots_of(uint64_t turn) const {
+  std::vector<Node*> found;
+  for (auto entry = by_turn_.lower_bound({turn, nullptr}); entry != by_turn_.end() && entry->first == turn;
+       ++entry)
+    found.push_back(entry->second);
+  std::ranges::sort(found, {}, &Node::end);
+  return found;
+}
+
+void Trie::set_priority(Node& node, double priority) {
+  snapshots_.erase({node.priority, node.rated_at, &node});
+  node.priority = priority;
+  node.rated_at = ++clock_;
+  snapshots_.emplace(node.priority, node.rated_at, &node);
+}
+
+// Whether evicting the node's snapshot, and then the node if it is a leaf, lets go of an idle block that
+// takes room from `pool`.
+bool Trie::frees_room(const Node& node, int pool) const {
+  const auto is_idle = [&](const BlockRef& ref) {
+    return (pools_.is_shared() || ref.pool == pool) && pools_[ref].uses == 0;
+  };
+  return std::ranges::any_of(node.snapshot, is_idle) ||
+         (node.children.empty() && std::ranges::any_of(node.blocks, is_idle));
 }
 
 bool Trie::evict(int pool) {
-  if (pool != spec_.state_pool() && spec_.window(pool) == 0) {
-    if (leaves_.empty()) return false;
+  const bool takes_leaves = pools_.is_shared() || spec_.is_full_attention(pool);
+  if (takes_leaves && !leaves_.empty()) {
     prune(erase(*leaves_.begin()->second));
     return true;
   }
-  const auto is_idle = [&](const BlockRef& ref) {
-    return ref.pool == pool && pools_[pool][ref.id].uses == 0;
-  };
   const auto found = std::ranges::find_if(
-      snapshots_, [&](const auto& entry) { return std::ranges::any_of(entry.second->snapshot, is_idle); });
+      snapshots_, [&](const auto& entry) { return frees_room(*std::get<Node*>(entry), pool); });
   if (found == snapshots_.end()) return false;
-  Node* node = found->second;
+  Node* node = std::get<Node*>(*found);
+  evicted_priority_ = std::max(evicted_priority_, node->priority);
   drop_snapshot(*node);
   prune(node);
   return true;
 }
 
 void Trie::clear() {
+  while (!snapshots_.empty()) {
+    Node* node = std::get<Node*>(*snapshots_.begin());
+    drop_snapshot(*node);
+    prune(node);
+  }
   while (!leaves_.empty()) prune(erase(*leaves_.begin()->second));
-  while (!snapshots_.empty()) drop_snapshot(*snapshots_.begin()->second);
   // The blocks of running sequences stay, and the observer is then told only of those removed.
   if (observer_ && find_root(observed_root_) == nullptr) observer_->on_cleared();
 }
@@ -139,6 +192,7 @@ void Trie::clear() {
 void Trie::discard_all() {
   leaves_.clear();
   snapshots_.clear();
+  by_turn_.clear();
   delete_nodes();
   try {
     if (observer_) observer_->on_cleared();
@@ -161,13 +215,12 @@ std::vector<const Node*> Trie::nodes() const {
 
 // A whole block with no snapshot below it stays, because it shows where a later prompt diverges.
 bool Trie::is_useless(const Node& node) const {
-  if (!node.snapshot.empty()) return false;
   return node.blocks.empty() || (spec_.needs_snapshots() && node.tokens.size() < kBlockTokens);
 }
 
 // Queues or deletes a node that may have become a leaf without pins.
 void Trie::prune(Node* node) {
-  while (node != nullptr && node->pins == 0 && node->children.empty()) {
+  while (node != nullptr && node->pins == 0 && node->children.empty() && node->snapshot.empty()) {
     if (!is_useless(*node)) {
       leaves_.emplace(node->used_at, node);
       return;
@@ -179,8 +232,7 @@ void Trie::prune(Node* node) {
 // Returns the parent.
 Node* Trie::erase(Node& leaf) {
   if (is_announced(leaf)) observer_->on_removed(short_hash(leaf));
-  drop_snapshot(leaf);
-  for (const BlockRef& ref : leaf.blocks) pools_[ref.pool].unkeep(ref.id);
+  for (const BlockRef& ref : leaf.blocks) pools_.unkeep(ref);
   leaves_.erase({leaf.used_at, &leaf});
   Node* parent = leaf.parent;
   if (parent == nullptr) {
@@ -194,9 +246,12 @@ Node* Trie::erase(Node& leaf) {
 }
 
 void Trie::drop_snapshot(Node& node) {
-  for (const BlockRef& ref : node.snapshot) pools_[ref.pool].unkeep(ref.id);
+  for (const BlockRef& ref : node.snapshot) pools_.unkeep(ref);
   node.snapshot.clear();
-  snapshots_.erase({node.snapshot_used_at, &node});
+  node.is_shared = false;
+  node.resumes = 0;
+  snapshots_.erase({node.priority, node.rated_at, &node});
+  by_turn_.erase({std::exchange(node.turn, 0), &node});
 }
 
 }  // namespace sluice::engine

@@ -7,11 +7,12 @@
 #include <memory>
 #include <set>
 #include <span>
+#include <tuple>
 #include <vector>
 
 #include "engine/kv_cache/digest.h"
 #include "engine/kv_cache/observer.h"
-#include "engine/kv_cache/pool.h"
+#include "engine/kv_cache/pools.h"
 #include "engine/kv_cache/spec.h"
 
 namespace sluice::engine {
@@ -39,17 +40,30 @@ struct Node {
   bool is_observed = false;                                         // as its root is
   int pins = 0;
   uint64_t used_at = 0;
-  uint64_t snapshot_used_at = 0;
+
+  // Of the snapshot.
+  double worth = 0;     // from 0 to 1
+  double priority = 0;  // the lowest is evicted first
+  uint64_t rated_at = 0;
+  uint64_t turn = 0;  // the sequence that last had a use for it; 0 if shared
+  bool is_shared = false;
+  int resumes = 0;
 
   Node* child(TokenSpan exact) const;
   // A child that starts with as many of `wanted` as any does, or null if there is no child.
   Node* nearest_child(TokenSpan wanted) const;
 };
 
+std::vector<Digest> keys_of(std::span<Node* const> nodes);
+
+// Snapshots are evicted by GreedyDual: a snapshot's priority is its worth, plus the priority of the last one
+// to be evicted before it was used. One of little worth thus goes soon, and any other once it has long been
+// idle. Leaves without a snapshot go first, the least recently used before the others.
+//
 // Any call that is not const may delete nodes that are neither pinned nor above a pinned one.
 class Trie {
  public:
-  Trie(const KvCacheSpec& spec, std::vector<Pool>& pools) : spec_(spec), pools_(pools) {}
+  Trie(const KvCacheSpec& spec, Pools& pools) : spec_(spec), pools_(pools) {}
   Trie(const Trie&) = delete;
   Trie& operator=(const Trie&) = delete;
   ~Trie() { delete_nodes(); }
@@ -65,10 +79,16 @@ class Trie {
 
   void pin(Node& node);
   void unpin(Node& node);
-  // Makes the node and its snapshot the last to be evicted.
+  // Counts as a use of the node and its snapshot.
   void touch(Node& node);
+  // Touches a node that has a snapshot, and sets that snapshot's worth and turn.
+  void rate(Node& node, double worth, uint64_t turn);
+  // Touches the turn's snapshots.
+  void renew(uint64_t turn);
+  // Makes the turn's snapshots the first to be evicted, until they are touched.
+  void supersede(uint64_t turn);
 
-  // Evicts the least recently used leaf or snapshot that could free an id of `pool`. False if there is none.
+  // Evicts a leaf or a snapshot that could make room in `pool`. False if there is none.
   bool evict(int pool);
   void clear();
   // Deletes every node, pinned or not, and leaves the pools alone.
@@ -80,16 +100,21 @@ class Trie {
   using Queue = std::set<std::pair<uint64_t, Node*>>;
 
   void delete_nodes();
+  std::vector<Node*> snapshots_of(uint64_t turn) const;
+  void set_priority(Node& node, double priority);
+  bool frees_room(const Node& node, int pool) const;
   bool is_useless(const Node& node) const;
   void prune(Node* node);
   Node* erase(Node& leaf);
   void drop_snapshot(Node& node);
 
   const KvCacheSpec& spec_;
-  std::vector<Pool>& pools_;
+  Pools& pools_;
   std::map<Digest, std::unique_ptr<Node>> roots_;
-  Queue leaves_;  // those without pins, oldest first
-  Queue snapshots_;
+  Queue leaves_;                                             // those without pins or a snapshot, oldest first
+  std::set<std::tuple<double, uint64_t, Node*>> snapshots_;  // by priority and age
+  Queue by_turn_;                                            // snapshots
+  double evicted_priority_ = 0;
   uint64_t clock_ = 0;
   std::shared_ptr<CacheObserver> observer_;
   Digest observed_root_{};

@@ -3,9 +3,10 @@
 #include <fcntl.h>
 #include <unistd.h>
 
+#include <algorithm>
+#include <array>
 #include <cerrno>
 #include <cstdlib>
-#include <fstream>
 
 namespace sluice::engine {
 namespace {
@@ -28,6 +29,18 @@ bool write_all(int descriptor, std::span<const std::byte> bytes) {
   return true;
 }
 
+// How many bytes there were before the end of the file, or -1.
+ssize_t read_all(int descriptor, std::span<std::byte> bytes) {
+  ssize_t total = 0;
+  while (total < std::ssize(bytes)) {
+    const ssize_t count = ::read(descriptor, bytes.data() + total, bytes.size() - total);
+    if (count == 0) break;
+    if (count < 0 && errno != EINTR) return -1;
+    if (count > 0) total += count;
+  }
+  return total;
+}
+
 }  // namespace
 
 std::string record_name(const Digest& key) {
@@ -39,7 +52,7 @@ std::string record_name(const Digest& key) {
   return name.append(kExtension);
 }
 
-std::optional<Digest> record_key(std::string_view name) {
+std::optional<Digest> key_of_record(std::string_view name) {
   Digest key{};
   const size_t digits = 2 * key.size();
   if (name.find_first_not_of(kHexDigits) != digits) return std::nullopt;
@@ -66,12 +79,19 @@ std::error_code write_record(const std::filesystem::path& file, const Digest& ke
   return {error, std::generic_category()};
 }
 
-bool read_record(const std::filesystem::path& file, const Digest& key, std::span<std::byte> payload) {
-  std::ifstream in(file, std::ios::binary);
+KvConnector::Status read_record(const std::filesystem::path& file, const Digest& key,
+                                std::span<std::byte> payload) {
+  using Status = KvConnector::Status;
   std::string head(kRecordHeaderBytes, '\0');
-  in.read(head.data(), std::ssize(head));
-  in.read(reinterpret_cast<char*>(payload.data()), std::ssize(payload));
-  return in && in.peek() == std::ifstream::traits_type::eof() && head == header(key, payload);
+  std::array<std::byte, 1> excess{};
+  const int descriptor = ::open(file.c_str(), O_RDONLY | O_CLOEXEC);
+  if (descriptor < 0) return errno == ENOENT ? Status::kMissing : Status::kUnavailable;
+  const std::array<ssize_t, 3> counts{read_all(descriptor, std::as_writable_bytes(std::span(head))),
+                                      read_all(descriptor, payload), read_all(descriptor, excess)};
+  ::close(descriptor);
+  if (std::ranges::min(counts) < 0) return Status::kUnavailable;
+  const bool is_whole = counts == std::array<ssize_t, 3>{std::ssize(head), std::ssize(payload), 0};
+  return is_whole && head == header(key, payload) ? Status::kLoaded : Status::kDamaged;
 }
 
 }  // namespace sluice::engine

@@ -1,4 +1,4 @@
-// A folder of records within a size cap, and the thread that writes them.
+// The disk cache: a folder of records within a size cap, and the threads that read and write them.
 #pragma once
 
 #include <condition_variable>
@@ -9,32 +9,30 @@
 #include <thread>
 #include <vector>
 
-#include "engine/kv_cache/digest.h"
+#include "base/worker_pool.h"
+#include "engine/kv_transfer/kv_connector.h"
 #include "engine/options.h"
 
 namespace sluice::engine {
 
-// Called from one thread. Files in the folder that are not named like records are left alone.
-class RecordStore {
+// Files in the folder that are not named like records are left alone.
+class DiskConnector final : public KvConnector {
  public:
   // Throws std::runtime_error if the folder cannot be made or written to.
-  explicit RecordStore(DiskCacheOptions options);
-  // Finishes the writes that were asked for.
-  ~RecordStore();
+  explicit DiskConnector(DiskCacheOptions options);
+  // Finishes the reads and writes that were asked for.
+  ~DiskConnector() override;
 
-  // Whether the record has been written.
-  bool contains(const Digest& key) const;
-  // Makes a record the last to be deleted. False if it is neither written nor about to be.
-  bool touch(const Digest& key);
-  // Whether so much waits to be written that the caller should hold back.
-  bool is_backed_up() const;
-  void put(const Digest& key, std::vector<std::byte> payload);
-  // Reads on the calling thread. False if the record is damaged.
-  bool get(const Digest& key, std::span<std::byte> payload) const;
-  void discard(const Digest& key);
-  void clear();
-  // Waits until all that was asked for is done.
-  void flush();
+  void match(std::vector<Digest> keys, std::function<void(std::vector<bool>)> done) override;
+  void load(const Digest& key, size_t bytes,
+            std::function<void(Status, std::vector<std::byte>)> done) override;
+  void save(const Digest& key, std::vector<std::byte> payload) override;
+  bool renew(const Digest& key) override;
+  void discard(const Digest& key) override;
+  void clear(const Digest& model) override;
+  bool can_hold(size_t records, uint64_t bytes) const override;
+  bool is_backed_up() const override;
+  void flush() override;
 
  private:
   enum class Action { kWrite, kTouch, kDelete };
@@ -51,8 +49,9 @@ class RecordStore {
 
   std::filesystem::path path(const Digest& key) const;
   void scan();
-  // These three need the mutex.
+  // These four need the mutex.
   void add(const Digest& key, uint64_t bytes, bool written);
+  bool forget(const Digest& key);
   void remove(Digest key);
   void enqueue(Task task);
 
@@ -70,6 +69,7 @@ class RecordStore {
   bool stopping_ = false;
   bool failing_ = false;  // used by the writer thread only
   std::thread writer_;
+  WorkerPool readers_{2};  // last, so that its threads end first
 };
 
 }  // namespace sluice::engine

@@ -1,4 +1,4 @@
-#include "engine/kv_transfer/record_store.h"
+#include "engine/kv_transfer/disk_connector.h"
 
 #include <unistd.h>
 
@@ -6,6 +6,8 @@
 #include <stdexcept>
 #include <tuple>
 
+#include "base/current_error.h"
+#include "base/log.h"
 #include "engine/kv_transfer/record_file.h"
 
 namespace sluice::engine {
@@ -17,7 +19,7 @@ constexpr size_t kMaxQueuedBytes = size_t{128} << 20;
 
 }  // namespace
 
-RecordStore::RecordStore(DiskCacheOptions options) : options_(std::move(options)) {
+DiskConnector::DiskConnector(DiskCacheOptions options) : options_(std::move(options)) {
   std::error_code error;
   // Cached blocks reveal users' prompts.
   if (fs::create_directories(options_.directory, error)) {
@@ -34,7 +36,7 @@ RecordStore::RecordStore(DiskCacheOptions options) : options_(std::move(options)
   writer_ = std::thread([this] { work(); });
 }
 
-RecordStore::~RecordStore() {
+DiskConnector::~DiskConnector() {
   {
     const std::lock_guard lock(mutex_);
     stopping_ = true;
@@ -43,13 +45,41 @@ RecordStore::~RecordStore() {
   writer_.join();
 }
 
-bool RecordStore::contains(const Digest& key) const {
-  const std::lock_guard lock(mutex_);
-  const auto found = entries_.find(key);
-  return found != entries_.end() && found->second.written;
+void DiskConnector::match(std::vector<Digest> keys, std::function<void(std::vector<bool>)> done) {
+  std::vector<bool> stored;
+  stored.reserve(keys.size());
+  for (const Digest& key : keys) {
+    const std::lock_guard lock(mutex_);
+    const auto found = entries_.find(key);
+    stored.push_back(found != entries_.end() && found->second.written);
+  }
+  done(std::move(stored));
 }
 
-bool RecordStore::touch(const Digest& key) {
+void DiskConnector::load(const Digest& key, size_t bytes,
+                         std::function<void(Status, std::vector<std::byte>)> done) {
+  readers_.post([this, key, bytes, done = std::move(done)] {
+    std::vector<std::byte> payload;
+    Status status = Status::kUnavailable;
+    try {
+      payload.resize(bytes);
+      status = read_record(path(key), key, payload);
+    } catch (...) {
+      log::warning("a file of the disk cache could not be read: " + current_error());
+    }
+    if (status == Status::kMissing) {
+      const std::lock_guard lock(mutex_);
+      forget(key);
+    }
+    done(status, std::move(payload));
+  });
+}
+
+bool DiskConnector::can_hold(size_t records, uint64_t bytes) const {
+  return records * kRecordHeaderBytes + bytes <= options_.max_bytes;
+}
+
+bool DiskConnector::renew(const Digest& key) {
   const std::lock_guard lock(mutex_);
   const auto found = entries_.find(key);
   if (found == entries_.end()) return false;
@@ -58,43 +88,42 @@ bool RecordStore::touch(const Digest& key) {
   return true;
 }
 
-bool RecordStore::is_backed_up() const {
+bool DiskConnector::is_backed_up() const {
   const std::lock_guard lock(mutex_);
   return queued_bytes_ >= kMaxQueuedBytes;
 }
 
-void RecordStore::put(const Digest& key, std::vector<std::byte> payload) {
+void DiskConnector::save(const Digest& key, std::vector<std::byte> payload) {
   const std::lock_guard lock(mutex_);
   if (entries_.contains(key)) return;
   add(key, kRecordHeaderBytes + payload.size(), false);
   if (entries_.contains(key)) enqueue({Action::kWrite, key, std::move(payload)});
 }
 
-bool RecordStore::get(const Digest& key, std::span<std::byte> payload) const {
-  return read_record(path(key), key, payload);
-}
-
-void RecordStore::discard(const Digest& key) {
+void DiskConnector::discard(const Digest& key) {
   const std::lock_guard lock(mutex_);
   remove(key);
 }
 
-void RecordStore::clear() {
+void DiskConnector::clear(const Digest& model) {
   const std::lock_guard lock(mutex_);
-  while (!by_age_.empty()) remove(by_age_.front());
+  for (auto next = by_age_.begin(); next != by_age_.end();) {
+    const Digest& key = *next++;
+    if (std::equal(key.begin(), key.begin() + kModelIdBytes, model.begin())) remove(key);
+  }
 }
 
-void RecordStore::flush() {
+void DiskConnector::flush() {
   std::unique_lock lock(mutex_);
   changed_.wait(lock, [this] { return tasks_.empty(); });
 }
 
-fs::path RecordStore::path(const Digest& key) const { return options_.directory / record_name(key); }
+fs::path DiskConnector::path(const Digest& key) const { return options_.directory / record_name(key); }
 
-void RecordStore::scan() {
+void DiskConnector::scan() {
   std::vector<std::tuple<fs::file_time_type, Digest, uint64_t>> found;
   for (const fs::directory_entry& file : fs::directory_iterator(options_.directory)) {
-    const std::optional<Digest> key = record_key(file.path().filename().string());
+    const std::optional<Digest> key = key_of_record(file.path().filename().string());
     std::error_code error;
     if (!key || !file.is_regular_file(error)) continue;
     if (file.path().filename() != record_name(*key)) {
@@ -108,27 +137,32 @@ void RecordStore::scan() {
   for (const auto& [time, key, bytes] : found) add(key, bytes, true);
 }
 
-void RecordStore::add(const Digest& key, uint64_t bytes, bool written) {
+void DiskConnector::add(const Digest& key, uint64_t bytes, bool written) {
   entries_[key] = {bytes, written, by_age_.insert(by_age_.end(), key)};
   total_bytes_ += bytes;
   while (total_bytes_ > options_.max_bytes) remove(by_age_.front());
 }
 
-void RecordStore::remove(Digest key) {
+// Leaves its file alone. False if it was unknown.
+bool DiskConnector::forget(const Digest& key) {
   const auto entry = entries_.extract(key);
-  if (!entry) return;
+  if (!entry) return false;
   total_bytes_ -= entry.mapped().bytes;
   by_age_.erase(entry.mapped().age);
-  enqueue({Action::kDelete, key});
+  return true;
 }
 
-void RecordStore::enqueue(Task task) {
+void DiskConnector::remove(Digest key) {
+  if (forget(key)) enqueue({Action::kDelete, key});
+}
+
+void DiskConnector::enqueue(Task task) {
   queued_bytes_ += sizeof task + task.payload.size();
   tasks_.push_back(std::move(task));
   changed_.notify_all();
 }
 
-void RecordStore::work() {
+void DiskConnector::work() {
   std::unique_lock lock(mutex_);
   while (true) {
     changed_.wait(lock, [this] { return stopping_ || !tasks_.empty(); });
@@ -141,7 +175,7 @@ void RecordStore::work() {
     if (entry != entries_.end() && task.action == Action::kWrite) entry->second.written = succeeded;
     // A touch fails when someone deleted the file. Forgetting it lets the next turn write it again.
     if (entry != entries_.end() && !succeeded && (task.action == Action::kWrite || entry->second.written)) {
-      remove(task.key);
+      forget(task.key);
     }
     queued_bytes_ -= sizeof task + task.payload.size();
     tasks_.pop_front();
@@ -149,7 +183,7 @@ void RecordStore::work() {
   }
 }
 
-bool RecordStore::perform(const Task& task) {
+bool DiskConnector::perform(const Task& task) {
   const fs::path file = path(task.key);
   std::error_code error;
   if (task.action == Action::kDelete) {
