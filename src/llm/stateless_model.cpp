@@ -3,15 +3,27 @@
 #include <numeric>
 
 namespace sluice::llm {
+namespace {
+
+Limits limits_for(int max_rows) {
+  return {.max_batch_tokens = max_rows,
+          .max_sequences = 1,
+          .max_logit_rows = max_rows,
+          .max_context = max_rows,
+          .blocks = {(max_rows + kBlockTokens - 1) / kBlockTokens}};
+}
+
+}  // namespace
 
 StatelessModel::StatelessModel(const Backend& backend, const Graph& graph, int max_rows)
-    : blocks_((max_rows + kBlockTokens - 1) / kBlockTokens),
-      runner_(backend.compile(graph, {.max_batch_tokens = max_rows,
-                                      .max_sequences = 1,
-                                      .max_logit_rows = max_rows,
-                                      .max_context = max_rows,
-                                      .blocks = {static_cast<int>(blocks_.size())}})) {
+    : blocks_(limits_for(max_rows).blocks.front()), runner_(backend.compile(graph, limits_for(max_rows))) {
   std::iota(blocks_.begin(), blocks_.end(), 0);
+}
+
+size_t StatelessModel::bytes(const Backend& backend, const Graph& graph, int max_rows) {
+  const Limits limits = limits_for(max_rows);
+  const MemoryProfile profile = backend.profile(graph, limits);
+  return profile.weight_bytes + profile.working_bytes + place_pools(profile.layout, limits).bytes;
 }
 
 std::vector<float> StatelessModel::run(std::vector<float> values, int rows) {

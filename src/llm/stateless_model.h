@@ -14,6 +14,9 @@ class StatelessModel {
  public:
   StatelessModel(const Backend& backend, const Graph& graph, int max_rows);
 
+  // The most memory that one would take. It reads no weight.
+  static size_t bytes(const Backend& backend, const Graph& graph, int max_rows);
+
   int width() const { return runner_->vocab_size(); }
   // A row of `width()` for each row of `values`.
   std::vector<float> run(std::vector<float> values, int rows);

@@ -45,6 +45,7 @@ class GenerateStream final : public RequestStream {
 void SequenceGroup::submit(size_t choice, engine::Request request) {
   const std::lock_guard lock(mutex_);
   std::optional<engine::RequestId>& id = open_[choice];
+  request.batch_index = static_cast<int>(choice);
   id = engine_.submit(std::move(request));
   if (cancelled_) engine_.cancel(*id);
 }

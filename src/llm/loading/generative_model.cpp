@@ -8,6 +8,7 @@
 #include "base/log.h"
 #include "llm/loading/backend_choice.h"
 #include "llm/loading/devices.h"
+#include "llm/loading/fingerprint.h"
 #include "llm/loading/memory_plan.h"
 #include "llm/loading/model_files.h"
 #include "llm/lora/loader.h"
@@ -57,6 +58,7 @@ models::Model load_target(const EngineArgs& args, const std::filesystem::path& l
 struct Models {
   models::Model target;
   std::optional<models::Model> draft;
+  std::filesystem::path draft_location;
 
   std::vector<const Graph*> graphs() const {
     std::vector<const Graph*> all = {&target.graph};
@@ -70,8 +72,8 @@ Models load_models(const EngineArgs& args, const std::filesystem::path& location
   check_model(args.model, loaded.target);
   const SpeculativeConfig& speculative = args.speculative;
   if (speculative.method == SpeculativeConfig::Method::kDraftModel) {
-    loaded.draft = models::load(locate(speculative.model, speculative.revision, true, args.model),
-                                {"", args.model.max_model_len.value_or(0)});
+    loaded.draft_location = locate(speculative.model, speculative.revision, true, args.model);
+    loaded.draft = models::load(loaded.draft_location, {"", args.model.max_model_len.value_or(0)});
   }
   return loaded;
 }
@@ -113,22 +115,35 @@ engine::SpeculationOptions speculation_options(const SpeculativeConfig& config) 
   return options;
 }
 
+bool uses_disk_cache(const EngineArgs& args) {
+  return !args.cache.kv_cache_dir.empty() && args.cache.enable_prefix_caching;
+}
+
+std::string files_stamp(const EngineArgs& args, const std::filesystem::path& location) {
+  const bool has_weights = args.model.load_format != ModelConfig::LoadFormat::kDummy;
+  return uses_disk_cache(args) && has_weights ? weights_fingerprint(location) : "";
+}
+
+// `stamp` is the files' paths, sizes and dates from before they were opened.
 engine::DiskCacheOptions disk_cache_options(const EngineArgs& args, const std::filesystem::path& location,
+                                            const std::string& stamp, const Models& models,
                                             const Backend& backend) {
-  if (args.cache.kv_cache_dir.empty()) return {};
-  const Precision precision = precision_of(args);
-  // The fingerprint is a stored format. It has the length because some RoPE scalings depend on that.
-  return {args.cache.kv_cache_dir, static_cast<uint64_t>(args.cache.kv_cache_dir_max_bytes),
-          fmt::format("{} {} {} {} {} {} {} {}", SLUICE_VERSION, weights_fingerprint(location),
-                      backend.kernels(), precision.float32, precision.quantization_bits, precision.fp8_cache,
-                      args.model.hf_overrides, args.model.max_model_len.value_or(-1)),
-          [](const std::string& message) { log::warning(message); }};
+  engine::DiskCacheOptions options{.directory = args.cache.kv_cache_dir,
+                                   .max_bytes = static_cast<uint64_t>(args.cache.kv_cache_dir_max_bytes),
+                                   .fingerprint = content_fingerprint(args, location, models.target, backend),
+                                   .warn = log::warning};
+  if (models.draft)
+    options.draft_fingerprint = content_fingerprint(args, models.draft_location, *models.draft, backend);
+  if (files_stamp(args, location) != stamp)
+    throw std::runtime_error("the model's files changed while it was loading; start again");
+  return options;
 }
 
 }  // namespace
 
 LoadedModel load_generative_model(const EngineArgs& args, const std::filesystem::path& location,
                                   const Hooks& hooks) {
+  const std::string stamp = files_stamp(args, location);
   const Models models = load_models(args, location);
   const models::Model& model = models.target;
   LoadedModel loaded{.stop_tokens = model.stop_tokens, .images = make_image_processor(args, model)};
@@ -139,10 +154,11 @@ LoadedModel load_generative_model(const EngineArgs& args, const std::filesystem:
   if (args.lora.enable_lora) loaded.loras = load_loras(args, model, backend);
   engine::Options& options = chosen.options;
   options.speculation = speculation_options(args.speculative);
-  options.disk_cache = disk_cache_options(args, location, *backend);
   if (hooks.make_cache_observer) options.cache_observer = hooks.make_cache_observer();
 
-  const MemoryPlan plan = plan_memory(chosen.profiles, args.cache, options, !args.model.max_model_len);
+  const MemoryPlan plan = plan_memory(chosen.profiles, args.cache, options, !args.model.max_model_len,
+                                      image_encoder_bytes(args, model));
+  std::ranges::for_each(plan.warnings, log::warning);
   if (plan.max_model_len < options.max_model_len) {
     log::warning(
         fmt::format("the context is {} tokens rather than the model's {}, which would not fit in the cache",
@@ -161,6 +177,7 @@ LoadedModel load_generative_model(const EngineArgs& args, const std::filesystem:
   std::unique_ptr<ModelRunner> runner = backend->compile(model.graph, plan.limits.front());
   std::unique_ptr<ModelRunner> draft =
       models.draft ? backend->compile(models.draft->graph, plan.limits.back()) : nullptr;
+  if (uses_disk_cache(args)) options.disk_cache = disk_cache_options(args, location, stamp, models, *backend);
   loaded.vocab_size = runner->vocab_size();
   loaded.engine =
       make_engine_client(std::make_unique<engine::Engine>(std::move(runner), options, std::move(draft)));

@@ -8,14 +8,17 @@
 
 #include "base/available_memory.h"
 #include "engine/engine.h"
+#include "llm/loading/backend_choice.h"
+#include "llm/stateless_model.h"
+#include "models/vision.h"
 
 namespace sluice::llm {
 namespace {
 
 using Profiles = std::vector<MemoryProfile>;
 
-// Activations, the tokenizer, and requests in flight.
-constexpr size_t kWorkingBytes = size_t{256} << 20;
+// The tokenizer, and requests in flight.
+constexpr size_t kProcessBytes = size_t{256} << 20;
 // A device's kernels, and their scratch memory.
 constexpr size_t kDriverBytes = size_t{256} << 20;
 constexpr double kDefaultUtilization = 0.9;
@@ -37,6 +40,7 @@ MemoryProfile total_of(const Profiles& profiles) {
   MemoryProfile total = profiles.front();
   for (const MemoryProfile& profile : std::span(profiles).subspan(1)) {
     total.weight_bytes += profile.weight_bytes;
+    total.working_bytes += profile.working_bytes;
     total.available_bytes = std::min(total.available_bytes, profile.available_bytes);
     for (size_t index = 0; index < total.devices.size(); ++index) {
       DeviceMemory& device = total.devices[index];
@@ -47,15 +51,17 @@ MemoryProfile total_of(const Profiles& profiles) {
   return total;
 }
 
-// A model and its draft model share the cache in proportion to what a token costs each.
+// A model and its draft model share the cache in proportion to what the longest sequence costs each.
 std::vector<Limits> plan_limits(const Profiles& profiles, const engine::Options& options,
                                 size_t cache_bytes) {
+  size_t least = 0;
+  for (const MemoryProfile& profile : profiles) least += engine::min_cache_bytes(profile.layout, options);
+  const long double scale = static_cast<long double>(cache_bytes) / std::max<size_t>(least, 1);
   std::vector<Limits> limits;
   for (const MemoryProfile& profile : profiles) {
-    const size_t share = profiles.size() == 1
-                             ? cache_bytes
-                             : cache_bytes / block_bytes(profiles) * block_bytes(profile.layout);
-    limits.push_back(engine::plan_limits(profile.layout, options, share));
+    const auto share = static_cast<size_t>(scale * engine::min_cache_bytes(profile.layout, options));
+    limits.push_back(
+        engine::plan_limits(profile.layout, options, profiles.size() == 1 ? cache_bytes : share));
   }
   return limits;
 }
@@ -97,12 +103,13 @@ size_t device_cache_budget(const Profiles& profiles, const CacheConfig& config) 
   return budget;
 }
 
-size_t host_cache_budget(const Profiles& profiles, const CacheConfig& config,
-                         const engine::Options& options) {
+// Also sets the plan's `encoder_bytes`.
+size_t host_cache_budget(const Profiles& profiles, const CacheConfig& config, const engine::Options& options,
+                         size_t encoder_bytes, MemoryPlan& plan) {
   const MemoryProfile total = total_of(profiles);
   const std::optional<size_t> requested = requested_bytes(profiles, config);
   const std::optional<double> utilization = config.gpu_memory_utilization;
-  const size_t taken = total.weight_bytes + kWorkingBytes;
+  size_t taken = plan.weight_bytes + plan.working_bytes;
   const double share = requested ? 1 : utilization.value_or(kDefaultUtilization);
   const auto allowed = static_cast<size_t>(share * static_cast<double>(total.available_bytes));
   if (allowed <= taken) {
@@ -111,7 +118,17 @@ size_t host_cache_budget(const Profiles& profiles, const CacheConfig& config,
         "--quantization int4 or a smaller model",
         bytes_text(taken), bytes_text(allowed), utilization ? " under --gpu-memory-utilization" : ""));
   }
+  // Few images are the largest, and text must not go without a cache for their sake.
+  const size_t spare = allowed - taken;
+  plan.encoder_bytes = std::min(encoder_bytes, requested ? spare - std::min(spare, *requested) : spare / 2);
+  if (plan.encoder_bytes < encoder_bytes) {
+    plan.warnings.push_back(fmt::format(
+        "the image encoder needs {} for the largest image, and {} is left for it; lower the image size with "
+        "--mm-processor-kwargs, or use --language-model-only",
+        bytes_text(encoder_bytes), bytes_text(plan.encoder_bytes)));
+  }
   if (requested) return *requested;
+  taken += plan.encoder_bytes;
   // Finished prefixes stay cached until the pool is full, and the machine has other work to do.
   const size_t half = (total.available_bytes - taken) / 2;
   return !utilization && half < allowed - taken && fits(profiles, options, half) ? half : allowed - taken;
@@ -119,10 +136,21 @@ size_t host_cache_budget(const Profiles& profiles, const CacheConfig& config,
 
 }  // namespace
 
+size_t image_encoder_bytes(const EngineArgs& args, const models::Model& model) {
+  if (!model.vision) return 0;
+  const models::Vision& vision = *model.vision;
+  const std::unique_ptr<Backend> backend = cpu_backend(args.device, {.float32 = precision_of(args).float32});
+  return StatelessModel::bytes(*backend, vision.encoder, vision.max_tokens * vision.merge * vision.merge) +
+         StatelessModel::bytes(*backend, vision.merger, vision.max_tokens);
+}
+
 MemoryPlan plan_memory(const Profiles& profiles, const CacheConfig& config, engine::Options options,
-                       bool auto_fit) {
-  const size_t budget = profiles.front().devices.empty() ? host_cache_budget(profiles, config, options)
-                                                         : device_cache_budget(profiles, config);
+                       bool auto_fit, size_t encoder_bytes) {
+  const MemoryProfile total = total_of(profiles);
+  MemoryPlan plan{.weight_bytes = total.weight_bytes, .working_bytes = total.working_bytes + kProcessBytes};
+  const size_t budget = total.devices.empty()
+                            ? host_cache_budget(profiles, config, options, encoder_bytes, plan)
+                            : device_cache_budget(profiles, config);
   if (auto_fit && !fits(profiles, options, budget)) {
     int fitting = std::min(kBlockTokens, options.max_model_len);
     for (int too_long = options.max_model_len; too_long - fitting > 1;) {
@@ -131,8 +159,10 @@ MemoryPlan plan_memory(const Profiles& profiles, const CacheConfig& config, engi
     }
     options.max_model_len = fitting;
   }
-  return {options.max_model_len, total_of(profiles).weight_bytes, budget,
-          plan_limits(profiles, options, budget)};
+  plan.max_model_len = options.max_model_len;
+  plan.cache_bytes = budget;
+  plan.limits = plan_limits(profiles, options, budget);
+  return plan;
 }
 
 }  // namespace sluice::llm

@@ -2,10 +2,12 @@
 #pragma once
 
 #include <cstddef>
+#include <string>
 #include <vector>
 
 #include "engine/options.h"
 #include "executor/backend.h"
+#include "models/model.h"
 #include "sluice/engine_args.h"
 
 namespace sluice::llm {
@@ -14,13 +16,20 @@ struct MemoryPlan {
   int max_model_len = 0;
   size_t weight_bytes = 0;
   size_t cache_bytes = 0;
-  std::vector<Limits> limits;  // for each profile
+  std::vector<Limits> limits;         // for each profile
+  size_t working_bytes = 0;           // of host memory: activations, the tokenizer, and requests in flight
+  size_t encoder_bytes = 0;           // set aside for the image encoder
+  std::vector<std::string> warnings;  // for the log
 };
+
+// What the model's image encoder takes of host memory on the largest image, weights included. It is 0 for a
+// model without one. It reads no weight.
+size_t image_encoder_bytes(const EngineArgs& args, const models::Model& model);
 
 // `profiles` are the model's, and its draft model's if it has one. With `auto_fit`, max_model_len is lowered
 // until one sequence fits. Throws std::runtime_error, with one line that names the remedy, when there is too
 // little memory.
 MemoryPlan plan_memory(const std::vector<MemoryProfile>& profiles, const CacheConfig& config,
-                       engine::Options options, bool auto_fit);
+                       engine::Options options, bool auto_fit, size_t encoder_bytes = 0);
 
 }  // namespace sluice::llm
