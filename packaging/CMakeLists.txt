@@ -15,7 +15,7 @@ set(CPACK_DEBIAN_FILE_NAME DEB-DEFAULT)
 set(CPACK_DEBIAN_PACKAGE_SECTION science)
 set(CPACK_DEBIAN_PACKAGE_SHLIBDEPS ON)
 set(CPACK_DEBIAN_PACKAGE_DEPENDS ca-certificates)
-# These are opened at run time, for the flags that need them.
-set(CPACK_DEBIAN_PACKAGE_RECOMMENDS libzmq5)
+# These are opened at run time, for the flags and the audio files that need them.
+set(CPACK_DEBIAN_PACKAGE_RECOMMENDS "libzmq5, libavformat59")
 set(CPACK_DEBIAN_PACKAGE_SUGGESTS "libggml0, openmpi-bin")
 include(CPack)

@@ -9,8 +9,11 @@
 #include <cstring>
 #include <memory>
 #include <numeric>
+#include <optional>
 #include <span>
 #include <string>
+
+#include "media/container.h"
 
 namespace sluice::media {
 namespace {
@@ -103,52 +106,123 @@ void check_codec(const SF_INFO& info) {
                  ", which is not read; convert it to PCM");
 }
 
-void check_length(const SF_INFO& info, sf_count_t frames, int max_seconds) {
-  if (frames > int64_t{max_seconds} * info.samplerate) {
-    throw BadMedia("holds at least " + std::to_string(frames / info.samplerate) +
-                   " seconds, but the limit (--max-audio-seconds) is " + std::to_string(max_seconds));
+// Downmixes and resamples blocks of frames, within the limits.
+class Mixer {
+ public:
+  Mixer(int channels, int from_rate, int to_rate, int max_seconds)
+      : channels_(channels),
+        rate_(checked(from_rate)),
+        max_seconds_(max_seconds),
+        resampler_(from_rate, to_rate) {}
+
+  bool takes(int channels, int rate) const { return channels == channels_ && rate == rate_; }
+  int64_t seconds() const { return frames_ / rate_; }
+
+  void check_length(int64_t frames) const {
+    if (frames > int64_t{max_seconds_} * rate_) {
+      throw BadMedia("holds at least " + std::to_string(frames / rate_) +
+                     " seconds, but the limit (--max-audio-seconds) is " + std::to_string(max_seconds_));
+    }
+    if (frames > max_seconds_ * kMaxSamplesPerSecond / channels_) {
+      throw BadMedia("is too long for its " + std::to_string(channels_) + " channels at " +
+                     std::to_string(rate_) + " Hz; mix it down");
+    }
   }
-  if (frames > max_seconds * kMaxSamplesPerSecond / info.channels) {
-    throw BadMedia("is too long for its " + std::to_string(info.channels) + " channels at " +
-                   std::to_string(info.samplerate) + " Hz; mix it down");
+
+  // Changes `block`.
+  void add(std::span<float> block) {
+    const size_t frames = block.size() / channels_;
+    if (frames == 0) return;
+    check_length(frames_ += static_cast<int64_t>(frames));
+    for (size_t frame = 0; frame < frames; ++frame) {
+      const float* channels = &block[frame * channels_];
+      block[frame] = std::accumulate(channels, channels + channels_, 0.0F) / channels_;
+      if (!(std::abs(block[frame]) <= kMaxAmplitude))
+        throw BadMedia("is damaged: it holds the sample " + std::to_string(block[frame]));
+    }
+    resampler_.add(block.first(frames), samples_);
   }
+
+  std::vector<float> finish() {
+    resampler_.add({}, samples_);
+    return std::move(samples_);
+  }
+
+ private:
+  static int checked(int rate) {
+    if (rate >= kMinSampleRate && rate <= kMaxSampleRate) return rate;
+    throw BadMedia("has " + std::to_string(rate) + " samples a second, but must have " +
+                   std::to_string(kMinSampleRate) + " to " + std::to_string(kMaxSampleRate));
+  }
+
+  int channels_;
+  int rate_;
+  int max_seconds_;
+  Resampler resampler_;
+  int64_t frames_ = 0;
+  std::vector<float> samples_;
+};
+
+// A wav that was written to a pipe gives its sizes as 0, or as the largest number. libsndfile knows only the
+// second form, so this is a copy in that form, or else empty.
+std::string with_open_sizes(std::string_view file) {
+  constexpr size_t kHeaderBytes = 8;
+  constexpr std::string_view kOpen = "\xFF\xFF\xFF\xFF";
+  for (size_t at = 12; file.starts_with("RIFF") && at + kHeaderBytes < file.size();) {
+    uint32_t size = 0;
+    std::memcpy(&size, &file[at + 4], sizeof size);
+    if (file.substr(at, 4) == "data") {
+      uint32_t riff_size = 0;
+      std::memcpy(&riff_size, &file[4], sizeof riff_size);
+      // An empty sound with other chunks after it has its true length in the first size.
+      if (size != 0 || riff_size + kHeaderBytes == file.size()) break;
+      return std::string(file).replace(4, 4, kOpen).replace(at + 4, 4, kOpen);
+    }
+    at += kHeaderBytes + size + size % 2;
+  }
+  return {};
+}
+
+std::vector<float> read_sound_file(std::string_view file, int rate, int max_seconds) {
+  const std::string mended = with_open_sizes(file);
+  Source source{mended.empty() ? file : mended};
+  SF_VIRTUAL_IO access{Source::length, Source::seek, Source::read, nullptr, Source::tell};
+  SF_INFO info{};
+  const std::unique_ptr<SNDFILE, decltype(&sf_close)> sound(
+      looks_supported(file) ? sf_open_virtual(&access, SFM_READ, &info, &source) : nullptr, sf_close);
+  if (!sound) throw BadMedia("is damaged, or is not wav, flac, mp3, ogg, webm or m4a audio");
+  check_codec(info);
+  Mixer mixer(info.channels, info.samplerate, rate, max_seconds);
+  // A file that was written as a stream does not know its length.
+  if (info.frames != SF_COUNT_MAX) mixer.check_length(info.frames);
+
+  std::vector<float> block(static_cast<size_t>(kBlockFrames) * info.channels);
+  while (const sf_count_t frames = sf_readf_float(sound.get(), block.data(), kBlockFrames)) {
+    if (sf_error(sound.get()) != SF_ERR_NO_ERROR) break;
+    mixer.add(std::span(block).first(frames * info.channels));
+  }
+  if (sf_error(sound.get()) != SF_ERR_NO_ERROR)
+    throw BadMedia("is damaged after " + std::to_string(mixer.seconds()) + " seconds");
+  return mixer.finish();
+}
+
+std::vector<float> read_container(std::string_view file, int rate, int max_seconds) {
+  std::optional<Mixer> mixer;
+  decode_container(file, [&](std::span<float> block, int channels, int own_rate) {
+    if (!mixer) mixer.emplace(std::max(channels, 1), own_rate, rate, max_seconds);
+    if (!mixer->takes(channels, own_rate))
+      throw BadMedia("changes its rate or its channels after " + std::to_string(mixer->seconds()) +
+                     " seconds");
+    mixer->add(block);
+  });
+  return mixer ? mixer->finish() : std::vector<float>();
 }
 
 }  // namespace
 
 std::vector<float> decode_audio(std::string_view file, int rate, int max_seconds) {
-  Source source{file};
-  SF_VIRTUAL_IO access{Source::length, Source::seek, Source::read, nullptr, Source::tell};
-  SF_INFO info{};
-  const std::unique_ptr<SNDFILE, decltype(&sf_close)> sound(
-      looks_supported(file) ? sf_open_virtual(&access, SFM_READ, &info, &source) : nullptr, sf_close);
-  if (!sound) throw BadMedia("is damaged, or is not wav, flac, mp3 or ogg audio");
-  check_codec(info);
-  if (info.samplerate < kMinSampleRate || info.samplerate > kMaxSampleRate) {
-    throw BadMedia("has " + std::to_string(info.samplerate) + " samples a second, but must have " +
-                   std::to_string(kMinSampleRate) + " to " + std::to_string(kMaxSampleRate));
-  }
-  // A file that was written as a stream does not know its length.
-  if (info.frames != SF_COUNT_MAX) check_length(info, info.frames, max_seconds);
-
-  Resampler resampler(info.samplerate, rate);
-  std::vector<float> block(static_cast<size_t>(kBlockFrames) * info.channels);
-  std::vector<float> samples;
-  sf_count_t total = 0;
-  while (const sf_count_t frames = sf_readf_float(sound.get(), block.data(), kBlockFrames)) {
-    if (sf_error(sound.get()) != SF_ERR_NO_ERROR) break;
-    check_length(info, total += frames, max_seconds);
-    for (sf_count_t frame = 0; frame < frames; ++frame) {
-      const float* channels = &block[frame * info.channels];
-      block[frame] = std::accumulate(channels, channels + info.channels, 0.0F) / info.channels;
-      if (!(std::abs(block[frame]) <= kMaxAmplitude))
-        throw BadMedia("is damaged: it holds the sample " + std::to_string(block[frame]));
-    }
-    resampler.add(std::span(block).first(frames), samples);
-  }
-  if (sf_error(sound.get()) != SF_ERR_NO_ERROR)
-    throw BadMedia("is damaged after " + std::to_string(total / info.samplerate) + " seconds");
-  resampler.add({}, samples);
+  std::vector<float> samples =
+      (is_webm_or_mp4(file) ? read_container : read_sound_file)(file, rate, max_seconds);
   if (samples.empty()) throw BadMedia("holds no sound");
   return samples;
 }

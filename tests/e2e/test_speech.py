@@ -5,6 +5,7 @@ import json
 import re
 from concurrent.futures import ThreadPoolExecutor
 
+import av
 import numpy as np
 import pytest
 import soundfile
@@ -230,3 +231,51 @@ def test_forms_and_other_routes(server, short):
     assert "must be multipart/form-data" in server.http.post(ROUTE, json={}).text
     assert "file is required" in server.http.post(ROUTE, files={"sound": b"a"}).text
     assert f"It serves {ROUTE}" in server.http.post("/v1/completions", json={"prompt": "a"}).text
+
+
+def in_container(samples, kind, codec, **options):
+    file = io.BytesIO()
+    with av.open(file, "w", format=kind, options=options) as container:
+        track = container.add_stream(codec, rate=48000, layout="stereo")
+        frame = av.AudioFrame.from_ndarray(samples[None], format="flt", layout="mono")
+        frame.sample_rate = RATE
+        container.mux(track.encode(frame) + track.encode())
+    return file.getvalue()
+
+
+def without_sizes(samples, size):
+    wav = encoded(samples, subtype="PCM_16")
+    at = wav.index(b"data") + 4
+    return wav[:4] + size + wav[8:at] + size + wav[at + 4 :]
+
+
+RECORDINGS = {
+    "webm as a browser records it": lambda samples: in_container(samples, "webm", "libopus", live="1"),
+    "m4a": lambda samples: in_container(samples, "ipod", "aac"),
+    "wav with sizes of 0": lambda samples: without_sizes(samples, bytes(4)),
+    "wav with the largest sizes": lambda samples: without_sizes(samples, b"\xff" * 4),
+}
+
+
+@pytest.mark.parametrize("name", RECORDINGS)
+def test_recordings_of_browsers_phones_and_pipes(server, name):
+    def heard(file):
+        fields = {"response_format": "verbose_json", "language": "en", "max_completion_tokens": 4}
+        reply = server.http.post(ROUTE, files={"file": file}, data=fields)
+        assert reply.status_code == 200, reply.text
+        return reply.json()
+
+    samples = speak("The water comes in twice a day.")
+    file = RECORDINGS[name](samples)
+    if name.startswith("wav"):
+        plain = encoded(samples, subtype="PCM_16")
+    else:
+        with av.open(io.BytesIO(file)) as container:
+            plain = encoded(np.hstack([frame.to_ndarray() for frame in container.decode()]).T, 48000)
+    found, expected = heard(file), heard(plain)
+    assert found["text"] == expected["text"] != ""
+    assert found["duration"] == pytest.approx(len(samples) / RATE, abs=0.1)
+    assert found["segments"][0]["avg_logprob"] == pytest.approx(
+        expected["segments"][0]["avg_logprob"], abs=0.05
+    )
+    assert server.http.post(ROUTE, files={"file": file[:30]}).status_code == 400
