@@ -87,7 +87,8 @@ Sample Sampler::sample(std::span<float> logits, const SamplingParams& params, co
   if (history.generated() < params.min_tokens) ban_stop_tokens(params.stop_token_ids, logits);
 
   Sample sample{.token = draw(logits, params, position)};
-  if (params.logprobs) sample.logprobs = logprobs(raw_, sample.token, *params.logprobs);
+  if (params.logprobs)
+    sample.logprobs = logprobs(raw_, sample.token, *params.logprobs, params.logprob_token_ids);
   return sample;
 }
 
@@ -128,12 +129,18 @@ Token Sampler::draw_from_all(float temperature, uint64_t seed, int position) {
   }
 }
 
-PositionLogprobs Sampler::logprobs(std::span<const float> logits, Token token, int alternatives) {
+PositionLogprobs Sampler::logprobs(std::span<const float> logits, Token token, int alternatives,
+                                   std::span<const Token> listed) {
   load(logits);
   const double log_total = distribution_.max() + std::log(distribution_.exponentiate(1, kImpossible));
   const auto logprob = [&](Token of) { return static_cast<float>(logits[of] - log_total); };
-  PositionLogprobs result{.chosen = {token, logprob(token), distribution_.count_above(logits[token]) + 1}};
-  if (alternatives == 0) return result;
+  const auto ranked = [&](Token of) {
+    return TokenLogprob{of, logprob(of), distribution_.count_above(logits[of]) + 1};
+  };
+  PositionLogprobs result{.chosen = ranked(token)};
+  for (const Token of : listed) result.top.push_back(ranked(of));
+  std::ranges::sort(result.top, {}, [](const TokenLogprob& of) { return std::pair(of.rank, of.token); });
+  if (alternatives == 0 || !listed.empty()) return result;
 
   const std::span<Token> top = distribution_.top_k(alternatives);
   std::ranges::sort(top, {}, [&](Token of) { return std::pair(-logits[of], of); });
@@ -145,7 +152,7 @@ PositionLogprobs Sampler::logprobs(std::span<const float> logits, Token token, i
 void Sampler::load(std::span<const float> logits) {
   distribution_.load(logits);
   if (!distribution_.is_valid()) {
-    throw std::runtime_error("the model's logits are not finite; its weights may be damaged");
+    throw std::runtime_error(std::string(kNonFiniteLogits));
   }
 }
 

@@ -3,12 +3,16 @@
 
 #include <optional>
 #include <span>
+#include <string_view>
 #include <vector>
 
 #include "executor/distribution.h"
 #include "executor/step_output.h"
 
 namespace sluice {
+
+inline constexpr std::string_view kNonFiniteLogits =
+    "the model's logits are not finite; its weights may be damaged";
 
 // Holds scratch space only. Every method throws std::runtime_error if the logits are not finite.
 class Sampler {
@@ -23,7 +27,9 @@ class Sampler {
   // Applies temperature, min_p, top_k and top_p, in that order, and nothing else.
   Token draw(std::span<const float> logits, const SamplingParams& params, int position);
 
-  PositionLogprobs logprobs(std::span<const float> logits, Token token, int alternatives);
+  // The alternatives are those in `listed`, or if that is empty the likeliest.
+  PositionLogprobs logprobs(std::span<const float> logits, Token token, int alternatives,
+                            std::span<const Token> listed = {});
 
  private:
   void load(std::span<const float> logits);

@@ -103,6 +103,14 @@ SamplingParams InputProcessor::resolve(const SamplingParams& requested, size_t p
   fill(sampling.repetition_penalty, defaults.repetition_penalty, 1.0F);
   sampling.top_k = std::max(*sampling.top_k, 0);
   for (auto& [token, bias] : sampling.logit_bias) bias = std::clamp(bias, -kMaxLogitBias, kMaxLogitBias);
+  for (std::optional<int>* count : {&sampling.logprobs, &sampling.prompt_logprobs}) {
+    if (*count == -1) *count = options_.vocab_size;
+  }
+  if (std::vector<Token>& listed = sampling.logprob_token_ids; !listed.empty()) {
+    std::ranges::sort(listed);
+    listed.erase(std::unique(listed.begin(), listed.end()), listed.end());
+    if (!sampling.logprobs) sampling.logprobs = 0;
+  }
   const int room = options_.max_model_len - static_cast<int>(prompt_tokens);
   fill(sampling.max_tokens, defaults.max_tokens, room);
   sampling.max_tokens = std::min({*sampling.max_tokens, room, options_.max_output_tokens.value_or(room)});

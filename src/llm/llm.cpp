@@ -11,6 +11,7 @@
 #include "llm/async_llm.h"
 #include "llm/generate/completions.h"
 #include "llm/loading/load.h"
+#include "llm/validation/checks.h"
 #include "llm/validation/requests.h"
 
 namespace sluice {
@@ -75,6 +76,26 @@ std::vector<CompletionOutput> LLM::generate(const std::vector<std::string>& prom
 
 CompletionOutput LLM::chat(const Conversation& conversation, const SamplingParams& sampling) {
   return std::move(generate(GenerateRequest{.inputs = {conversation}, .sampling = sampling}).front());
+}
+
+std::vector<std::vector<CompletionOutput>> LLM::beam_search(const std::vector<std::string>& prompts,
+                                                            const BeamSearchParams& params) {
+  const int width = params.beam_width;
+  llm::check_integer("beam_width", width, 1, limits::kBeamWidth);
+  std::vector<std::vector<CompletionOutput>> beams(prompts.size());
+  const int room = std::min(impl_->queue().capacity(), limits::kChoices) / width;
+  for_each_slice(prompts.size(), room, [&](size_t first, size_t end) {
+    GenerateRequest request{
+        .n = width,
+        .sampling = {.ignore_eos = params.ignore_eos, .max_tokens = params.max_tokens, .logprobs = 0},
+        .use_beam_search = true,
+        .length_penalty = params.length_penalty};
+    for (size_t index = first; index < end; ++index) request.inputs.emplace_back(TextInput{prompts[index]});
+    std::vector<CompletionOutput> outputs = generate(request);
+    for (size_t choice = 0; choice < outputs.size(); ++choice)
+      beams[first + choice / width].push_back(std::move(outputs[choice]));
+  });
+  return beams;
 }
 
 PoolingOutput LLM::pool(const PoolingRequest& request) {

@@ -76,6 +76,7 @@ RequestQueue::RequestQueue(EngineClient& engine, SchedulerConfig config, StatLog
 
 void RequestQueue::check_room(int sequences) const {
   if (sequences <= capacity() - size_) return;
+  stat_logger_.on_rejection();
   throw RequestError(
       "", fmt::format("the queue is full: the limit (--max-num-queued-reqs) is {} sequences", capacity()),
       sequences > capacity() ? ErrorKind::kInvalid : ErrorKind::kOverloaded);

@@ -2,6 +2,8 @@
 #pragma once
 
 #include <chrono>
+#include <memory>
+#include <string>
 
 #include "sluice/event.h"
 
@@ -24,6 +26,7 @@ struct FinishedRequestStats {
   double queued = 0;
   double prefill = 0;
   double decode = 0;
+  bool is_corrupted = false;  // its logits were not finite
 };
 
 // Called mostly on the engine thread, so it must be quick.
@@ -35,6 +38,12 @@ class StatLogger {
   // The time since the token before, or for the first since the request arrived.
   virtual void on_token(double seconds, bool first) = 0;
   virtual void on_finish(const FinishedRequestStats& stats) = 0;
+  // A request has found the queue full.
+  virtual void on_rejection() {}
+  // Counts a waiting or running sequence of this LoRA adapter until the result is released.
+  virtual std::shared_ptr<void> track_adapter(const std::string& /*name*/, bool /*running*/) {
+    return nullptr;
+  }
 };
 
 }  // namespace sluice::llm

@@ -10,6 +10,8 @@
 
 namespace sluice::models {
 
+class Config;
+
 // The checkpoint's vision tower cannot be loaded, though its text model may still work.
 class BadTower : public std::runtime_error {
  public:
@@ -41,6 +43,9 @@ struct Vision {
 
   // The grid that an image is resized to. It has from 1 to `max_tokens` cells.
   std::function<Grid(int height, int width)> grid_for;
+  // Likewise under a request's mm_processor_kwargs, though with no regard to `max_tokens`. Null if the family
+  // has no such settings. Throws std::runtime_error for a bad one.
+  std::function<Grid(int height, int width, const Config& kwargs)> grid_with_kwargs;
   // Appends the encoder's input for one patch. `rgb` has its pixels, row by row, and `patches` is the image's
   // size in patches.
   std::function<void(std::span<const uint8_t> rgb, int row, int column, Grid patches,

@@ -16,6 +16,8 @@ class CompletionBuilder {
       result_.prompt_logprobs = std::move(output.prompt->scores);
     }
     std::ranges::copy(output.tokens, std::back_inserter(result_.token_ids));
+    for (const ScoredPosition& position : output.scores)
+      result_.cumulative_logprob = result_.cumulative_logprob.value_or(0) + position.chosen.logprob;
     std::ranges::move(output.scores, std::back_inserter(result_.logprobs));
     for (Event& event : output.events) std::visit(*this, event);
   }

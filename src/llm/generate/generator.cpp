@@ -6,7 +6,9 @@
 
 #include "base/current_error.h"
 #include "base/log.h"
+#include "llm/generate/beam_search.h"
 #include "llm/generate/generate_stream.h"
+#include "llm/generate/token_filter.h"
 #include "llm/validation/checks.h"
 #include "llm/validation/requests.h"
 #include "sluice/error.h"
@@ -22,6 +24,8 @@ size_t bytes_per_choice(const GenerateRequest& request, const Input& input) {
   size_t bytes = request.format.definition.size();
   for (const std::string& choice : request.format.choices) bytes += choice.size();
   for (const std::string& stop : request.sampling.stop) bytes += stop.size();
+  for (const std::string& word : request.sampling.bad_words) bytes += word.size();
+  bytes += request.sampling.allowed_token_ids.size();
   if (const auto* conversation = std::get_if<Conversation>(&input)) {
     for (const Tool& tool : conversation->tools) bytes += tool.name.size() + tool.parameters.size();
   }
@@ -37,6 +41,11 @@ void check_copies(const GenerateRequest& request, const Input& input, size_t pro
       fmt::format("{} choices would each repeat the prompt, tools, stop strings and output format: "
                   "{} bytes in all, but the limit is {}; ask for fewer at a time",
                   choices, bytes, kMaxCopiedBytes));
+}
+
+std::shared_ptr<const TokenFilter> make_filter(const SamplingParams& sampling, const InputProcessor& inputs) {
+  if (sampling.allowed_token_ids.empty() && sampling.bad_words.empty()) return nullptr;
+  return std::make_shared<TokenFilter>(sampling, inputs.tokenizer(), inputs.vocab_size());
 }
 
 size_t max_log_bytes(const ObservabilityConfig& config) {
@@ -62,9 +71,10 @@ void Generator::check(const GenerateRequest& request) const {
   const int max_logprobs = args_.model.max_logprobs;
   for (const auto& [field, count] :
        {std::pair{"logprobs", sampling.logprobs}, std::pair{"prompt_logprobs", sampling.prompt_logprobs}}) {
-    if (max_logprobs < 0 || count <= max_logprobs) continue;
+    const int alternatives = count == -1 ? inputs_.vocab_size() : count.value_or(0);
+    if (max_logprobs < 0 || alternatives <= max_logprobs) continue;
     throw RequestError(field, fmt::format("{} asks for {} alternatives, but the limit (--max-logprobs) is {}",
-                                          field, *count, max_logprobs));
+                                          field, alternatives, max_logprobs));
   }
   if (sampling.max_tokens && sampling.min_tokens > *sampling.max_tokens) {
     throw RequestError("min_tokens",
@@ -72,6 +82,10 @@ void Generator::check(const GenerateRequest& request) const {
                                    *sampling.max_tokens, sampling.min_tokens));
   }
   inputs_.check_tokens(sampling.stop_token_ids, "stop_token_ids");
+  inputs_.check_tokens(sampling.allowed_token_ids, "allowed_token_ids");
+  inputs_.check_tokens(sampling.logprob_token_ids, "logprob_token_ids");
+  if (request.use_beam_search && !args_.observability.replay.empty())
+    refuse("use_beam_search", "false with --replay, as a script has no alternatives", "true");
   for (const auto& bias : sampling.logit_bias) inputs_.check_tokens({&bias.first, 1}, "logit_bias");
   queue_.check_room(static_cast<int>(request.inputs.size()) * request.n);
 }
@@ -91,7 +105,9 @@ std::shared_ptr<RequestState> Generator::make_state(const GenerateRequest& reque
                        .recorded = std::make_shared<RecordedRequest>(std::move(options.recorded)),
                        .on_finish = std::move(options.on_finish),
                        .wants_transcript = request.wants_transcript});
-  state->tokens_per_output = options.streamed
+  state->adapter = request.adapter;
+  // Logprobs are matched with the text of their tokens, which takes an output for each.
+  state->tokens_per_output = options.streamed || request.sampling.logprobs
                                  ? request.stream_interval.value_or(args_.scheduler.stream_interval)
                                  : kTokensPerUnstreamedOutput;
   if (args_.observability.enable_log_outputs) state->logged_output_bytes = max_log_bytes(args_.observability);
@@ -140,6 +156,7 @@ std::unique_ptr<RequestStream> Generator::submit(const GenerateRequest& request,
   const std::shared_ptr<RequestState> state = make_state(request, std::move(options));
 
   // Nothing is submitted until every choice is known to be valid.
+  const std::shared_ptr<const TokenFilter> filter = make_filter(request.sampling, inputs_);
   std::vector<RenderedPrompt> prompts;
   std::vector<Choice> choices;
   for (const Input& input : request.inputs) {
@@ -147,7 +164,7 @@ std::unique_ptr<RequestStream> Generator::submit(const GenerateRequest& request,
     check_copies(request, input, prompt.tokens.size());
     for (int index = 0; index < request.n; ++index) {
       engine::Request sequence = make_engine_request(request, prompt, index);
-      const std::shared_ptr<chat::Reply> reply = make_reply(request, input, prompt);
+      const std::shared_ptr<chat::Reply> reply = with_filter(make_reply(request, input, prompt), filter);
       const auto output =
           std::make_shared<OutputProcessor>(state, reply, sequence, choices.size(), request.n);
       sequence.adapter = adapter.weights;
@@ -166,39 +183,52 @@ std::unique_ptr<RequestStream> Generator::submit(const GenerateRequest& request,
   const auto group = std::make_shared<SequenceGroup>(queue_.engine(), choices.size());
   std::unique_ptr<RequestStream> stream =
       make_generate_stream(state, group, std::move(prompts), choices.size());
-  submit_choices(group, std::move(choices));
+  submit_choices({group, std::move(choices), static_cast<size_t>(request.n),
+                  request.use_beam_search ? std::optional(request.length_penalty) : std::nullopt});
   return stream;
 }
 
-void Generator::submit_choices(const std::shared_ptr<SequenceGroup>& group, std::vector<Choice> choices) {
+void Generator::Submission::start(size_t first) {
+  if (!length_penalty) return group->submit(first, std::move(choices[first].request));
+  std::vector<engine::Request> beams;
+  for (Choice& choice : std::span(choices).subspan(first, n)) beams.push_back(std::move(choice.request));
+  start_beam_search(group, first, std::move(beams), *length_penalty);
+}
+
+void Generator::submit_choices(Submission submission) {
+  std::vector<Choice>& choices = submission.choices;
   for (Choice& choice : choices) choice.output->hold(queue_.take_slot());
   if (std::ranges::any_of(choices, [](const Choice& choice) { return !choice.images.empty(); })) {
     image_thread_.post(
-        [this, group, choices = std::move(choices)]() mutable { encode_images_and_submit(*group, choices); });
+        [this, submission = std::move(submission)]() mutable { encode_images_and_submit(submission); });
     return;
   }
   try {
-    for (size_t choice = 0; choice < choices.size(); ++choice)
-      group->submit(choice, std::move(choices[choice].request));
+    for (size_t first = 0; first < choices.size(); first += submission.stride()) submission.start(first);
   } catch (const std::invalid_argument& error) {
     throw RequestError("", error.what());
   }
 }
 
 // An image takes seconds to encode, which neither the engine's thread nor those that render can spare.
-void Generator::encode_images_and_submit(SequenceGroup& group, std::vector<Choice>& choices) const {
-  for (size_t choice = 0; choice < choices.size(); ++choice) {
-    auto& [request, output, images] = choices[choice];
+void Generator::encode_images_and_submit(Submission& submission) const {
+  const SequenceGroup& group = *submission.group;
+  for (size_t first = 0; first < submission.choices.size(); first += submission.stride()) {
+    const auto finish = [&](const engine::Outcome& outcome) {
+      for (const Choice& choice : std::span(submission.choices).subspan(first, submission.stride()))
+        choice.output->on_finish(outcome);
+    };
+    Choice& choice = submission.choices[first];
     try {
-      for (size_t index = 0; index < images.size() && !group.is_cancelled(); ++index)
-        request.media.inputs_embeds[index].values = inputs_.images()->encode(*images[index]);
+      for (size_t index = 0; index < choice.images.size() && !group.is_cancelled(); ++index)
+        choice.request.media.inputs_embeds[index].values = inputs_.images()->encode(*choice.images[index]);
       if (group.is_cancelled()) {
-        output->on_finish({engine::Finish::kCancelled});
+        finish({engine::Finish::kCancelled});
       } else {
-        group.submit(choice, std::move(request));
+        submission.start(first);
       }
     } catch (...) {
-      output->on_finish({engine::Finish::kFailed, current_error()});
+      finish({engine::Finish::kFailed, current_error()});
     }
   }
 }

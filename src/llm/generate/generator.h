@@ -42,8 +42,19 @@ class Generator {
   std::shared_ptr<chat::Reply> make_reply(const GenerateRequest& request, const Input& input,
                                           const chat::Prompt& prompt) const;
   Transcript transcript(const Input& input, const chat::Prompt& prompt) const;
-  void submit_choices(const std::shared_ptr<SequenceGroup>& group, std::vector<Choice> choices);
-  void encode_images_and_submit(SequenceGroup& group, std::vector<Choice>& choices) const;
+  // `length_penalty` is set for a beam search, which takes each prompt's `n` choices together.
+  struct Submission {
+    std::shared_ptr<SequenceGroup> group;
+    std::vector<Choice> choices;
+    size_t n = 1;
+    std::optional<float> length_penalty;
+
+    size_t stride() const { return length_penalty ? n : 1; }
+    void start(size_t first);
+  };
+
+  void submit_choices(Submission submission);
+  void encode_images_and_submit(Submission& submission) const;
 
   const EngineArgs& args_;
   const InputProcessor& inputs_;

@@ -3,6 +3,7 @@
 #include <utility>
 
 #include "base/log.h"
+#include "executor/sampler.h"
 #include "llm/request_queue.h"
 
 namespace sluice::llm {
@@ -43,7 +44,15 @@ OutputProcessor::OutputProcessor(std::shared_ptr<RequestState> state, std::share
   stats_.top_p = *request.sampling.top_p;
 }
 
-void OutputProcessor::on_start() { started_ = Clock::now(); }
+void OutputProcessor::hold(std::shared_ptr<void> queue_slot) {
+  queue_slot_ = std::move(queue_slot);
+  if (!state_->adapter.empty()) adapter_use_ = state_->stat_logger.track_adapter(state_->adapter, false);
+}
+
+void OutputProcessor::on_start() {
+  started_ = Clock::now();
+  if (adapter_use_) adapter_use_ = state_->stat_logger.track_adapter(state_->adapter, true);
+}
 
 ScoredPosition OutputProcessor::scored(const PositionLogprobs& logprobs) const {
   const auto score = [&](const TokenLogprob& entry) {
@@ -97,6 +106,9 @@ void OutputProcessor::on_finish(const engine::Outcome& outcome) {
   stats_.queued = seconds(started_.value_or(now) - state_->arrival);
   stats_.prefill = seconds(first_token_.value_or(now) - started_.value_or(now));
   stats_.decode = seconds(now - first_token_.value_or(now));
+  stats_.is_corrupted = outcome.error == kNonFiniteLogits;
+  output.metrics = {stats_.queued, stats_.prefill, stats_.decode};
+  adapter_use_.reset();
   state_->stat_logger.on_finish(stats_);
   if (state_->on_finish) state_->on_finish(stats_);
 

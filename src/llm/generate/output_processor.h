@@ -35,6 +35,7 @@ struct RequestState {
   size_t tokens_per_output = 1;
   std::optional<size_t> logged_output_bytes;
   OutputQueue outputs;
+  std::string adapter;
 };
 
 class OutputProcessor final : public engine::Listener {
@@ -43,7 +44,7 @@ class OutputProcessor final : public engine::Listener {
                   const engine::Request& request, int choice, int n);
 
   // The slot is released just before the last output is delivered, so that its reader finds the room free.
-  void hold(std::shared_ptr<void> queue_slot) { queue_slot_ = std::move(queue_slot); }
+  void hold(std::shared_ptr<void> queue_slot);
 
   void on_start() override;
   void on_prompt(int cached_tokens, std::vector<PositionLogprobs> logprobs) override;
@@ -57,6 +58,7 @@ class OutputProcessor final : public engine::Listener {
   std::shared_ptr<RequestState> state_;
   std::shared_ptr<chat::Reply> reply_;
   std::shared_ptr<void> queue_slot_;
+  std::shared_ptr<void> adapter_use_;
   std::optional<Token> first_prompt_token_;  // with prompt_logprobs
   RequestOutput output_;
   FinishedRequestStats stats_;

@@ -7,6 +7,7 @@
 #include "base/available_memory.h"
 #include "base/log.h"
 #include "llm/loading/backend_choice.h"
+#include "models/folder.h"
 #include "models/pooling.h"
 #include "sluice/error.h"
 
@@ -63,6 +64,20 @@ std::optional<models::Reduction> reduction_of(const PoolerConfig& config) {
   return models::Reduction::kMean;
 }
 
+std::map<std::string, std::string> read_prompts(const std::filesystem::path& folder) {
+  std::map<std::string, std::string> prompts;
+  for (const auto& [file, key] : {std::pair{"config.json", "task_instructions"},
+                                  std::pair{"config_sentence_transformers.json", "prompts"}}) {
+    const std::optional<models::Config> config = models::read_config(folder / file);
+    if (!config || !prompts.empty()) continue;
+    const models::Config table = config->child(key);
+    for (const std::string& name : table.keys()) {
+      if (table.has_text(name)) prompts.emplace(name, table.text(name));
+    }
+  }
+  return prompts;
+}
+
 PoolerOptions pooler_options(const EngineArgs& args, const models::PoolingModel& model) {
   PoolerOptions options{.rules = model.rules,
                         .hidden_width = model.body.graph.nodes().back().width,
@@ -98,6 +113,7 @@ LoadedModel load_pooling_model(const EngineArgs& args, const std::filesystem::pa
                                   *config.max_model_len, model.body.max_context));
   }
   PoolerOptions options = pooler_options(args, model);
+  if (std::filesystem::is_directory(location)) options.prompts = read_prompts(location);
   const int length = config.max_model_len.value_or(rules.usual_length);
   LoadedModel loaded = start_engine(args, model.body, length, rules.segments > 0 ? length : 0, true);
   loaded.vocab_size = rules.vocab_size;

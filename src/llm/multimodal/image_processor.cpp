@@ -6,6 +6,7 @@
 
 #include "engine/kv_cache/digest.h"
 #include "media/image.h"
+#include "models/config.h"
 #include "sluice/error.h"
 
 namespace sluice::llm {
@@ -43,7 +44,9 @@ size_t ImageProcessor::bytes_of(const ProcessedImage& processed) const {
 std::shared_ptr<const ProcessedImage> ImageProcessor::find_cached(const std::string& file_digest) {
   const std::lock_guard lock(mutex_);
   const auto found = by_digest_.find(file_digest);
+  ++cache_queries_;
   if (found == by_digest_.end()) return nullptr;
+  ++cache_hits_;
   lru_.splice(lru_.begin(), lru_, found->second);
   return found->second->processed;
 }
@@ -59,16 +62,17 @@ void ImageProcessor::add_to_cache(const File& file) {
   }
 }
 
-std::vector<std::shared_ptr<ImageProcessor::File>> ImageProcessor::read_files(std::span<const Image> images,
-                                                                              std::span<const int> order,
-                                                                              std::string_view cache_salt) {
+std::vector<std::shared_ptr<ImageProcessor::File>> ImageProcessor::read_files(
+    const Conversation& conversation, std::span<const int> order, std::string_view cache_salt) {
+  const std::vector<Image>& images = conversation.images;
   ImageReader reader(options_.sources);
   std::map<std::string, std::shared_ptr<File>> distinct;
   std::vector<std::shared_ptr<File>> files;
   int64_t new_pixels = 0;
   for (const int index : order) {
     std::string bytes = reader.read(images[index]);
-    const std::string digest = digest_of(cache_salt) + digest_of(bytes);
+    const std::string digest =
+        digest_of(cache_salt) + digest_of(conversation.mm_processor_kwargs) + digest_of(bytes);
     std::shared_ptr<File>& file = distinct[digest];
     if (!file) {
       file = std::make_shared<File>(File{.digest = digest, .processed = find_cached(digest)});
@@ -86,13 +90,29 @@ std::vector<std::shared_ptr<ImageProcessor::File>> ImageProcessor::read_files(st
   return files;
 }
 
-std::shared_ptr<const ProcessedImage> ImageProcessor::decode(const Image& image, std::string_view file) {
+models::Grid ImageProcessor::grid_for(int height, int width, const std::string& kwargs) const {
+  if (kwargs.empty() || !vision_->grid_with_kwargs) return vision_->grid_for(height, width);
+  const std::string field = "mm_processor_kwargs";
+  models::Grid grid;
+  try {
+    grid = vision_->grid_with_kwargs(height, width, models::Config(kwargs, field));
+  } catch (const std::runtime_error& error) {
+    throw RequestError(field, error.what());
+  }
+  if (grid.cells() <= vision_->max_tokens) return grid;
+  throw RequestError(
+      field, fmt::format("{} gives an image {} tokens, but the limit (--mm-processor-kwargs) is {}", field,
+                         grid.cells(), vision_->max_tokens));
+}
+
+std::shared_ptr<const ProcessedImage> ImageProcessor::decode(const Image& image, std::string_view file,
+                                                             const std::string& kwargs) {
   decoders_.acquire();
   const std::shared_ptr<void> turn(nullptr, [this](void* /*null*/) { decoders_.release(); });
   auto processed = std::make_shared<ProcessedImage>();
   try {
     const media::Pixels pixels = media::decode_image(file);
-    const models::Grid grid = processed->grid = vision_->grid_for(pixels.height, pixels.width);
+    const models::Grid grid = processed->grid = grid_for(pixels.height, pixels.width, kwargs);
     const int side = vision_->patch * vision_->merge;
     processed->rgb = media::resized(pixels, grid.rows * side, grid.columns * side).rgb;
     processed->key = digest_of(processed->rgb) + std::to_string(grid.columns);
@@ -122,13 +142,14 @@ Prompt ImageProcessor::render(const chat::Processor& processor, const Conversati
   size_t image_tokens = 0;
   std::vector<Token>& tokens = prompt.tokens;
   auto next = tokens.begin();
-  const std::vector<std::shared_ptr<File>> files = read_files(conversation.images, prompt.images, cache_salt);
+  const std::vector<std::shared_ptr<File>> files = read_files(conversation, prompt.images, cache_salt);
   size_t own_bytes = 0;
   for (size_t index = 0; index < files.size(); ++index) {
     File& file = *files[index];
     if (!file.processed) {
       quota_.check_room(own_bytes);
-      file.processed = decode(conversation.images[prompt.images[index]], std::exchange(file.bytes, {}));
+      file.processed = decode(conversation.images[prompt.images[index]], std::exchange(file.bytes, {}),
+                              conversation.mm_processor_kwargs);
       add_to_cache(file);
     }
     const ProcessedImage& processed = *prompt.processed_images.emplace_back(file.processed);

@@ -2,6 +2,7 @@
 // those.
 #pragma once
 
+#include <atomic>
 #include <list>
 #include <map>
 #include <mutex>
@@ -50,6 +51,10 @@ class ImageProcessor {
   // For one thread. The encoder's weights are packed when it is first needed.
   std::shared_ptr<const std::vector<float>> encode(const ProcessedImage& processed);
 
+  // Of the cache of images, since the start.
+  uint64_t cache_queries() const { return cache_queries_; }
+  uint64_t cache_hits() const { return cache_hits_; }
+
  private:
   struct Entry {
     std::string file_digest;
@@ -64,9 +69,11 @@ class ImageProcessor {
   };
 
   // One for each of `order`. Those with the same bytes are one object.
-  std::vector<std::shared_ptr<File>> read_files(std::span<const Image> images, std::span<const int> order,
+  std::vector<std::shared_ptr<File>> read_files(const Conversation& conversation, std::span<const int> order,
                                                 std::string_view cache_salt);
-  std::shared_ptr<const ProcessedImage> decode(const Image& image, std::string_view file);
+  std::shared_ptr<const ProcessedImage> decode(const Image& image, std::string_view file,
+                                               const std::string& kwargs);
+  models::Grid grid_for(int height, int width, const std::string& kwargs) const;
   std::shared_ptr<const ProcessedImage> find_cached(const std::string& file_digest);
   void add_to_cache(const File& file);
   size_t bytes_of(const ProcessedImage& processed) const;
@@ -83,6 +90,8 @@ class ImageProcessor {
   std::list<Entry> lru_;  // the latest first
   std::map<std::string, std::list<Entry>::iterator> by_digest_;
   size_t cached_bytes_ = 0;
+  std::atomic<uint64_t> cache_queries_ = 0;
+  std::atomic<uint64_t> cache_hits_ = 0;
 };
 
 // Keeps `count` of the prompt's tokens from `first`, less any part of an image at either end.

@@ -168,6 +168,13 @@ std::vector<PoolingPrompt> Pooler::prompts_of(const PoolingRequest& pooling) con
   const bool is_cross_encoder = pooling.task == PoolingTask::kScore && usual_task() == PoolingTask::kClassify;
   std::vector<PoolingPrompt> prompts;
   prompts.reserve(pooling.inputs.size() + pooling.queries.size());
+  if (is_cross_encoder && prompts_.has_score_template()) {
+    for (const PoolingInput& input : pooling.inputs) {
+      const PoolingInput& query = pooling.queries[prompts.size() % pooling.queries.size()];
+      prompts.push_back(prompts_.templated_pair(query, input, pooling));
+    }
+    return prompts;
+  }
   if (is_cross_encoder) {
     std::vector<std::vector<Token>> queries;
     queries.reserve(pooling.queries.size());

@@ -3,6 +3,7 @@
 #pragma once
 
 #include <functional>
+#include <map>
 #include <memory>
 #include <optional>
 #include <string>
@@ -22,6 +23,7 @@ struct PoolerOptions {
   // For requests that do not say.
   std::optional<bool> use_activation;
   std::optional<int> dimensions;
+  std::map<std::string, std::string> prompts;  // what an embedding model wants before each kind of text
 };
 
 // Destroying it cancels what is left.
@@ -48,6 +50,7 @@ class Pooler {
   // What /pooling does when the request names no task.
   PoolingTask usual_task() const;
   const std::vector<std::string>& labels() const { return options_->rules.labels; }
+  const std::map<std::string, std::string>& prompts() const { return options_->prompts; }
 
   // Tokenizes, so it may take a while. Throws RequestError.
   std::unique_ptr<PoolingJob> start(const PoolingRequest& pooling, Done done) const;

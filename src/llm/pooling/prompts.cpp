@@ -3,6 +3,7 @@
 #include <fmt/core.h>
 
 #include <algorithm>
+#include <array>
 
 #include "sluice/error.h"
 #include "text/utf8.h"
@@ -103,6 +104,47 @@ PoolingPrompt PoolingPrompts::pair(std::vector<Token> first, const PoolingInput&
   append(prompt.tokens, b);
   append(prompt.tokens, frame_.suffix);
   return prompt;
+}
+
+bool PoolingPrompts::has_score_template() const {
+  const std::string& source = inputs_.chat().chat_template();
+  return source.find("\"query\"") != std::string::npos || source.find("'query'") != std::string::npos;
+}
+
+PoolingPrompt PoolingPrompts::templated_pair(const PoolingInput& query, const PoolingInput& document,
+                                             const PoolingRequest& request) const {
+  const Truncation truncation = request.truncation;
+  std::array texts = {text_tokens(query, truncation), text_tokens(document, truncation)};
+  // Decoding may not give the text back, so it is used only where some has been cut.
+  const auto content = [&](const PoolingInput& input, const std::vector<Token>& tokens, bool is_cut) {
+    const auto* given = std::get_if<TextInput>(&input.input);
+    const bool is_whole = given != nullptr && !is_cut && input.max_tokens == 0 &&
+                          given->text.size() <= kMaxBytesPerToken * inputs_.max_model_len();
+    return is_whole ? given->text : inputs_.tokenizer().decode(tokens, false);
+  };
+  for (bool is_cut = false;; is_cut = true) {
+    const Conversation pair{.messages = {{.role = Role::kUser,
+                                          .content = content(query, texts[0], is_cut),
+                                          .template_role = "query"},
+                                         {.role = Role::kAssistant,
+                                          .content = content(document, texts[1], is_cut),
+                                          .template_role = "document"}},
+                            .template_kwargs = request.template_kwargs,
+                            .add_generation_prompt = false};
+    std::vector<Token> tokens = inputs_.render(pair).tokens;
+    inputs_.check_tokens(tokens, document.field);
+    const size_t room = text_room(tokens.size(), 0, truncation, document.field);
+    if (tokens.size() <= room) return {std::move(tokens)};
+    // The template's end must stay, since the score is read there.
+    std::vector<Token>& longer = texts[texts[0].size() > texts[1].size() ? 0 : 1];
+    if (longer.empty()) {
+      throw RequestError("truncate_prompt_tokens",
+                         fmt::format("truncate_prompt_tokens leaves {} tokens, but the template alone has {}",
+                                     room, tokens.size()));
+    }
+    truncate(longer, longer.size() - std::min(tokens.size() - room, (longer.size() + 1) / 2),
+             truncation.keep_start);
+  }
 }
 
 }  // namespace sluice::llm

@@ -23,6 +23,10 @@ class PoolingPrompts {
   PoolingPrompt single(const PoolingInput& input, Truncation truncation) const;
   // `first` is from `text_tokens`, as one query often goes with many documents.
   PoolingPrompt pair(std::vector<Token> first, const PoolingInput& second, Truncation truncation) const;
+  // Whether the chat template is a reranker's, which takes messages with the roles `query` and `document`.
+  bool has_score_template() const;
+  PoolingPrompt templated_pair(const PoolingInput& query, const PoolingInput& document,
+                               const PoolingRequest& request) const;
   std::vector<Token> text_tokens(const PoolingInput& input, Truncation truncation) const;
 
  private:

@@ -57,6 +57,7 @@ void validate_message(const Message& message, const std::string& field) {
   check_utf8(field + ".name", message.name);
   check_utf8(field + ".reasoning", message.reasoning);
   check_utf8(field + ".tool_call_id", message.tool_call_id);
+  check_utf8(field + ".template_role", message.template_role);
   check_items(field + ".tool_calls", message.tool_calls.size(), limits::kTools);
   for (const ToolCall& call : message.tool_calls) {
     for (const std::string* text : {&call.id, &call.name, &call.arguments})
@@ -69,6 +70,7 @@ void validate_tool(const Tool& tool, const std::string& field) {
   check_utf8(field + ".name", tool.name);
   check_utf8(field + ".description", tool.description);
   check_json_object(field + ".parameters", tool.parameters);
+  check_utf8(field + ".input_format", tool.input_format.definition);
 }
 
 void validate_images(const Conversation& conversation) {
@@ -95,8 +97,31 @@ void validate_conversation(const Conversation& conversation) {
   check_utf8("thinking.effort", conversation.thinking.effort);
   check_integer("thinking.token_budget", conversation.thinking.token_budget, 0);
   check_json_object("template_kwargs", conversation.template_kwargs);
+  check_json_object("mm_processor_kwargs", conversation.mm_processor_kwargs);
   if (conversation.add_generation_prompt && conversation.continue_final_message)
     refuse("add_generation_prompt", "false with continue_final_message", "true");
+}
+
+// Beams are ranked by the model's own logprobs, so nothing that changes those can apply.
+void validate_beam_search(const GenerateRequest& request) {
+  const SamplingParams& sampling = request.sampling;
+  check_integer("n", request.n, 1, limits::kBeamWidth);
+  check_float("length_penalty", request.length_penalty, -1e30, 1e30);
+  check_items("allowed_token_ids", sampling.allowed_token_ids.size(), limits::kLogprobTokens);
+  const bool must_call = std::ranges::any_of(request.inputs, [](const Input& input) {
+    const auto* conversation = std::get_if<Conversation>(&input);
+    return conversation != nullptr && conversation->tool_choice.mode >= ToolChoice::Mode::kRequired;
+  });
+  for (const auto& [field, is_set] : {std::pair{"logit_bias", !sampling.logit_bias.empty()},
+                                      {"bad_words", !sampling.bad_words.empty()},
+                                      {"logprob_token_ids", !sampling.logprob_token_ids.empty()},
+                                      {"presence_penalty", sampling.presence_penalty.value_or(0) != 0},
+                                      {"frequency_penalty", sampling.frequency_penalty.value_or(0) != 0},
+                                      {"repetition_penalty", sampling.repetition_penalty.value_or(1) != 1},
+                                      {"response_format", request.format.kind != OutputFormat::Kind::kText},
+                                      {"tool_choice", must_call}}) {
+    if (is_set) refuse(field, "left at its default for beam search", "set");
+  }
 }
 
 }  // namespace
@@ -117,8 +142,10 @@ void validate(const SamplingParams& sampling, const std::string& prefix) {
   check_items(prefix + "stop_token_ids", sampling.stop_token_ids.size(), limits::kTokenList);
   check_integer(prefix + "min_tokens", sampling.min_tokens, 0);
   check_integer(prefix + "max_tokens", sampling.max_tokens, 0);
-  check_integer(prefix + "logprobs", sampling.logprobs, 0);
-  check_integer(prefix + "prompt_logprobs", sampling.prompt_logprobs, 0);
+  check_integer(prefix + "logprobs", sampling.logprobs, -1);
+  check_integer(prefix + "prompt_logprobs", sampling.prompt_logprobs, -1);
+  validate_stops(sampling.bad_words, prefix + "bad_words");
+  check_items(prefix + "logprob_token_ids", sampling.logprob_token_ids.size(), limits::kLogprobTokens);
   validate_repetition(sampling.repetition, prefix + "repetition_detection.");
 }
 
@@ -133,6 +160,7 @@ void validate(const GenerateRequest& request) {
   validate(request.sampling);
   check_integer("truncate_prompt_tokens", request.truncation.tokens, -1);
   check_integer("stream_interval", request.stream_interval, 1);
+  if (request.use_beam_search) validate_beam_search(request);
 }
 
 void validate(const PoolingRequest& request) {
@@ -164,6 +192,9 @@ void validate(const TranscriptionRequest& request) {
   for (const auto& [field, is_set] : {std::pair{"logit_bias", !sampling.logit_bias.empty()},
                                       {"stop", !sampling.stop.empty()},
                                       {"stop_token_ids", !sampling.stop_token_ids.empty()},
+                                      {"allowed_token_ids", !sampling.allowed_token_ids.empty()},
+                                      {"bad_words", !sampling.bad_words.empty()},
+                                      {"logprob_token_ids", !sampling.logprob_token_ids.empty()},
                                       {"ignore_eos", sampling.ignore_eos},
                                       {"skip_special_tokens", !sampling.skip_special_tokens},
                                       {"min_tokens", sampling.min_tokens > 0},
@@ -182,6 +213,7 @@ void validate_contents(const Input& input, const std::string& field) {
 void validate_contents(const GenerateRequest& request) {
   for (const Input& input : request.inputs) validate_contents(input, "prompt");
   for (const std::string& stop : request.sampling.stop) check_utf8("stop", stop);
+  for (const std::string& word : request.sampling.bad_words) check_utf8("bad_words", word);
   validate_format(request.format);
   validate_cache_salt(request.cache_salt);
 }
@@ -190,6 +222,7 @@ void validate_contents(const PoolingRequest& request) {
   for (const auto* list : {&request.inputs, &request.queries}) {
     for (const PoolingInput& input : *list) validate_contents(input.input, input.field);
   }
+  check_json_object("template_kwargs", request.template_kwargs);
   validate_cache_salt(request.cache_salt);
 }
 

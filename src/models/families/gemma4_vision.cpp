@@ -130,6 +130,10 @@ std::shared_ptr<const Vision> load_gemma4_vision_tower(const VisionCheckpoint& f
                                                                                          int image_width) {
     return target_grid(height, image_width, side, max_tokens);
   };
+  vision.grid_with_kwargs = [side = vision.patch * vision.merge, max_tokens = vision.max_tokens](
+                                int height, int image_width, const Config& kwargs) {
+    return target_grid(height, image_width, side, kwargs.size("max_soft_tokens", max_tokens));
+  };
   const int num_positions =
       config.integer("position_embedding_size", vision.max_tokens * vision.merge, Config::kMaxSize);
   vision.add_patch = [table = plain_matrix(weights->tensor(kPositions, {2, num_positions, width})),

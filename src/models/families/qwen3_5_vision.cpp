@@ -164,6 +164,11 @@ std::shared_ptr<const Vision> load_qwen3_5_vision_tower(const VisionCheckpoint& 
   vision.grid_for = [side, limits, max_tokens = vision.max_tokens](int height, int image_width) {
     return smart_resize(height, image_width, side, limits, max_tokens);
   };
+  vision.grid_with_kwargs = [side, limits](int height, int image_width, const Config& kwargs) {
+    const int max_pixels = kwargs.size("max_pixels", limits.max_pixels);
+    const int min_pixels = std::min(kwargs.size("min_pixels", limits.min_pixels), max_pixels);
+    return smart_resize(height, image_width, side, {min_pixels, max_pixels}, kMaxTokens);
+  };
   vision.add_patch = [positions = PositionEmbeddings(config, *weights, width), head_dim = heads.head_dim,
                       theta = config.child("rope_parameters").positive("rope_theta", 1e4),
                       mean = per_channel(files.processor, "image_mean"),
