@@ -2,6 +2,9 @@
 
 #include <fmt/core.h>
 
+#include <set>
+
+#include "api/builtin_tools.h"
 #include "api/choices_writer.h"
 #include "api/parameters.h"
 #include "base/limits.h"
@@ -9,23 +12,28 @@
 namespace sluice::api {
 namespace {
 
-Role read_role(const Field& field) {
-  const std::string_view role =
-      field.required().one_of({"system", "developer", "user", "assistant", "tool", "function"});
-  if (role == "system") return Role::kSystem;
-  if (role == "developer") return Role::kDeveloper;
-  if (role == "user") return Role::kUser;
-  return role == "assistant" ? Role::kAssistant : Role::kTool;
-}
-
 ToolCall read_call(const Field& call) {
   const Field function = call["function"].or_else(call["custom"]).or_else(call);
   const Field arguments = function["arguments"].or_else(function["input"]);
+  std::string text =
+      !arguments || arguments.is_string() ? std::string(arguments.text()) : to_json(arguments.value());
   return {std::string(call["id"].text()), std::string(function["name"].text()),
-          !arguments || arguments.is_string() ? std::string(arguments.text()) : to_json(arguments.value())};
+          call["custom"] ? custom_arguments(text) : std::move(text)};
 }
 
-Message read_message(const Field& field, std::vector<Image>* images) {
+// A role of the model's own, such as Granite's `document`, goes to a template that names it. Other templates
+// would drop the message, so they get a user's turn that starts with the role.
+void keep_unknown_role(std::string_view role, std::string_view chat_template, Message& message) {
+  if (message.role != Role::kUser || role == "user" || role == "User" || role == "human") return;
+  if (chat_template.find(fmt::format("'{}'", role)) != std::string_view::npos ||
+      chat_template.find(fmt::format("\"{}\"", role)) != std::string_view::npos) {
+    message.template_role = role;
+  } else {
+    message.content.insert(0, fmt::format("{}: ", role));
+  }
+}
+
+Message read_message(const Field& field, std::string_view chat_template, std::vector<Image>* images) {
   Message message;
   message.role = read_role(field["role"]);
   message.name = field["name"].text();
@@ -47,6 +55,7 @@ Message read_message(const Field& field, std::vector<Image>* images) {
   for (const Field& call : field["tool_calls"].items(limits::kTools))
     message.tool_calls.push_back(read_call(call.required()));
   if (const Field call = field["function_call"]) message.tool_calls.push_back(read_call(call));
+  keep_unknown_role(field["role"].text(), chat_template, message);
   return message;
 }
 
@@ -57,11 +66,15 @@ std::vector<std::string> chosen_names(const Field& choice) {
 
 class ChatWriter final : public ChoicesWriter {
  public:
-  ChatWriter(const Field& body, const Context& context, std::string echo)
+  // `echoes` has what goes before each prompt's replies.
+  ChatWriter(const Field& body, const Context& context, std::vector<std::string> echoes)
       : ChoicesWriter(body, context, {"chatcmpl-", "chat.completion", "chat.completion.chunk"}),
-        echo_(std::move(echo)),
-        include_reasoning_(body["include_reasoning"].boolean().value_or(true)) {
+        echoes_(std::move(echoes)) {
     wants_logprobs_ = body["logprobs"].boolean().value_or(false);
+    if (!body["include_reasoning"].boolean().value_or(true)) drop_reasoning();
+    for (const Field& tool : body["tools"].items()) {
+      if (tool["type"].text() == "custom") custom_tools_.emplace(tool["custom"]["name"].text());
+    }
   }
 
  private:
@@ -70,17 +83,25 @@ class ChatWriter final : public ChoicesWriter {
     for (const Block& block : choice.blocks) {
       if (block.kind == Block::Kind::kCall) calls.push_back(call_object(block));
     }
-    const std::string content = echo_ + choice.joined(Block::Kind::kText);
-    const std::string reasoning = include_reasoning_ ? choice.joined(Block::Kind::kReasoning) : "";
-    json::object message{
-        {"role", "assistant"}, {"content", content}, {"refusal", nullptr}, {"reasoning", nullptr}};
+    const std::string content = echo(choice) + choice.joined(Block::Kind::kText);
+    const std::string reasoning = choice.joined(Block::Kind::kReasoning);
+    json::object message{{"role", "assistant"},    {"content", content}, {"refusal", nullptr},
+                         {"annotations", nullptr}, {"audio", nullptr},   {"function_call", nullptr},
+                         {"reasoning", nullptr}};
     if (content.empty() && !calls.empty()) message["content"] = nullptr;
     if (!reasoning.empty()) message["reasoning"] = reasoning;
     if (!calls.empty()) message["tool_calls"] = std::move(calls);
-    return {{"message", std::move(message)}, {"logprobs", wants_logprobs_ ? scored(choice.scores) : nullptr}};
+    json::object members{{"message", std::move(message)},
+                         {"logprobs", wants_logprobs_ ? scored(choice.scores) : nullptr}};
+    if (prompts().size() == 1) return members;
+    if (wants_prompt_logprobs_) members["prompt_logprobs"] = prompt_logprobs(choice);
+    if (wants_token_ids_) members["prompt_token_ids"] = id_array(prompt_of(choice).tokens);
+    return members;
   }
 
   void add_members(json::object& reply) const override {
+    reply.insert({{"prompt_logprobs", nullptr}, {"prompt_token_ids", nullptr}, {"prompt_text", nullptr}});
+    if (prompts().size() > 1) return;
     if (wants_prompt_logprobs_) reply["prompt_logprobs"] = prompt_logprobs(choices().front());
     if (wants_token_ids_) reply["prompt_token_ids"] = id_array(prompts().front().tokens);
     const std::string& text = prompts().front().transcript.text;
@@ -92,10 +113,23 @@ class ChatWriter final : public ChoicesWriter {
   }
 
   json::value scored(std::span<const ScoredPosition> scores) const {
-    return json::object{{"content", chat_logprobs(scores, tokens_as_ids_)}, {"refusal", nullptr}};
+    return json::object{{"content", chat_logprobs(scores, tokens_as_ids_, lists_tokens_)},
+                        {"refusal", nullptr}};
   }
 
-  static json::object call_object(const Block& block) {
+  const std::string& echo(const Choice& choice) const {
+    return echoes_[&prompt_of(choice) - prompts().data()];
+  }
+  bool is_custom(const Block& block) const {
+    return block.kind == Block::Kind::kCall && custom_tools_.contains(block.name);
+  }
+
+  json::object call_object(const Block& block) const {
+    if (is_custom(block)) {
+      return {{"id", block.call_id},
+              {"type", "custom"},
+              {"custom", {{"name", block.name}, {"input", custom_input(block.text)}}}};
+    }
     return {{"id", block.call_id},
             {"type", "function"},
             {"function", {{"name", block.name}, {"arguments", block.text}}}};
@@ -107,14 +141,28 @@ class ChatWriter final : public ChoicesWriter {
   void before_output(const Choice& choice, const RequestOutput& output) override {
     if (!sent_role_[choice.index]) {
       sent_role_[choice.index] = true;
-      send_delta(choice, {{"role", "assistant"}, {"content", echo_}});
+      std::string members;
+      if (wants_token_ids_)
+        members += R"(,"prompt_token_ids":)" + to_json(id_array(prompt_of(choice).tokens));
+      if (const std::string& text = prompt_of(choice).transcript.text; !text.empty())
+        append_quoted(members.append(R"(,"prompt_text":)"), text);
+      send_opening(choice, R"("delta":)" + to_json({{"role", "assistant"}, {"content", echo(choice)}}),
+                   members);
     }
     ChoicesWriter::before_output(choice, output);
   }
 
   void on_open(const Choice& choice) override {
     const Block& block = choice.blocks.back();
-    if (block.kind != Block::Kind::kCall) return;
+    if (block.kind == Block::Kind::kCall && !is_custom(block)) send_call(choice, block);
+  }
+
+  // A custom tool's input is known only once its arguments have ended.
+  void on_close(const Choice& choice) override {
+    if (is_custom(choice.blocks.back())) send_call(choice, choice.blocks.back());
+  }
+
+  void send_call(const Choice& choice, const Block& block) {
     json::object call = call_object(block);
     call["index"] = block.call_index;
     json::array calls;
@@ -124,7 +172,7 @@ class ChatWriter final : public ChoicesWriter {
 
   void on_delta(const Choice& choice, std::string_view text) override {
     const Block& block = choice.blocks.back();
-    if (block.kind == Block::Kind::kReasoning && !include_reasoning_) return;
+    if (is_custom(block)) return;
     const bool call = block.kind == Block::Kind::kCall;
     begin_chunk(choice);
     if (call) {
@@ -149,51 +197,92 @@ class ChatWriter final : public ChoicesWriter {
     end_chunk(choice, last);
   }
 
-  std::string echo_;
-  bool include_reasoning_;
+  std::vector<std::string> echoes_;
+  std::set<std::string> custom_tools_;
   std::vector<bool> sent_role_;
 };
 
-}  // namespace
-
-Conversation read_chat_conversation(const Field& body, bool takes_images) {
-  Conversation conversation;
-  for (const Field& message : body["messages"].required().items(limits::kMessages)) {
-    conversation.messages.push_back(read_message(message, takes_images ? &conversation.images : nullptr));
-  }
-  if (conversation.messages.empty()) body["messages"].refuse("an array of at least one message");
-  for (const Field& tool : body["tools"].items(limits::kTools)) {
-    const std::string_view type = tool["type"].text();
-    if (type.empty() || type == "function") {
-      conversation.tools.push_back(read_tool(tool["function"].required(), "parameters"));
-    }
-  }
-  refuse_unsupported(body, {"functions"});
-  read_openai_tool_choice(body, conversation, chosen_names);
-  read_template_fields(body, conversation);
-  return conversation;
-}
-
-Call read_chat_completion(const Field& body, const Context& context) {
+Call read_chats(const Field& body, const std::vector<Field>& chats, const Context& context) {
   refuse_unsupported(body, {"audio"});
   for (const Field& modality : body["modalities"].items()) modality.required().one_of({"text"});
-  Conversation conversation = read_chat_conversation(body, context.takes_images);
-  const Message& last = conversation.messages.back();
-  const bool echo = body["echo"].boolean().value_or(false) && last.role == Role::kAssistant;
-  Call call{read_parameters(body), std::make_unique<ChatWriter>(body, context, echo ? last.content : "")};
+  Call call{read_parameters(body)};
   GenerateRequest& request = call.request;
-  request.inputs.emplace_back(std::move(conversation));
+  std::vector<std::string> echoes;
+  for (const Field& messages : chats) {
+    Conversation conversation =
+        read_conversation(body, messages, context.takes_images, context.chat_template);
+    const Message& last = conversation.messages.back();
+    const bool echo = body["echo"].boolean().value_or(false) && last.role == Role::kAssistant;
+    echoes.push_back(echo ? last.content : "");
+    request.inputs.emplace_back(std::move(conversation));
+  }
+  call.writer = std::make_unique<ChatWriter>(body, context, std::move(echoes));
   request.n = body["n"].integer(1, limits::kChoices).value_or(1);
   request.wants_transcript = body["return_prompt_text"].boolean().value_or(false);
   request.sampling.max_tokens = body["max_tokens"].integer(1);
   if (const auto limit = body["max_completion_tokens"].integer(1)) request.sampling.max_tokens = limit;
-  const int alternatives = body["top_logprobs"].integer(0).value_or(0);
+  const int alternatives = body["top_logprobs"].integer(-1).value_or(0);
   if (body["logprobs"].boolean().value_or(false)) {
     request.sampling.logprobs = alternatives;
-  } else if (alternatives > 0) {
-    body["logprobs"].refuse("true when top_logprobs is given");
+  } else if (alternatives != 0 || !request.sampling.logprob_token_ids.empty()) {
+    body["logprobs"].refuse(
+        fmt::format("true when {} is given", alternatives != 0 ? "top_logprobs" : "logprob_token_ids"));
   }
   return call;
+}
+
+}  // namespace
+
+Conversation read_conversation(const Field& body, const Field& messages, bool takes_images,
+                               std::string_view chat_template) {
+  Conversation conversation;
+  for (const Field& message : messages.required().items(limits::kMessages)) {
+    conversation.messages.push_back(
+        read_message(message, chat_template, takes_images ? &conversation.images : nullptr));
+  }
+  if (conversation.messages.empty()) messages.refuse("an array of at least one message");
+  for (const Field& tool : body["tools"].items(limits::kTools)) {
+    const std::string_view type = tool["type"].text();
+    if (type.empty() || type == "function") {
+      conversation.tools.push_back(read_tool(tool["function"].required(), "parameters"));
+    } else if (type == "custom" && tool["custom"]) {
+      conversation.tools.push_back(read_custom_tool(tool["custom"]));
+    } else {
+      tool.mark_left_out();
+    }
+  }
+  refuse_unsupported(body, {"functions"});
+  read_openai_tool_choice(body, conversation, chosen_names);
+  read_template_fields(body, chat_template, conversation);
+  return conversation;
+}
+
+Conversation read_chat_conversation(const Field& body, bool takes_images, std::string_view chat_template) {
+  return read_conversation(body, body["messages"], takes_images, chat_template);
+}
+
+Call read_chat_completion(const Field& body, const Context& context) {
+  return read_chats(body, {body["messages"]}, context);
+}
+
+std::vector<Field> conversations_of(const Field& body, const Field& messages, size_t limit) {
+  std::vector<Field> chats = messages.required().items(limit);
+  if (chats.empty()) messages.refuse("an array of at least one conversation");
+  // Each conversation has its own copy of these.
+  constexpr size_t kMaxCopiedBytes = size_t{16} << 20;
+  size_t shared_bytes = 0;
+  for (const char* key :
+       {"tools", "tool_choice", "documents", "chat_template_kwargs", "reasoning", "reasoning_effort"})
+    shared_bytes += to_json(body[key].value()).size();
+  if (shared_bytes * (chats.size() - 1) > kMaxCopiedBytes)
+    messages.refuse("fewer conversations, as each repeats the tools, documents and chat_template_kwargs");
+  return chats;
+}
+
+Call read_chat_batch(const Field& body, const Context& context) {
+  body["n"].integer(1, 1);
+  if (body["stream"].boolean().value_or(false)) body["stream"].refuse("false in a batch");
+  return read_chats(body, conversations_of(body, body["messages"], limits::kChoices), context);
 }
 
 }  // namespace sluice::api

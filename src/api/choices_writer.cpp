@@ -2,6 +2,9 @@
 
 #include <fmt/core.h>
 
+#include <algorithm>
+#include <utility>
+
 namespace sluice::api {
 namespace {
 
@@ -60,8 +63,10 @@ ChoicesWriter::ChoicesWriter(const Field& body, const Context& context, const Na
       wants_token_ids_(body["return_token_ids"].boolean().value_or(false)),
       wants_prompt_logprobs_(body["prompt_logprobs"]),
       tokens_as_ids_(body["return_tokens_as_token_ids"].boolean().value_or(context.tokens_as_ids)),
+      lists_tokens_(!body["logprob_token_ids"].items().empty()),
       names_(names),
-      model_(context.model) {
+      model_(context.model),
+      wants_metrics_(context.per_request_metrics) {
   std::string_view given = body["request_id"].text();
   if (!context.request_id.empty()) given = context.request_id;
   id_ = fmt::format("{}{}", names.id_prefix, given.empty() ? random_id() : std::string(given.substr(0, 256)));
@@ -69,7 +74,7 @@ ChoicesWriter::ChoicesWriter(const Field& body, const Context& context, const Na
   final_usage_ = options["include_usage"].boolean().value_or(false) || context.force_usage;
   continuous_usage_ =
       options["continuous_usage_stats"].boolean().value_or(context.force_usage) && final_usage_;
-  if (streams() && body["prompt_logprobs"].integer() > 0)
+  if (streams() && body["prompt_logprobs"].integer().value_or(0) != 0)
     body["prompt_logprobs"].refuse("left out of a stream");
 
   chunk_start_ = "data: " + to_json(envelope(names.chunk_object));
@@ -86,19 +91,31 @@ std::string ChoicesWriter::whole() const {
   for (const Choice& choice : choices()) {
     json::object members{{"index", choice.index}};
     for (auto& member : full_choice(choice)) members[member.key()] = std::move(member.value());
-    if (wants_token_ids_) members["token_ids"] = id_array(choice.tokens);
+    members["token_ids"] = wants_token_ids_ ? json::value(id_array(choice.tokens)) : nullptr;
     add_finish(choice, members);
     list.push_back(std::move(members));
   }
   json::value reply = envelope(names_.response_object);
   reply.get_object()["choices"] = std::move(list);
   reply.get_object()["usage"] = usage_object(usage());
+  reply.get_object()["metrics"] = wants_metrics_ ? request_metrics() : nullptr;
+  for (const char* key : {"service_tier", "system_fingerprint", "kv_transfer_params"})
+    reply.get_object()[key] = nullptr;
   add_members(reply.get_object());
   return to_json(reply);
 }
 
-void ChoicesWriter::before_output(const Choice& /*choice*/, const RequestOutput& output) {
+void ChoicesWriter::before_output(const Choice& choice, const RequestOutput& output) {
+  counted_tokens_ = choice.tokens.size();
   unsent_tokens_ = output.tokens.size();
+}
+
+void ChoicesWriter::send_opening(const Choice& choice, std::string_view of_choice,
+                                 std::string_view of_chunk) {
+  counted_tokens_ = 0;
+  begin_chunk(choice);
+  stream_ += of_choice;
+  end_chunk(choice, false, of_chunk);
 }
 
 void ChoicesWriter::begin_chunk(const Choice& choice) {
@@ -107,7 +124,12 @@ void ChoicesWriter::begin_chunk(const Choice& choice) {
   stream_ += ',';
 }
 
-void ChoicesWriter::end_chunk(const Choice& choice, bool last) {
+std::string ChoicesWriter::prompt_ids_member(const Choice& choice) const {
+  if (!wants_token_ids_ || unsent_tokens_ == 0 || unsent_tokens_ != choice.tokens.size()) return {};
+  return R"(,"prompt_token_ids":)" + to_json(id_array(prompt_of(choice).tokens));
+}
+
+void ChoicesWriter::end_chunk(const Choice& choice, bool last, std::string_view members) {
   const size_t count = std::exchange(unsent_tokens_, 0);
   if (wants_logprobs_ && count > 0) {
     stream_ += R"(,"logprobs":)";
@@ -120,20 +142,17 @@ void ChoicesWriter::end_chunk(const Choice& choice, bool last) {
     append_json(stream_, id_array(std::span(choice.tokens).last(count)));
   }
   if (last && choice.finished->reason != FinishReason::kFailed) {
-    json::object members;
-    add_finish(choice, members);
-    stream_ += ',' + to_json(members).substr(1) + ']';
+    json::object finish;
+    add_finish(choice, finish);
+    stream_ += ',' + to_json(finish).substr(1) + ']';
   } else {
     stream_ += R"(,"finish_reason":null}])";
   }
-  if (wants_token_ids_ && count > 0 && count == choice.tokens.size()) {
-    stream_ += R"(,"prompt_token_ids":)";
-    append_json(stream_, id_array(prompt_of(choice).tokens));
-  }
+  stream_ += members;
   if (continuous_usage_) {
     const size_t prompt = prompt_of(choice).tokens.size();
     stream_ += fmt::format(R"(,"usage":{{"prompt_tokens":{},"completion_tokens":{},"total_tokens":{}}})",
-                           prompt, choice.tokens.size(), prompt + choice.tokens.size());
+                           prompt, counted_tokens_, prompt + counted_tokens_);
   }
   stream_ += "}\n\n";
 }
@@ -145,13 +164,10 @@ void ChoicesWriter::on_end() {
     json::object chunk = envelope(names_.chunk_object);
     chunk["choices"] = json::array();
     chunk["usage"] = usage_object(usage());
+    if (wants_metrics_) chunk["metrics"] = request_metrics();
     send(std::move(chunk));
   }
   stream_ += "data: [DONE]\n\n";
-}
-
-std::string ChoicesWriter::token_text(const TokenScore& score) const {
-  return shown_token(score, tokens_as_ids_);
 }
 
 json::array ChoicesWriter::prompt_logprobs(const Choice& choice) const {
@@ -178,10 +194,12 @@ double clamped_logprob(float logprob) {
   return logprob > kFloor ? shortest_double(logprob) : kFloor;
 }
 
-json::array chat_logprobs(std::span<const ScoredPosition> scores, bool tokens_as_ids) {
+json::array chat_logprobs(std::span<const ScoredPosition> scores, bool tokens_as_ids, bool adds_chosen) {
   json::array entries;
   for (const ScoredPosition& position : scores) {
     json::array top;
+    if (adds_chosen && std::ranges::count(position.top, position.chosen.token, &TokenScore::token) == 0)
+      top.push_back(chat_logprob(position.chosen, tokens_as_ids));
     for (const TokenScore& score : position.top) top.push_back(chat_logprob(score, tokens_as_ids));
     json::object entry = chat_logprob(position.chosen, tokens_as_ids);
     entry["top_logprobs"] = std::move(top);

@@ -31,19 +31,24 @@ class ChoicesWriter : public Writer {
   // A chunk is `begin_chunk`, then members appended to the stream, then `end_chunk`. They are written as text
   // because this runs for every token. A RequestOutput's logprobs and token ids go out with its first chunk.
   void begin_chunk(const Choice& choice);
-  void end_chunk(const Choice& choice, bool last = false);
+  // `members` are further ones of the chunk itself, each after a comma.
+  void end_chunk(const Choice& choice, bool last = false, std::string_view members = {});
+  // A chunk that goes before a choice's first output, and counts none of its tokens.
+  void send_opening(const Choice& choice, std::string_view of_choice, std::string_view of_chunk);
+  // The `prompt_token_ids` of a choice's first chunk with tokens, in that form.
+  std::string prompt_ids_member(const Choice& choice) const;
   bool has_unsent_tokens() const { return unsent_tokens_ > 0 && (wants_logprobs_ || wants_token_ids_); }
 
   void before_output(const Choice& choice, const RequestOutput& output) override;
   void on_end() override;
 
-  std::string token_text(const TokenScore& score) const;
   json::array prompt_logprobs(const Choice& choice) const;
 
   bool wants_logprobs_ = false;
   bool wants_token_ids_;
   bool wants_prompt_logprobs_;
   bool tokens_as_ids_;
+  bool lists_tokens_;  // logprob_token_ids names the alternatives
 
  private:
   json::object envelope(std::string_view object) const;
@@ -52,17 +57,21 @@ class ChoicesWriter : public Writer {
   std::string id_;
   std::string model_;
   int64_t created_ = unix_seconds();
+  bool wants_metrics_;
   bool final_usage_;
   bool continuous_usage_;
   std::string chunk_start_;
   size_t unsent_tokens_ = 0;
+  size_t counted_tokens_ = 0;  // of the choice that is being written
 };
 
 // Clamps to -9999 as vLLM does, because JSON has no minus infinity.
 double clamped_logprob(float logprob);
 
 // The entries of `logprobs.content` in a chat reply, which the Responses API has too.
-json::array chat_logprobs(std::span<const ScoredPosition> scores, bool tokens_as_ids);
+// With `adds_chosen`, the sampled token is always among the alternatives.
+json::array chat_logprobs(std::span<const ScoredPosition> scores, bool tokens_as_ids,
+                          bool adds_chosen = false);
 
 json::array id_array(std::span<const int32_t> tokens);
 

@@ -43,12 +43,12 @@ class CompletionWriter final : public ChoicesWriter {
   CompletionWriter(const Field& body, const Context& context)
       : ChoicesWriter(body, context, {"cmpl-", "text_completion", "text_completion"}),
         echo_(body["echo"].boolean().value_or(false)) {
-    wants_logprobs_ = static_cast<bool>(body["logprobs"]);
+    wants_logprobs_ = body["logprobs"] || lists_tokens_;
   }
 
  private:
   struct Progress {
-    bool echoed = false;
+    bool has_chunk = false;
     int64_t offset = 0;  // in characters
   };
 
@@ -56,8 +56,9 @@ class CompletionWriter final : public ChoicesWriter {
     json::object members{{"text", echo(choice) + choice.joined(Block::Kind::kText)}, {"logprobs", nullptr}};
     int64_t offset = 0;
     if (wants_logprobs_) members["logprobs"] = table(choice, echo_, choice.scores, offset);
-    if (wants_prompt_logprobs_) members["prompt_logprobs"] = prompt_logprobs(choice);
-    if (wants_token_ids_) members["prompt_token_ids"] = id_array(prompt_of(choice).tokens);
+    members["prompt_logprobs"] = wants_prompt_logprobs_ ? json::value(prompt_logprobs(choice)) : nullptr;
+    members["prompt_token_ids"] =
+        wants_token_ids_ ? json::value(id_array(prompt_of(choice).tokens)) : nullptr;
     return members;
   }
 
@@ -80,19 +81,29 @@ class CompletionWriter final : public ChoicesWriter {
             {"top_logprobs", std::move(columns.top_logprobs)}};
   }
 
+  // Part of a character is spelled as OpenAI spells it, since all such tokens would read as U+FFFD.
+  std::string token_key(const TokenScore& score) const {
+    if (tokens_as_ids_) return id_key(score);
+    if (is_utf8(score.bytes)) return score.bytes;
+    std::string key = "bytes:";
+    for (const char byte : score.bytes) key += fmt::format("\\x{:02x}", static_cast<unsigned char>(byte));
+    return key;
+  }
+
+  static std::string id_key(const TokenScore& score) { return fmt::format("token_id:{}", score.token); }
+
   void add_row(LogprobTable& columns, const ScoredPosition& position, int64_t& offset) const {
-    // Partial UTF-8 characters all serialize as U+FFFD. Converting here makes their keys collide, so that the
-    // most likely one is kept.
-    const auto key = [&](const TokenScore& score) {
-      return parse_json(to_json(json::string(token_text(score))), "a token").as_string();
-    };
-    json::object top;
-    for (const TokenScore& score : position.top) top.emplace(key(score), clamped_logprob(score.logprob));
-    top.emplace(key(position.chosen), clamped_logprob(position.chosen.logprob));
+    json::object top{{token_key(position.chosen), clamped_logprob(position.chosen.logprob)}};
+    for (const TokenScore& score : position.top) {
+      if (score.token == position.chosen.token) continue;
+      // Two tokens may have the same bytes, such as a letter and its byte fallback.
+      const std::string key = token_key(score);
+      top[top.contains(key) ? id_key(score) : key] = clamped_logprob(score.logprob);
+    }
     columns.top_logprobs.push_back(std::move(top));
     columns.text_offset.emplace_back(offset);
     columns.token_logprobs.emplace_back(clamped_logprob(position.chosen.logprob));
-    columns.tokens.emplace_back(token_text(position.chosen));
+    columns.tokens.emplace_back(token_key(position.chosen));
     offset += std::ranges::count_if(position.chosen.bytes, [](char byte) { return (byte & 0xC0) != 0x80; });
   }
 
@@ -102,7 +113,7 @@ class CompletionWriter final : public ChoicesWriter {
 
   void before_output(const Choice& choice, const RequestOutput& output) override {
     Progress& progress = progress_[choice.index];
-    if (echo_ && !std::exchange(progress.echoed, true)) {
+    if (echo_ && !progress.has_chunk) {
       begin_text(choice, echo(choice));
       stream_ += R"(,"logprobs":)";
       append_json(stream_, wants_logprobs_ ? json::value(table(choice, true, {}, progress.offset)) : nullptr);
@@ -117,13 +128,17 @@ class CompletionWriter final : public ChoicesWriter {
   void after_output(const Choice& choice) override {
     begin_text(choice, unsent_text_);
     unsent_text_.clear();
-    end_chunk(choice, choice.finished.has_value());
+    if (!wants_token_ids_) stream_ += R"(,"token_ids":null)";
+    end_chunk(choice, choice.finished.has_value(), prompt_ids_member(choice));
   }
 
   void begin_text(const Choice& choice, std::string_view text) {
     begin_chunk(choice);
     stream_ += R"("text":)";
     append_quoted(stream_, text);
+    const bool is_first = !std::exchange(progress_[choice.index].has_chunk, true);
+    stream_ += R"(,"prompt_token_ids":)";
+    stream_ += is_first && wants_token_ids_ ? to_json(id_array(prompt_of(choice).tokens)) : "null";
   }
 
   bool echo_;
@@ -134,6 +149,7 @@ class CompletionWriter final : public ChoicesWriter {
 }  // namespace
 
 Call read_completion(const Field& body, const Context& context) {
+  refuse_unsupported(body, {"documents"});
   Call call{read_parameters(body), std::make_unique<CompletionWriter>(body, context)};
   GenerateRequest& request = call.request;
   request.inputs = read_prompts(body);
@@ -148,7 +164,7 @@ Call read_completion(const Field& body, const Context& context) {
   // An explicit null lifts the limit, as in vLLM.
   sampling.max_tokens = body["max_tokens"].integer(echo || sampling.prompt_logprobs ? 0 : 1);
   if (!body.value().as_object().contains("max_tokens")) sampling.max_tokens = kDefaultMaxTokens;
-  sampling.logprobs = body["logprobs"].integer(0);
+  sampling.logprobs = body["logprobs"].integer(-1);
   if (echo && !sampling.prompt_logprobs) sampling.prompt_logprobs = sampling.logprobs;
   return call;
 }

@@ -3,8 +3,10 @@
 #include <fmt/core.h>
 
 #include <algorithm>
+#include <charconv>
 #include <cmath>
 
+#include "api/ignored_fields.h"
 #include "sluice/error.h"
 
 namespace sluice::api {
@@ -14,6 +16,19 @@ std::string shown(const json::value& value) {
   if (value.is_string()) return excerpt(value.get_string());
   if (value.is_array()) return fmt::format("an array of {} items", value.get_array().size());
   return value.is_object() ? "an object" : to_json(value);
+}
+
+template <typename Number>
+bool parse_whole(std::string_view text, json::value& parsed) {
+  Number number{};
+  const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), number);
+  if (error != std::errc() || end != text.data() + text.size() || !std::isfinite(number)) return false;
+  parsed = number;
+  return true;
+}
+
+double double_or_nan(const json::value& number) {
+  return number.is_null() ? NAN : number.to_number<double>();
 }
 
 }  // namespace
@@ -27,7 +42,23 @@ Field Field::operator[](std::string_view key) const {
   if (*this && !is_object()) refuse("an object");
   std::string path = path_.empty() ? std::string() : path_ + '.';
   path += key;
-  return {*this ? value_->get_object().if_contains(key) : nullptr, std::move(path)};
+  const json::value* member = *this ? value_->get_object().if_contains(key) : nullptr;
+  if (reads_ != nullptr && *this) {
+    reads_->opened.insert(value_);
+    if (member != nullptr) reads_->members.insert(member);
+  }
+  return {member, std::move(path), reads_};
+}
+
+void Field::mark_read() const {
+  if (reads_ != nullptr) reads_->whole.insert(value_);
+}
+
+void Field::mark_left_out() const {
+  if (reads_ == nullptr) return;
+  mark_read();
+  reads_->left_out.insert(
+      fmt::format("{} of the type {}", path_.substr(0, path_.find('[')), excerpt((*this)["type"].text())));
 }
 
 const Field& Field::required() const {
@@ -48,17 +79,18 @@ std::vector<Field> Field::items(size_t limit) const {
   std::vector<Field> fields;
   fields.reserve(values.size());
   for (const json::value& item : values)
-    fields.emplace_back(item, fmt::format("{}[{}]", path_, fields.size()));
+    fields.push_back({&item, fmt::format("{}[{}]", path_, fields.size()), reads_});
   return fields;
 }
 
 std::vector<int32_t> Field::token_ids(size_t limit) const {
   std::vector<int32_t> ids;
   for (const json::value& item : array(limit)) {
-    if (!item.is_int64() || item.get_int64() < 0 || item.get_int64() > INT32_MAX) {
+    const double id = double_or_nan(Field(item).numeric());
+    if (id != std::floor(id) || id < 0 || id > INT32_MAX) {
       Field(item, fmt::format("{}[{}]", path_, ids.size())).refuse("a token id");
     }
-    ids.push_back(static_cast<int32_t>(item.get_int64()));
+    ids.push_back(static_cast<int32_t>(id));
   }
   return ids;
 }
@@ -72,6 +104,7 @@ std::string_view Field::text() const {
 std::string Field::object_text() const {
   if (!*this) return {};
   if (!is_object()) refuse("an object");
+  mark_read();
   return to_json(*value_);
 }
 
@@ -83,15 +116,28 @@ std::string_view Field::one_of(std::initializer_list<std::string_view> choices) 
   refuse("one of " + listed);
 }
 
+json::value Field::numeric() const {
+  if (!is_string()) return is_number() ? *value_ : nullptr;
+  std::string_view digits = text();
+  digits.remove_prefix(std::min(digits.find_first_not_of(" +"), digits.size()));
+  digits = digits.substr(0, digits.find_last_not_of(' ') + 1);
+  json::value parsed;
+  if (!parse_whole<int64_t>(digits, parsed) && !parse_whole<uint64_t>(digits, parsed))
+    parse_whole<double>(digits, parsed);
+  return parsed;
+}
+
 std::optional<bool> Field::boolean() const {
   if (!*this) return std::nullopt;
-  if (!value_->is_bool()) refuse("true or false");
-  return value_->get_bool();
+  if (value_->is_bool()) return value_->get_bool();
+  if (*value_ == "true" || *value_ == "True" || *value_ == 1) return true;
+  if (*value_ == "false" || *value_ == "False" || *value_ == 0) return false;
+  refuse("true or false");
 }
 
 std::optional<int> Field::integer(int lowest, int highest) const {
   if (!*this) return std::nullopt;
-  const double number = is_number() ? value_->to_number<double>() : NAN;
+  const double number = double_or_nan(numeric());
   if (number != std::floor(number)) refuse("an integer");
   if (number < lowest) refuse(fmt::format("at least {}", lowest));
   if (number > highest) refuse(fmt::format("at most {}", highest));
@@ -100,7 +146,7 @@ std::optional<int> Field::integer(int lowest, int highest) const {
 
 std::optional<float> Field::number(double lowest, double highest) const {
   if (!*this) return std::nullopt;
-  const double number = is_number() ? value_->to_number<double>() : NAN;
+  const double number = double_or_nan(numeric());
   if (std::isnan(number) || number < lowest || number > highest) {
     refuse(fmt::format("a number from {} to {}", lowest, highest));
   }

@@ -13,10 +13,15 @@
 
 namespace sluice::api {
 
-// A view: the JSON value must outlive it. Null reads as absent. Every method may throw RequestError.
+struct FieldReads;
+
+// A view: the JSON value must outlive it. Null reads as absent. A number or a boolean may come as a string,
+// as pydantic allows. Every method may throw RequestError.
 class Field {
  public:
-  explicit Field(const json::value& value, std::string path = {}) : Field(&value, std::move(path)) {}
+  explicit Field(const json::value& value, std::string path = {}) : Field(&value, std::move(path), nullptr) {}
+  // Notes in `reads` what is read of it and of its parts.
+  Field(const json::value& value, FieldReads& reads) : Field(&value, {}, &reads) {}
 
   explicit operator bool() const { return value_ != nullptr; }
   bool is_string() const { return value_ != nullptr && value_->is_string(); }
@@ -38,21 +43,30 @@ class Field {
   std::string object_text() const;  // a JSON object, written out
   std::string_view one_of(std::initializer_list<std::string_view> choices) const;
 
+  // The number that it is or spells, with every digit of an integer; else null.
+  json::value numeric() const;
   std::optional<bool> boolean() const;
   std::optional<int> integer(int lowest = INT_MIN, int highest = INT_MAX) const;
   std::optional<float> number(double lowest, double highest) const;
+
+  // For the log of ignored fields: this object is used whole, or is left out for its `type`.
+  void mark_read() const;
+  void mark_left_out() const;
 
   // `need` completes "PATH must be ...".
   [[noreturn]] void refuse(std::string_view need) const;
 
  private:
-  Field(const json::value* value, std::string path)
-      : value_(value != nullptr && value->is_null() ? nullptr : value), path_(std::move(path)) {}
+  Field(const json::value* value, std::string path, FieldReads* reads)
+      : value_(value != nullptr && value->is_null() ? nullptr : value),
+        path_(std::move(path)),
+        reads_(reads) {}
 
   const json::array& array(size_t limit) const;
 
   const json::value* value_;
   std::string path_;
+  FieldReads* reads_;
 };
 
 }  // namespace sluice::api

@@ -17,7 +17,8 @@ class GenerateWriter final : public ChoicesWriter {
       : ChoicesWriter(body, context, {"", "generate", "generate.chunk", "request_id"}),
         as_text_(body["output_mode"].one_of({"tokens", "text"}) == "text") {
     wants_token_ids_ = true;
-    wants_logprobs_ = static_cast<bool>(body["sampling_params"]["logprobs"]);
+    wants_logprobs_ =
+        body["sampling_params"]["logprobs"] || !body["sampling_params"]["logprob_token_ids"].items().empty();
     wants_prompt_logprobs_ = static_cast<bool>(body["sampling_params"]["prompt_logprobs"]);
   }
 
@@ -29,7 +30,8 @@ class GenerateWriter final : public ChoicesWriter {
   }
 
   void add_members(json::object& reply) const override {
-    if (wants_prompt_logprobs_) reply["prompt_logprobs"] = prompt_logprobs(choices().front());
+    reply["prompt_logprobs"] =
+        wants_prompt_logprobs_ ? json::value(prompt_logprobs(choices().front())) : nullptr;
   }
 
   json::value logprobs(const Choice& /*choice*/, std::span<const ScoredPosition> scores) override {
@@ -62,7 +64,7 @@ class GenerateWriter final : public ChoicesWriter {
       stream_.pop_back();  // the comma before a first member
     }
     unsent_text_.clear();
-    end_chunk(choice, choice.finished.has_value());
+    end_chunk(choice, choice.finished.has_value(), prompt_ids_member(choice));
   }
 
   bool as_text_;
@@ -98,7 +100,7 @@ Call read_generate(const Field& body, const Context& context) {
   request.inputs.emplace_back(body["token_ids"].required().token_ids());
   request.n = parameters["n"].integer(1, limits::kChoices).value_or(1);
   request.sampling.max_tokens = parameters["max_tokens"].integer(0);
-  request.sampling.logprobs = parameters["logprobs"].integer(0);
+  request.sampling.logprobs = parameters["logprobs"].integer(-1);
   if (body["cache_salt"]) request.cache_salt = read_cache_salt(body);
   request.priority = body["priority"].integer().value_or(request.priority);
   return call;
@@ -123,6 +125,15 @@ json::object generate_request(const GenerateRequest& request, const SamplingPara
         std::pair{"repetition_penalty", sampling.repetition_penalty}}) {
     parameters[key] = shortest_double(*value);
   }
+  if (!sampling.allowed_token_ids.empty())
+    parameters["allowed_token_ids"] = id_array(sampling.allowed_token_ids);
+  if (!sampling.logprob_token_ids.empty())
+    parameters["logprob_token_ids"] = id_array(sampling.logprob_token_ids);
+  if (!sampling.bad_words.empty())
+    parameters["bad_words"] = json::array(sampling.bad_words.begin(), sampling.bad_words.end());
+  if (request.use_beam_search)
+    parameters.insert(
+        {{"use_beam_search", true}, {"length_penalty", shortest_double(request.length_penalty)}});
   if (sampling.seed) parameters["seed"] = static_cast<int64_t>(*sampling.seed);
   if (sampling.logprobs) parameters["logprobs"] = *sampling.logprobs;
   if (sampling.prompt_logprobs) parameters["prompt_logprobs"] = *sampling.prompt_logprobs;

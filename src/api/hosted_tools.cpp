@@ -1,13 +1,16 @@
 #include "api/hosted_tools.h"
 
 #include <algorithm>
+#include <cctype>
 
 #include "base/limits.h"
+#include "sluice/error.h"
 
 namespace sluice::api {
 namespace {
 
 constexpr std::string_view kBrowser = "browser";
+constexpr size_t kMaxHeaderBytes = size_t{16} << 10;
 
 std::string_view namespace_of(std::string_view tool) { return tool.substr(0, tool.find('.')); }
 std::string_view function_of(std::string_view tool) { return tool.substr(tool.find('.') + 1); }
@@ -27,6 +30,15 @@ json::object browser_action(std::string_view function, const json::value& argume
   if (function == "find")
     return {{"type", "find_in_page"}, {"pattern", text_in(arguments, "pattern")}, {"url", ""}};
   return {{"type", "search"}, {"query", text_in(arguments, "query")}};
+}
+
+// The message leaves the value out, as it is usually a secret.
+std::string header_line(const std::string& name, const Field& value, std::string_view scheme = {}) {
+  const std::string_view text = value.text();
+  if (text.size() > kMaxHeaderBytes ||
+      std::ranges::any_of(text, [](unsigned char sign) { return sign < ' '; }))
+    throw RequestError(value.path(), value.path() + " must be at most 16 KiB, with no control character");
+  return (name + ": ").append(scheme).append(text);
 }
 
 }  // namespace
@@ -61,6 +73,38 @@ std::vector<Tool> read_hosted_tools(const Field& definition, std::span<const Too
     });
   });
   return tools;
+}
+
+std::vector<std::string> read_headers(const Field& headers) {
+  std::vector<std::string> lines;
+  if (headers.object_text().size() > kMaxHeaderBytes) headers.refuse("within the limit of 16 KiB");
+  for (const auto& entry : headers ? headers.value().get_object() : json::object()) {
+    std::string name(entry.key());
+    std::ranges::transform(name, name.begin(), [](unsigned char sign) { return std::tolower(sign); });
+    const bool is_name = !name.empty() && std::ranges::all_of(name, [](unsigned char sign) {
+      return std::isalnum(sign) != 0 || sign == '-' || sign == '_';
+    });
+    const bool is_reserved = name.starts_with("content-") || name.starts_with("mcp-") || name == "host" ||
+                             name == "accept" || name == "connection" || name == "transfer-encoding" ||
+                             name == "expect" || name == "upgrade";
+    if (!is_name || is_reserved) headers.refuse("without the header " + excerpt(entry.key()));
+    lines.push_back(header_line(name, headers[entry.key()]));
+  }
+  return lines;
+}
+
+ToolHeaders read_tool_headers(const Field& tools) {
+  ToolHeaders all;
+  for (const Field& tool : tools.items(limits::kTools)) {
+    if (tool["type"].text() != "mcp") continue;
+    const std::string_view label = tool["server_label"].text();
+    const std::string_view builtin = builtin_namespace(label);
+    std::vector<std::string>& lines = all[std::string(builtin.empty() ? label : builtin)] =
+        read_headers(tool["headers"]);
+    if (const Field token = tool["authorization"])
+      lines.push_back(header_line("authorization", token, "Bearer "));
+  }
+  return all;
 }
 
 std::vector<std::string> chosen_hosted_tools(const Field& choice, std::span<const Tool> tools) {

@@ -170,6 +170,15 @@ std::string to_json(const json::value& value) {
   return out;
 }
 
+bool is_utf8(std::string_view text) {
+  while (!text.empty()) {
+    const size_t length = static_cast<unsigned char>(text[0]) < 0x80 ? 1 : character_length(text);
+    if (length == 0) return false;
+    text.remove_prefix(length);
+  }
+  return true;
+}
+
 double shortest_double(float number) {
   std::array<char, 32> digits{};
   double result = number;

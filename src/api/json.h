@@ -21,6 +21,8 @@ void append_json(std::string& out, const json::value& value);
 void append_quoted(std::string& out, std::string_view text);
 std::string to_json(const json::value& value);
 
+bool is_utf8(std::string_view text);
+
 // The double with the fewest digits that reads back as this float: 0.7 rather than 0.699999988079071.
 double shortest_double(float number);
 

@@ -1,5 +1,9 @@
+#include <fmt/core.h>
+
+#include <algorithm>
 #include <map>
 
+#include "api/builtin_tools.h"
 #include "api/messages.h"
 #include "api/parameters.h"
 #include "base/limits.h"
@@ -9,16 +13,6 @@ namespace {
 
 // Claude Code's first system block. It differs between conversations, and would defeat the prefix cache.
 constexpr std::string_view kBillingLine = "x-anthropic-billing-header:";
-
-std::string read_system(const Field& system) {
-  std::string joined;
-  for (const Field& block : system.is_string() ? std::vector{system} : system.items(limits::kMessages)) {
-    std::string text = read_part(block);
-    if (text.starts_with(kBillingLine)) text.erase(0, std::min(text.find('\n'), text.size() - 1) + 1);
-    append_line(joined, text);
-  }
-  return joined;
-}
 
 std::string_view block_type(const Field& block) { return block.is_object() ? block["type"].text() : "text"; }
 
@@ -37,19 +31,32 @@ class ConversationReader {
   }
 
  private:
-  // Tools that Anthropic's servers would run have no schema, and are left out.
+  // None for a tool that Anthropic's servers would run.
+  static std::vector<Tool> read_definition(const Field& definition) {
+    const std::string_view type = definition["type"].text();
+    if (definition["input_schema"] || type.empty() || type == "custom") {
+      Tool tool = read_tool(definition, "input_schema");
+      for (const Field& example : definition["input_examples"].items(limits::kTools))
+        append_line(tool.description, "An example of its input: " + to_json(example.value()));
+      return {std::move(tool)};
+    }
+    std::vector<Tool> tools = read_anthropic_builtin(definition);
+    if (tools.empty()) definition.mark_left_out();
+    return tools;
+  }
+
   void read_tools(const Field& field) {
     bool hosted_search = false;
     for (const Field& definition : field.items(limits::kTools)) {
-      const std::string_view type = definition["type"].text();
-      hosted_search = hosted_search || type.starts_with("tool_search_tool");
-      if (!definition["input_schema"] && !type.empty() && type != "custom") continue;
-      Tool tool = read_tool(definition, "input_schema");
-      if (definition["defer_loading"].boolean().value_or(false)) {
-        deferred_.emplace(tool.name, tool);
-      } else {
-        conversation_.tools.push_back(std::move(tool));
+      hosted_search = hosted_search || definition["type"].text().starts_with("tool_search_tool");
+      for (Tool& tool : read_definition(definition)) {
+        if (definition["defer_loading"].boolean().value_or(false)) {
+          deferred_.emplace(tool.name, tool);
+        } else {
+          conversation_.tools.push_back(std::move(tool));
+        }
       }
+      check_tool_count(field);
     }
     // sluice does not run Anthropic's tool search, so deferred tools would be unreachable: load them all.
     if (!hosted_search) return;
@@ -78,9 +85,12 @@ class ConversationReader {
     std::string text;
     bool has_results = false;
     for (const Field& block : blocks) {
-      if (block_type(block) == "tool_result") {
+      const std::string_view type = block_type(block);
+      if (type.ends_with("tool_result")) {
         add(Role::kTool, read_result(block)).tool_call_id = block["tool_use_id"].text();
         has_results = true;
+      } else if (type == "tool_addition" || type == "tool_removal" || type == "compaction") {
+        append_line(text, read_block(block));
       } else {
         append_part(text, block, images_);
       }
@@ -96,7 +106,9 @@ class ConversationReader {
 
   std::string read_result(const Field& block) {
     const Field content = block["content"];
-    std::string text = content.is_array() ? "" : read_content(content);
+    std::string text = content.is_array()    ? ""
+                       : content.is_object() ? readable_text(content)
+                                             : read_content(content);
     for (const Field& part : content.is_array() ? content.items(limits::kMessages) : std::vector<Field>()) {
       if (block_type(part) == "tool_reference") {
         append_line(text, load_tool(part["tool_name"].text()));
@@ -118,17 +130,82 @@ class ConversationReader {
     return tool_definition(found->second);
   }
 
+  void check_tool_count(const Field& field) const {
+    if (conversation_.tools.size() + deferred_.size() > 2 * limits::kTools)
+      field.refuse(fmt::format("within the limit of {} tools", limits::kTools));
+  }
+
+  // A `tool_addition` or a `tool_removal`, as a sentence for the model.
+  std::string change_tools(const Field& block) {
+    const Field change = block["tool"];
+    std::string text;
+    for (Tool& tool : change["definition"] ? read_definition(change["definition"]) : std::vector<Tool>()) {
+      const std::string name = tool.name;
+      std::erase_if(conversation_.tools, [&](const Tool& known) { return known.name == name; });
+      deferred_.insert_or_assign(name, std::move(tool));
+      check_tool_count(change);
+      append_line(text, load_tool(name));
+    }
+    const std::string name(change["name"].text());
+    if (name.empty()) return text;
+    if (block_type(block) == "tool_addition") return load_tool(name);
+    const auto removed = std::ranges::find(conversation_.tools, name, &Tool::name);
+    if (removed != conversation_.tools.end()) {
+      deferred_.insert_or_assign(name, std::move(*removed)).first->second.deferred = false;
+      conversation_.tools.erase(removed);
+    }
+    return "This tool can no longer be called: " + name;
+  }
+
+  std::string read_block(const Field& block) {
+    const std::string_view type = block_type(block);
+    if (type == "tool_addition" || type == "tool_removal") return change_tools(block);
+    if (type != "compaction") return read_part(block);
+    std::string summary(block["content"].text());
+    for (const Field& change : block["tool_changes"].items(limits::kTools))
+      append_line(summary, change_tools(change));
+    return summary;
+  }
+
+  std::string read_system(const Field& system) {
+    std::string joined;
+    for (const Field& block : system.is_string() ? std::vector{system} : system.items(limits::kMessages)) {
+      std::string text = read_block(block);
+      if (text.starts_with(kBillingLine)) text.erase(0, std::min(text.find('\n'), text.size() - 1) + 1);
+      append_line(joined, text);
+    }
+    return joined;
+  }
+
+  static ToolCall read_call(const Field& block) {
+    std::string name(block["toolset_name"].or_else(block["server_name"]).text());
+    name.append(name.empty() ? "" : "__").append(block["name"].text());
+    return {std::string(block["id"].text()), std::move(name),
+            block["input"] ? to_json(block["input"].value()) : "{}"};
+  }
+
+  // The results of tools that a provider ran are in the assistant's own message, which is split at each.
   void read_assistant(const std::vector<Field>& blocks) {
-    Message& message = add(Role::kAssistant, "");
+    add(Role::kAssistant, "");
     for (const Field& block : blocks) {
       const std::string_view type = block_type(block);
+      if (type.ends_with("_tool_result")) {
+        add(Role::kTool, read_result(block)).tool_call_id = block["tool_use_id"].text();
+        continue;
+      }
+      if (type == "redacted_thinking" || type == "fallback") {
+        block.mark_left_out();
+        continue;
+      }
+      if (conversation_.messages.back().role != Role::kAssistant) add(Role::kAssistant, "");
+      Message& message = conversation_.messages.back();
       if (type == "thinking") {
         message.reasoning += block["thinking"].text();
-      } else if (type == "tool_use") {
-        message.tool_calls.push_back({std::string(block["id"].text()), std::string(block["name"].text()),
-                                      block["input"] ? to_json(block["input"].value()) : "{}"});
-      } else if (type != "redacted_thinking") {
-        message.content += read_part(block);
+        block.mark_read();
+      } else if (type.ends_with("tool_use")) {
+        message.tool_calls.push_back(read_call(block));
+      } else {
+        message.content += read_block(block);
       }
     }
   }
@@ -161,12 +238,13 @@ void read_thinking(const Field& body, Thinking& thinking) {
 
 }  // namespace
 
-Conversation read_messages_conversation(const Field& body, bool takes_images) {
+Conversation read_messages_conversation(const Field& body, bool takes_images,
+                                        std::string_view chat_template) {
   Conversation conversation = ConversationReader(takes_images).read(body);
   read_tool_choice(body["tool_choice"], conversation.tool_choice);
   // If every tool was left out, `tool_choice` cannot be met, so a plain answer is allowed.
   if (conversation.tools.empty() && !body["tools"].items().empty()) conversation.tool_choice = {};
-  read_template_fields(body, conversation);
+  read_template_fields(body, chat_template, conversation);
   read_thinking(body, conversation.thinking);
   const Message& last = conversation.messages.back();
   if (last.role == Role::kAssistant && last.tool_calls.empty() && !last.content.empty()) {
@@ -179,9 +257,10 @@ Conversation read_messages_conversation(const Field& body, bool takes_images) {
 Call read_messages(const Field& body, const Context& context) {
   Call call{read_parameters(body), make_messages_writer(body, context)};
   GenerateRequest& request = call.request;
-  request.inputs.emplace_back(read_messages_conversation(body, context.takes_images));
+  request.inputs.emplace_back(read_messages_conversation(body, context.takes_images, context.chat_template));
   request.sampling.max_tokens = body["max_tokens"].integer(0);  // 0 only fills the cache
   if (const Field stops = body["stop_sequences"]) request.sampling.stop = read_stops(stops);
+  refuse_unsupported(body, {"logprob_token_ids"});
   read_response_format(body["output_config"]["format"], request.format);
   read_response_format(body["output_format"], request.format);
   return call;

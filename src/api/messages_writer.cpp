@@ -1,5 +1,9 @@
 #include <fmt/core.h>
 
+#include <set>
+#include <utility>
+
+#include "api/builtin_tools.h"
 #include "api/messages.h"
 
 namespace sluice::api {
@@ -7,6 +11,8 @@ namespace {
 
 // A placeholder that clients send back. The reasoning is always in the block, whatever `display` says.
 constexpr std::string_view kSignature = "c2x1aWNl";
+
+using Toolsets = std::set<std::string, std::less<>>;
 
 json::object stop_members(const Choice& choice) {
   const Finished& finished = *choice.finished;
@@ -23,23 +29,38 @@ json::object stop_members(const Choice& choice) {
 }
 
 // A call's arguments are spliced in as written, so that numbers keep every digit.
-std::string block_text(const Block& block) {
+std::string block_text(const Block& block, const Toolsets& toolsets) {
   if (block.kind == Block::Kind::kText) return to_json({{"type", "text"}, {"text", block.text}});
   if (block.kind == Block::Kind::kReasoning) {
     return to_json({{"type", "thinking"},
                     {"thinking", block.text},
                     {"signature", block.text.empty() ? "" : kSignature}});
   }
-  std::string text = to_json({{"type", "tool_use"}, {"id", block.call_id}, {"name", block.name}});
+  json::object call{{"type", "tool_use"}, {"id", block.call_id}, {"name", block.name}};
+  const size_t split = block.name.find("__");
+  if (split != std::string::npos && toolsets.contains(block.name.substr(0, split))) {
+    call["toolset_name"] = block.name.substr(0, split);
+    call["name"] = block.name.substr(split + 2);
+  }
+  std::string text = to_json(std::move(call));
   text.pop_back();
   return fmt::format(R"({},"input":{}}})", text, block.text.empty() ? "{}" : block.text);
 }
 
 class MessagesWriter final : public Writer {
  public:
-  MessagesWriter(bool streams, std::string model) : Writer(streams), model_(std::move(model)) {}
+  MessagesWriter(const Field& body, std::string model)
+      : Writer(body["stream"].boolean().value_or(false)), model_(std::move(model)) {
+    for (const Field& tool : body["tools"].items()) {
+      if (const std::string_view name = toolset_name(tool["type"].text()); !name.empty())
+        toolsets_.emplace(name);
+    }
+  }
 
-  void keep_alive() override { send_event({{"type", "ping"}}); }
+  void keep_alive() override {
+    send_start();
+    send_event({{"type", "ping"}});
+  }
 
   // `input` must be an object, which a client would run, so a truncated call is left out.
   std::string whole() const override {
@@ -48,7 +69,7 @@ class MessagesWriter final : public Writer {
     for (auto& member : stop_members(choice)) reply[member.key()] = std::move(member.value());
     std::string content;
     for (const Block& block : choice.blocks) {
-      if (!block.truncated) content += (content.empty() ? "" : ",") + block_text(block);
+      if (!block.truncated) content += (content.empty() ? "" : ",") + block_text(block, toolsets_);
     }
     std::string text = to_json(std::move(reply));
     text.pop_back();
@@ -74,8 +95,13 @@ class MessagesWriter final : public Writer {
             {"usage", usage_object()}};
   }
 
-  void on_start() override {
+  // The start waits for the first output, which tells how much of the prompt was cached.
+  void before_output(const Choice& /*choice*/, const RequestOutput& /*output*/) override { send_start(); }
+
+  void send_start() {
+    if (std::exchange(has_started_, true)) return;
     json::object start = message();
+    start["usage"].get_object()["output_tokens"] = 0;
     start["content"] = json::array();
     send_event({{"type", "message_start"}, {"message", std::move(start)}});
   }
@@ -87,7 +113,7 @@ class MessagesWriter final : public Writer {
 
   void on_open(const Choice& choice) override {
     begin_event("content_block_start", choice);
-    stream_ += R"(,"content_block":)" + block_text(choice.blocks.back()) + "}\n\n";
+    stream_ += R"(,"content_block":)" + block_text(choice.blocks.back(), toolsets_) + "}\n\n";
   }
 
   void send_delta(const Choice& choice, std::string_view start, std::string_view text) {
@@ -126,12 +152,14 @@ class MessagesWriter final : public Writer {
 
   std::string id_ = "msg_" + random_id();
   std::string model_;
+  Toolsets toolsets_;
+  bool has_started_ = false;
 };
 
 }  // namespace
 
 std::unique_ptr<Writer> make_messages_writer(const Field& body, const Context& context) {
-  return std::make_unique<MessagesWriter>(body["stream"].boolean().value_or(false), context.model);
+  return std::make_unique<MessagesWriter>(body, context.model);
 }
 
 }  // namespace sluice::api

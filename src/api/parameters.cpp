@@ -6,7 +6,6 @@
 #include <charconv>
 #include <set>
 
-#include "api/writer.h"
 #include "base/limits.h"
 #include "sluice/error.h"
 
@@ -17,10 +16,12 @@ using Kind = OutputFormat::Kind;
 
 std::optional<uint64_t> read_seed(const Field& seed) {
   if (!seed) return std::nullopt;
-  if (seed.value().is_uint64()) return seed.value().get_uint64();
-  if (!seed.value().is_int64()) seed.refuse("an integer");
-  if (seed.value() == -1) return std::nullopt;
-  return static_cast<uint64_t>(seed.value().get_int64());
+  const json::value number = seed.numeric();
+  if (number.is_uint64()) return number.get_uint64();
+  json::error_code error;
+  const auto value = number.to_number<int64_t>(error);
+  if (error) seed.refuse("an integer");
+  return value == -1 ? std::nullopt : std::optional(static_cast<uint64_t>(value));
 }
 
 std::vector<std::pair<int32_t, float>> read_logit_bias(const Field& field) {
@@ -70,7 +71,10 @@ SamplingParams read_sampling(const Field& body) {
   sampling.include_stop_str_in_output = body["include_stop_str_in_output"].boolean().value_or(false);
   sampling.skip_special_tokens = body["skip_special_tokens"].boolean().value_or(true);
   sampling.min_tokens = body["min_tokens"].integer(0).value_or(0);
-  sampling.prompt_logprobs = body["prompt_logprobs"].integer(0);
+  sampling.prompt_logprobs = body["prompt_logprobs"].integer(-1);
+  sampling.allowed_token_ids = body["allowed_token_ids"].token_ids();
+  if (const Field words = body["bad_words"]; words.value() != "") sampling.bad_words = read_stops(words);
+  sampling.logprob_token_ids = body["logprob_token_ids"].token_ids(limits::kLogprobTokens);
   sampling.repetition = read_repetition(body["repetition_detection"]);
   return sampling;
 }
@@ -87,7 +91,8 @@ void set_format(OutputFormat& format, Kind kind, const Field& field) {
       format.choices.emplace_back(choice.required().text());
     if (format.choices.empty()) field.refuse("an array of at least one string");
   } else if (kind != Kind::kJsonObject) {
-    format.definition = kind == Kind::kJsonSchema && !field.is_string() ? field.object_text() : field.text();
+    const bool is_json = kind == Kind::kJsonSchema || kind == Kind::kStructuralTag;
+    format.definition = is_json && !field.is_string() ? field.object_text() : field.text();
   }
   size_t bytes = format.definition.size();
   for (const std::string& choice : format.choices) bytes += choice.size();
@@ -106,34 +111,40 @@ OutputFormat read_structured_outputs(const Field& body) {
   }
   if (outputs["json_object"].boolean().value_or(false))
     set_format(format, Kind::kJsonObject, outputs["json_object"]);
-  if (const Field tag = outputs["structural_tag"]) tag.refuse("left out, as it is not supported");
+  set_format(format, Kind::kStructuralTag, outputs["structural_tag"]);
+  format.disable_any_whitespace = outputs["disable_any_whitespace"].boolean().value_or(false);
+  format.disable_additional_properties = outputs["disable_additional_properties"].boolean().value_or(false);
   read_response_format(body["response_format"], format);
   return format;
 }
 
-// Anthropic's documents and search results; nothing if the part is neither, or is not made of text.
-std::optional<std::string> read_document(const Field& part, std::string_view type) {
-  const bool is_result = type == "search_result";
-  if (!is_result && type != "document") return std::nullopt;
-  const Field source = part["source"];
-  if (!is_result && source["type"].text() != "text" && source["type"].text() != "content")
-    return std::nullopt;
-  std::string text(part["title"].text());
-  append_line(text, (is_result ? source : part["context"]).text());
-  append_line(text, read_content(is_result ? part["content"] : source["data"].or_else(source["content"])));
-  return text;
+// A template that has no place for them gets them in the system message.
+void read_documents(const Field& body, std::string_view chat_template, Conversation& conversation) {
+  const Field documents = body["documents"];
+  std::string listed;
+  for (const Field& document : documents.items(limits::kMessages))
+    append_line(listed, document.required().object_text());
+  if (listed.empty()) return;
+  if (chat_template.find("documents") != std::string_view::npos) {
+    conversation.template_kwargs = template_kwargs_with(body, "documents", documents.value());
+    return;
+  }
+  std::vector<Message>& messages = conversation.messages;
+  if (messages.empty() || messages.front().role != Role::kSystem)
+    messages.insert(messages.begin(), {Role::kSystem});
+  append_line(messages.front().content, "Documents:\n" + listed);
 }
 
-// In the form of any of the three APIs.
-std::optional<Image> read_image(const Field& part) {
-  const std::string_view type = part.is_object() ? part["type"].text() : "";
-  if (type != "image_url" && type != "input_image" && type != "image") return std::nullopt;
-  const Field holder = part["source"].or_else(part["image_url"]);
-  const Field data = holder.is_object() ? holder["data"].or_else(holder["url"]) : holder;
-  if (!data) part.refuse("an image with its data or its URL");
-  const bool is_bare = holder.is_object() && holder["data"];
-  return Image{"image" + random_id(), (is_bare ? "data:;base64," : "") + std::string(data.text()),
-               data.path()};
+std::string read_image_sizes(const Field& kwargs) {
+  const Field size = kwargs["size"];
+  json::object sizes;
+  for (const auto& [key, field] :
+       {std::pair{"min_pixels", kwargs["min_pixels"].or_else(size["shortest_edge"])},
+        std::pair{"max_pixels", kwargs["max_pixels"].or_else(size["longest_edge"])},
+        std::pair{"max_soft_tokens", kwargs["max_soft_tokens"]}}) {
+    if (const std::optional<int> value = field.integer(1, 1 << 27)) sizes[key] = *value;
+  }
+  return sizes.empty() ? "" : to_json(std::move(sizes));
 }
 
 }  // namespace
@@ -148,9 +159,7 @@ void refuse_unsupported(const Field& body, std::initializer_list<const char*> ke
 }
 
 GenerateRequest read_parameters(const Field& body) {
-  refuse_unsupported(body,
-                     {"use_beam_search", "allowed_token_ids", "bad_words", "logits_processors", "suffix",
-                      "prompt_embeds", "logprob_token_ids", "chat_template", "documents", "moderation"});
+  refuse_unsupported(body, {"logits_processors", "suffix", "prompt_embeds", "chat_template", "moderation"});
   GenerateRequest request;
   request.sampling = read_sampling(body);
   request.format = read_structured_outputs(body);
@@ -159,6 +168,8 @@ GenerateRequest read_parameters(const Field& body) {
   request.cache_salt = read_cache_salt(body);
   request.priority = body["priority"].integer().value_or(0);
   request.stream_interval = body["stream_interval"].integer(1);
+  request.use_beam_search = body["use_beam_search"].boolean().value_or(false);
+  request.length_penalty = body["length_penalty"].number(-1e30, 1e30).value_or(1);
   return request;
 }
 
@@ -187,8 +198,10 @@ std::string_view either_text(const Field& first, const Field& second) {
 
 void read_response_format(const Field& field, OutputFormat& format) {
   if (!field) return;
-  const std::string_view type = field["type"].required().one_of({"text", "json_object", "json_schema"});
+  const std::string_view type =
+      field["type"].required().one_of({"text", "json_object", "json_schema", "structural_tag"});
   if (type == "text") return;
+  if (type == "structural_tag") return set_format(format, Kind::kStructuralTag, field);
   const Field named = field["json_schema"];
   // Chat Completions lets a named format go without its schema.
   if (type == "json_object" || (named["name"] && !named["schema"])) {
@@ -198,8 +211,17 @@ void read_response_format(const Field& field, OutputFormat& format) {
   }
 }
 
-void read_template_fields(const Field& body, Conversation& conversation) {
+std::string template_kwargs_with(const Field& body, std::string_view key, json::value value) {
+  const Field given = body["chat_template_kwargs"];
+  json::object kwargs = given.object_text().empty() ? json::object() : given.value().get_object();
+  kwargs.emplace(key, std::move(value));
+  return to_json(std::move(kwargs));
+}
+
+void read_template_fields(const Field& body, std::string_view chat_template, Conversation& conversation) {
   conversation.template_kwargs = body["chat_template_kwargs"].object_text();
+  read_documents(body, chat_template, conversation);
+  conversation.mm_processor_kwargs = read_image_sizes(body["mm_processor_kwargs"]);
   conversation.continue_final_message = body["continue_final_message"].boolean().value_or(false);
   const Field add_prompt = body["add_generation_prompt"];
   conversation.add_generation_prompt = add_prompt.boolean().value_or(!conversation.continue_final_message);
@@ -242,47 +264,6 @@ void read_openai_tool_choice(const Field& body, Conversation& conversation, cons
     for (std::string& name : chosen_names(tool.required())) names.insert(std::move(name));
   }
   std::erase_if(conversation.tools, [&](const Tool& tool) { return !names.contains(tool.name); });
-}
-
-std::string read_part(const Field& part) {
-  if (!part || part.is_string()) return std::string(part.text());
-  const std::string_view type = part["type"].text();
-  if (const Field text = part["text"].or_else(part["refusal"])) return std::string(text.text());
-  if (type.ends_with("text")) return {};
-  if (std::optional<std::string> document = read_document(part, type)) return std::move(*document);
-  const std::string_view kind = type.find("image") != std::string_view::npos   ? "image"
-                                : type.find("audio") != std::string_view::npos ? "audio"
-                                : type.find("video") != std::string_view::npos ? "video"
-                                                                               : "attachment";
-  return fmt::format("[{} omitted: this model reads text only]", kind);
-}
-
-// Templates put nothing between an image and the text beside it.
-void append_part(std::string& text, const Field& part, std::vector<Image>* images) {
-  if (std::optional<Image> image = images != nullptr ? read_image(part) : std::nullopt) {
-    if (images->size() == limits::kImages)
-      part.refuse(fmt::format("within the limit of {} images", limits::kImages));
-    text += images->emplace_back(std::move(*image)).marker;
-  } else if (images != nullptr && !images->empty() && text.ends_with(images->back().marker)) {
-    text += read_part(part);
-  } else {
-    append_line(text, read_part(part));
-  }
-}
-
-std::string read_content(const Field& content, std::vector<Image>* images) {
-  if (!content.is_array()) {
-    if (content && !content.is_string()) content.refuse("a string or an array of parts");
-    return std::string(content.text());
-  }
-  std::string text;
-  for (const Field& part : content.items(limits::kMessages)) append_part(text, part, images);
-  return text;
-}
-
-void append_line(std::string& text, std::string_view line) {
-  if (!text.empty() && !line.empty()) text += '\n';
-  text += line;
 }
 
 std::string tool_definition(const Tool& tool) {

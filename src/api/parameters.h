@@ -5,6 +5,7 @@
 #include <string>
 #include <string_view>
 
+#include "api/content.h"
 #include "api/field.h"
 #include "sluice/generate_request.h"
 
@@ -28,8 +29,11 @@ std::string_view either_text(const Field& first, const Field& second);
 // when the field asks for plain text.
 void read_response_format(const Field& field, OutputFormat& format);
 
-// vLLM's fields for the chat template and for thinking.
-void read_template_fields(const Field& body, Conversation& conversation);
+// vLLM's fields for the chat template, for images and for thinking. Call it once the messages are read.
+void read_template_fields(const Field& body, std::string_view chat_template, Conversation& conversation);
+
+// The body's `chat_template_kwargs`, with `key` added unless it is there.
+std::string template_kwargs_with(const Field& body, std::string_view key, json::value value);
 
 // From an object that has `name`, `description`, `strict`, and a schema under `schema_key`.
 Tool read_tool(const Field& definition, std::string_view schema_key);
@@ -39,15 +43,6 @@ using ChosenNames = std::function<std::vector<std::string>(const Field& choice)>
 
 // The string and object forms of both OpenAI APIs. May take tools out of the conversation.
 void read_openai_tool_choice(const Field& body, Conversation& conversation, const ChosenNames& chosen_names);
-
-// Reads a string, or content parts joined by newlines. A part that is not text becomes a placeholder, so that
-// a conversation containing one can continue. With `images`, an image is appended to that list instead, and
-// its marker to the text.
-std::string read_content(const Field& content, std::vector<Image>* images = nullptr);
-std::string read_part(const Field& part);
-void append_part(std::string& text, const Field& part, std::vector<Image>* images);
-
-void append_line(std::string& text, std::string_view line);
 
 // How a deferred tool is shown to the model, at the place in the conversation that loads it.
 std::string tool_definition(const Tool& tool);

@@ -3,12 +3,13 @@
 #include <fmt/format.h>
 
 #include <algorithm>
-#include <bit>
-#include <boost/beast/core/detail/base64.hpp>
+#include <array>
 #include <numeric>
+#include <utility>
 
 #include "api/chat_completions.h"
 #include "api/parameters.h"
+#include "api/vector_encoding.h"
 #include "base/limits.h"
 
 namespace sluice::api {
@@ -21,13 +22,31 @@ std::vector<Field> one_or_many(const Field& field) {
   return items;
 }
 
-std::vector<PoolingInput> read_inputs(const Field& body) {
-  if (body["messages"] && !body["input"]) {
-    Conversation conversation = read_chat_conversation(body);
+// `messages` is one conversation, or a list of them.
+std::vector<PoolingInput> read_chats(const Field& body, const Field& messages, const Context& context) {
+  const bool is_batch =
+      messages.is_array() && !messages.value().get_array().empty() && messages.value().at(0).is_array();
+  std::vector<PoolingInput> inputs;
+  for (const Field& chat :
+       is_batch ? conversations_of(body, messages, limits::kPooledInputs) : std::vector{messages}) {
+    Conversation conversation = read_conversation(body, chat, false, context.chat_template);
     conversation.add_generation_prompt = body["add_generation_prompt"].boolean().value_or(false);
-    return {{std::move(conversation), "messages"}};
+    inputs.push_back({std::move(conversation), chat.path()});
   }
+  return inputs;
+}
+
+bool holds_messages(const json::value& value) {
+  const json::array* items = value.if_array();
+  if (items == nullptr || items->empty()) return false;
+  return items->front().is_object() ? items->front().get_object().contains("role")
+                                    : holds_messages(items->front());
+}
+
+std::vector<PoolingInput> read_inputs(const Field& body, const Context& context) {
   const Field input = body["input"];
+  if (holds_messages(input.value()) || (body["messages"] && !input))
+    return read_chats(body, input.or_else(body["messages"]), context);
   const bool is_one_list =
       input.is_array() && !input.value().get_array().empty() && input.value().at(0).is_number();
   const bool add_special_tokens = body["add_special_tokens"].boolean().value_or(true);
@@ -53,7 +72,7 @@ std::vector<PoolingInput> read_texts(const Field& field, const Field& limit) {
 }
 
 PoolingRequest read_settings(const Field& body, PoolingTask task) {
-  refuse_unsupported(body, {"chat_template", "instruction"});
+  refuse_unsupported(body, {"chat_template"});
   const std::optional<bool> normalize = body["normalize"].boolean();
   body["padding"].one_of({"do_not_pad"});
   return {.task = task,
@@ -65,8 +84,14 @@ PoolingRequest read_settings(const Field& body, PoolingTask task) {
           .priority = body["priority"].integer().value_or(0)};
 }
 
-PoolingRequest read_pairs(const Field& body, const Field& queries, const Field& documents) {
+PoolingRequest read_pairs(const Field& body, const Field& queries, const Field& documents,
+                          const Context& context) {
   PoolingRequest pooling = read_settings(body, PoolingTask::kScore);
+  pooling.template_kwargs = body["chat_template_kwargs"].object_text();
+  // Left unread, and so logged as ignored, if the template has no place for it.
+  if (context.chat_template.find("instruction") != std::string_view::npos && body["instruction"])
+    pooling.template_kwargs =
+        template_kwargs_with(body, "instruction", json::string(body["instruction"].text()));
   pooling.queries = read_texts(queries, body["max_tokens_per_query"]);
   pooling.inputs = read_texts(documents, body["max_tokens_per_doc"]);
   if (pooling.queries.size() != 1 && pooling.queries.size() != pooling.inputs.size())
@@ -107,49 +132,81 @@ std::string list_reply(const json::object& members, const PoolingOutput& pooled,
 std::string float_array(std::span<const float> values) { return fmt::format("[{}]", fmt::join(values, ",")); }
 
 struct VectorForm {
-  bool base64 = false;
-  bool big_endian = false;
+  std::string encoding;
+  std::string dtype;
+  std::string endianness;
   bool by_token = false;
 
-  std::string write(std::vector<float> values, size_t width) const {
-    if (base64) return '"' + encoded(std::as_writable_bytes(std::span(values))) + '"';
+  std::string bytes(std::span<const float> values) const {
+    return vector_bytes(values, dtype, endianness == "big");
+  }
+
+  std::string write(std::span<const float> values, size_t width) const {
+    if (encoding == "base64") return '"' + to_base64(bytes(values)) + '"';
     if (!by_token) return float_array(values);
     std::vector<std::string> rows;
     for (size_t at = 0; at < values.size(); at += width)
-      rows.push_back(float_array(std::span(values).subspan(at, width)));
+      rows.push_back(float_array(values.subspan(at, width)));
     return fmt::format("[{}]", fmt::join(rows, ","));
   }
 
-  std::string encoded(std::span<std::byte> bytes) const {
-    namespace codec = boost::beast::detail::base64;
-    static_assert(std::endian::native == std::endian::little);
-    for (size_t at = 0; big_endian && at < bytes.size(); at += sizeof(float))
-      std::ranges::reverse(bytes.subspan(at, sizeof(float)));
-    std::string text(codec::encoded_size(bytes.size()), '\0');
-    text.resize(codec::encode(text.data(), bytes.data(), bytes.size()));
-    return text;
+  // Says where each vector is in a body of bytes.
+  std::string metadata(json::object members, const PoolingOutput& pooled) const {
+    const size_t size = bytes(std::array{0.0F}).size();
+    size_t end = 0;
+    json::array items;
+    for (const std::vector<float>& values : pooled.values) {
+      json::array shape;
+      if (by_token) shape.emplace_back(values.size() / pooled.width);
+      shape.emplace_back(pooled.width);
+      const size_t start = std::exchange(end, end + values.size() * size);
+      items.push_back({{"index", items.size()},
+                       {"embed_dtype", dtype},
+                       {"endianness", endianness},
+                       {"start", start},
+                       {"end", end},
+                       {"shape", std::move(shape)}});
+    }
+    members["data"] = std::move(items);
+    members["usage"] = {{"prompt_tokens", pooled.prompt_tokens}, {"total_tokens", pooled.prompt_tokens}};
+    return to_json(std::move(members));
   }
 };
 
-PoolingCall read_vectors(const Field& body, PoolingTask task, json::object members,
-                         std::string_view item_start) {
-  PoolingRequest pooling = read_settings(body, task);
-  pooling.inputs = read_inputs(body);
-  body["embed_dtype"].one_of({"float32"});
-  const VectorForm form{body["encoding_format"].one_of({"float", "base64"}) == "base64",
-                        body["endianness"].one_of({"native", "little", "big"}) == "big",
-                        task == PoolingTask::kTokenEmbed || task == PoolingTask::kTokenClassify};
-  return {std::move(pooling), [members = std::move(members), form, item_start](const PoolingOutput& pooled) {
-            return list_reply(members, pooled, [&](size_t index) {
-              return std::string(item_start) + form.write(pooled.values[index], pooled.width);
-            });
-          }};
+std::string one_of_or_first(const Field& field, std::initializer_list<std::string_view> choices) {
+  return std::string(field ? field.one_of(choices) : *choices.begin());
+}
+
+PoolingCall read_vectors(const Field& body, const PoolingContext& context, PoolingTask task,
+                         const json::object& members, std::string_view item_start) {
+  PoolingCall call{read_settings(body, task)};
+  call.pooling.inputs = read_inputs(body, context.request);
+  const VectorForm form{
+      one_of_or_first(body["encoding_format"], {"float", "base64", "bytes", "bytes_only"}),
+      one_of_or_first(body["embed_dtype"], {"float32", "float16", "bfloat16", "fp8_e4m3", "fp8_e5m2"}),
+      one_of_or_first(body["endianness"], {"native", "little", "big"}),
+      task == PoolingTask::kTokenEmbed || task == PoolingTask::kTokenClassify};
+  call.is_binary = form.encoding.starts_with("bytes");
+  if (call.is_binary && !context.allows_bytes) body["encoding_format"].refuse("float or base64 in a batch");
+  if (form.encoding == "bytes")
+    call.metadata = [members, form](const PoolingOutput& pooled) { return form.metadata(members, pooled); };
+  call.write = [members, form, item_start, is_binary = call.is_binary](const PoolingOutput& pooled) {
+    if (is_binary) {
+      std::string bytes;
+      for (const std::vector<float>& values : pooled.values) bytes += form.bytes(values);
+      return bytes;
+    }
+    return list_reply(members, pooled, [&](size_t index) {
+      return std::string(item_start) + form.write(pooled.values[index], pooled.width);
+    });
+  };
+  return call;
 }
 
 }  // namespace
 
 PoolingCall read_embeddings(const Field& body, const PoolingContext& context) {
-  return read_vectors(body, PoolingTask::kEmbed, head("embd", context.request),
+  return read_vectors(body, context, PoolingTask::kEmbed, head("embd", context.request),
                       R"("object":"embedding","embedding":)");
 }
 
@@ -159,13 +216,13 @@ PoolingCall read_pooling(const Field& body, const PoolingContext& context) {
           ? body["task"].one_of({"embed", "token_embed"})
           : body["task"].one_of(
                 {context.default_task == PoolingTask::kClassify ? "classify" : "token_classify"});
-  return read_vectors(body, name == "token_embed" ? PoolingTask::kTokenEmbed : context.default_task,
+  return read_vectors(body, context, name == "token_embed" ? PoolingTask::kTokenEmbed : context.default_task,
                       head("pool", context.request), R"("object":"pooling","data":)");
 }
 
 PoolingCall read_classify(const Field& body, const PoolingContext& context) {
   PoolingRequest pooling = read_settings(body, PoolingTask::kClassify);
-  pooling.inputs = read_inputs(body);
+  pooling.inputs = read_inputs(body, context.request);
   return {std::move(pooling), [members = head("classify", context.request),
                                labels = context.labels](const PoolingOutput& pooled) {
             return list_reply(members, pooled, [&](size_t index) {
@@ -181,7 +238,7 @@ PoolingCall read_score(const Field& body, const PoolingContext& context) {
   const Field queries = body["text_1"].or_else(body["data_1"]).or_else(body["queries"]);
   const Field documents =
       body["text_2"].or_else(body["data_2"]).or_else(body["items"]).or_else(body["documents"]);
-  return {read_pairs(body, queries, documents),
+  return {read_pairs(body, queries, documents, context.request),
           [members = head("score", context.request)](const PoolingOutput& pooled) {
             return list_reply(members, pooled, [&](size_t index) {
               return fmt::format(R"("object":"score","score":{})", pooled.values[index].front());
@@ -191,7 +248,7 @@ PoolingCall read_score(const Field& body, const PoolingContext& context) {
 
 PoolingCall read_rerank(const Field& body, const PoolingContext& context) {
   if (body["query"].is_array()) body["query"].refuse("a string");
-  PoolingRequest pooling = read_pairs(body, body["query"], body["documents"]);
+  PoolingRequest pooling = read_pairs(body, body["query"], body["documents"], context.request);
   std::vector<std::string> documents(pooling.inputs.size());  // as members of their results
   const bool returns_documents = body["return_documents"].boolean().value_or(true);
   for (size_t index = 0; returns_documents && index < documents.size(); ++index) {

@@ -26,12 +26,7 @@ std::optional<bool> Query::boolean(std::string_view name) const {
 }
 
 std::optional<int> Query::integer(std::string_view name, int lowest, int highest) const {
-  const Field field = (*this)[name];
-  const std::string_view text = field.text();
-  int64_t number = 0;
-  const auto [end, error] = std::from_chars(text.begin(), text.end(), number);
-  const json::value typed = error == std::errc() && end == text.end() ? json::value(number) : field.value();
-  return Field(typed, field.path()).integer(lowest, highest);
+  return (*this)[name].integer(lowest, highest);
 }
 
 std::string percent_decoded(std::string_view text) {

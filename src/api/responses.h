@@ -8,6 +8,7 @@
 #include <string_view>
 
 #include "api/field.h"
+#include "api/hosted_tools.h"
 #include "api/writer.h"
 
 namespace sluice::api {
@@ -25,19 +26,27 @@ struct ResponseCall {
   bool store = false;
   bool background = false;
   std::string input;  // for StoredResponse, when `store`
+  ToolHeaders tool_headers;
 };
 
 ResponseCall read_response(const Field& body, const Context& context, const ResponseFinder& find);
+
+// How many alternatives, if the request asks for logprobs.
+std::optional<int> read_response_logprobs(const Field& body);
+
+// Whether a response with this status may still change.
+bool is_open_status(const json::value& status);
 
 // The event that ends the stream of a response with this status.
 std::string last_event_type(std::string_view status);
 
 // The model sees every tool as a function with a flat name. This is the tool as the client declared it.
 struct ClientTool {
-  enum class Kind { kFunction, kCustom, kSearch, kHosted };
+  enum class Kind { kFunction, kCustom, kBuiltin, kHosted };
   Kind kind = Kind::kFunction;
   std::string name;
   std::string tool_namespace;  // its namespace, if any
+  std::string builtin;         // the type of a built-in tool, such as "shell"
 };
 using ClientTools = std::map<std::string, ClientTool, std::less<>>;
 

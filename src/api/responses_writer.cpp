@@ -1,9 +1,12 @@
 #include <fmt/core.h>
 
+#include <algorithm>
+#include <utility>
+
+#include "api/builtin_tools.h"
 #include "api/choices_writer.h"
 #include "api/hosted_tools.h"
 #include "api/responses.h"
-#include "sluice/error.h"
 
 namespace sluice::api {
 namespace {
@@ -30,43 +33,34 @@ json::object echoed_fields(const Field& body) {
                       {"text", json::object{{"format", json::object{{"type", "text"}}}}},
                       {"tool_choice", "auto"},
                       {"tools", json::array()},
+                      {"top_logprobs", nullptr},
                       {"top_p", nullptr},
                       {"truncation", "disabled"},
                       {"user", nullptr}};
   for (auto& field : fields) {
-    if (const Field given = body[field.key()]) field.value() = given.value();
+    const Field given = body[field.key()];
+    if (!given) continue;
+    // A number or a boolean may have come in another form.
+    if (field.value().is_bool()) {
+      field.value() = *given.boolean();
+    } else if (field.key().starts_with("max_") || field.key() == "top_logprobs") {
+      field.value() = *given.integer();
+    } else {
+      field.value() =
+          field.key() == "temperature" || field.key() == "top_p" ? given.numeric() : given.value();
+    }
+  }
+  // The response is stored, and these are secrets.
+  for (json::value& tool : fields["tools"].as_array()) {
+    for (const char* key : {"headers", "authorization"}) tool.as_object().stable_erase(key);
   }
   return fields;
-}
-
-// Null while the arguments are unfinished.
-json::value parsed_arguments(const Block& block) {
-  try {
-    return parse_object(block.text, "arguments");
-  } catch (const RequestError&) {
-    return nullptr;
-  }
-}
-
-std::string custom_input(const Block& block) {
-  const json::value arguments = parsed_arguments(block);
-  if (arguments.is_null()) return {};
-  const Field input = Field(arguments)["input"];
-  return input.is_string() ? std::string(input.text()) : block.text;
 }
 
 json::array list_of(json::value item) {
   json::array list;
   list.push_back(std::move(item));
   return list;
-}
-
-json::object content_part(const Block& block) {
-  if (block.kind == Kind::kReasoning) return {{"type", "reasoning_text"}, {"text", block.text}};
-  return {{"type", "output_text"},
-          {"text", block.text},
-          {"annotations", json::array()},
-          {"logprobs", json::array()}};
 }
 
 json::value transcript_messages(const Transcript& transcript, std::span<const int32_t> tokens) {
@@ -84,7 +78,14 @@ class ResponseWriter final : public Writer {
         model_(context.model),
         echoed_(echoed_fields(body)),
         tools_(std::move(tools)),
-        wants_messages_(body["enable_response_messages"].boolean().value_or(false)) {}
+        wants_messages_(body["enable_response_messages"].boolean().value_or(false)),
+        wants_logprobs_(read_response_logprobs(body).has_value()),
+        wants_metrics_(context.per_request_metrics),
+        tokens_as_ids_(context.tokens_as_ids),
+        is_background_(echoed_["background"] == true) {
+    if (wants_logprobs_) align_scores();
+    if (!body["include_reasoning"].boolean().value_or(true)) drop_reasoning();
+  }
 
   // Codex's idle timeout ignores SSE comments, and the `openai` package rejects `ping` events.
   void keep_alive() override { emit("keepalive", {}); }
@@ -95,7 +96,7 @@ class ResponseWriter final : public Writer {
   const Choice& choice() const { return choices().front(); }
 
   std::string_view status() const {
-    if (!choice().finished) return "in_progress";
+    if (!choice().finished) return is_background_ && !has_begun() ? "queued" : "in_progress";
     switch (choice().finished->reason) {
       case FinishReason::kStop:
       case FinishReason::kToolCalls:
@@ -137,11 +138,28 @@ class ResponseWriter final : public Writer {
         {"output_tokens_details", json::object{{"reasoning_tokens", usage().reasoning}}},
         {"total_tokens", usage().prompt + usage().output}};
     note_reasoning_cut(choice(), reply);
+    if (wants_metrics_) reply["metrics"] = request_metrics();
     if (wants_messages_) {
       reply["input_messages"] = transcript_messages(prompts().front().transcript, prompts().front().tokens);
       reply["output_messages"] = transcript_messages(choice().transcript, choice().tokens);
     }
     return reply;
+  }
+
+  // Of the block's tokens from its `first` on.
+  json::array logprobs(const Block& block, size_t first = 0) const {
+    std::vector<ScoredPosition> scores;
+    for (const size_t index : std::span(block.scores).subspan(first))
+      scores.push_back(choice().scores[index]);
+    return chat_logprobs(scores, tokens_as_ids_);
+  }
+
+  json::object content_part(const Block& block) const {
+    if (block.kind == Kind::kReasoning) return {{"type", "reasoning_text"}, {"text", block.text}};
+    return {{"type", "output_text"},
+            {"text", block.text},
+            {"annotations", json::array()},
+            {"logprobs", logprobs(block)}};
   }
 
   ClientTool client_tool(const Block& block) const {
@@ -183,17 +201,18 @@ class ResponseWriter final : public Writer {
 
   void add_call(const Block& block, json::object& item) const {
     const ClientTool tool = client_tool(block);
-    if (tool.kind == ClientTool::Kind::kHosted) return add_hosted_call(block, parsed_arguments(block), item);
+    if (tool.kind == ClientTool::Kind::kHosted)
+      return add_hosted_call(block, parsed_arguments(block.text), item);
     item["call_id"] = block.call_id;
-    if (tool.kind == ClientTool::Kind::kSearch) {
-      item.insert(
-          {{"type", "tool_search_call"}, {"execution", "client"}, {"arguments", parsed_arguments(block)}});
+    if (tool.kind == ClientTool::Kind::kBuiltin) {
+      const json::object members = builtin_call(tool.builtin, parsed_arguments(block.text));
+      item.insert(members.begin(), members.end());
       return;
     }
     item["name"] = tool.name;
     if (!tool.tool_namespace.empty()) item["namespace"] = tool.tool_namespace;
     if (tool.kind == ClientTool::Kind::kCustom) {
-      item.insert({{"type", "custom_tool_call"}, {"input", custom_input(block)}});
+      item.insert({{"type", "custom_tool_call"}, {"input", custom_input(block.text)}});
     } else {
       item.insert({{"type", "function_call"}, {"arguments", block.text}});
     }
@@ -220,7 +239,12 @@ class ResponseWriter final : public Writer {
 
   void on_start() override {
     emit("response.created", {{"response", response()}});
-    emit("response.in_progress", {{"response", response()}});
+    is_queued_ = is_background_;
+    emit(is_queued_ ? "response.queued" : "response.in_progress", {{"response", response()}});
+  }
+
+  void before_output(const Choice& /*choice*/, const RequestOutput& /*output*/) override {
+    if (std::exchange(is_queued_, false)) emit("response.in_progress", {{"response", response()}});
   }
 
   void on_open(const Choice& choice) override {
@@ -228,6 +252,7 @@ class ResponseWriter final : public Writer {
     const size_t index = choice.blocks.size() - 1;
     emit_item("response.output_item.added");
     delta_start_.clear();
+    sent_scores_ = 0;
     const bool call = block.kind == Kind::kCall;
     if (!call) emit_inner("response.content_part.added", {{"part", content_part(block)}});
     if (call && client_tool(block).kind == ClientTool::Kind::kHosted)
@@ -241,13 +266,17 @@ class ResponseWriter final : public Writer {
         : block.kind == Kind::kText ? "output_text"
                                     : "reasoning_text",
         item_id(index), index, call ? "" : R"("content_index":0,)",
-        block.kind == Kind::kText ? R"("logprobs":[],)" : "");
+        block.kind == Kind::kText && !wants_logprobs_ ? R"("logprobs":[],)" : "");
   }
 
-  void on_delta(const Choice& /*choice*/, std::string_view text) override {
+  void on_delta(const Choice& choice, std::string_view text) override {
     if (delta_start_.empty()) return;
     stream_ += delta_start_;
     stream_ += std::to_string(sequence_++);
+    if (const Block& block = choice.blocks.back(); wants_logprobs_ && block.kind == Kind::kText) {
+      stream_ += R"(,"logprobs":)";
+      append_json(stream_, logprobs(block, std::exchange(sent_scores_, block.scores.size())));
+    }
     stream_ += R"(,"delta":)";
     append_quoted(stream_, text);
     stream_ += "}\n\n";
@@ -256,10 +285,10 @@ class ResponseWriter final : public Writer {
   void on_close(const Choice& choice) override {
     const Block& block = choice.blocks.back();
     if (block.kind == Kind::kText) {
-      emit_inner("response.output_text.done", {{"text", block.text}, {"logprobs", json::array()}});
+      emit_inner("response.output_text.done", {{"text", block.text}, {"logprobs", logprobs(block)}});
     } else if (block.kind == Kind::kReasoning) {
       emit_inner("response.reasoning_text.done", {{"text", block.text}});
-    } else if (!block.truncated) {
+    } else if (!block.truncated || client_tool(block).kind == ClientTool::Kind::kFunction) {
       close_call(block);
     }
     if (block.kind != Kind::kCall) emit_inner("response.content_part.done", {{"part", content_part(block)}});
@@ -271,8 +300,8 @@ class ResponseWriter final : public Writer {
     if (tool.kind == ClientTool::Kind::kFunction) {
       emit_inner("response.function_call_arguments.done", {{"name", tool.name}, {"arguments", block.text}});
     } else if (tool.kind == ClientTool::Kind::kCustom) {
-      emit_inner("response.custom_tool_call_input.delta", {{"delta", custom_input(block)}});
-      emit_inner("response.custom_tool_call_input.done", {{"input", custom_input(block)}});
+      emit_inner("response.custom_tool_call_input.delta", {{"delta", custom_input(block.text)}});
+      emit_inner("response.custom_tool_call_input.done", {{"input", custom_input(block.text)}});
     } else if (tool.kind == ClientTool::Kind::kHosted) {
       close_hosted_call(item(choice().blocks.size() - 1));
     }
@@ -301,11 +330,27 @@ class ResponseWriter final : public Writer {
   json::object echoed_;
   ClientTools tools_;
   bool wants_messages_;
+  bool wants_logprobs_;
+  bool wants_metrics_;
+  bool tokens_as_ids_;
+  bool is_background_;
+  bool is_queued_ = false;  // as far as the stream has told
+  size_t sent_scores_ = 0;  // of the open item
   int64_t sequence_ = 0;
   std::string delta_start_;  // the prefix of the open item's delta events; empty if it has none
 };
 
 }  // namespace
+
+std::optional<int> read_response_logprobs(const Field& body) {
+  const int alternatives = body["top_logprobs"].integer(-1).value_or(0);
+  bool is_included = !body["logprob_token_ids"].items().empty();
+  for (const Field& wanted : body["include"].items())
+    is_included |= wanted.required().text() == "message.output_text.logprobs";
+  return is_included || alternatives != 0 ? std::optional(alternatives) : std::nullopt;
+}
+
+bool is_open_status(const json::value& status) { return status == "queued" || status == "in_progress"; }
 
 // There is no event for a cancelled response.
 std::string last_event_type(std::string_view status) {

@@ -32,6 +32,9 @@ void Writer::add(RequestOutput output) {
     if (choice.index % n_ == 0) usage_.cached += choice.prompt.cached_tokens;
   }
   if (output.transcript) choice.transcript = std::move(*output.transcript);
+  if (output.metrics) choice.metrics = output.metrics;
+  if (aligner_) aligner_->add(output.scores);
+  has_begun_ = true;
   usage_.prompt += output.further_prompt_tokens;
   usage_.output += std::ssize(output.tokens);
   choice.tokens.insert(choice.tokens.end(), output.tokens.begin(), output.tokens.end());
@@ -54,6 +57,7 @@ void Writer::apply(Choice& choice, Event& event) {
     add_arguments(choice, arguments->text);
   } else if (auto* end = std::get_if<CallEnd>(&event)) {
     if (end->result) choice.blocks.back().result = std::move(end->result);
+    if (aligner_) aligner_->skip();
     close(choice, true);
   } else {
     choice.finished = std::move(std::get<Finished>(event));
@@ -79,7 +83,10 @@ void Writer::extend(Choice& choice, std::string_view text) {
 }
 
 void Writer::add_text(Choice& choice, Block::Kind kind, std::string_view text) {
+  const ScoreAligner::Range tokens = aligner_ ? aligner_->take(text) : ScoreAligner::Range();
+  if (kind == Block::Kind::kReasoning && drops_reasoning_) return;
   if (!choice.block_open || choice.blocks.back().kind != kind) open(choice, {kind});
+  for (size_t token = tokens.first; token < tokens.end; ++token) choice.blocks.back().scores.push_back(token);
   extend(choice, text);
 }
 
@@ -107,6 +114,18 @@ void Writer::close(Choice& choice, bool call_ended) {
   }
   choice.block_open = false;
   if (streams_) on_close(choice);
+}
+
+json::value Writer::request_metrics() const {
+  if (choices_.size() != 1 || !choices_.front().metrics) return nullptr;
+  const RequestMetrics& times = *choices_.front().metrics;
+  const auto tokens = static_cast<double>(choices_.front().tokens.size());
+  const double busy = times.prefill_time + times.decode_time;
+  return {{"time_to_first_token_ms", 1000 * times.prefill_time},
+          {"generation_time_ms", 1000 * times.decode_time},
+          {"queue_time_ms", 1000 * times.queue_time},
+          {"mean_itl_ms", tokens > 1 ? json::value(1000 * times.decode_time / (tokens - 1)) : nullptr},
+          {"tokens_per_second", busy > 0 ? json::value(tokens / busy) : nullptr}};
 }
 
 void Writer::take_stream(std::string& out) {

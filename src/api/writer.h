@@ -12,6 +12,7 @@
 
 #include "api/errors.h"
 #include "api/json.h"
+#include "api/score_aligner.h"
 #include "sluice/generate_request.h"
 #include "sluice/outputs.h"
 
@@ -27,6 +28,7 @@ struct Block {
   int call_index = 0;
   bool truncated = false;            // a truncated call; its arguments are never valid JSON
   std::optional<CallResult> result;  // of a call that this server ran
+  std::vector<size_t> scores;        // of its text, as indices into the choice's; see Writer::align_scores
 };
 
 struct Choice {
@@ -37,6 +39,7 @@ struct Choice {
   std::vector<ScoredPosition> scores;
   Transcript transcript;
   std::optional<Finished> finished;
+  std::optional<RequestMetrics> metrics;
   int calls = 0;
   bool block_open = false;
   std::string held_arguments;  // see Writer::add_arguments
@@ -59,6 +62,8 @@ struct Context {
   bool tokens_as_ids = false;
   bool takes_images = false;
   std::span<const Tool> hosted_tools;  // those that this server can run
+  std::string_view chat_template;
+  bool per_request_metrics = false;
 };
 
 class Writer {
@@ -96,6 +101,14 @@ class Writer {
   const RenderedPrompt& prompt_of(const Choice& choice) const { return prompts_[choice.index / n_]; }
   const Usage& usage() const { return usage_; }
 
+  // Whether any output has come.
+  bool has_begun() const { return has_begun_; }
+  // Has each text block list its logprobs. For a reply of one choice.
+  void align_scores() { aligner_.emplace(); }
+  void drop_reasoning() { drops_reasoning_ = true; }
+  // vLLM's `metrics` of a finished request; null if it has several choices.
+  json::value request_metrics() const;
+
   void send(const json::value& data);
   // With an `event:` line that repeats the data's type.
   void send_event(const json::object& data);
@@ -111,6 +124,9 @@ class Writer {
   void close(Choice& choice, bool call_ended = false);
 
   bool streams_;
+  bool has_begun_ = false;
+  bool drops_reasoning_ = false;
+  std::optional<ScoreAligner> aligner_;
   int n_ = 1;
   size_t open_choices_ = 1;
   std::vector<RenderedPrompt> prompts_;

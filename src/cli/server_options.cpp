@@ -2,6 +2,7 @@
 
 #include <fmt/core.h>
 
+#include <algorithm>
 #include <cmath>
 #include <cstdlib>
 
@@ -20,13 +21,32 @@ std::filesystem::path default_store() {
   return folder / "sluice/responses.db";
 }
 
+api::ToolHeaders tool_headers(const Settings& settings, const std::vector<std::string_view>& addresses) {
+  const json::value given = settings.value("--tool-server-headers");
+  api::ToolHeaders headers;
+  for (const auto& [address, names] : given.is_object() ? given.get_object() : json::object()) {
+    if (std::ranges::count(addresses, std::string_view(address)) == 0)
+      throw UsageError(fmt::format("--tool-server-headers names {}, which is not in --tool-server",
+                                   api::excerpt(address)));
+    if (!names.is_object())
+      throw UsageError("--tool-server-headers must have an object of headers for each address");
+    try {
+      headers[address] = api::read_headers(api::Field(names, "--tool-server-headers"));
+    } catch (const RequestError& error) {
+      throw UsageError(error.what());
+    }
+  }
+  return headers;
+}
+
 server::ToolOptions tool_options(const Settings& settings) {
   const std::string list = settings.text("--tool-server");
   if (list == "demo") return {};
   const std::vector<std::string_view> addresses = words(list, ',');
   return {{addresses.begin(), addresses.end()},
           settings.integer("--max-tool-calls"),
-          settings.integer("--tool-timeout")};
+          settings.integer("--tool-timeout"),
+          tool_headers(settings, addresses)};
 }
 
 }  // namespace
@@ -75,6 +95,7 @@ server::Options app_options(const Settings& settings) {
       .request_id_headers = settings.on("--enable-request-id-headers"),
       .force_usage = settings.on("--enable-force-include-usage"),
       .tokens_as_ids = settings.on("--return-tokens-as-token-ids"),
+      .per_request_metrics = settings.on("--enable-per-request-metrics"),
       .access_log = !settings.on("--disable-uvicorn-access-log") &&
                     (level == "info" || level == "debug" || level == "trace"),
       .unlogged_paths = {unlogged_paths.begin(), unlogged_paths.end()},
@@ -83,7 +104,8 @@ server::Options app_options(const Settings& settings) {
                                                    : default_store(),
                 settings.size("--response-store-max-age"), settings.size("--response-store-max-bytes")},
       .tools = tool_options(settings),
-      .traces = trace_options(settings)};
+      .traces = trace_options(settings),
+      .max_body_bytes = static_cast<size_t>(settings.size("--max-body-bytes"))};
 }
 
 }  // namespace sluice::cli

@@ -195,7 +195,8 @@ json::object Settings::to_json(bool given_only) const {
         continue;
       std::string key(name.substr(2));
       std::ranges::replace(key, '-', '_');
-      values[key] = given(name) && (name == "--api-key" || name == "--hf-token") ? "(hidden)" : value(name);
+      const bool is_secret = name == "--api-key" || name == "--hf-token" || name == "--tool-server-headers";
+      values[key] = given(name) && is_secret ? "(hidden)" : value(name);
     }
   }
   return values;

@@ -123,6 +123,8 @@ FlagSection chat_flags() {
           {"--escape-control-tokens", kSwitch, "on", "Control tokens spelled inside a message stay text."},
           {"--tool-server", kText, "",
            "MCP servers whose tools /v1/responses may run: URLs or HOST:PORT, with commas between."},
+          {"--tool-server-headers", kJson, "",
+           R"(HTTP headers for each of those, by its address: {"ADDRESS": {"Authorization": "Bearer KEY"}}.)"},
           {"--max-tool-calls", kInteger, "32", "The most calls to them in one response.", "1"},
           {"--tool-timeout", kInteger, "120", "Seconds that such a call may take.", "1 86400"},
       }};
@@ -187,6 +189,7 @@ FlagSection api_flags() {
            "Seconds of silence before a stream gets a keep-alive; 0 for never."},
           {"--enable-force-include-usage", kSwitch, "",
            "Streams carry usage whether or not it is asked for."},
+          {"--enable-per-request-metrics", kSwitch, "", "Replies carry their request's times in `metrics`."},
           {"--return-tokens-as-token-ids", kSwitch, "", "Logprobs name tokens as `token_id:N`."},
           {"--enable-request-id-headers", kSwitch, "",
            "Every response has X-Request-Id. A client's own is always returned."},

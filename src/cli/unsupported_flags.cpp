@@ -76,7 +76,7 @@ const std::vector<FlagGroup> kIgnoredFlags = {
      "--log-config-file=,--logging-config=,--log-error-stack,--enable-log-deltas,"
      "--aggregate-engine-logging,--enable-logging-iteration-details,--show-hidden-metrics-for-version=,"
      "--collect-detailed-traces*,--kv-cache-metrics,--kv-cache-metrics-sample=,"
-     "--enable-mfu-metrics,--per-request-spec-decode-metrics?,--enable-per-request-metrics,"
+     "--enable-mfu-metrics,--per-request-spec-decode-metrics?,"
      "--custom-histogram-buckets=,--ec-events-config=,--fail-on-environ-validation"},
     {"sluice has its own limits on requests, and refuses the request fields that these allow.",
      "--h11-max-incomplete-event-size=,--h11-max-header-count=,--max-tokenize-tokens=,"

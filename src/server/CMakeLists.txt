@@ -2,7 +2,11 @@ find_package(OpenSSL REQUIRED)
 find_package(prometheus-cpp CONFIG REQUIRED)
 find_package(yaml-cpp REQUIRED)
 find_package(SQLite3 REQUIRED)
-sluice_layer(server USES sluice_api sluice_llm PRIVATE sluice_net SQLite::SQLite3 OpenSSL::SSL prometheus-cpp::core yaml-cpp)
+find_package(ZLIB REQUIRED)
+find_package(PkgConfig REQUIRED)
+pkg_check_modules(zstd REQUIRED IMPORTED_TARGET libzstd)
+sluice_layer(server USES sluice_api sluice_llm PRIVATE sluice_net SQLite::SQLite3 OpenSSL::SSL prometheus-cpp::core yaml-cpp
+             ZLIB::ZLIB PkgConfig::zstd)
 target_compile_definitions(sluice_server PUBLIC SLUICE_VERSION="${PROJECT_VERSION}")
 
 # The web page and the routes' schemas, as string literals.

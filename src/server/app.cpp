@@ -5,6 +5,7 @@
 #include <algorithm>
 
 #include "base/log.h"
+#include "server/content_encoding.h"
 #include "server/routes.h"
 #include "sluice/error.h"
 
@@ -81,9 +82,9 @@ std::optional<api::Failure> App::refusal(const HttpRequest& request) const {
   if (!serves(*serving_, *match.route)) return unserved(*serving_, *match.route);
   if (draining_ && access_level != AccessLevel::kMonitor)
     return api::Failure{503, "the server is shutting down"};
-  if (const std::string_view coding = request.header("content-encoding");
-      !coding.empty() && coding != "identity") {
-    return api::Failure{415, fmt::format("the Content-Encoding {} is not supported", api::excerpt(coding))};
+  if (const std::string_view coding = request.header("content-encoding"); !parse_content_encoding(coding)) {
+    return api::Failure{
+        415, fmt::format("the Content-Encoding {} is not supported; use gzip or zstd", api::excerpt(coding))};
   }
   return std::nullopt;
 }
@@ -103,10 +104,35 @@ std::optional<HttpResponse> App::screen(const HttpRequest& request) {
 void App::handle(const std::shared_ptr<HttpRequest>& request, std::function<void(HttpResponse)> respond) {
   const Match match = find_route(request->method, route_path(*request));
   if (match.route->runs_inline) return respond(run(*match.route, *request, match.id));
-  WorkerPool& pool = request->body.size() > kLargeBodyBytes ? large_body_pool_ : pool_;
-  pool.post([this, match, waiting = std::weak_ptr(request), respond = std::move(respond)] {
-    if (const std::shared_ptr<HttpRequest> request = waiting.lock())
-      respond(run(*match.route, *request, match.id));
+  post(request, request->body.size() > kLargeBodyBytes, std::move(respond));
+}
+
+void App::post(const std::weak_ptr<HttpRequest>& waiting, bool is_large,
+               std::function<void(HttpResponse)> respond) {
+  (is_large ? large_body_pool_ : pool_).post([this, waiting, is_large, respond = std::move(respond)] {
+    const std::shared_ptr<HttpRequest> request = waiting.lock();
+    if (!request) return;
+    const Match match = find_route(request->method, route_path(*request));
+    const auto encoding = parse_content_encoding(request->header("content-encoding"));
+    if (encoding != ContentEncoding::kIdentity && !request->body.empty()) {
+      const size_t limit =
+          is_large ? options_.max_body_bytes : std::min(options_.max_body_bytes, kLargeBodyBytes);
+      std::optional<std::string> plain;
+      try {
+        plain = decompress(*encoding, request->body, limit);
+      } catch (const std::exception& error) {
+        return respond(failure_response(match.route->path, api::to_failure(error)));
+      }
+      // Only now is it known to be a large body.
+      if (!plain && limit < options_.max_body_bytes) return post(waiting, true, respond);
+      if (!plain) {
+        return respond(refuse(
+            *request, 413,
+            fmt::format("the body, decompressed, passes the limit (--max-body-bytes) of {} bytes", limit)));
+      }
+      request->body = std::move(*plain);
+    }
+    respond(run(*match.route, *request, match.id));
   });
 }
 
@@ -132,6 +158,18 @@ void App::finish(const HttpRequest& request, HttpResponse& response) {
   const std::string_view id = request.header("x-request-id");
   if (!id.empty() || options_.request_id_headers) {
     response.headers.emplace_back("X-Request-Id", id.empty() ? api::random_id() : std::string(id));
+  }
+  if (ready_) {
+    const Route* route = find_route(request.method, route_path(request)).route;
+    response.on_end =
+        serving_->metrics().http().observe(request, route != nullptr ? route->path : "none", response);
+    // Only for a client that has been let in, since the metrics may need a key.
+    const std::string_view format = request.header("endpoint-load-metrics-format");
+    if (!format.empty() && response.status == 200 && route != nullptr &&
+        route->access_level == AccessLevel::kUser) {
+      if (std::string report = orca_report(format, serving_->async_llm().engine().stats()); !report.empty())
+        response.headers.emplace_back("endpoint-load-metrics", std::move(report));
+    }
   }
   if (options_.access_log &&
       std::ranges::find(options_.unlogged_paths, route_path(request)) == options_.unlogged_paths.end()) {

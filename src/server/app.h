@@ -38,6 +38,8 @@ class App final : public Handler {
  private:
   std::string_view route_path(const HttpRequest& request) const;
   std::optional<api::Failure> refusal(const HttpRequest& request) const;
+  void post(const std::weak_ptr<HttpRequest>& waiting, bool is_large,
+            std::function<void(HttpResponse)> respond);
   HttpResponse run(const Route& route, HttpRequest& request, std::string_view id);
 
   const Options options_;

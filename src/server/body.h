@@ -2,6 +2,7 @@
 #pragma once
 
 #include "api/field.h"
+#include "api/ignored_fields.h"
 #include "api/writer.h"
 #include "server/routes.h"
 
@@ -23,12 +24,13 @@ class Body {
   // Likewise, for a reader that has found the client's salt itself.
   std::string cache_salt(std::string_view given) const;
 
-  // For a request that is about to run.
+  // For a request that has been read, and is about to run. Logs the fields that it ignores.
   Origin admit() const;
 
  private:
   const RouteContext& http_;
   api::json::value value_;
+  api::FieldReads reads_;
 
  public:
   api::Field field;

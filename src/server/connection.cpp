@@ -216,6 +216,8 @@ class HttpConnection final : public Connection, public std::enable_shared_from_t
     if (state_ == State::kHandling) {
       if (!complete) return;
       response_.status = response_.producer->status();
+      for (auto& header : response_.producer->headers()) response_.headers.push_back(std::move(header));
+      if (response_.status != 200) response_.content_type = kJsonType;
       return send_whole();
     }
     append_body(response_.body);

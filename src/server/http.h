@@ -1,6 +1,7 @@
 // HTTP as the routes see it, with no trace of sockets.
 #pragma once
 
+#include <chrono>
 #include <functional>
 #include <memory>
 #include <optional>
@@ -20,6 +21,7 @@ struct HttpRequest {
   Headers headers;  // names in lower case
   std::string body;
   std::string peer;
+  std::chrono::steady_clock::time_point arrival = std::chrono::steady_clock::now();
 
   // Empty when absent.
   std::string_view header(std::string_view name) const;
@@ -38,6 +40,7 @@ class Producer {
   virtual void keep_alive(std::string& out) { out += ": keep-alive\n\n"; }
   // Of a body that is not streamed, once it is complete.
   virtual int status() const { return 200; }
+  virtual Headers headers() const { return {}; }
 };
 
 inline constexpr std::string_view kJsonType = "application/json";
@@ -50,6 +53,8 @@ struct HttpResponse {
   std::string_view content_type = kJsonType;
   Headers headers;
   std::shared_ptr<Producer> producer;  // in place of `body`; streamed if the type is kEventStreamType
+  std::shared_ptr<void>
+      on_end;  // released with the response, when its last byte is ready or the client has gone
 };
 
 // Called on the I/O thread, so no method may block or throw.

@@ -32,6 +32,10 @@ api::Call read_invocation(const Field& body, const api::Context& context) {
   return body["messages"] ? api::read_chat_completion(body, context) : api::read_completion(body, context);
 }
 
+HttpResponse invoke(const RouteContext& http) {
+  return http.serving.async_llm().pools() ? invoke_pooling(http) : generate<read_invocation>(http);
+}
+
 api::ResponseCall read_response(const RouteContext& http, const Body& body) {
   api::ResponseCall read = api::read_response(
       body.field, body.context, [&](std::string_view id) { return http.serving.responses().find(id); });
@@ -78,10 +82,11 @@ HttpResponse count_response_tokens(const RouteContext& http) {
 HttpResponse count_message_tokens(const RouteContext& http) {
   const Body body(http);
   return json_response(
-      {{"input_tokens",
-        body.inputs()
-            .render(api::read_messages_conversation(body.field, body.context.takes_images), body.cache_salt())
-            .tokens.size()}});
+      {{"input_tokens", body.inputs()
+                            .render(api::read_messages_conversation(body.field, body.context.takes_images,
+                                                                    body.context.chat_template),
+                                    body.cache_salt())
+                            .tokens.size()}});
 }
 
 json::array generate_requests(const Body& body, const GenerateRequest& generation) {
@@ -114,9 +119,11 @@ HttpResponse render_response(const RouteContext& http) {
 HttpResponse tokenize(const RouteContext& http) {
   const Body body(http);
   const Field& field = body.field;
-  const Input input = field["messages"] ? Input(api::read_chat_conversation(field, body.context.takes_images))
-                                        : TextInput{std::string(field["prompt"].required().text()),
-                                                    field["add_special_tokens"].boolean().value_or(true)};
+  const Input input =
+      field["messages"]
+          ? Input(api::read_chat_conversation(field, body.context.takes_images, body.context.chat_template))
+          : TextInput{std::string(field["prompt"].required().text()),
+                      field["add_special_tokens"].boolean().value_or(true)};
   const std::vector<Token> tokens = body.inputs().render(input, body.cache_salt()).tokens;
   json::object reply{{"count", tokens.size()},
                      {"max_model_len", body.inputs().max_model_len()},
@@ -145,6 +152,8 @@ std::vector<Route> inference_routes() {
   };
   return {
       post("/v1/chat/completions", generate<api::read_chat_completion>, "OpenAI Chat Completions"),
+      post("/v1/chat/completions/batch", generate<api::read_chat_batch>,
+           "A reply to each of several conversations"),
       post("/v1/completions", generate<api::read_completion>, "OpenAI Completions"),
       post("/v1/messages", generate<api::read_messages, api::Protocol::kAnthropic>, "Anthropic Messages"),
       post("/v1/messages/count_tokens", count_message_tokens, "The length of a Messages request's prompt"),
@@ -158,7 +167,8 @@ std::vector<Route> inference_routes() {
        "A stored response, or with ?stream=true its events", Capability::kGenerate},
       {"DELETE", "/v1/responses/{id}", AccessLevel::kUser, false, delete_response, "Delete a stored response",
        Capability::kGenerate},
-      post("/invocations", generate<read_invocation>, "A chat or a plain completion, as SageMaker sends it"),
+      post("/invocations", invoke, "Whichever request the model takes, as SageMaker sends it",
+           Capability::kGenerateOrPool),
       post("/inference/v1/generate", generate<api::read_generate>, "Token ids in, token ids out"),
       post("/v1/chat/completions/render", render<api::read_chat_completion>,
            "A chat request as a generate request"),

@@ -1,6 +1,6 @@
 #include "server/metrics.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 #include <prometheus/histogram.h>
 #include <prometheus/metric_family.h>
 #include <prometheus/text_serializer.h>
@@ -9,6 +9,8 @@
 #include <atomic>
 #include <deque>
 #include <functional>
+#include <mutex>
+#include <set>
 #include <utility>
 
 namespace sluice::server {
@@ -82,9 +84,13 @@ struct Metrics::Totals {
   Counter computed_tokens = 0;
   Counter output_tokens = 0;
   Counter recovered_calls = 0;
+  Counter rejections = 0;
+  Counter corrupted = 0;
   std::array<Counter, kFinishLabels.size()> finished{};
   std::array<Counter, kCutLabels.size()> cuts{};
   std::deque<prometheus::Histogram> histograms;
+  mutable std::mutex adapters_mutex;
+  std::array<std::multiset<std::string>, 2> adapters;  // of each waiting sequence, and of each running one
 
   uint64_t summarized_prompt_tokens = 0;
   uint64_t summarized_output_tokens = 0;
@@ -115,6 +121,19 @@ std::vector<Sample> by_label(const char* label, const std::array<const char*, kS
   return samples;
 }
 
+// A load balancer takes the sample with the latest time as its value.
+std::vector<Sample> adapters_in_use(const Metrics::Totals& totals, int max_loras) {
+  if (max_loras == 0) return {};
+  const std::lock_guard lock(totals.adapters_mutex);
+  const auto listed = [](const std::multiset<std::string>& names) {
+    return fmt::format("{}", fmt::join(std::set(names.begin(), names.end()), ","));
+  };
+  return {Sample(llm::seconds(std::chrono::system_clock::now().time_since_epoch()),
+                 {{"max_lora", std::to_string(max_loras)},
+                  {"waiting_lora_adapters", listed(totals.adapters[0])},
+                  {"running_lora_adapters", listed(totals.adapters[1])}})};
+}
+
 // Names that end in "_total" are counters, and the others gauges.
 std::vector<Family> families(const Stats& stats, const Metrics::Totals& totals, const CacheInfo& cache) {
   std::vector<Sample> accepted;
@@ -129,6 +148,18 @@ std::vector<Family> families(const Stats& stats, const Metrics::Totals& totals, 
   return {
       {"vllm:num_requests_running", "Sequences in the running batch.", {stats.running}},
       {"vllm:num_requests_waiting", "Sequences in the queue.", {stats.waiting}},
+      {"vllm:admission_rejections_total",
+       "Requests that found the queue full.",
+       {Sample(totals.rejections.load(), {{"reason", "max_num_queued_reqs"}})}},
+      {"vllm:corrupted_requests_total", "Sequences whose logits were not finite.", {totals.corrupted.load()}},
+      {"vllm:engine_sleep_state",
+       "Whether the engine is awake. Its weights never leave memory.",
+       {Sample(!stats.paused, {{"sleep_state", "awake"}}), Sample(0, {{"sleep_state", "weights_offloaded"}}),
+        Sample(0, {{"sleep_state", "discard_all"}})}},
+      {"vllm:lora_requests_info", "The adapters in use, as labels.",
+       adapters_in_use(totals, cache.max_loras)},
+      {"vllm:mm_cache_queries_total", "Images looked up in their cache.", {cache.image_queries}},
+      {"vllm:mm_cache_hits_total", "Images found there.", {cache.image_hits}},
       {"vllm:kv_cache_usage_perc",
        "The share of the KV cache that running sequences hold, 0 to 1.",
        {stats.cache_usage}},
@@ -183,10 +214,22 @@ void Metrics::on_token(double seconds, bool first) {
   totals_->histograms[first ? kFirstTokenRow : kInterTokenRow].Observe(seconds);
 }
 
+void Metrics::on_rejection() { ++totals_->rejections; }
+
+std::shared_ptr<void> Metrics::track_adapter(const std::string& name, bool running) {
+  const std::lock_guard lock(totals_->adapters_mutex);
+  std::multiset<std::string>& names = totals_->adapters[running ? 1 : 0];
+  return {totals_.get(), [&names, entry = names.insert(name)](Totals* totals) {
+            const std::lock_guard erasing(totals->adapters_mutex);
+            names.erase(entry);
+          }};
+}
+
 void Metrics::on_finish(const FinishedRequestStats& report) {
   // A stop and a stop with calls share a label, and so one counter.
   ++totals_->finished[std::max<size_t>(static_cast<size_t>(report.finished.reason), 1)];
   ++totals_->cuts[static_cast<size_t>(report.finished.reasoning_cut)];
+  totals_->corrupted += report.is_corrupted ? 1 : 0;
   totals_->recovered_calls += report.finished.recovered_calls;
   for (size_t row = 0; row < kHistograms.size(); ++row) {
     if (kHistograms[row].of != nullptr) totals_->histograms[row].Observe(kHistograms[row].of(report));
@@ -212,7 +255,7 @@ std::string Metrics::scrape(const Stats& stats, const CacheInfo& cache) const {
     collected.push_back(
         {kHistograms[row].name, kHistograms[row].help, MetricType::Histogram, {std::move(metric)}});
   }
-  return prometheus::TextSerializer().Serialize(collected);
+  return prometheus::TextSerializer().Serialize(collected) + http_.scrape();
 }
 
 std::string Metrics::summary(const Stats& stats, double seconds) {

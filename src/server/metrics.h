@@ -7,6 +7,7 @@
 
 #include "engine/stats.h"
 #include "llm/stat_logger.h"
+#include "server/http_metrics.h"
 
 namespace sluice::server {
 
@@ -15,6 +16,9 @@ struct CacheInfo {
   int blocks = 0;
   bool prefix_caching = false;
   std::string dtype;
+  uint64_t image_queries = 0;
+  uint64_t image_hits = 0;
+  int max_loras = 0;  // in one batch; 0 without --enable-lora
 };
 
 // Any thread may call any method, and none waits for the engine.
@@ -26,6 +30,10 @@ class Metrics final : public llm::StatLogger {
   void on_prompt(int tokens, int cached_tokens) override;
   void on_token(double seconds, bool first) override;
   void on_finish(const llm::FinishedRequestStats& report) override;
+  void on_rejection() override;
+  std::shared_ptr<void> track_adapter(const std::string& name, bool running) override;
+
+  HttpMetrics& http() { return http_; }
 
   // In Prometheus' text format.
   std::string scrape(const engine::Stats& stats, const CacheInfo& cache) const;
@@ -36,7 +44,7 @@ class Metrics final : public llm::StatLogger {
 
  private:
   std::string model_name_;
-
+  HttpMetrics http_;
   std::unique_ptr<Totals> totals_;
 };
 

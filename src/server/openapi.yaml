@@ -4,7 +4,8 @@
 # object's properties, of which those that end in ! are required.
 
 description: >-
-  Unknown fields are accepted, and null reads as absent. A request that breaks its schema is refused. So is one that
+  Unknown fields are accepted, null reads as absent, and a number may be a string.
+  A request that breaks its schema is refused. So is one that
   breaks a rule which spans fields or depends on the model. A limit on a string's length counts its bytes in UTF-8.
 
 shapes:
@@ -17,17 +18,19 @@ shapes:
   - &integers {type: array, items: *integer}
   - &numbers {type: array, items: *number}
   - &name {type: string, minLength: 1}
+  - &numeral "^[ +]*-?([0-9]+[.]?[0-9]*|[.][0-9]+)([eE][-+]?[0-9]+)? *$"
   # These may be null.
   - &text {type: [string, "null"]}
-  - &flag {type: [boolean, "null"]}
+  - &flag {anyOf: [{type: [boolean, "null"]}, {enum: [0, 1, "true", "false", "True", "False"]}]}
   - &map {type: [object, "null"]}
-  - &any_int {type: [integer, "null"], minimum: -2147483648, maximum: 2147483647}
-  - &from_minus_1 {type: [integer, "null"], minimum: -1, maximum: 2147483647}
-  - &from_0 {type: [integer, "null"], minimum: 0, maximum: 2147483647}
-  - &from_1 {type: [integer, "null"], minimum: 1, maximum: 2147483647}
-  - &choices {type: [integer, "null"], minimum: 1, maximum: 1024}
-  - &alternatives {type: [integer, "null"], minimum: 0, maximum: 2147483647, description: At most --max-logprobs.}
-  - &penalty {type: [number, "null"], minimum: -2, maximum: 2}
+  - &any_int {type: [integer, string, "null"], pattern: *numeral, minimum: -2147483648, maximum: 2147483647}
+  - &from_minus_1 {type: [integer, string, "null"], pattern: *numeral, minimum: -1, maximum: 2147483647}
+  - &from_0 {type: [integer, string, "null"], pattern: *numeral, minimum: 0, maximum: 2147483647}
+  - &from_1 {type: [integer, string, "null"], pattern: *numeral, minimum: 1, maximum: 2147483647}
+  - &choices {type: [integer, string, "null"], pattern: *numeral, minimum: 1, maximum: 1024}
+  - &alternatives {type: [integer, string, "null"], pattern: *numeral, minimum: -1, maximum: 2147483647,
+                   description: "At most --max-logprobs. -1 is the whole vocabulary."}
+  - &penalty {type: [number, string, "null"], pattern: *numeral, minimum: -2, maximum: 2}
   - &salt {type: [string, "null"], maxLength: 1024}
   - &side {enum: [left, right, null]}
   - &model {type: [string, "null"], description: "A name from /v1/models, or any with --any-model-name."}
@@ -37,6 +40,7 @@ shapes:
   - &unsupported {enum: [null, false, "", []], description: Not supported.}
   - &cut {enum: [budget, loop, room], description: Why the server closed the model's reasoning.}
   - &status {enum: [in_progress, completed, incomplete, failed]}
+  - &listed_tokens {type: [array, "null"], items: *integer}
   - &hello [{role: user, content: Hello}]
 
 errors:
@@ -44,7 +48,7 @@ errors:
     400: The request is invalid, or its prompt does not fit.
     408: The request took too long to arrive.
     413: The body is too large.
-    415: The body has a Content-Encoding.
+    415: The body's Content-Encoding is not gzip, deflate or zstd.
     429: The server is full; see Retry-After.
     431: The headers are too large.
     500: The server failed.
@@ -65,15 +69,23 @@ routes:
     example: &chat {messages: *hello, max_tokens: 16}
     reply: {$ref: ChatCompletion}
     chunks: {anyOf: [{$ref: ChatChunk}, {$ref: Error}]}
+  POST /v1/chat/completions/batch:
+    body:
+      allOf: [{$ref: ChatSettings}, {$ref: ChatFields}]
+      members: {messages!: {type: array, items: {$ref: ChatMessages}, minItems: 1, maxItems: 1024}}
+      description: n must be 1, and stream false.
+    reply: {$ref: ChatCompletion}
   POST /v1/completions:
     body: {$ref: CompletionRequest}
     example: &prompt {prompt: Hello}
     reply: {$ref: Completion}
     chunks: {anyOf: [{$ref: Completion}, {$ref: Error}]}
   POST /invocations:
-    body: {anyOf: [{$ref: ChatRequest}, {$ref: CompletionRequest}]}
-    example: *chat
-    reply: {anyOf: [{$ref: ChatCompletion}, {$ref: Completion}]}
+    body:
+      anyOf: [{$ref: ChatRequest}, {$ref: CompletionRequest}, {$ref: PoolingRequest}, {$ref: ScoreRequest},
+              {$ref: RerankRequest}]
+    example: {messages: *hello, max_tokens: 16, input: Hello}  # a pooling model reads `input`
+    reply: {anyOf: [{$ref: ChatCompletion}, {$ref: Completion}, {$ref: Pooled}]}
     chunks: {anyOf: [{$ref: ChatChunk}, {$ref: Completion}, {$ref: Error}]}
   POST /v1/messages:
     {body: {$ref: MessagesRequest}, example: *chat, reply: {$ref: Message}, events: {$ref: MessageEvent}}
@@ -135,13 +147,43 @@ routes:
   POST /v1/embeddings:
     body: {$ref: VectorRequest}
     example: &texts {input: [Hello]}
+    text: [application/octet-stream]
     reply:
       allOf: [{$ref: Pooled}]
       members:
         data!:
           type: array
           items: {members: {index!: *count, object!: {const: embedding}, embedding!: {anyOf: [*numbers, *string]}}}
+  POST /v2/embed:
+    body:
+      members:
+        model: *model
+        input_type: {type: [string, "null"], description: "One of Cohere's, or the name of one of the model's prompts."}
+        embedding_types: {type: [array, "null"], items: {enum: [float, binary, ubinary, base64]}}
+        truncate: {enum: [NONE, START, END, null]}
+        max_tokens: {allOf: [*from_1], description: Within the model's context.}
+        output_dimension: {allOf: [*from_1], description: At most the model's.}
+        cache_salt: *salt
+        priority: *any_int
+        images: *unsupported
+      anyOf:
+        - members: {texts!: {type: array, items: *string, minItems: 1, maxItems: 4096}}
+        - members:
+            inputs!:
+              type: array
+              minItems: 1
+              maxItems: 4096
+              items: {members: {content!: {type: array, items: {members: {type!: {const: text}, text: *text}}}}}
+    example: {texts: [Hello]}
+    reply:
+      members:
+        id!: *string
+        response_type!: {const: embeddings_by_type}
+        embeddings!: {type: object, additionalProperties: {type: array, items: {anyOf: [*numbers, *string]}}}
+        texts: {type: array, items: *string}
+        meta!: {members: {billed_units!: {members: {input_tokens!: *count}}}}
   POST /pooling:
+    text: [application/octet-stream]
     body: {allOf: [{$ref: VectorRequest}], members: {task: {enum: [embed, token_embed, classify, token_classify, null]}}}
     example: *texts
     reply:
@@ -246,31 +288,32 @@ components:
     AnthropicError: {members: {type!: {const: error}, error!: {members: {type!: *string, message!: *string}}}}
 
     # What the APIs' requests share.
-    TokenIds: {type: array, items: &token {type: integer, minimum: 0, maximum: 2147483647}}
+    TokenIds: {type: array, items: &token {type: [integer, string], pattern: *numeral, minimum: 0, maximum: 2147483647}}
     Stops:
       anyOf: [&stop {type: string, minLength: 1, maxLength: 1024}, {type: [array, "null"], items: *stop, maxItems: 256}]
     Format:
       anyOf:
         - {type: [object, "null"], members: {type!: {enum: [text, json_object]}}}
+        - {description: "xgrammar's `format`, or `structures` and `triggers`.", members: {type!: {const: structural_tag}}}
         - members: {type!: {const: json_schema}, schema!: {type: [object, string]}}
         - members: {type!: {const: json_schema}, json_schema!: {members: {schema: *schema}}}
     Parameters:
       description: What is left out takes the checkpoint's default. At most one field may ask for a format.
       members:
-        temperature: {type: [number, "null"], minimum: 0, maximum: 1000}
+        temperature: {type: [number, string, "null"], pattern: *numeral, minimum: 0, maximum: 1000}
         top_k: *from_minus_1
-        top_p: {type: [number, "null"], exclusiveMinimum: 0, maximum: 1}
-        min_p: {type: [number, "null"], minimum: 0, maximum: 1}
+        top_p: {type: [number, string, "null"], pattern: *numeral, exclusiveMinimum: 0, maximum: 1}
+        min_p: {type: [number, string, "null"], pattern: *numeral, minimum: 0, maximum: 1}
         presence_penalty: *penalty
         frequency_penalty: *penalty
-        repetition_penalty: {type: [number, "null"], minimum: 0.001, maximum: 1000}
-        seed: {type: [integer, "null"], minimum: -9223372036854775808, maximum: 18446744073709551615}
+        repetition_penalty: {type: [number, string, "null"], pattern: *numeral, minimum: 0.001, maximum: 1000}
+        seed: {type: [integer, string, "null"], pattern: *numeral, minimum: -9223372036854775808, maximum: 18446744073709551615}
         logit_bias:
           type: [object, "null"]
           description: By token id. A bias is clamped to 100 either way.
           maxProperties: 4096
           propertyNames: {pattern: "^[0-9]+$"}
-          additionalProperties: *number
+          additionalProperties: {type: [number, string], pattern: *numeral}
         stop: {$ref: Stops}
         stop_token_ids: {type: [array, "null"], items: *token, maxItems: 4096}
         ignore_eos: *flag
@@ -282,7 +325,7 @@ components:
           type: [object, "null"]
           description: On when max_pattern_size is above 0; min_count must then be at least 2.
           members:
-            max_pattern_size: &pattern {type: [integer, "null"], minimum: 0, maximum: 8192}
+            max_pattern_size: &pattern {type: [integer, string, "null"], pattern: *numeral, minimum: 0, maximum: 8192}
             min_pattern_size: *pattern
             min_count: *pattern
         response_format: {$ref: Format}
@@ -294,7 +337,9 @@ components:
             regex: *definition
             choice: *options
             grammar: *definition
-            structural_tag: {type: "null", description: Not supported.}
+            structural_tag: {type: [object, string, "null"]}
+            disable_any_whitespace: *flag
+            disable_additional_properties: *flag
         guided_json: *schema
         guided_regex: *definition
         guided_choice: *options
@@ -304,20 +349,24 @@ components:
         cache_salt: *salt
         priority: *any_int
         stream_interval: *from_1
-        use_beam_search: *unsupported
-        allowed_token_ids: *unsupported
-        bad_words: *unsupported
+        use_beam_search: *flag
+        length_penalty: {type: [number, string, "null"], pattern: *numeral}
+        allowed_token_ids: {type: [array, "null"], items: *token}
+        bad_words: {anyOf: [{$ref: Stops}, {const: ""}]}
         logits_processors: *unsupported
-        logprob_token_ids: *unsupported
+        logprob_token_ids: {type: [array, "null"], items: *token, maxItems: 256}
         suffix: *unsupported
         prompt_embeds: *unsupported
         chat_template: *unsupported
-        documents: *unsupported
         moderation: *unsupported
     TemplateFields:
       members:
         model: *model
         chat_template_kwargs: *map
+        documents: {type: [array, "null"], items: *object, maxItems: 20000}
+        mm_processor_kwargs:
+          type: [object, "null"]
+          members: {min_pixels: *from_1, max_pixels: *from_1, max_soft_tokens: *from_1, size: *map}
         add_generation_prompt: *flag
         continue_final_message: *flag
         reasoning_effort: *text
@@ -369,7 +418,7 @@ components:
         return_tokens_as_token_ids: *flag
     ChatMessage:
       members:
-        role!: {enum: [system, developer, user, assistant, tool, function]}
+        role!: &role {type: string, minLength: 1, examples: [system, developer, user, assistant, tool]}
         content: {$ref: Content}
         name: *text
         refusal: *text
@@ -381,22 +430,25 @@ components:
           maxItems: 2048
           items: {members: {id: *text, function: &call {type: [object, "null"], members: {name: *text, arguments: {}}}}}
         function_call: *call
-    ChatPrompt:
+    ChatMessages: {type: array, items: {$ref: ChatMessage}, minItems: 1, maxItems: 20000}
+    ChatPrompt: {allOf: [{$ref: ChatFields}], members: {messages!: {$ref: ChatMessages}}}
+    ChatFields:
       allOf: [{$ref: TemplateFields}]
       members:
-        messages!: {type: array, items: {$ref: ChatMessage}, minItems: 1, maxItems: 20000}
         tools:
           type: [array, "null"]
           maxItems: 2048
           items:
             anyOf:
               - members: {type: {enum: &function [function, "", null]}, function!: {$ref: Function}}
+              - members: {type!: {const: custom}, custom!: {members: {name!: *name, description: *text, format: *map}}}
               - {description: Left out., members: {type!: {type: string, not: {enum: *function}}}}
         tool_choice: {$ref: ToolChoice}
         parallel_tool_calls: *flag
         functions: *unsupported
-    ChatRequest:
-      allOf: [{$ref: ChatPrompt}, {$ref: Parameters}, {$ref: ChoicesFields}]
+    ChatRequest: {allOf: [{$ref: ChatPrompt}, {$ref: ChatSettings}]}
+    ChatSettings:
+      allOf: [{$ref: Parameters}, {$ref: ChoicesFields}]
       members:
         n: *choices
         max_tokens: *from_1
@@ -417,9 +469,10 @@ components:
             - {type: array, items: *token, minItems: 1}
             - {type: array, items: {anyOf: [*string, {$ref: TokenIds}]}, minItems: 1, maxItems: 1024}
         n: *choices
-        best_of: {type: [integer, "null"], minimum: 1, maximum: 1024, description: At most n.}
+        best_of: {type: [integer, string, "null"], pattern: *numeral, minimum: 1, maximum: 1024, description: At most n.}
         max_tokens:
-          type: [integer, "null"]
+          type: [integer, string, "null"]
+          pattern: *numeral
           minimum: 0
           maximum: 2147483647
           default: 16
@@ -427,6 +480,7 @@ components:
         logprobs: *alternatives
         echo: *flag
         add_special_tokens: *flag
+        documents: *unsupported
     GenerateRequest:
       allOf: [{$ref: ChoicesFields}]
       members:
@@ -451,16 +505,26 @@ components:
         finish_reason!: {enum: [stop, length, tool_calls, repetition, abort, null]}
         stop_reason: {type: [string, integer, "null"]}
         reasoning_cut: *cut
-        token_ids: *integers
+        token_ids: *listed_tokens
     Choices:
       members:
         created!: *integer
         model!: *string
         usage: {$ref: Usage}
-        prompt_token_ids: *integers
+        prompt_token_ids: *listed_tokens
         prompt_logprobs: {$ref: PromptLogprobs}
+        metrics: {$ref: RequestMetrics}
+    RequestMetrics:
+      description: With --enable-per-request-metrics, for a request of one choice.
+      type: [object, "null"]
+      members:
+        time_to_first_token_ms!: *number
+        generation_time_ms!: *number
+        queue_time_ms!: *number
+        mean_itl_ms!: {type: [number, "null"]}
+        tokens_per_second!: {type: [number, "null"]}
     PromptLogprobs:
-      type: array
+      type: [array, "null"]
       items:
         type: [object, "null"]
         additionalProperties: {members: {logprob!: *number, rank!: *integer, decoded_token!: *string}}
@@ -477,7 +541,7 @@ components:
         id!: *string
         object!: {const: chat.completion}
         usage!: {$ref: Usage}
-        prompt_text: *string
+        prompt_text: *text
         choices!:
           type: array
           items:
@@ -493,10 +557,13 @@ components:
                   tool_calls:
                     type: array
                     items:
-                      members:
-                        id!: *string
-                        type!: {const: function}
-                        function!: {members: {name!: *string, arguments!: *string}}
+                      anyOf:
+                        - members:
+                            id!: *string
+                            type!: {const: function}
+                            function!: {members: {name!: *string, arguments!: *string}}
+                        - &custom_call
+                          members: {id!: *string, type!: {const: custom}, custom!: {members: {name!: *string, input!: *string}}}
     ChatChunk:
       allOf: [{$ref: Choices}]
       members:
@@ -516,11 +583,13 @@ components:
                   tool_calls:
                     type: array
                     items:
-                      members:
-                        index!: *count
-                        id: *string
-                        type: {const: function}
-                        function!: {members: {name: *string, arguments!: *string}}
+                      members: {index!: *count}
+                      anyOf:
+                        - members:
+                            id: *string
+                            type: {const: function}
+                            function!: {members: {name: *string, arguments!: *string}}
+                        - *custom_call
     Completion:
       description: A whole reply, or a chunk of a stream.
       allOf: [{$ref: Choices}]
@@ -533,7 +602,7 @@ components:
             allOf: [{$ref: Choice}]
             members:
               text!: *string
-              prompt_token_ids: *integers
+              prompt_token_ids: *listed_tokens
               prompt_logprobs: {$ref: PromptLogprobs}
               logprobs!:
                 type: [object, "null"]
@@ -580,7 +649,7 @@ components:
           items:
             anyOf:
               - members: {type: *text, name!: *name, description: *text, input_schema: *map, strict: *flag, defer_loading: *flag}
-              - description: A provider's tool, which is left out.
+              - description: A built-in tool that the client runs, or one of the provider's, which is left out.
                 members: {type!: {type: string, not: {enum: [custom, ""]}}, input_schema: {type: "null"}}
         tool_choice:
           anyOf:
@@ -600,7 +669,7 @@ components:
       anyOf:
         - members: {type!: {const: text}, text!: *string}
         - members: {type!: {const: thinking}, thinking!: *string, signature!: *string}
-        - members: {type!: {const: tool_use}, id!: *string, name!: *string, input!: *object}
+        - members: {type!: {const: tool_use}, id!: *string, name!: *string, toolset_name: *string, input!: *object}
     MessageStop:
       members:
         stop_reason!: {enum: [end_turn, max_tokens, stop_sequence, tool_use, null]}
@@ -660,13 +729,13 @@ components:
             server_label!: *string
             require_approval: {const: never}
             allowed_tools: {anyOf: [&names {type: array, items: *string}, {members: {tool_names!: *names}}]}
-        - description: Left out, unless a tool server has it.
+        - description: A built-in tool that the client runs. Any other is left out, unless a tool server has it.
           members: {type!: {type: string, not: {enum: [function, custom, namespace]}}}
     InputItem:
       anyOf:
         - members:
             type: {enum: [message, "", null]}
-            role!: {enum: [user, assistant, system, developer]}
+            role!: *role
             content: {$ref: Content}
         - members: {type: {enum: [item_reference, null]}, id!: *string}
         - members: {type!: {const: reasoning}, content: {$ref: Content}, summary: {$ref: Content}}
@@ -684,7 +753,7 @@ components:
         - members:
             type!: {enum: [additional_tools, tool_search_output]}
             tools: &response_tools {type: [array, "null"], items: {$ref: ResponseTool}, maxItems: 2048}
-        - description: Any other call or output is read like those above, and the rest become a placeholder.
+        - description: Any other item reaches the model as a call, a result or text, or else becomes a placeholder.
           members:
             type!:
               type: string
@@ -713,13 +782,15 @@ components:
         prompt_cache_key: *text
         safety_identifier: *text
         user: *text
-        include: {type: [array, "null"], items: {type: string, not: {const: message.output_text.logprobs}}}
-        top_logprobs: {enum: [0, null], description: Not supported.}
+        include: {type: [array, "null"], items: *string}
+        top_logprobs: *alternatives
+        include_reasoning: *flag
+        previous_input_messages: {type: [array, "null"], items: *object, maxItems: 20000}
         conversation: {type: "null", description: Not supported.}
         prompt: *unsupported
     OutputPart:
       anyOf:
-        - members: {type!: {const: output_text}, text!: *string, annotations!: &none {const: []}, logprobs!: *none}
+        - members: {type!: {const: output_text}, text!: *string, annotations!: &none {const: []}, logprobs!: {type: array, items: {$ref: TokenLogprob}}}
         - members: {type!: {const: reasoning_text}, text!: *string}
     OutputItem:
       members: {id!: *string, status!: *status}
@@ -729,6 +800,9 @@ components:
         - members: {type!: {const: function_call}, call_id!: *string, name!: *string, namespace: *string, arguments!: *string}
         - members: {type!: {const: custom_tool_call}, call_id!: *string, name!: *string, namespace: *string, input!: *string}
         - members: {type!: {const: tool_search_call}, call_id!: *string, execution!: {const: client}, arguments!: *map}
+        - members: {type!: {enum: [shell_call, local_shell_call]}, call_id!: *string, action!: *object}
+        - members: {type!: {const: apply_patch_call}, call_id!: *string, operation!: *object}
+        - members: {type!: {const: computer_call}, call_id!: *string, action: *object, actions: {type: array, items: *object}}
         - members:
             type!: {enum: [mcp_call, web_search_call, code_interpreter_call]}
             server_label!: *string
@@ -748,7 +822,8 @@ components:
         created_at!: *integer
         completed_at: {type: [integer, "null"]}
         model!: *string
-        status!: {enum: [in_progress, completed, incomplete, failed, cancelled]}
+        status!: {enum: [queued, in_progress, completed, incomplete, failed, cancelled]}
+        metrics: {$ref: RequestMetrics}
         output!: {type: array, items: {$ref: OutputItem}}
         error!: {type: [object, "null"], members: {code!: {const: server_error}, message!: *string}}
         incomplete_details!: {type: [object, "null"], members: {reason!: {const: max_output_tokens}}}
@@ -777,7 +852,9 @@ components:
       anyOf:
         - members: {type!: {const: keepalive}}
         - members:
-            type!: {enum: [response.created, response.in_progress, response.completed, response.incomplete, response.failed]}
+            type!:
+              enum: [response.created, response.queued, response.in_progress, response.completed, response.incomplete,
+                     response.failed]
             response!: {$ref: Response}
         - members:
             type!: {enum: [response.output_item.added, response.output_item.done]}
@@ -817,7 +894,6 @@ components:
         priority: *any_int
         padding: {enum: [do_not_pad, null]}
         chat_template: *unsupported
-        instruction: *unsupported
     PoolingRequest:
       allOf: [{$ref: PoolingFields}]
       anyOf:
@@ -829,15 +905,25 @@ components:
                 - {type: array, items: {anyOf: [*string, {$ref: TokenIds}]}, minItems: 1, maxItems: 4096}
             add_special_tokens: *flag
         - $ref: ChatPrompt
+        - allOf: [{$ref: ChatFields}]
+          anyOf:
+            - members: {messages!: &chats {type: array, items: {$ref: ChatMessages}, minItems: 1, maxItems: 4096}}
+            - members: {input!: {anyOf: [{$ref: ChatMessages}, *chats]}}
     VectorRequest:
       allOf: [{$ref: PoolingRequest}]
       members:
-        encoding_format: {enum: [float, base64, null]}
+        encoding_format: {enum: [float, base64, bytes, bytes_only, null]}
         endianness: {enum: [native, little, big, null]}
-        embed_dtype: {enum: [float32, null]}
+        embed_dtype: {enum: [float32, float16, bfloat16, fp8_e4m3, fp8_e5m2, null]}
     Text: {anyOf: [*string, {members: {text!: *string}}]}
     Texts: {anyOf: [{$ref: Text}, {type: array, items: {$ref: Text}, minItems: 1, maxItems: 4096}]}
-    PairFields: {allOf: [{$ref: PoolingFields}], members: {max_tokens_per_query: *from_0, max_tokens_per_doc: *from_0}}
+    PairFields:
+      allOf: [{$ref: PoolingFields}]
+      members:
+        max_tokens_per_query: *from_0
+        max_tokens_per_doc: *from_0
+        chat_template_kwargs: *map
+        instruction: {description: "A string, for a chat template that has a place for it."}
     ScoreRequest:
       description: One query for all the documents, or one for each. Each side has several names.
       allOf:
@@ -861,7 +947,7 @@ components:
       description: >-
         An empty field reads as absent. Not supported: hotwords, keywords, languages, include and known_speaker_names.
       members:
-        file!: {type: string, format: binary, description: "wav, flac, mp3 or ogg."}
+        file!: {type: string, format: binary, description: "wav, flac, mp3, ogg, webm or m4a."}
         model: *string
         language: *string
         to_language: {type: string, enum: [en]}

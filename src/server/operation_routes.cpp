@@ -29,8 +29,15 @@ HttpResponse version(const RouteContext& /*http*/) { return json_response({{"ver
 
 HttpResponse metrics(const RouteContext& http) {
   const llm::KvCacheInfo& cache = http.serving.async_llm().kv_cache();
-  const CacheInfo info{cache.block_size, cache.num_blocks, cache.enable_prefix_caching,
-                       cache.block_size > 0 ? http.serving.options().cache_dtype : ""};
+  CacheInfo info{cache.block_size, cache.num_blocks, cache.enable_prefix_caching,
+                 cache.block_size > 0 ? http.serving.options().cache_dtype : ""};
+  const llm::AsyncLLM& model = http.serving.async_llm();
+  if (const llm::ImageProcessor* images = model.inputs().images()) {
+    info.image_queries = images->cache_queries();
+    info.image_hits = images->cache_hits();
+  }
+  // A batch may hold every loaded adapter.
+  if (model.loras() != nullptr) info.max_loras = std::max<int>(std::ssize(model.loras()->list()), 1);
   return {200, http.serving.metrics().scrape(engine_of(http).stats(), info),
           "text/plain; version=0.0.4; charset=utf-8"};
 }

@@ -23,12 +23,14 @@ struct Options {
   bool request_id_headers = false;
   bool force_usage = false;
   bool tokens_as_ids = false;
+  bool per_request_metrics = false;
   bool access_log = true;
   std::vector<std::string> unlogged_paths;
   std::string cache_dtype;  // as the operator spelled it, for a label of /metrics
   StoreOptions store;
   ToolOptions tools;
   TraceOptions traces;
+  size_t max_body_bytes = size_t{64} << 20;  // once decompressed
 };
 
 }  // namespace sluice::server

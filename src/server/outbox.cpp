@@ -25,6 +25,11 @@ class Outbox::Reader final : public Producer {
     return outbox_->status_;
   }
 
+  Headers headers() const override {
+    const std::lock_guard lock(outbox_->mutex_);
+    return outbox_->headers_;
+  }
+
  private:
   std::shared_ptr<Outbox> outbox_;
   std::shared_ptr<void> work_;
@@ -32,6 +37,11 @@ class Outbox::Reader final : public Producer {
 
 std::shared_ptr<Producer> Outbox::producer(std::shared_ptr<Outbox> outbox, std::shared_ptr<void> work) {
   return std::make_shared<Reader>(std::move(outbox), std::move(work));
+}
+
+void Outbox::add_header(std::string name, std::string value) {
+  const std::lock_guard lock(mutex_);
+  headers_.emplace_back(std::move(name), std::move(value));
 }
 
 void Outbox::put(std::string_view bytes, bool ends, int status) {

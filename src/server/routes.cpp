@@ -34,6 +34,8 @@ const std::vector<Route>& all_routes() {
 bool serves(const Serving& serving, const Route& route) {
   const llm::AsyncLLM& model = serving.async_llm();
   switch (route.needs) {
+    case Capability::kGenerateOrPool:
+      return model.generates() || model.pools();
     case Capability::kGenerate:
       return model.generates();
     case Capability::kPool:

@@ -19,7 +19,17 @@ enum class AccessLevel {
 };
 
 // What a route needs of the model.
-enum class Capability { kNone, kGenerate, kPool, kEmbed, kClassify, kScore, kTranscribe, kLoadAdapters };
+enum class Capability {
+  kNone,
+  kGenerateOrPool,
+  kGenerate,
+  kPool,
+  kEmbed,
+  kClassify,
+  kScore,
+  kTranscribe,
+  kLoadAdapters
+};
 
 struct RouteContext {
   Serving& serving;
@@ -47,6 +57,8 @@ class Unavailable : public std::runtime_error {
 
 std::vector<Route> inference_routes();
 std::vector<Route> pooling_routes();
+// /invocations for a pooling model: the route that the body's fields belong to.
+HttpResponse invoke_pooling(const RouteContext& http);
 std::vector<Route> speech_routes();
 std::vector<Route> adapter_routes();
 std::vector<Route> operation_routes();

@@ -45,7 +45,9 @@ SelectedModel Serving::select_model(const api::Field& body) const {
   SelectedModel selected{{.model = std::string(model.empty() ? names.front() : model.substr(0, 1024)),
                           .force_usage = options_.force_usage,
                           .tokens_as_ids = options_.tokens_as_ids,
-                          .takes_images = async_llm().inputs().images() != nullptr}};
+                          .takes_images = async_llm().inputs().images() != nullptr,
+                          .chat_template = async_llm().inputs().chat().chat_template(),
+                          .per_request_metrics = options_.per_request_metrics}};
   if (tool_servers_) selected.context.hosted_tools = tool_servers_->tools();
   if (named != names.end() && named - names.begin() >= std::ssize(options_.model_names))
     selected.adapter = model;
@@ -69,7 +71,8 @@ std::unique_ptr<RequestStream> Serving::submit(const GenerateRequest& request, b
   auto start_turn = [this, options = std::move(options)](const GenerateRequest& turn) {
     return async_llm().submit(turn, options);
   };
-  return start_tool_loop(request, std::move(start_turn), *tool_servers_, tool_threads_, async_llm().queue());
+  return start_tool_loop(request, std::move(start_turn), *tool_servers_, std::move(origin.tool_headers),
+                         tool_threads_, async_llm().queue());
 }
 
 }  // namespace sluice::server

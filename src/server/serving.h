@@ -23,6 +23,7 @@ namespace sluice::server {
 struct Origin {
   llm::RecordedRequest recorded;
   TraceContext trace;
+  api::ToolHeaders tool_headers;
 };
 
 struct SelectedModel {

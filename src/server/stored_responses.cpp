@@ -159,6 +159,7 @@ void StoredResponses::keep(const std::string& id, const ResponseStore::Entry& en
 }
 
 HttpResponse StoredResponses::start(Serving& serving, api::ResponseCall call, bool streams, Origin origin) {
+  origin.tool_headers = std::move(call.tool_headers);
   if (!call.store) {
     return respond_with(std::make_shared<ReplyProducer>(serving, std::move(call.call), api::Protocol::kOpenAi,
                                                         std::move(origin)),
@@ -199,7 +200,7 @@ std::optional<api::StoredResponse> StoredResponses::find(std::string_view id) {
   std::optional<ResponseStore::Entry> entry = store_.find(id, api::unix_seconds());
   if (!entry) return std::nullopt;
   api::json::object response = api::parse_object(entry->response, "a stored response");
-  if (response["status"] == "in_progress") {
+  if (api::is_open_status(response["status"])) {
     response["status"] = "failed";
     response["error"] = {{"code", "server_error"},
                          {"message", "the server stopped before this response ended"}};

@@ -2,6 +2,7 @@
 
 import base64
 import contextlib
+import functools
 import http.server
 import io
 import json
@@ -11,6 +12,7 @@ import threading
 import zlib
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from unittest import mock
 
 import pytest
 from PIL import Image
@@ -315,3 +317,21 @@ def test_a_broken_vision_tower_leaves_the_text_model_served(vlm, tmp_path):
     with serve(folder) as server:
         assert "[image omitted" in chat(server, picture(9, 9), return_prompt_text=True).json()["prompt_text"]
         assert "takes no images, because the checkpoint has no tensor model.visual.blocks.2" in server.log()
+
+
+def test_a_request_sets_its_images_size_within_the_servers_limit(vlm, server):
+    file = picture(500, 230, seed=9)
+    usual = chat(server, file, "What?")
+    small = chat(server, file, "What?", mm_processor_kwargs={"max_pixels": 128 * 128})
+    with mock.patch.object(
+        vlm,
+        "processor",
+        functools.partial(vlm.processor, size={"shortest_edge": 64 * 64, "longest_edge": 128 * 128}),
+    ):
+        assert_matches(vlm, small, "{}What?", [file])
+    assert small.json()["usage"]["prompt_tokens"] < usual.json()["usage"]["prompt_tokens"]
+    hits = server.metric("vllm:mm_cache_hits_total")
+    assert scores(chat(server, file, "What?")) == scores(usual)
+    assert server.metric("vllm:mm_cache_hits_total") == hits + 1
+    large = chat(server, file, mm_processor_kwargs={"max_pixels": 1024 * 1024})
+    assert (large.status_code, large.json()["error"]["param"]) == (400, "mm_processor_kwargs")

@@ -101,8 +101,12 @@ def test_different_loras_share_a_batch_with_bit_identical_results(server):
     with ThreadPoolExecutor(3) as pool:
         together = pool.map(lambda name: complete(server, name, TOKENS[:20])[0], names)
         wait_for(lambda: server.http.get("/load").json()["server_load"] == 3)
+        assert server.metric(
+            "vllm:lora_requests_info", 'waiting_lora_adapters="a,b",running_lora_adapters=""'
+        )
         server.http.post("/resume").raise_for_status()
         assert list(together) == alone
+    assert server.metric("vllm:lora_requests_info", 'waiting_lora_adapters="",running_lora_adapters=""')
 
 
 @pytest.mark.parametrize("route", ["/v1/chat/completions", "/v1/messages", "/v1/responses"])

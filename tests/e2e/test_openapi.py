@@ -35,7 +35,7 @@ OFFLINE = {"HF_HUB_OFFLINE": "1"}
 # The routes that are tried on each server, its model and its flags. Routes that reuse a schema are left out.
 MODELS = {
     "writer": ["(?!.*(render|input_tokens|invocations)).*"],
-    "embedder": ["/v1/embeddings|/pooling", "sentence-transformers/all-MiniLM-L6-v2"],
+    "embedder": ["/v1/embeddings|/v2/embed|/pooling", "sentence-transformers/all-MiniLM-L6-v2"],
     "reranker": ["/classify|/score|/rerank", "cross-encoder/ms-marco-MiniLM-L6-v2"],
     "listener": ["/v1/audio/.*", WHISPER],
     "adapted": [".*_adapter", *GPT2_CHAT, "--enable-lora", "--enable-lora-routes"],

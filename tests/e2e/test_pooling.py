@@ -292,3 +292,50 @@ def test_a_batch_file_may_ask_for_embeddings(embedder, tmp_path):
     assert run("run-batch", MINILM, "-i", tmp_path / "in", "-o", tmp_path / "out").returncode == 0
     reply = json.loads((tmp_path / "out").read_text())["response"]["body"]
     assert np.array_equal(np.float32(reply["data"][0]["embedding"]), np.float32(embed(embedder, QUERY)[0]))
+
+
+@pytest.mark.parametrize("endianness", ["little", "big"])
+def test_each_embed_dtype_rounds_as_torch_does(embedder, endianness):
+    exact = torch.tensor(embed(embedder, TEXTS[:3]), dtype=torch.float32)
+    names = {"fp8_e4m3": "float8_e4m3fn", "fp8_e5m2": "float8_e5m2"}
+    for name in ("float32", "float16", "bfloat16", *names):
+        narrow = exact.to(getattr(torch, names.get(name, name)))
+        codes = narrow.view(torch.uint8).reshape(3, -1, narrow.element_size())
+        rows = [bytes((row.flip(1) if endianness == "big" else row).flatten().tolist()) for row in codes]
+        body = {"input": TEXTS[:3], "embed_dtype": name, "endianness": endianness}
+        items = embedder.post("/v1/embeddings", **body, encoding_format="base64")["data"]
+        assert [base64.b64decode(item["embedding"]) for item in items] == rows
+        reply = embedder.http.post("/v1/embeddings", json=body | {"encoding_format": "bytes"})
+        places = json.loads(reply.headers["metadata"])["data"]
+        assert [reply.content[place["start"] : place["end"]] for place in places] == rows
+        assert places[0]["shape"] == [384] and reply.headers["content-type"] == "application/octet-stream"
+
+
+def test_coheres_embed_route(embedder):
+    exact = embed(embedder, TEXTS[2:4])
+    body = {
+        "texts": TEXTS[2:4],
+        "input_type": "search_query",
+        "embedding_types": ["float", "binary", "ubinary"],
+    }
+    found = embedder.post("/v2/embed", **body)["embeddings"]
+    bits = np.packbits(exact >= 0, axis=1).astype(int)
+    assert found == {"float": exact.tolist(), "ubinary": bits.tolist(), "binary": (bits - 128).tolist()}
+    assert (
+        embedder.post("/v2/embed", texts=[TOO_LONG], max_tokens=9)["meta"]["billed_units"]["input_tokens"]
+        == 9
+    )
+    assert (
+        embedder.http.post("/v2/embed", json=body | {"max_tokens": 3, "truncate": "NONE"}).status_code == 400
+    )
+
+
+def test_invocations_is_the_route_that_its_fields_belong_to(embedder, reranker):
+    assert (
+        embedder.post("/invocations", input="Hi")["data"]
+        == embedder.post("/v1/embeddings", input="Hi")["data"]
+    )
+    pairs = {"query": QUERY, "documents": TEXTS[2:4], "instruction": "Find the cause"}
+    results = reranker.post("/invocations", **pairs)["results"]
+    assert results == reranker.post("/v1/rerank", **pairs)["results"] and results[0]["index"] == 1
+    assert '/v1/rerank ignores the field "instruction"' in reranker.log()

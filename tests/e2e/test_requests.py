@@ -114,7 +114,7 @@ def test_a_prompt_is_truncated_on_request(server):
     [
         (CHAT, {}, "messages", "is required"),
         (CHAT, {"messages": []}, "messages", "at least one"),
-        (CHAT, {"messages": [{"role": "pilot"}]}, "messages[0].role", '"pilot"'),
+        (CHAT, {"messages": [{"role": ""}]}, "messages[0].role", "a role"),
         (CHAT, {"messages": [{"role": "user", "content": 7}]}, "messages[0].content", "is 7"),
         (CHAT, {"messages": USER, "temperature": -1}, "temperature", "is -1"),
         (CHAT, {"messages": USER, "top_p": 0}, "top_p", "above 0"),
@@ -150,8 +150,11 @@ def test_a_prompt_is_truncated_on_request(server):
         (PLAIN, {"prompt": "a", "best_of": 2}, "best_of", "at most n"),
         (RESPONSES, {}, "input", "at least one item"),
         (RESPONSES, {"input": "a", "prompt": {"id": "p"}}, "prompt", "not supported"),
-        (RESPONSES, {"input": "a", "top_logprobs": 2}, "top_logprobs", "is 2"),
-        (RESPONSES, {"input": "a", "include": ["message.output_text.logprobs"]}, "include[0]", "logprobs"),
+        (RESPONSES, {"input": "a", "top_logprobs": 21}, "logprobs", "--max-logprobs"),
+        (CHAT, {"messages": USER, "logprobs": True, "top_logprobs": -1}, "logprobs", "--max-logprobs"),
+        (CHAT, {"messages": USER, "allowed_token_ids": [9999]}, "allowed_token_ids", "9999"),
+        (CHAT, {"messages": USER, "bad_words": [""]}, "bad_words[0]", "1 to 1024 bytes"),
+        (PLAIN, {"prompt": "a", "logprob_token_ids": [9999]}, "logprob_token_ids", "9999"),
         (RESPONSES, {"input": "a", "metadata": 5}, "metadata", "an object"),
         (RESPONSES, {"input": "a", "tools": [{"name": "a"}]}, "tools[0].type", "required"),
         (

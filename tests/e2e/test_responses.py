@@ -184,7 +184,7 @@ def test_raw_messages_hold_the_prompt_and_the_output(server):
 def test_a_background_response_runs_on_with_no_client_and_can_be_followed(paused):
     made = paused.post(ROUTE, input="[hello]", background=True)
     url = f"{ROUTE}/{made['id']}"
-    assert paused.http.get(url).json()["status"] == "in_progress"
+    assert paused.http.get(url).json()["status"] == "queued"
     with paused.http.stream("GET", url + "?stream=true&starting_after=0") as follower:
         paused.http.post("/resume")
         followed = events(follower.read().decode())

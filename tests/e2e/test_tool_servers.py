@@ -12,6 +12,7 @@ import uvicorn
 from mcp.server.mcpserver import Context, MCPServer
 from mcp.server.mcpserver.exceptions import ToolError
 from openai.types.responses import Response
+from starlette.responses import Response as Reply
 from support.replay import MODEL, answer_text, call_text, replay, replay_arguments, thought_text
 from support.server import free_port, run, wait_for
 from support.vocabularies import o200k_file
@@ -280,3 +281,49 @@ def test_a_server_that_cannot_be_used_stops_the_start(tmp_path, addresses):
     ]:
         result = run("serve", *replay_arguments(tmp_path, ["a"]), "--port", 0, "--tool-server", given)
         assert result.returncode != 0 and words in result.stderr, result.stderr
+
+
+def test_a_server_that_redirects_and_wants_headers():
+    guarded = MCPServer("tides")
+
+    @guarded.tool()
+    def caller(context: Context) -> str:
+        return context.request_context.request.headers["x-user"]
+
+    inner = guarded.streamable_http_app()
+
+    async def app(scope, receive, send):
+        if scope["type"] == "http" and dict(scope["headers"]).get(b"authorization") != b"Bearer operator":
+            await Reply(status_code=401)(scope, receive, send)
+        elif scope.get("path") in ("/old", "/away"):
+            target = "/mcp" if scope["path"] == "/old" else f"http://localhost:{scope['server'][1]}/mcp"
+            await Reply(status_code=307, headers={"location": target})(scope, receive, send)
+        else:
+            await inner(scope, receive, send)
+
+    with hosting(app) as address:
+
+        def flags(path):
+            url = f"http://{address}{path}"
+            return [
+                "--tool-server",
+                url,
+                "--tool-server-headers",
+                json.dumps({url: {"Authorization": "Bearer operator"}}),
+            ]
+
+        with replay([call_text("hermes", "tides.caller", {}), "Done."], *flags("/old")) as server:
+            tool = TIDES | {"headers": {"X-User": "client-secret"}, "authorization": "other"}
+            reply = server.post("/v1/responses", input="Who?", tools=[tool])
+            assert reply["output"][0]["output"] == "client-secret" and reply["tools"] == [TIDES]
+            broken = TIDES | {"headers": {"X-User": "a\r\nHost: b"}}
+            assert (
+                server.http.post("/v1/responses", json={"input": "Who?", "tools": [broken]}).status_code
+                == 400
+            )
+            assert "operator" not in server.log()
+        with (
+            pytest.raises(AssertionError, match="redirects to another origin"),
+            replay(["Done."], *flags("/away")),
+        ):
+            pass

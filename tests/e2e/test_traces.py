@@ -32,6 +32,7 @@ class Collector(service.TraceServiceServicer):
     def Export(self, request, context):
         if self.refuses:
             context.abort(grpc.StatusCode.RESOURCE_EXHAUSTED, "full")
+        self.headers = dict(context.invocation_metadata())
         self.take(request)
         return messages.ExportTraceServiceResponse()
 
@@ -146,3 +147,12 @@ def test_a_collector_that_never_ends_its_answer_is_given_up():
 def test_a_bad_endpoint_is_refused_before_the_model_is_touched():
     result = run("serve", "some/model", "--port", 0, "--otlp-traces-endpoint", "ftp://x")
     assert result.returncode == 2 and "--otlp-traces-endpoint must be" in result.stderr
+
+
+def test_the_collector_gets_the_headers_of_the_environment(collector):
+    with replay(
+        ["Hello."], *collector.flags, env={"OTEL_EXPORTER_OTLP_HEADERS": "Api-Key=a%20b=, team = x"}
+    ) as server:
+        server.post(CHAT, **HELLO)
+        wait_for(lambda: collector.spans)
+    assert (collector.headers["api-key"], collector.headers["team"]) == ("a b=", "x")

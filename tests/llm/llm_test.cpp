@@ -53,6 +53,21 @@ TEST_F(Library, GenerateGivesWholeOutputsInOrder) {
   EXPECT_TRUE(llm.generate(std::vector<std::string>()).empty());
 }
 
+TEST_F(Library, BeamSearchRanksBeamsByTheirLogprobs) {
+  LLM llm(args);
+  const auto beams = llm.beam_search({"ab", "cde"}, {.beam_width = 3, .max_tokens = 4, .ignore_eos = true});
+  ASSERT_EQ(beams.size(), 2);
+  ASSERT_EQ(beams[1].size(), 3);
+  EXPECT_THAT(beams[1][0].prompt_token_ids, ElementsAre('c', 'd', 'e'));
+  EXPECT_GT(beams[1][0].cumulative_logprob, beams[1][1].cumulative_logprob);
+  EXPECT_GT(beams[1][1].cumulative_logprob, beams[1][2].cumulative_logprob);
+
+  const SamplingParams greedy{.temperature = 0, .ignore_eos = true, .max_tokens = 4, .logprobs = 0};
+  EXPECT_EQ(bits(llm.beam_search({"ab"}, {.beam_width = 1, .max_tokens = 4, .ignore_eos = true})[0][0]),
+            bits(llm.generate({"ab"}, greedy).front()));
+  EXPECT_THROW(llm.beam_search({"ab"}, {.beam_width = 0}), RequestError);
+}
+
 TEST_F(Library, TheSameRequestGivesTheSameBitsCachedOrBatched) {
   LLM llm(args);
   const std::string prompt(100, 'x');

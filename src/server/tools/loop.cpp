@@ -11,15 +11,15 @@ namespace {
 
 class ToolLoop : public std::enable_shared_from_this<ToolLoop> {
  public:
-  ToolLoop(GenerateRequest generation, StartTurn start_turn, const ToolServers& servers, WorkerPool& threads,
-           llm::RequestQueue& queue)
+  ToolLoop(GenerateRequest generation, StartTurn start_turn, const ToolServers& servers,
+           api::ToolHeaders headers, WorkerPool& threads, llm::RequestQueue& queue)
       : generation_(std::move(generation)),
         conversation_(std::get<Conversation>(generation_.inputs.front())),
         start_turn_(std::move(start_turn)),
         threads_(threads),
         queue_(queue),
         calls_left_(std::min(servers.options().max_calls, generation_.max_tool_calls.value_or(INT32_MAX))),
-        sessions_(servers, [this] { return cancelled_.load(); }) {
+        sessions_(servers, std::move(headers), [this] { return cancelled_.load(); }) {
     // A hosted call's result must come before any other call.
     conversation_.tool_choice.parallel = false;
     if (calls_left_ == 0)
@@ -202,10 +202,10 @@ bool offers_hosted_tools(const GenerateRequest& generation) {
 }
 
 std::unique_ptr<RequestStream> start_tool_loop(GenerateRequest generation, StartTurn start_turn,
-                                               const ToolServers& servers, WorkerPool& threads,
-                                               llm::RequestQueue& queue) {
-  return std::make_unique<ToolLoopStream>(
-      std::make_shared<ToolLoop>(std::move(generation), std::move(start_turn), servers, threads, queue));
+                                               const ToolServers& servers, api::ToolHeaders headers,
+                                               WorkerPool& threads, llm::RequestQueue& queue) {
+  return std::make_unique<ToolLoopStream>(std::make_shared<ToolLoop>(
+      std::move(generation), std::move(start_turn), servers, std::move(headers), threads, queue));
 }
 
 }  // namespace sluice::server

@@ -71,10 +71,27 @@ void check_status(const net::Response& response) {
   }
 }
 
+std::string origin_of(const std::string& url) { return url.substr(0, url.find('/', url.find("//") + 2)); }
+
+// libcurl would take the headers, which may hold a key, to any host.
+net::Response send_following(net::Request request) {
+  constexpr int kMaxRedirects = 5;
+  const std::optional<net::Url> start = net::parse_url(request.url);
+  for (int redirects = 0;; ++redirects) {
+    net::Response response = net::send(request);
+    if (response.status / 100 != 3 || redirects == kMaxRedirects) return response;
+    const std::optional<net::Url> next = net::parse_url(response.header("location"), request.url);
+    if (!start || !next || origin_of(next->text) != origin_of(start->text))
+      throw std::runtime_error("it redirects to another origin: " +
+                               net::excerpt(response.header("location")));
+    request.url = next->text;
+  }
+}
+
 class Streamable final : public McpSession::Transport {
  public:
   explicit Streamable(net::Request base) : base_(std::move(base)) {
-    base_.headers = {"Accept: application/json, text/event-stream"};
+    base_.headers.emplace_back("Accept: application/json, text/event-stream");
   }
 
   ~Streamable() override {
@@ -83,7 +100,7 @@ class Streamable final : public McpSession::Transport {
     base_.total_seconds = 2;
     base_.is_cancelled = nullptr;
     try {
-      net::send(base_);
+      send_following(base_);
     } catch (const std::exception& error) {
       log::warning(std::string("a tool server's session was left open: ") + error.what());
     }
@@ -109,7 +126,7 @@ class Streamable final : public McpSession::Transport {
       });
     };
     try {
-      check_status(net::send(request));
+      check_status(send_following(request));
       if (id != nullptr) answer = answer_to(*id, body);
     } catch (const Answered&) {
       body.clear();
@@ -159,7 +176,7 @@ class OneStream final : public McpSession::Transport {
     request.body = json::serialize(message);
     awaited_ = message.contains("id") ? message.at("id") : nullptr;
     lock.unlock();
-    check_status(net::send(request));
+    check_status(send_following(request));
     lock.lock();
     await([&] { return awaited_.is_null(); });
     return std::exchange(answer_, nullptr);
@@ -169,7 +186,7 @@ class OneStream final : public McpSession::Transport {
   void take_event(const std::string& type, const std::string& data) {
     const std::lock_guard lock(mutex_);
     if (type == "endpoint") {
-      const std::string origin = base_.url.substr(0, base_.url.find('/', base_.url.find("//") + 2));
+      const std::string origin = origin_of(base_.url);
       endpoint_ = data.starts_with('/') ? origin + data : data;
       if (!endpoint_.starts_with(origin + "/")) {
         endpoint_.clear();
@@ -185,7 +202,7 @@ class OneStream final : public McpSession::Transport {
   void read() {
     EventReader events;
     net::Request request = base_;
-    request.headers = {"Accept: text/event-stream"};
+    request.headers.emplace_back("Accept: text/event-stream");
     request.total_seconds = 0;
     request.is_cancelled = [this] { return closing_.load(); };
     request.on_body = [&](const net::Response& /*response*/, std::string_view bytes) {
@@ -193,7 +210,7 @@ class OneStream final : public McpSession::Transport {
     };
     std::string failure = "it closed its stream";
     try {
-      check_status(net::send(request));
+      check_status(send_following(request));
     } catch (const std::exception& error) {
       failure = error.what();
     }
@@ -214,8 +231,10 @@ class OneStream final : public McpSession::Transport {
 
 }  // namespace
 
-McpSession::McpSession(const std::string& url, int seconds, std::function<bool()> is_cancelled) {
+McpSession::McpSession(const std::string& url, std::vector<std::string> headers, int seconds,
+                       std::function<bool()> is_cancelled) {
   net::Request base{.url = url,
+                    .headers = std::move(headers),
                     .follow_redirects = false,
                     .total_seconds = seconds,
                     .is_cancelled = std::move(is_cancelled)};

@@ -5,6 +5,7 @@
 #include <functional>
 #include <memory>
 #include <string>
+#include <vector>
 
 namespace sluice::server {
 
@@ -14,8 +15,9 @@ class McpSession {
   class Transport;
 
   // A `url` that ends in /sse uses the older HTTP+SSE transport, and any other Streamable HTTP. Each request
-  // may take `seconds`.
-  McpSession(const std::string& url, int seconds, std::function<bool()> is_cancelled);
+  // may take `seconds`, and has `headers`. Redirects are followed within the URL's origin.
+  McpSession(const std::string& url, std::vector<std::string> headers, int seconds,
+             std::function<bool()> is_cancelled);
   ~McpSession();
 
   // The answer to `initialize`.

@@ -77,7 +77,8 @@ CallResult read_result(const json::value& result) {
 ToolServers::ToolServers(ToolOptions options) : options_(std::move(options)) {
   for (const std::string& address : options_.addresses) {
     try {
-      add_server(address.find("://") == std::string::npos ? "http://" + address + "/sse" : address);
+      add_server({address.find("://") == std::string::npos ? "http://" + address + "/sse" : address,
+                  options_.headers[address]});
     } catch (const std::runtime_error& error) {
       throw std::runtime_error(
           fmt::format("the tool server {} cannot be used: {}; start it, or correct --tool-server", address,
@@ -86,13 +87,13 @@ ToolServers::ToolServers(ToolOptions options) : options_(std::move(options)) {
   }
 }
 
-void ToolServers::add_server(const std::string& url) {
-  McpSession session(url, options_.seconds, [] { return false; });
+void ToolServers::add_server(const Endpoint& endpoint) {
+  McpSession session(endpoint.url, endpoint.headers, options_.seconds, [] { return false; });
   const json::value initialize_result = session.initialize_result();
   const json::value* info = member(initialize_result, "serverInfo");
   std::string space(info != nullptr ? string_member(*info, "name") : "");
   std::ranges::replace_if(space, std::not_fn(is_name_sign), '_');
-  if (space.empty() || space == "functions" || !urls_.emplace(space, url).second)
+  if (space.empty() || space == "functions" || !endpoints_.emplace(space, endpoint).second)
     throw std::runtime_error(fmt::format("its name, \"{}\", is empty or taken", space));
 
   std::string names;
@@ -113,10 +114,23 @@ void ToolServers::add_server(const std::string& url) {
   log::info(fmt::format("the tool server {} has: {}", space, names));
 }
 
-ToolSessions::ToolSessions(const ToolServers& servers, std::function<bool()> is_cancelled)
-    : servers_(servers), is_cancelled_(std::move(is_cancelled)) {}
+ToolSessions::ToolSessions(const ToolServers& servers, api::ToolHeaders headers,
+                           std::function<bool()> is_cancelled)
+    : servers_(servers), headers_(std::move(headers)), is_cancelled_(std::move(is_cancelled)) {}
 
 ToolSessions::~ToolSessions() = default;
+
+std::unique_ptr<McpSession> ToolSessions::connect(const std::string& name) {
+  ToolServers::Endpoint endpoint = servers_.endpoints_.at(name);
+  for (const std::string& line : headers_[name]) {
+    const std::string start = line.substr(0, line.find(':') + 1);
+    if (std::ranges::none_of(endpoint.headers,
+                             [&](const std::string& set) { return set.starts_with(start); }))
+      endpoint.headers.push_back(line);
+  }
+  return std::make_unique<McpSession>(endpoint.url, std::move(endpoint.headers), servers_.options_.seconds,
+                                      is_cancelled_);
+}
 
 CallResult ToolSessions::call(const ToolCall& call) {
   const size_t dot = call.name.find('.');
@@ -125,9 +139,7 @@ CallResult ToolSessions::call(const ToolCall& call) {
   if (!arguments) return {"The arguments are not valid JSON.", true};
   std::unique_ptr<McpSession>& session = sessions_[space];
   try {
-    if (!session)
-      session =
-          std::make_unique<McpSession>(servers_.urls_.at(space), servers_.options_.seconds, is_cancelled_);
+    if (!session) session = connect(space);
     return read_result(
         session->request("tools/call", {{"name", call.name.substr(dot + 1)}, {"arguments", *arguments}}));
   } catch (const McpError& error) {

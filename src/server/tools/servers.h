@@ -5,6 +5,7 @@
 #include <map>
 #include <memory>
 
+#include "api/hosted_tools.h"
 #include "sluice/conversation.h"
 #include "sluice/event.h"
 
@@ -16,6 +17,7 @@ struct ToolOptions {
   std::vector<std::string> addresses;  // URLs, or HOST:PORT for http://HOST:PORT/sse
   int max_calls = 0;                   // for one response
   int seconds = 0;                     // for one call
+  api::ToolHeaders headers;            // by address
 };
 
 class ToolServers {
@@ -29,25 +31,33 @@ class ToolServers {
 
  private:
   friend class ToolSessions;
-  void add_server(const std::string& url);
+  struct Endpoint {
+    std::string url;
+    std::vector<std::string> headers;
+  };
+  void add_server(const Endpoint& endpoint);
 
   ToolOptions options_;
   std::vector<Tool> tools_;
-  std::map<std::string, std::string> urls_;  // by the servers' own names
+  std::map<std::string, Endpoint> endpoints_;  // by the servers' own names
 };
 
 // One response's sessions, so that its calls share a state that no other response sees. For one thread at a
 // time. Its destructor may block, like `call`.
 class ToolSessions {
  public:
-  ToolSessions(const ToolServers& servers, std::function<bool()> is_cancelled);
+  // `headers` are the client's. The operator's win over those of the same name.
+  ToolSessions(const ToolServers& servers, api::ToolHeaders headers, std::function<bool()> is_cancelled);
   ~ToolSessions();
 
   // A failure is a result too, for the model to read.
   CallResult call(const ToolCall& call);
 
  private:
+  std::unique_ptr<McpSession> connect(const std::string& name);
+
   const ToolServers& servers_;
+  api::ToolHeaders headers_;
   std::function<bool()> is_cancelled_;
   std::map<std::string, std::unique_ptr<McpSession>> sessions_;
 };

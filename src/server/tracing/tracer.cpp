@@ -61,6 +61,7 @@ void Tracer::run() {
 
 void Tracer::send(const std::vector<Span>& spans) const {
   net::Request request{.url = options_.url,
+                       .headers = options_.headers,
                        .body = encode_spans(spans, options_.service_name),
                        .content_type = "application/x-protobuf",
                        .follow_redirects = false,
@@ -69,7 +70,7 @@ void Tracer::send(const std::vector<Span>& spans) const {
                        .total_seconds = kMaxExportSeconds};
   if (options_.grpc) {
     request.url += "/opentelemetry.proto.collector.trace.v1.TraceService/Export";
-    request.headers = {"TE: trailers"};
+    request.headers.emplace_back("TE: trailers");
     request.body = grpc_frame(*request.body);
     request.content_type = "application/grpc";
     request.http2 = true;

@@ -15,6 +15,7 @@ struct TraceOptions {
   std::string url;  // http or https; empty for no traces
   bool grpc = true;
   std::string service_name;
+  std::vector<std::string> headers;  // as "name: value"
 };
 
 class Tracer {
