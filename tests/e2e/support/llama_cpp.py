@@ -17,9 +17,12 @@ import json, sys
 sys.path[:0] = [sys.argv[1], sys.argv[1] + "/gguf-py"]
 import convert_hf_to_gguf
 from conversion.base import TextModel
-from conversion.gemma import Gemma4Model
+from conversion.gemma import Gemma2Model, Gemma4Model
+from conversion.glm import Glm4MoeModel
+from conversion.phi import Phi3MiniModel
 
-Gemma4Model.set_vocab = TextModel._set_vocab_gpt2
+for family in Gemma2Model, Gemma4Model, Glm4MoeModel, Phi3MiniModel:
+    family.set_vocab = TextModel._set_vocab_gpt2
 recognise = TextModel.get_vocab_base_pre
 TextModel.get_vocab_base_pre = lambda model, words: recognise(model, words) if len(words) > 512 else "gpt-2"
 for arguments in json.loads(sys.argv[2]):

@@ -8,6 +8,7 @@ from pathlib import Path
 import tokenizers
 import torch
 import transformers
+from safetensors.torch import load_file, save_file
 
 transformers.logging.disable_progress_bar()
 
@@ -61,6 +62,7 @@ class Variant:
     gguf: dict | None = None  # settings under which llama.cpp's converter loses nothing, if it takes the type
     gguf_arguments: tuple = ()
     converts_published_config: bool = False  # the converter reads only the keys that `publish` gives
+    publish_tensors: Callable | None = None  # changes the saved tensors, where transformers does not
 
 
 COMMON = {
@@ -259,6 +261,9 @@ def write_checkpoint(folder, variant, dtype=torch.bfloat16, seed=0, shard_size="
     model = make_model(variant, dtype, seed, **settings)
     buffers = dict(model.named_buffers())
     model.to(dtype).save_pretrained(folder, max_shard_size=shard_size)
+    if publish_tensors := find_variant(variant).publish_tensors:
+        file = Path(folder, "model.safetensors")
+        save_file(publish_tensors(load_file(file)), file)
     model.float()
     for name, buffer in model.named_buffers():
         buffer.copy_(buffers[name])  # the cast rounded the rope frequencies

@@ -32,6 +32,10 @@ def published_llama4(config):
     config |= {"no_rope_layers": [], "attn_temperature_tuning": 4}
 
 
+def transposed_experts(tensors):
+    return {name: t.mT.contiguous() if ".experts." in name else t for name, t in tensors.items()}
+
+
 def published_minimax(config):
     older_rope_keys(config)
     config["rotary_dim"] = int(config.pop("partial_rotary_factor") * config["head_dim"])
@@ -103,6 +107,7 @@ VARIANTS = {
         QWEN3 | EXPERTS | {"moe_intermediate_size": 32, "rope_parameters": MROPE},
         QWEN_TOWER,
         publish=older_rope_keys,
+        publish_tensors=transposed_experts,
         gguf={},
     ),
     "llama4": Variant(
