@@ -84,7 +84,8 @@ class DummyValues final : public Weights {
   bool has(const std::string& name) const override { return stored_->has(name); }
 
   Tensor tensor(const std::string& name, const Shape& shape) const override {
-    return tensors_.make(name, stored_->tensor(name, shape).dtype, shape);
+    const DType dtype = stored_->tensor(name, shape).dtype;
+    return dtype == DType::kI64 ? Tensor{name, dtype, shape} : tensors_.make(name, dtype, shape);
   }
 
   StoredMatrix matrix(const std::string& module, const Shape& shape) const override {

@@ -117,16 +117,21 @@ DeltaInputs project_fused(Builder& b, Value x, const std::string& prefix, const 
 }  // namespace
 
 Value gated_attention(Builder& b, Value x, const std::string& prefix, const RotaryEmbedding& rotary) {
-  const SelfAttention attention{.heads = b.heads(), .rotary = rotary};
-  const int num_heads = attention.heads.num_heads;
-  const int dim = attention.heads.head_dim;
+  return gated_attention(
+      b, x, prefix, [&](const Qkv& qkv) { return b.attend(qkv, {.heads = b.heads(), .rotary = rotary}); });
+}
+
+Value gated_attention(Builder& b, Value x, const std::string& prefix,
+                      const std::function<Value(const Qkv&)>& attend) {
+  const int num_heads = b.heads().num_heads;
+  const int dim = b.heads().head_dim;
   // Each head's rows of q_proj are its query, then its gate.
   const LinearWeights fused = b.load_linear(prefix + "q_proj", 2 * num_heads * dim, x.width);
   const Value queries = b.apply(ungroup(fused, num_heads, {{0, dim}}), x);
   const Value gate = b.apply(ungroup(fused, num_heads, {{dim, dim}}), x);
-  const Value keys = b.linear(x, prefix + "k_proj", attention.heads.num_kv_heads * dim);
+  const Value keys = b.linear(x, prefix + "k_proj", b.heads().num_kv_heads * dim);
   const Value values = b.linear(x, prefix + "v_proj", keys.width);
-  const Value attn_output = b.attend(b.qk_norm({queries, keys, values}, prefix, dim), attention);
+  const Value attn_output = attend(b.qk_norm({queries, keys, values}, prefix, dim));
   return b.linear(b.glu(Activation::kSigmoid, gate, attn_output), prefix + "o_proj", x.width);
 }
 

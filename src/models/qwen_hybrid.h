@@ -1,6 +1,7 @@
 // The token mixers of Qwen3-Next and its successors: Gated DeltaNet, and attention with an output gate.
 #pragma once
 
+#include <functional>
 #include <string>
 
 #include "models/builder.h"
@@ -8,6 +9,9 @@
 namespace sluice::models {
 
 Value gated_attention(Builder& b, Value x, const std::string& prefix, const RotaryEmbedding& rotary);
+// The same, where `attend` does RoPE, the KV cache and attention.
+Value gated_attention(Builder& b, Value x, const std::string& prefix,
+                      const std::function<Value(const Qkv&)>& attend);
 
 enum class DeltaProjections {
   kSeparate,  // Qwen3.5's in_proj_qkv, in_proj_z, in_proj_b and in_proj_a

@@ -59,7 +59,10 @@ class SafetensorsWeights final : public Weights {
 
   Tensor tensor(const std::string& name, const Shape& shape) const override {
     const Module module(tensors_, stored_name(name), read_);
-    return with_file_in_errors(file_of(module), [&] { return module.plain_part("", shape); });
+    return with_file_in_errors(file_of(module), [&] {
+      const Tensor& found = module.part("", shape);
+      return found.dtype == DType::kI64 ? found : module.plain_part("", shape);
+    });
   }
 
   StoredMatrix matrix(const std::string& name, const Shape& shape) const override {
