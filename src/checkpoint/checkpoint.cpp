@@ -1,6 +1,7 @@
 #include "checkpoint/checkpoint.h"
 
 #include <algorithm>
+#include <array>
 #include <stdexcept>
 #include <vector>
 
@@ -12,6 +13,8 @@ namespace sluice::checkpoint {
 namespace {
 
 namespace fs = std::filesystem;
+
+constexpr std::array kPickleExtensions = {".bin", ".pt", ".pth", ".ckpt"};
 
 std::vector<fs::path> files_with_extension(const fs::path& folder, std::string_view extension) {
   std::vector<fs::path> files;
@@ -27,7 +30,7 @@ std::vector<fs::path> files_with_extension(const fs::path& folder, std::string_v
 }
 
 [[noreturn]] void throw_no_weights(const fs::path& folder) {
-  for (const std::string_view extension : {".bin", ".pt", ".pth", ".ckpt"}) {
+  for (const std::string_view extension : kPickleExtensions) {
     if (files_with_extension(folder, extension).empty()) continue;
     throw std::runtime_error(folder.string() + " has only pickled weights (*" + std::string(extension) +
                              "), which can run code when loaded; convert them to safetensors, for example "
@@ -95,6 +98,13 @@ Tensors open_weights(const fs::path& folder) {
     }
   }
   return tensors;
+}
+
+bool has_weight_files(const fs::path& folder) {
+  const auto has = [&](std::string_view extension) {
+    return !files_with_extension(folder, extension).empty();
+  };
+  return has(".safetensors") || std::ranges::any_of(kPickleExtensions, has);
 }
 
 fs::path file_of(const Tensor& tensor) {

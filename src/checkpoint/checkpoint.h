@@ -20,6 +20,9 @@ std::optional<std::string> read_text(const std::filesystem::path& file);
 // Maps the folder's safetensors, sharded or not, and checks every tensor's extent against its file.
 Tensors open_weights(const std::filesystem::path& folder);
 
+// Whether the folder has weights in any format, even such as cannot be loaded.
+bool has_weight_files(const std::filesystem::path& folder);
+
 // Empty for a tensor that was not read from a file.
 std::filesystem::path file_of(const Tensor& tensor);
 

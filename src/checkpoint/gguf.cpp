@@ -41,6 +41,11 @@ const std::map<uint32_t, GgufType>& tensor_types() {
   return types;
 }
 
+class TruncatedHeader : public std::runtime_error {
+ public:
+  using std::runtime_error::runtime_error;
+};
+
 // Reads forwards through bytes that may be damaged in any way.
 class Cursor {
  public:
@@ -54,7 +59,7 @@ class Cursor {
 
   std::span<const std::byte> take(uint64_t count) {
     if (count > rest_.size()) {
-      throw std::runtime_error(std::string(file_) + " is truncated inside its header; download it again");
+      throw TruncatedHeader(std::string(file_) + " is truncated inside its header; download it again");
     }
     const auto taken = rest_.first(count);
     rest_ = rest_.subspan(count);
@@ -206,6 +211,25 @@ TensorEntry read_tensor(Cursor& cursor, const std::string& file) {
   return {std::move(tensor), cursor.read<uint64_t>(), bytes};
 }
 
+struct Header {
+  std::map<std::string_view, GgufValue> metadata;
+  std::vector<TensorEntry> entries;
+};
+
+Header read_header(Cursor& cursor, const std::string& file) {
+  read_signature(cursor, file);
+  const uint64_t tensor_count = cursor.count("tensors", kMaxEntries);
+  const uint64_t value_count = cursor.count("settings", kMaxEntries);
+  Header header;
+  for (uint64_t i = 0; i < value_count; ++i) {
+    const std::string_view key = cursor.name();
+    if (!header.metadata.emplace(key, read_value(cursor, file, key)).second)
+      cursor.refuse("it repeats " + std::string(key));
+  }
+  while (header.entries.size() < tensor_count) header.entries.push_back(read_tensor(cursor, file));
+  return header;
+}
+
 size_t read_alignment(const std::map<std::string_view, GgufValue>& metadata, const Cursor& cursor) {
   const auto found = metadata.find("general.alignment");
   const double alignment = found == metadata.end() ? 32 : found->second.number();
@@ -302,19 +326,7 @@ void GgufFile::read_part(const fs::path& file, size_t index) {
   const auto mapping = std::make_shared<MappedFile>(file);
   const auto bytes = mapping->bytes();
   Cursor cursor(bytes, name);
-  read_signature(cursor, name);
-  const uint64_t tensor_count = cursor.count("tensors", kMaxEntries);
-  const uint64_t value_count = cursor.count("settings", kMaxEntries);
-
-  std::map<std::string_view, GgufValue> metadata;
-  for (uint64_t i = 0; i < value_count; ++i) {
-    const std::string_view key = cursor.name();
-    if (!metadata.emplace(key, read_value(cursor, name, key)).second) {
-      cursor.refuse("it repeats " + std::string(key));
-    }
-  }
-  std::vector<TensorEntry> entries;
-  while (entries.size() < tensor_count) entries.push_back(read_tensor(cursor, name));
+  auto [metadata, entries] = read_header(cursor, name);
 
   const size_t alignment = read_alignment(metadata, cursor);
   require_no_overlap(entries, alignment, cursor);
@@ -359,6 +371,16 @@ double GgufFile::number(std::string_view key, double fallback) const {
 std::string_view GgufFile::text(std::string_view key, std::string_view fallback) const {
   const GgufValue* value = find(key);
   return value ? value->text() : fallback;
+}
+
+bool holds_gguf_header(std::span<const std::byte> start) {
+  try {
+    Cursor cursor(start, "");
+    read_header(cursor, "");
+    return true;
+  } catch (const std::runtime_error& error) {
+    return dynamic_cast<const TruncatedHeader*>(&error) == nullptr;
+  }
 }
 
 std::vector<fs::path> gguf_parts(const fs::path& file) {

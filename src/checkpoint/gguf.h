@@ -94,6 +94,9 @@ class GgufFile {
   std::map<std::string, GgufTensor, std::less<>> tensors_;
 };
 
+// False if the file's header goes on beyond `start`, its first bytes. A damaged one counts as whole.
+bool holds_gguf_header(std::span<const std::byte> start);
+
 // For NAME-00002-of-00003.gguf, the three names in order; for any other file, itself.
 std::vector<std::filesystem::path> gguf_parts(const std::filesystem::path& file);
 

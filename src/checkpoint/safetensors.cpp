@@ -126,6 +126,13 @@ void require_contiguous(const std::filesystem::path& file, const Tensors& tensor
 
 }  // namespace
 
+uint64_t safetensors_header_bytes(std::string_view start) {
+  uint64_t length = 0;
+  if (start.size() < sizeof length) return 0;
+  std::memcpy(&length, start.data(), sizeof length);
+  return length > kMaxHeaderBytes ? 0 : sizeof length + length;
+}
+
 Tensors open_safetensors(const std::filesystem::path& file) {
   const auto mapping = std::make_shared<const MappedFile>(file);
   const std::string_view text = header_text(file, mapping->bytes());

@@ -64,7 +64,7 @@ fs::path download(const std::string& repository, const FileChooser& choose, cons
   std::vector<std::string> chosen;
   const fs::path folder =
       fetch_files(repository, [&](const auto& listed) { return chosen = choose(listed); }, options);
-  return folder / chosen.front();
+  return folder.empty() ? folder : folder / chosen.front();
 }
 
 // OWNER/NAME/FILE.gguf

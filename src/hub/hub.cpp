@@ -15,10 +15,12 @@ namespace fs = std::filesystem;
 // Repositories also hold training logs and the same weights in other formats, which can be far larger.
 constexpr auto kConfigFiles = std::to_array<std::string_view>(
     {"config.json", "generation_config.json", "hf_quant_config.json", "quantize_config.json",
-     "quant_config.json", "tokenizer.json", "tokenizer_config.json", "special_tokens_map.json",
-     "added_tokens.json", "chat_template.json", "modules.json", "sentence_bert_config.json",
-     "config_sentence_transformers.json", "preprocessor_config.json", "processor_config.json",
-     "adapter_config.json"});
+     "quant_config.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json",
+     "chat_template.json", "modules.json", "sentence_bert_config.json", "config_sentence_transformers.json",
+     "preprocessor_config.json", "processor_config.json", "adapter_config.json"});
+
+// In order of preference. They are megabytes long, and no check of the model needs them.
+constexpr auto kTokenizerFiles = std::to_array<std::string_view>({"tokenizer.json", "tekken.json"});
 
 // sentence-transformers keeps each later module in a folder such as 1_Pooling or 2_Dense.
 bool is_module_file(const std::string& name) {
@@ -64,20 +66,25 @@ fs::path locate_model(const std::string& model, const HubOptions& options) {
     if (std::ranges::count(kConfigFiles, name) > 0 || name.ends_with(".jinja") || is_module_file(name))
       repository.fetch(name);
   }
-  for (const std::string& name : weights) repository.fetch(name);
+  if (!repository.approves(weights, "")) return {};
+  const auto tokenizer = std::ranges::find_first_of(kTokenizerFiles, repository.files());
+  if (tokenizer != kTokenizerFiles.end()) repository.fetch(std::string(*tokenizer));
+  repository.fetch(weights);
   repository.record_revision();
   return repository.folder();
 }
 
 fs::path fetch_files(const std::string& id, const FileChooser& choose, const HubOptions& options) {
   const Repository repository(id, options);
-  for (const std::string& name : choose(repository.files())) {
+  const std::vector<std::string> chosen = choose(repository.files());
+  for (const std::string& name : chosen) {
     if (std::ranges::count(repository.files(), name) == 0) {
       if (!repository.offline_cause().empty()) throw ModelUnavailable(repository.offline_cause());
       throw ModelUnavailable(id + " has no file " + net::excerpt(name) + "; check the name");
     }
-    repository.fetch(name);
   }
+  if (!chosen.empty() && !repository.approves(chosen, chosen.front())) return {};
+  repository.fetch(chosen);
   repository.record_revision();
   return repository.folder();
 }

@@ -18,7 +18,8 @@ class ModelUnavailable : public std::runtime_error {
 };
 
 // `model` is a folder or file, which is returned as it is, or a hub id. Throws ModelUnavailable, or
-// std::runtime_error for other faults, with one line that names the cause and the remedy.
+// std::runtime_error for other faults, with one line that names the cause and the remedy. The result is empty
+// if HubOptions::approve refuses.
 std::filesystem::path locate_model(const std::string& model, const HubOptions& options);
 
 // Given the path of every file in a repository, returns those that are wanted. It may throw.

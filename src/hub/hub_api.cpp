@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <boost/json/parse.hpp>
 #include <charconv>
+#include <utility>
 
 #include "checkpoint/paths.h"
 #include "hub/backoff.h"
@@ -152,6 +153,35 @@ void HubApi::fetch(const RemoteFile& file, const std::filesystem::path& target) 
     if (const auto refusal = download(file, target, options_)) throw_http_error(what, *refusal);
   } catch (const net::ConnectionError& error) {
     throw_unreachable(what, error);
+  }
+}
+
+void HubApi::fetch_start(const RemoteFile& file, size_t length, std::string& start) const {
+  struct Enough : std::exception {};
+  const std::string what = file.name + " of " + id_;
+  for (Backoff backoff(options_.pause, 1);;) {
+    net::Request request = file.request;
+    request.headers.push_back("Range: bytes=" + std::to_string(start.size()) + "-" +
+                              std::to_string(length - 1));
+    bool is_first = true;
+    request.on_body = [&](const net::Response& response, std::string_view bytes) {
+      if (std::exchange(is_first, false) && response.status != 206) start.clear();
+      start += bytes;
+      // A mirror may ignore the range, or its end.
+      if (start.size() > length) throw Enough();
+    };
+    try {
+      const net::Response response = net::send(request);
+      if (response.ok() && start.size() < length)
+        throw net::ConnectionError("the file is shorter than announced");
+      if (response.ok()) return;
+      if (!backoff.retries_after(response)) throw_http_error(what, response);
+    } catch (const Enough&) {
+      return;
+    } catch (const net::ConnectionError& error) {
+      if (start.size() >= length) return;
+      if (!backoff.retries_after(error)) throw_unreachable(what, error);
+    }
   }
 }
 

@@ -33,6 +33,8 @@ class HubApi {
   // The result's ETag is safe to use as a file name.
   RemoteFile file_metadata(const std::string& commit, const std::string& name) const;
   void fetch(const RemoteFile& file, const std::filesystem::path& target) const;
+  // Appends to `start`, the file's first bytes, until it has `length`. Retries only once.
+  void fetch_start(const RemoteFile& file, size_t length, std::string& start) const;
 
  private:
   net::Request request(const std::string& path, int timeout_seconds) const;

@@ -12,6 +12,8 @@
 
 #include "checkpoint/paths.h"
 #include "hub/checksum.h"
+#include "hub/parallel.h"
+#include "hub/preview.h"
 
 namespace sluice::hub {
 namespace {
@@ -129,6 +131,23 @@ void Repository::fetch(const std::string& name) const {
   make_folder_for(blob);
   if (!is_complete(blob, file)) hub_.fetch(file, blob);
   link_blob(blob, link, hub_.options().symlinks);
+}
+
+void Repository::fetch(const std::vector<std::string>& names) const {
+  std::vector<std::string> missing = names;
+  std::erase_if(missing, [&](const std::string& name) { return fs::exists(folder() / name); });
+  for_each_in_parallel(missing.size(), hub_.options().parallel_downloads,
+                       [&](size_t i) { fetch(missing[i]); });
+}
+
+bool Repository::approves(const std::vector<std::string>& weights, const std::string& model) const {
+  std::vector<std::string> missing = weights;
+  std::erase_if(missing, [&](const std::string& name) { return fs::exists(folder() / name); });
+  if (missing.empty() || !hub_.options().approve) return true;
+  if (!offline_cause_.empty()) throw ModelUnavailable(offline_cause_);
+  const Preview preview(hub_, listing_.commit, folder(), missing);
+  return hub_.options().approve({model.empty() ? preview.folder() : preview.folder() / model,
+                                 preview.missing_bytes(), preview.no_headers_cause()});
 }
 
 void Repository::record_revision() const {

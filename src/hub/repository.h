@@ -21,6 +21,11 @@ class Repository {
 
   // Puts one of `files` in `folder`, unless it is there.
   void fetch(const std::string& name) const;
+  // Likewise, several at once. After a failure, those under way are finished and no other is begun.
+  void fetch(const std::vector<std::string>& names) const;
+  // False if HubOptions::approve refuses those of `weights` that are missing. It is shown the file or folder
+  // `model`, which is relative to `folder`.
+  bool approves(const std::vector<std::string>& weights, const std::string& model) const;
   // Points refs/REVISION at this commit. Call it last, so that an interrupted update keeps the old snapshot.
   void record_revision() const;
 

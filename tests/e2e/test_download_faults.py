@@ -99,6 +99,7 @@ class Cache:
             [SLUICE, "download", MODEL], env=environment, stderr=subprocess.PIPE, text=True
         )
         wait_for(lambda: self.partial.exists() and self.partial.stat().st_size == HELD_AT)
+        wait_for((self.repository / "snapshots" / COMMIT / FIRST).exists)
         return process
 
     def visible_files(self):
