@@ -9,6 +9,7 @@
 #include <cerrno>
 #include <stdexcept>
 #include <system_error>
+#include <utility>
 
 namespace sluice::checkpoint {
 
@@ -24,7 +25,13 @@ MappedFile::MappedFile(const std::filesystem::path& file) : path_(file) {
     if (mapping == MAP_FAILED) error = errno;
     data_ = static_cast<std::byte*>(mapping);
   }
-  if (descriptor >= 0) ::close(descriptor);
+  if (error == 0 && size_ > 0) {
+    descriptor_ = descriptor;
+    modified_ = status.st_mtim;
+    guard_.emplace(std::span(data_, size_));
+  } else if (descriptor >= 0) {
+    ::close(descriptor);
+  }
   // A pipe has size 0, and would be mistaken for an empty file.
   if (S_ISFIFO(status.st_mode)) throw std::runtime_error(file.string() + " is a pipe; save it as a file");
   if (error != 0) {
@@ -34,10 +41,28 @@ MappedFile::MappedFile(const std::filesystem::path& file) : path_(file) {
 }
 
 MappedFile::~MappedFile() {
-  if (data_ != nullptr) ::munmap(data_, size_);
+  if (data_ == nullptr) return;
+  guard_.reset();
+  ::munmap(data_, size_);
+  ::close(descriptor_);
+}
+
+// The kernel sets a file's time before it changes its bytes, so a check after a read covers that read.
+void MappedFile::check_unchanged() const {
+  if (data_ == nullptr) return;
+  struct stat status{};
+  if (::fstat(descriptor_, &status) == 0 && std::cmp_equal(status.st_size, size_) &&
+      status.st_mtim.tv_sec == modified_.tv_sec && status.st_mtim.tv_nsec == modified_.tv_nsec &&
+      !guard_->has_faulted())
+    return;
+  throw std::runtime_error(
+      path_.string() +
+      " has been overwritten or truncated since the model was loaded; restart to load it "
+      "again, and in future replace it by renaming a new file");
 }
 
 void MappedFile::release(const std::byte* data, size_t bytes) const {
+  check_unchanged();
   if (bytes == 0 || data < data_ || data >= data_ + size_) return;
   // Rounding outward is safe: a dropped page of a read-only mapping is read again when touched.
   const auto page = static_cast<size_t>(::sysconf(_SC_PAGESIZE));

@@ -12,6 +12,16 @@
 
 namespace sluice {
 
+// The runs of consecutive values that GGUF's IQ1, IQ2 and IQ3 types choose from.
+struct Codebook {
+  int width = 8;           // of an entry: 4 or 8 columns
+  bool has_signs = false;  // each value may also be negated
+  float unit = 1;          // every scale is exactly an f16 times this
+  // [entry][width], each below 64 in magnitude. At most 8 differ. There are at most 4,096 entries of width 8,
+  // or 1,024 of width 4.
+  std::vector<int8_t> values;
+};
+
 // The weight at column `i` of a row is, with g = i / group_size and s = i / sub_block_size:
 //
 //   value(code[i]) * scales[g] * sub_block_scales[s] + offsets[g] * sub_block_offsets[s]
@@ -45,6 +55,11 @@ struct Encoding {
   // With kInt8 sub-block scales there are then sub-block offsets too. kE4M3 codes have neither kind.
   bool offsets = false;
 
+  // The last two say only which codes occur. A backend may use that to store fewer bits, or ignore it.
+  int used_bits = 0;  // with kUint4: 2 or 3 if the codes need no more, otherwise 0
+  const Codebook* codebook =
+      nullptr;  // with kUint8 and no offsets: each aligned run of values is an entry. It lasts forever.
+
   bool operator==(const Encoding&) const = default;
 
   bool is_plain() const { return group_size == 0; }
@@ -77,6 +92,9 @@ class Matrix {
   virtual void read_row(int row, EncodedRow& out) const = 0;
   // Says that these rows have been copied, so their pages need not stay resident. They remain readable.
   virtual void release_rows(int first, int count) const = 0;
+  // Throws std::runtime_error if the checkpoint's file has been overwritten or truncated. Whoever reads a row
+  // while serving calls it afterwards; release_rows checks too.
+  virtual void check_unchanged() const {}
 
  private:
   int rows_;

@@ -41,6 +41,8 @@ class ConvertedMatrix final : public Matrix {
 
   void release_rows(int first, int count) const override { source_->release_rows(first, count); }
 
+  void check_unchanged() const override { source_->check_unchanged(); }
+
  private:
   // Rounding would turn a NaN, or a weight beyond the reach of an f16 scale, into an ordinary number.
   void require_roundable(std::span<const float> weights, int row) const {

@@ -46,6 +46,10 @@ class PlainMatrix final : public Matrix {
     if (tensor_.storage) tensor_.storage->release(tensor_.data + first * row_bytes_, count * row_bytes_);
   }
 
+  void check_unchanged() const override {
+    if (tensor_.storage) tensor_.storage->check_unchanged();
+  }
+
  private:
   Tensor tensor_;
   size_t row_bytes_;
@@ -91,6 +95,10 @@ class TransposedMatrix final : public Matrix {
     if (tensor_.storage && first + count == rows()) tensor_.storage->release(data_, bytes_);
   }
 
+  void check_unchanged() const override {
+    if (tensor_.storage) tensor_.storage->check_unchanged();
+  }
+
  private:
   template <size_t kBytes>
   void gather(size_t row, EncodedRow& out) const {
@@ -127,6 +135,8 @@ class PickedRows final : public Matrix {
     const auto [low, high] = source_range(first, count);
     source_->release_rows(low, high - low + 1);
   }
+
+  void check_unchanged() const override { source_->check_unchanged(); }
 
  private:
   std::pair<int, int> source_range(int first, int count) const {

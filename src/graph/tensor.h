@@ -19,8 +19,11 @@ std::string_view dtype_name(DType dtype);  // safetensors' spelling
 class Storage {
  public:
   virtual ~Storage() = default;
-  // Says that a range has been copied, so its pages need not stay resident. It remains readable.
+  // Says that a range has been copied, so its pages need not stay resident. It remains readable. Throws as
+  // check_unchanged does.
   virtual void release(const std::byte* data, size_t bytes) const = 0;
+  // Throws std::runtime_error if the bytes have changed, so that what was read of them cannot be trusted.
+  virtual void check_unchanged() const {}
 };
 
 // Row-major, and not necessarily aligned.

@@ -21,6 +21,17 @@ void set_float_codes(const Encoding& encoding, const std::vector<float>& values,
   }
 }
 
+void set_random_entries(const Codebook& codebook, std::mt19937& random, EncodedRow& row) {
+  for (size_t first = 0; first < row.codes.size(); first += codebook.width) {
+    const size_t entry = random() % (codebook.values.size() / codebook.width);
+    for (int i = 0; i < codebook.width; ++i) {
+      const int sign = codebook.has_signs && random() % 2 == 0 ? -1 : 1;
+      row.codes.at(first + i) =
+          static_cast<uint8_t>(128 + sign * codebook.values[entry * codebook.width + i]);
+    }
+  }
+}
+
 int code_count(Codes codes) {
   if (codes == Codes::kUint8 || codes == Codes::kE4M3) return 256;
   return codes == Codes::kUint6 ? 64 : codes == Codes::kUint5 ? 32 : 16;
@@ -183,7 +194,8 @@ std::shared_ptr<RowsMatrix> WithRandomWeights::weights(int rows, int columns, co
       set_float_codes(encoding, normal(columns, deviation), row);
       continue;
     }
-    fill(row.codes, 0, code_count(encoding.codes));
+    fill(row.codes, 0, encoding.used_bits != 0 ? 1 << encoding.used_bits : code_count(encoding.codes));
+    if (encoding.codebook != nullptr) set_random_entries(*encoding.codebook, random_, row);
     const float typical_code =
         encoding.codes == Codes::kIq4 ? 128 : static_cast<float>(code_count(encoding.codes)) / 2;
     float typical_scale = 1;
@@ -199,7 +211,8 @@ std::shared_ptr<RowsMatrix> WithRandomWeights::weights(int rows, int columns, co
     row.scales = normal(static_cast<int>(row.scales.size()), deviation / typical_code / typical_scale);
     row.offsets = normal(static_cast<int>(row.offsets.size()), deviation / typical_scale / 2);
     for (auto* part : {&row.scales, &row.offsets}) {
-      for (float& value : *part) value = encoding.f16_scales ? f16_to_float(float_to_f16(value)) : value;
+      const float unit = encoding.codebook != nullptr ? encoding.codebook->unit : encoding.f16_scales ? 1 : 0;
+      for (float& value : *part) value = unit != 0 ? f16_to_float(float_to_f16(value / unit)) * unit : value;
     }
   }
   return matrix;

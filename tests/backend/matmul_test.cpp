@@ -32,6 +32,8 @@ constexpr Format kFormats[] = {
     {"q5_0", {.codes = kUint5, .zero = 16, .group_size = 32, .f16_scales = true}},
     {"q2_k", {kUint4, 0, 256, true, SubBlockScales::kInt8, 16, true}},
     {"q3_k", {kUint4, 4, 256, true, SubBlockScales::kInt8, 16, false}},
+    {"two bits", {kUint4, 0, 256, true, SubBlockScales::kInt8, 16, true, 2}},
+    {"three bits", {kUint4, 4, 256, true, SubBlockScales::kInt8, 16, false, 3}},
     {"q4_k", {kUint4, 0, 256, true, SubBlockScales::kInt8, 32, true}},
     {"q5_k", {kUint5, 0, 256, true, SubBlockScales::kInt8, 32, true}},
     {"q6_k", {kUint6, 32, 256, true, SubBlockScales::kInt8, 16, false}},
@@ -106,6 +108,52 @@ TEST_P(MatMul, GiveTheSameBitsAtEveryRowCount) {
   }
 }
 
+// One of each size that GGUF has. The last entry has the largest values, for the sums that could overflow.
+const std::vector<Codebook>& codebooks() {
+  static const std::vector<Codebook> all = [] {
+    std::vector<Codebook> made;
+    std::mt19937 random(1);
+    for (const auto& [width, entries] :
+         {std::pair{8, 4096}, {8, 256}, {8, 512}, {8, 1024}, {4, 256}, {4, 512}}) {
+      Codebook& codebook =
+          made.emplace_back(Codebook{.width = width, .has_signs = entries < 4096, .unit = 0.125F});
+      for (int i = 0; i < (entries - 1) * width; ++i)
+        codebook.values.push_back(
+            static_cast<int8_t>(codebook.has_signs ? 6 + random() % 8 * 8 : 63 - random() % 8 * 18));
+      codebook.values.insert(codebook.values.end(), width, codebook.has_signs ? 62 : 63);
+    }
+    return made;
+  }();
+  return all;
+}
+
+TEST_P(MatMul, PackACodebooksIndicesWithoutLoss) {
+  constexpr int kWidth = 304;  // ends in half a block
+  const MatrixPtr inputs = matrix_of(
+      kWidth + 1, kWidth, [](int row, int column) { return row == column || row == kWidth ? 1.0F : 0.0F; });
+  for (const Codebook& codebook : codebooks()) {
+    const Encoding encoding{.codes = kUint8,
+                            .zero = 128,
+                            .group_size = 256,
+                            .sub_block_scales = SubBlockScales::kInt8,
+                            .sub_block_size = codebook.values.size() % 4096 == 0 ? 16 : 32,
+                            .codebook = &codebook};
+    const auto matrix = weights(21, kWidth, encoding);
+    std::ranges::fill(matrix->encoded[0].codes, 128 + codebook.values.back());
+    const Graph graph = projection_of(inputs, matrix);
+    Table expected = interpret(graph, counting(kWidth + 1));
+    Harness harness(graph, options(false), {counting(kWidth + 1)});
+    Table got = harness.run(0, kWidth + 1);
+    EXPECT_EQ(largest_difference(harness.run(0, 1), got), 0);
+    double total_weight = 0;
+    for (const double weight : matrix_row(*matrix, 0)) total_weight += std::abs(weight);
+    EXPECT_NEAR(got.back()[0], expected.back()[0], total_weight / 100);
+    got.pop_back();
+    expected.pop_back();
+    EXPECT_LT(largest_difference(got, expected), 2e-6) << codebook.values.size();
+  }
+}
+
 TEST_P(MatMul, GiveTheSameBitsInStrips) {
   constexpr int kRows = 500;
   Harness harness(projection_of(normal_inputs(kRows), weights(9, kColumns)), options(), {counting(kRows)});
@@ -124,7 +172,8 @@ TEST_P(MatMul, NeverOverflow) {
   });
   for (const auto& [name, encoding] : kFormats) {
     if (encoding.is_plain() || encoding.codes == kE4M3 || encoding.offsets) continue;
-    const uint8_t top = encoding.codes == kUint8   ? 255
+    const uint8_t top = encoding.used_bits != 0    ? (1 << encoding.used_bits) - 1
+                        : encoding.codes == kUint8 ? 255
                         : encoding.codes == kUint6 ? 63
                         : encoding.codes == kUint5 ? 31
                                                    : 15;

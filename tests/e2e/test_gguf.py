@@ -58,6 +58,13 @@ TYPES = [
     "IQ4_NL",
     "IQ4_XS",
     "MXFP4",
+    "IQ1_S",
+    "IQ1_M",
+    "IQ2_XXS",
+    "IQ2_XS",
+    "IQ2_S",
+    "IQ3_XXS",
+    "IQ3_S",
 ]
 
 
@@ -192,10 +199,10 @@ def test_type(converted, tmp_path, kind):
 
 
 def test_other_types_are_refused_by_name(converted, tmp_path):
-    with_random_matrices(converted[0] / "wide.gguf", tmp_path / "m.gguf", gguf.GGMLQuantizationType.IQ3_S)
+    with_random_matrices(converted[0] / "wide.gguf", tmp_path / "m.gguf", gguf.GGMLQuantizationType.TQ1_0)
     result = run("serve", tmp_path / "m.gguf")
     assert result.returncode != 0
-    assert "has the type IQ3_S, which is not supported" in result.stderr.splitlines()[-1]
+    assert "has the type TQ1_0, which is not supported" in result.stderr.splitlines()[-1]
 
 
 def test_file_chats_as_its_folder_does(converted):

@@ -31,14 +31,36 @@ enum class Packing {
   kIq4,
   kBits5,  // as kBits4; then bit s of each byte of word 4 is step s's fifth bit
   kBits6,  // as kBits4; then bits 2(s % 4) and up of each byte of word 4 + s / 4 are step s's top two
+  kBits2,  // bits 2(s % 4) and up of each byte of word s / 4 are step s
+  kBits3,  // as kBits2; then bit s of each byte of word 2 is step s's third bit
+  // In one stream, a block has a line for every four low bytes of its entries' indices; then, if there are
+  // signs, a line with step s's in bit s of each byte; then the indices' remaining bits, in 0 to 2 bytes for
+  // each output.
+  kCodebook,
 };
 
 // The codes of kFp4 are looked up as kDoubledFp4 plus this, which makes them unsigned.
 inline constexpr int kFp4Zero = 12;
 
+// The values of kCodebook are looked up plus this, which makes them unsigned.
+inline constexpr int kCodebookZero = 64;
+
+// An Encoding's codebook, as the kernels read it.
+struct PackedCodebook {
+  // An entry's values as indices into `levels`: the first four in the low nibbles of its bytes, and any
+  // others in the high ones.
+  const uint32_t* entries = nullptr;
+  uint8_t levels[16] = {};  // the second half negates the first
+  int width = 0;
+  bool has_signs = false;
+  int high_bits = 0;    // of an index, beyond its low byte
+  int block_bytes = 0;  // for each output
+  float unit = 1;       // multiplies every scale
+};
+
 // Weights are interleaved over this many sequential streams, for the hardware prefetcher: one core reads four
 // a third faster than one. Line k of a panel is in stream k % kStreams, and each stream continues through all
-// the panels. Codes of five or six bits use that many streams.
+// the panels. Codes of two, three, five or six bits use that many streams.
 inline constexpr int kStreams = 4;
 
 // First comes a header for each panel, with its scales, offsets, sub-block scales and sub-block offsets, all
@@ -64,6 +86,7 @@ struct PackedMatrix {
   size_t panel_bytes = 0;  // of one panel in one stream
   uint8_t* data = nullptr;
   const float* bias = nullptr;
+  const PackedCodebook* codebook = nullptr;
 };
 
 // Activations as integer kernels take them. Entries 0 and 1 of each array are for the halves of the block,

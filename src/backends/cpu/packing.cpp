@@ -4,6 +4,7 @@
 #include <array>
 #include <cstring>
 
+#include "backends/cpu/codebook.h"
 #include "backends/cpu/memory.h"
 #include "graph/numbers.h"
 
@@ -32,7 +33,10 @@ constexpr std::array<PackingFacts, 10> kPackings = {{{Packing::kF32, 32},
                                                      {Packing::kFp4, 4},
                                                      {Packing::kIq4, 4}}};
 
-const PackingFacts& facts_of(const Matrix& matrix) {
+PackingFacts facts_of(const Matrix& matrix) {
+  if (matrix.encoding().codebook != nullptr) return {Packing::kCodebook, 0};
+  if (const int bits = matrix.encoding().used_bits; bits != 0)
+    return {bits == 2 ? Packing::kBits2 : Packing::kBits3, bits};
   return kPackings.at(static_cast<size_t>(matrix.encoding().codes));
 }
 
@@ -55,7 +59,12 @@ void pack_bits(uint8_t* codes, int blocks) {
     std::memcpy(steps, codes + block * sizeof steps, sizeof steps);
 #pragma GCC unroll 8
     for (int s = 0; s < 8; ++s) {
-      words[s % 4] |= (steps[s] & 0x0F0F0F0F) << (s / 4 * 4);
+      if constexpr (kBits < 4) {
+        words[s / 4] |= (steps[s] & 0x03030303) << (s % 4 * 2);
+        if constexpr (kBits == 3) words[2] |= ((steps[s] >> 2) & 0x01010101) << s;
+      } else {
+        words[s % 4] |= (steps[s] & 0x0F0F0F0F) << (s / 4 * 4);
+      }
       if constexpr (kExtra > 0) {
         words[4 + s * kExtra / 8] |= ((steps[s] >> 4) & (kExtra == 1 ? 0x01010101 : 0x03030303))
                                      << (s * kExtra % 8);
@@ -65,10 +74,16 @@ void pack_bits(uint8_t* codes, int blocks) {
   }
 }
 
+constexpr std::array kBitPackers = {pack_bits<2>, pack_bits<3>, pack_bits<4>, pack_bits<5>, pack_bits<6>};
+
 class RowPacker {
  public:
   RowPacker(const Matrix& matrix, const PackedMatrix& packed, const Kernels& kernels)
-      : matrix_(matrix), packed_(packed), lanes_(kernels.lanes), width_(kernels.panel_width) {}
+      : matrix_(matrix),
+        packed_(packed),
+        lanes_(kernels.lanes),
+        width_(kernels.panel_width),
+        codebook_(packed.codebook != nullptr ? &CodebookPacker::of(*matrix.encoding().codebook) : nullptr) {}
 
   void pack(int row) {
     panel_ = row / width_;
@@ -101,7 +116,10 @@ class RowPacker {
   void pack_scales(const std::vector<float>& scales, size_t section) {
     if (!packed_.f16_scales) return put<4>(scales.data(), scales.size(), section);
     halves_.resize(scales.size());
-    std::ranges::transform(scales, halves_.begin(), [](float scale) { return float_to_f16(scale); });
+    std::ranges::transform(scales, halves_.begin(),
+                           [unit = codebook_ != nullptr ? packed_.codebook->unit : 1](float scale) {
+                             return float_to_f16(scale / unit);
+                           });
     put<2>(halves_.data(), halves_.size(), section);
   }
 
@@ -110,6 +128,10 @@ class RowPacker {
     uint8_t* codes = row_.codes.data();
     const int bits = facts_of(matrix_).bits;
     switch (packed_.packing) {
+      case Packing::kCodebook:
+        return codebook_->pack_row(codes, matrix_.columns(),
+                                   packed_.data + packed_.streams_at + panel_ * packed_.panel_bytes, output_,
+                                   width_);
       case Packing::kE4M3:
         return write_streams<1>(codes);
       case Packing::kBF16:
@@ -118,8 +140,7 @@ class RowPacker {
       case Packing::kF16:
         return write_streams<2>(codes);
       default:
-        if (bits < 8)
-          (bits == 4 ? pack_bits<4> : bits == 5 ? pack_bits<5> : pack_bits<6>)(codes, packed_.blocks);
+        if (bits < 8) kBitPackers.at(bits - 2)(codes, packed_.blocks);
         return write_streams<4>(codes);
     }
   }
@@ -128,6 +149,7 @@ class RowPacker {
   const PackedMatrix& packed_;
   int lanes_;
   int width_;
+  const CodebookPacker* codebook_;
   size_t panel_ = 0;
   int output_ = 0;
   EncodedRow row_;
@@ -172,8 +194,9 @@ PackedMatrix plan_packing(const Matrix& matrix, const Kernels& kernels, bool bf1
       .group_size = group_size,
       .sub_block_size = encoding.sub_block_size == 16 || group_size % kQuantBlock != 0 ? 16 : kQuantBlock,
       .sub_block_scales = encoding.sub_block_scales,
-      .f16_scales = encoding.f16_scales,
-      .offsets = encoding.offsets};
+      .f16_scales = encoding.f16_scales || encoding.codebook != nullptr,
+      .offsets = encoding.offsets,
+      .codebook = encoding.codebook != nullptr ? &CodebookPacker::of(*encoding.codebook).packed() : nullptr};
 
   const auto section = [&](size_t bytes_for_output) {
     return round_up(bytes_for_output * kernels.panel_width, kCacheLine);
@@ -188,8 +211,10 @@ PackedMatrix plan_packing(const Matrix& matrix, const Kernels& kernels, bool bf1
   packed.header_bytes = packed.sub_block_offsets_at + (packed.offsets ? sub_block_scales : 0);
 
   const int bits = facts_of(matrix).bits;
-  packed.streams = bits == 5 || bits == 6 ? bits : kStreams;
-  packed.panel_bytes = size_t{1} * padded_columns / 8 * bits * kernels.panel_width / packed.streams;
+  const size_t block_bytes =
+      packed.codebook != nullptr ? packed.codebook->block_bytes : kQuantBlock / 8 * bits;
+  packed.streams = packed.codebook != nullptr ? 1 : bits < 8 ? bits : kStreams;
+  packed.panel_bytes = blocks * block_bytes * kernels.panel_width / packed.streams;
   packed.streams_at = packed.panels * packed.header_bytes;
   packed.stream_bytes = round_up(packed.panels * packed.panel_bytes, kCacheLine) + kStreamStagger;
   return packed;
@@ -206,6 +231,8 @@ InputFormat input_format(const Matrix& matrix, const PackedMatrix& packed) {
       return {InputFormat::Kind::kBF16};
     case Packing::kFp4:
       return {InputFormat::Kind::kBlocks, kFp4Zero};
+    case Packing::kCodebook:
+      return {InputFormat::Kind::kBlocks, kCodebookZero};
     case Packing::kIq4:
       return {InputFormat::Kind::kBlocks, 128};
     default:

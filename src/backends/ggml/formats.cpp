@@ -195,8 +195,10 @@ std::optional<ggml_type> own_type(const Encoding& encoding, int columns) {
   }
   if (encoding.sub_block_scales == SubBlockScales::kNone && (row_scale || encoding.group_size % 32 == 0))
     return small_block_type(encoding);
+  Encoding general = encoding;
+  general.used_bits = 0;
   for (const auto& [known, type] : kSuperBlockTypes) {
-    if (known == encoding) return type;
+    if (known == general) return type;
   }
   return std::nullopt;
 }

@@ -36,6 +36,10 @@ class Fp4Matrix final : public Matrix {
     release_part(sub_block_scales_, rows(), first, count);
   }
 
+  void check_unchanged() const override {
+    if (codes_.storage) codes_.storage->check_unchanged();
+  }
+
  private:
   Tensor codes_;
   Tensor sub_block_scales_;

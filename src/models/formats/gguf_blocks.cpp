@@ -6,26 +6,16 @@
 #include <stdexcept>
 #include <utility>
 
-#include "graph/numbers.h"
+#include "models/formats/gguf_format.h"
 
 namespace sluice::models {
 namespace {
 
+using namespace gguf_format;
+
 using checkpoint::GgufTensor;
 using Codes = Encoding::Codes;
 using SubBlockScales = Encoding::SubBlockScales;
-using Bytes = const uint8_t* __restrict;
-
-// Where one block's parts go in an EncodedRow.
-struct Block {
-  uint8_t* __restrict codes;
-  float* scale;
-  uint8_t* sub_block_scales;
-  float* offset;
-  uint8_t* sub_block_offsets;
-};
-
-float half_at(Bytes bytes) { return f16_to_float(static_cast<uint16_t>(bytes[0] | bytes[1] << 8)); }
 
 // `count` bytes give `count` codes from their low nibbles, then `count` from their high ones.
 template <int kCount>
@@ -47,11 +37,9 @@ void merge_fields(Bytes bytes, uint8_t* __restrict codes) {
 // Four bytes hold the fifth bits of 32 codes, in order.
 void merge_fifth_bits(Bytes bytes, uint8_t* __restrict codes) {
   for (size_t i = 0; i < 4; ++i) {
-    // Copies the byte eight times and keeps another bit of each copy; the addition carries it to the top.
-    const uint64_t bits = (bytes[i] * 0x0101010101010101ULL & 0x8040201008040201ULL) + 0x7F7F7F7F7F7F7F7FULL;
     uint64_t eight = 0;
     std::memcpy(&eight, codes + 8 * i, 8);
-    eight |= bits >> 3 & 0x1010101010101010ULL;
+    eight |= bits_to_bytes(bytes[i]) << 4;
     std::memcpy(codes + 8 * i, &eight, 8);
   }
 }
@@ -158,35 +146,6 @@ void unpack_iq4_xs(Bytes in, const Block& out) {
   }
 }
 
-using RowUnpacker = void (*)(const uint8_t* bytes, const checkpoint::GgufType& type, EncodedRow& out);
-
-template <void (*kUnpack)(Bytes, const Block&)>
-void unpack_row(const uint8_t* bytes, const checkpoint::GgufType& type, EncodedRow& out) {
-  const size_t blocks = out.codes.size() / type.block_weights;
-  // A part that the encoding lacks, or has once for the row, does not advance.
-  const size_t scale_step = out.scales.size() / blocks;
-  const size_t sub_block_scale_step = out.sub_block_scales.size() / blocks;
-  const size_t offset_step = out.offsets.size() / blocks;
-  const size_t sub_block_offset_step = out.sub_block_offsets.size() / blocks;
-  const size_t code_step = type.block_weights;
-  const size_t byte_step = type.block_bytes;
-  Block block{out.codes.data(), out.scales.data(), out.sub_block_scales.data(), out.offsets.data(),
-              out.sub_block_offsets.data()};
-  for (size_t i = 0; i < blocks; ++i) {
-    kUnpack(bytes + i * byte_step, block);
-    block.codes += code_step;
-    block.scale += scale_step;
-    block.sub_block_scales += sub_block_scale_step;
-    block.offset += offset_step;
-    block.sub_block_offsets += sub_block_offset_step;
-  }
-}
-
-struct Format {
-  Encoding encoding;  // a group size of 0 stands for the whole row
-  RowUnpacker unpack;
-};
-
 constexpr Encoding small_blocks(Codes codes, int zero, bool offsets = false) {
   return {.codes = codes, .zero = zero, .group_size = 32, .f16_scales = true, .offsets = offsets};
 }
@@ -195,16 +154,21 @@ constexpr Encoding super_blocks(Codes codes, int zero, int sub_block_size, bool 
   return {codes, zero, 256, true, SubBlockScales::kInt8, sub_block_size, offsets};
 }
 
-const std::map<std::string_view, Format>& formats() {
-  static const std::map<std::string_view, Format> formats = {
+constexpr Encoding with_used_bits(Encoding encoding, int bits) {
+  encoding.used_bits = bits;
+  return encoding;
+}
+
+std::map<std::string_view, Format> all_formats() {
+  std::map<std::string_view, Format> formats = {
       {"Q8_0", {small_blocks(Codes::kUint8, 128), unpack_row<unpack_q8_0>}},
       {"Q4_0", {small_blocks(Codes::kUint4, 8), unpack_row<unpack_q4_0>}},
       {"Q4_1", {small_blocks(Codes::kUint4, 0, true), unpack_row<unpack_q4_1>}},
       {"Q5_0", {small_blocks(Codes::kUint5, 16), unpack_row<unpack_q5_0>}},
       {"Q5_1", {small_blocks(Codes::kUint5, 0, true), unpack_row<unpack_q5_1>}},
       {"IQ4_NL", {small_blocks(Codes::kIq4, 0), unpack_row<unpack_q4_0>}},
-      {"Q2_K", {super_blocks(Codes::kUint4, 0, 16, true), unpack_row<unpack_q2_k>}},
-      {"Q3_K", {super_blocks(Codes::kUint4, 4, 16), unpack_row<unpack_q3_k>}},
+      {"Q2_K", {with_used_bits(super_blocks(Codes::kUint4, 0, 16, true), 2), unpack_row<unpack_q2_k>}},
+      {"Q3_K", {with_used_bits(super_blocks(Codes::kUint4, 4, 16), 3), unpack_row<unpack_q3_k>}},
       {"Q4_K", {super_blocks(Codes::kUint4, 0, 32, true), unpack_row<unpack_q4_k>}},
       {"Q5_K", {super_blocks(Codes::kUint5, 0, 32, true), unpack_row<unpack_q5_k>}},
       {"Q6_K", {super_blocks(Codes::kUint6, 32, 16), unpack_row<unpack_q6_k>}},
@@ -213,6 +177,7 @@ const std::map<std::string_view, Format>& formats() {
        {{.codes = Codes::kFp4, .sub_block_scales = SubBlockScales::kE8M0, .sub_block_size = 32},
         unpack_row<unpack_mxfp4>}},
   };
+  formats.merge(codebook_formats());
   return formats;
 }
 
@@ -230,6 +195,10 @@ class BlockMatrix final : public Matrix {
 
   void release_rows(int first, int count) const override {
     if (tensor_.storage) tensor_.storage->release(tensor_.data + first * row_bytes_, count * row_bytes_);
+  }
+
+  void check_unchanged() const override {
+    if (tensor_.storage) tensor_.storage->check_unchanged();
   }
 
  private:
@@ -261,8 +230,9 @@ Tensor integer_tensor(const GgufTensor& tensor) { return tensor_of(tensor, {DTyp
 
 MatrixPtr gguf_matrix(const GgufTensor& tensor) {
   if (tensor.type.block_weights == 1) return plain_matrix(plain_tensor(tensor));
-  const auto found = formats().find(tensor.type.name);
-  if (found == formats().end()) refuse_type(tensor);
+  static const std::map<std::string_view, Format> formats = all_formats();
+  const auto found = formats.find(tensor.type.name);
+  if (found == formats.end()) refuse_type(tensor);
   int64_t rows = 1;
   for (size_t i = 0; i + 1 < tensor.shape.size(); ++i) rows *= tensor.shape[i];
   const auto columns = static_cast<int>(tensor.shape.back());

@@ -27,6 +27,10 @@ class TransposedWords : public Matrix {
     if (first + count == rows()) release_part(codes_, 1, 0, 1);
   }
 
+  void check_unchanged() const override {
+    if (codes_.storage) codes_.storage->check_unchanged();
+  }
+
  protected:
   Tensor codes_;
 };

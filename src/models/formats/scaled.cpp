@@ -48,6 +48,10 @@ class ScaledMatrix final : public Matrix {
 
   void release_rows(int first, int count) const override { release_part(parts_.codes, rows(), first, count); }
 
+  void check_unchanged() const override {
+    if (parts_.codes.storage) parts_.codes.storage->check_unchanged();
+  }
+
  private:
   // Counted from the middle code.
   int zero_point(int row, size_t group) const {

@@ -47,6 +47,18 @@ struct NarrowCodes : BlockWords<kBits> {
   }
 };
 
+// Two bits, with up to one more on top.
+template <int kBits>
+struct TinyCodes : BlockWords<kBits> {
+  static constexpr bool kWide = false;
+  SLUICE_INLINE Words step(int s, int v) const {
+    const Words low = (this->word(s / 4, v) >> (s % 4 * 2)) & 0x03030303;
+    if constexpr (kBits == 2) return low;
+    const Words third = this->word(2, v);
+    return low | ((s < 2 ? third << (2 - s) : third >> (s - 2)) & 0x04040404);
+  }
+};
+
 struct CodeTable {
   uint8_t bytes[16];
 };

@@ -83,7 +83,10 @@ inline DecodedScales decode_scales(const Panel& panel, PanelFloats* scratch) {
                       : matrix.sub_block_scales == kInt8 ? expand_scales<kInt8>
                       : matrix.sub_block_scales == kE4M3 ? expand_scales<kE4M3>
                                                          : expand_scales<kE8M0>;
-  decode(panel, 0, matrix.sub_block_scales_at, matrix.packing == Packing::kFp4 ? 0.5F : 1, scratch);
+  const float unit = matrix.codebook != nullptr        ? matrix.codebook->unit
+                     : matrix.packing == Packing::kFp4 ? 0.5F
+                                                       : 1;
+  decode(panel, 0, matrix.sub_block_scales_at, unit, scratch);
   PanelFloats* offsets = matrix.offsets ? scratch + 2 * matrix.blocks : nullptr;
   if (offsets != nullptr) decode(panel, matrix.offsets_at, matrix.sub_block_offsets_at, 1, offsets);
   return {scratch, offsets};

@@ -1,5 +1,6 @@
 // Gathers the kernels of the instruction set that this file is compiled for.
 #include "backends/cpu/kernels/attention.h"
+#include "backends/cpu/kernels/codebook_matmul.h"
 #include "backends/cpu/kernels/float_matmul.h"
 #include "backends/cpu/kernels/input_blocks.h"
 #include "backends/cpu/kernels/int_matmul.h"
@@ -37,6 +38,12 @@ void matmul_panel(const Panel& panel, uint8_t* scratch) {
       return matmul_int<NarrowCodes<5>>(panel, scratch);
     case Packing::kBits6:
       return matmul_int<NarrowCodes<6>>(panel, scratch);
+    case Packing::kBits2:
+      return matmul_int<TinyCodes<2>>(panel, scratch);
+    case Packing::kBits3:
+      return matmul_int<TinyCodes<3>>(panel, scratch);
+    case Packing::kCodebook:
+      return matmul_codebook(panel, scratch);
   }
 }
 

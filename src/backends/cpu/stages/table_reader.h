@@ -21,6 +21,7 @@ class TableReader {
     const Matrix& table = *shards_.at(shard);
     rows_[worker].resize(table.encoding(), table.columns());
     table.read_row(static_cast<int>(row - starts_[shard]), rows_[worker]);
+    table.check_unchanged();
     decode_row(table.encoding(), rows_[worker], {out, static_cast<size_t>(table.columns())});
     // Each read maps many neighbouring rows, which would add up to the whole table.
     if (++reads_ % kReadsBetweenReleases == 0) table.release_rows(0, table.rows());

@@ -33,6 +33,7 @@ ggml_tensor* embed(StepBuilder& b, const op::Embed& op) {
             decode_row(op.table->encoding(), encoded, {row, width});
           }
         }
+        op.table->check_unchanged();
       });
 }
 
