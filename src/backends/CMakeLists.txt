@@ -1,2 +1,2 @@
 add_library(sluice_backends STATIC backends.cpp)
-target_link_libraries(sluice_backends PUBLIC sluice_executor PRIVATE sluice_cpu sluice_ggml)
+target_link_libraries(sluice_backends PUBLIC sluice_executor PRIVATE sluice_cpu sluice_cuda sluice_ggml)

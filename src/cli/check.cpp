@@ -4,8 +4,10 @@
 #include <algorithm>
 #include <cmath>
 #include <cstdio>
+#include <functional>
 
 #include "api/writer.h"
+#include "backends/cuda/devices.h"
 #include "cli/commands.h"
 #include "cli/engine_args.h"
 #include "cli/environment.h"
@@ -171,6 +173,17 @@ class Checker {
   const llm::InputProcessor& inputs_;
 };
 
+Finding cuda_kernels(const cuda::KernelReport& report) {
+  if (!report.mismatch.empty()) return {Verdict::kFailed, report.mismatch};
+  const cuda::DeviceInfo& device = report.device;
+  const double rate = cuda::measure_bandwidth(device);
+  return {
+      Verdict::kPassed,
+      fmt::format(
+          "{} agree with the CPU on {} ({}); a GEMM of one row reads {:.0f} GB/s, {:.0f}% of its bandwidth",
+          report.kernels, device.name, device.description, rate / 1e9, 100 * rate / device.bytes_per_second)};
+}
+
 std::string table_cell(std::string_view text) {
   std::string cell;
   for (const char letter : text)
@@ -181,20 +194,27 @@ std::string table_cell(std::string_view text) {
 int check(const Command& command, const Settings& command_line) {
   const Resolved resolved = resolve_serve_settings(command, command_line);
   log_settings(resolved);
+  cuda::always_check_kernels();
   LLM llm(engine_args(resolved.settings));
   Checker checker(llm);
   fmt::print("{}\n\nSettings: `{}`\n\n{}\n\n| Check | Result | Detail |\n| --- | --- | --- |\n",
              machine_summary(), api::to_json(resolved.settings.to_json(true)),
              llm.impl().inputs().chat().describe());
-  bool failed = false;
+  std::vector<std::pair<const char*, std::function<Finding()>>> checks;
+  for (const cuda::KernelReport& report : cuda::kernel_reports())
+    checks.emplace_back("CUDA kernels", std::bind_front(cuda_kernels, report));
   for (const auto& [name, method] :
        {std::pair{"perplexity", &Checker::perplexity}, std::pair{"plain answer", &Checker::plain_answer},
         std::pair{"thinking turn", &Checker::thinking_turn}, std::pair{"tool loop", &Checker::tool_loop},
         std::pair{"cache hit", &Checker::cache_hit}, std::pair{"prefill speed", &Checker::prefill_speed},
-        std::pair{"decode speed", &Checker::decode_speed}}) {
+        std::pair{"decode speed", &Checker::decode_speed}})
+    checks.emplace_back(name, std::bind_front(method, &checker));
+
+  bool failed = false;
+  for (const auto& [name, run] : checks) {
     Finding finding;
     try {
-      finding = (checker.*method)();
+      finding = run();
     } catch (const std::exception& error) {
       finding = {Verdict::kFailed, error.what()};
     }

@@ -36,6 +36,18 @@ std::string device_table() {
   };
   std::string table = row("cpu", bytes_text(available_memory()) + " free",
                           fmt::format("sluice's own kernels: {}, {} threads", cpu_kernels(), usable_cores()));
+  std::string taken;
+  std::string missing_parts;
+  try {
+    for (const cuda::DeviceInfo& device : cuda::devices()) {
+      table +=
+          row(device.name, bytes_text(device.total_bytes),
+              fmt::format("sluice's own kernels: {}, sm_{}", device.description, device.compute_capability));
+      if (taken.empty()) taken = device.name;
+    }
+  } catch (const cuda::Missing& missing) {
+    missing_parts = fmt::format("The CUDA backend cannot be used: {}.\n", missing.what());
+  }
   try {
     const std::vector<ggml::DeviceInfo> all = ggml::devices();
     for (const ggml::DeviceInfo& device : all) {
@@ -45,10 +57,12 @@ std::string device_table() {
               device.description);
     }
     const std::vector<ggml::DeviceInfo> gpus = llm::default_gpus(all);
-    return table + fmt::format("\nggml is {}, and --device auto takes {}.\n", ggml::version(),
-                               gpus.empty() ? "cpu" : gpus.front().name);
+    if (taken.empty()) taken = gpus.empty() ? "cpu" : gpus.front().name;
+    return table + fmt::format("\n{}ggml is {}, and --device auto takes {}.\n", missing_parts,
+                               ggml::version(), taken);
   } catch (const ggml::Missing& missing) {
-    return table + fmt::format("\nNo GPU can be used: {}.\n", missing.what());
+    if (!taken.empty()) return table + fmt::format("\n--device auto takes {}.\n", taken);
+    return table + fmt::format("\n{}No GPU can be used: {}.\n", missing_parts, missing.what());
   }
 }
 

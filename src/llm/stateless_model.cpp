@@ -23,7 +23,9 @@ StatelessModel::StatelessModel(const Backend& backend, const Graph& graph, int m
 size_t StatelessModel::bytes(const Backend& backend, const Graph& graph, int max_rows) {
   const Limits limits = limits_for(max_rows);
   const MemoryProfile profile = backend.profile(graph, limits);
-  return profile.weight_bytes + profile.working_bytes + place_pools(profile.layout, limits).bytes;
+  const size_t taken = profile.devices.empty() ? profile.weight_bytes + profile.working_bytes
+                                               : profile.devices.front().taken_bytes;
+  return taken + place_pools(profile.layout, limits).bytes;
 }
 
 std::vector<float> StatelessModel::run(std::vector<float> values, int rows) {

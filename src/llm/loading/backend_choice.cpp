@@ -6,6 +6,7 @@
 #include <mutex>
 
 #include "backends/backends.h"
+#include "backends/cuda/backend.h"
 #include "base/cpu_count.h"
 #include "base/log.h"
 #include "engine/engine.h"
@@ -27,6 +28,13 @@ std::shared_ptr<ThreadPool> compute_threads(const DeviceConfig& config) {
   return pool;
 }
 
+// Only the device "auto" may give way to the CPU.
+void fall_back(const EngineArgs& args, const Unsupported& unsupported) {
+  if (normalized_name(args.device.device) != "auto")
+    throw std::runtime_error(fmt::format("{}; use --device cpu", unsupported.what()));
+  log::warning(fmt::format("{}, so the model runs on the CPU", unsupported.what()));
+}
+
 }  // namespace
 
 Precision precision_of(const EngineArgs& args) {
@@ -40,6 +48,21 @@ Precision precision_of(const EngineArgs& args) {
 
 std::unique_ptr<Backend> cpu_backend(const DeviceConfig& config, const Precision& precision) {
   return make_cpu_backend(precision, compute_threads(config));
+}
+
+std::unique_ptr<Backend> single_device_backend(const EngineArgs& args, const Precision& precision,
+                                               const std::vector<const Graph*>& graphs) {
+  if (const std::vector<cuda::DeviceInfo> gpus = choose_cuda_devices(args); !gpus.empty()) {
+    try {
+      std::unique_ptr<Backend> backend =
+          cuda::make_backend(precision, compute_threads(args.device), {gpus.front()});
+      for (const Graph* graph : graphs) backend->profile(*graph, {1, 1, 1, 1});
+      return backend;
+    } catch (const Unsupported& unsupported) {
+      fall_back(args, unsupported);
+    }
+  }
+  return cpu_backend(args.device, precision);
 }
 
 engine::Options engine_options(const EngineArgs& args, const Backend& backend, int max_model_len,
@@ -89,19 +112,20 @@ ChosenBackend choose_backend(const EngineArgs& args, const std::vector<const Gra
     if (mpi::world_rank() != 0) throw ConfigError("only `sluice serve` runs under mpirun");
     return profiled(std::make_unique<mpi::TensorParallelGroup>(tensor_parallel_config(args, graphs)));
   }
+  const std::vector<cuda::DeviceInfo> gpus = choose_cuda_devices(args);
   const std::vector<ggml::DeviceInfo> devices = choose_devices(args);
-  if (world_size(args.parallel) > std::max<int>(1, devices.size())) {
+  if (const size_t count = gpus.size() + devices.size();
+      world_size(args.parallel) > std::max<int>(1, count)) {
     log::warning(fmt::format("the parallel sizes ask for {} devices, but the model runs on {}",
-                             world_size(args.parallel),
-                             devices.empty() ? "the CPU" : std::to_string(devices.size())));
+                             world_size(args.parallel), count == 0 ? "the CPU" : std::to_string(count)));
   }
   try {
+    if (!gpus.empty())
+      return profiled(cuda::make_backend(precision_of(args), compute_threads(args.device), gpus));
     if (!devices.empty())
       return profiled(make_ggml_backend(precision_of(args), compute_threads(args.device), devices));
   } catch (const Unsupported& unsupported) {
-    if (normalized_name(args.device.device) != "auto")
-      throw std::runtime_error(fmt::format("{}; use --device cpu", unsupported.what()));
-    log::warning(fmt::format("{}, so the model runs on the CPU", unsupported.what()));
+    fall_back(args, unsupported);
   }
   return profiled(cpu_backend(args.device, precision_of(args)));
 }

@@ -1,4 +1,5 @@
-// Chooses where models run: on this machine's CPU, on ggml's devices, or on the CPUs of several ranks.
+// Chooses where models run: on this machine's CPU, on NVIDIA GPUs, on ggml's devices, or on the CPUs of
+// several ranks.
 #pragma once
 
 #include <memory>
@@ -16,6 +17,10 @@ Precision precision_of(const EngineArgs& args);
 // On the process's one pool of compute threads. That is started with `config.threads`, and ends with the last
 // backend or runner that uses it.
 std::unique_ptr<Backend> cpu_backend(const DeviceConfig& config, const Precision& precision);
+
+// For pooling models, Whisper and vision encoders: the first of the CUDA backend's GPUs, or else the CPU.
+std::unique_ptr<Backend> single_device_backend(const EngineArgs& args, const Precision& precision,
+                                               const std::vector<const Graph*>& graphs);
 
 // The scheduler's settings, with the backend's defaults and limits. A step holds at least `min_step_tokens`.
 engine::Options engine_options(const EngineArgs& args, const Backend& backend, int max_model_len,

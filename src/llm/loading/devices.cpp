@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <boost/algorithm/string/case_conv.hpp>
 #include <cstdlib>
+#include <filesystem>
 #include <sstream>
 
 #include "base/log.h"
@@ -34,8 +35,9 @@ Devices detected_gpus() {
   }
 }
 
-void add_once(const ggml::DeviceInfo& device, std::string_view setting, Devices& chosen) {
-  if (std::ranges::count(chosen, device.name, &ggml::DeviceInfo::name) > 0)
+template <typename Device>
+void add_once(const Device& device, std::string_view setting, std::vector<Device>& chosen) {
+  if (std::ranges::count(chosen, device.name, &Device::name) > 0)
     throw ConfigError(fmt::format("{} names {} twice", setting, device.name));
   chosen.push_back(device);
 }
@@ -49,30 +51,54 @@ std::vector<std::string> split_names(const std::string& list) {
   return names;
 }
 
-Devices named_devices(const std::string& given, const Devices& all) {
-  const std::vector<std::string> requested = split_names(given);
-  Devices chosen;
-  for (const std::string& name : requested) {
+// The CUDA backend's GPUs, or why it has none.
+std::pair<std::vector<cuda::DeviceInfo>, std::string> cuda_gpus() {
+  try {
+    return {cuda::devices(), ""};
+  } catch (const cuda::Missing& missing) {
+    return {{}, missing.what()};
+  }
+}
+
+// For the end of a message that says that the devices are not there.
+std::string cuda_advice(const std::string& given) {
+  const std::string reason = normalized_name(given).starts_with("cuda") ? cuda_gpus().second : "";
+  return reason.empty() ? "" : "; " + reason;
+}
+
+// None unless all are there.
+template <typename Device>
+std::vector<Device> find_all(const std::string& given, const std::vector<Device>& all) {
+  std::vector<Device> chosen;
+  for (const std::string& name : split_names(given)) {
     const auto found =
         std::ranges::find(all, name, [](const auto& one) { return normalized_name(one.name); });
-    if (found == all.end()) {
-      chosen.clear();
-      break;
-    }
+    if (found == all.end()) return {};
     add_once(*found, "--device", chosen);
   }
-  if (!chosen.empty()) return chosen;
-  std::vector<std::string_view> names = {"cpu"};
+  return chosen;
+}
+
+Devices named_devices(const std::string& given, const Devices& all) {
+  if (Devices chosen = find_all(given, all); !chosen.empty()) return chosen;
+  std::vector<std::string> names = {"cpu"};
+  for (const cuda::DeviceInfo& device : cuda_gpus().first) names.push_back(device.name);
   for (const ggml::DeviceInfo& device : all) names.push_back(device.name);
-  const bool names_cpu = std::ranges::count(requested, "cpu") > 0;
-  throw ConfigError(fmt::format("--device is {}, but this machine has only {}; {}", quote(given),
-                                fmt::join(names, ", "),
+  const bool names_cpu = std::ranges::count(split_names(given), "cpu") > 0;
+  throw ConfigError(fmt::format("--device is {}, but this machine has only {}{}; {}", quote(given),
+                                fmt::join(names, ", "), cuda_advice(given),
                                 names_cpu ? "cpu cannot be one of several" : "see docs/gpu.md"));
 }
 
-Devices numbered_devices(const std::vector<std::string>& ids, const Devices& gpus) {
-  Devices chosen;
-  for (const std::string& id : ids) {
+// Those that --device-ids numbers, or else as many as the parallel sizes ask for.
+template <typename Device>
+std::vector<Device> counted_devices(const EngineArgs& args, std::vector<Device> gpus) {
+  if (args.device.device_ids.empty() || gpus.empty()) {
+    gpus.resize(std::min<size_t>(gpus.size(), world_size(args.parallel)));
+    return gpus;
+  }
+  std::vector<Device> chosen;
+  for (const std::string& id : args.device.device_ids) {
     size_t number = 0;
     while (number < gpus.size() && std::to_string(number) != id) ++number;
     if (number == gpus.size()) {
@@ -88,7 +114,19 @@ Devices all_devices(const std::string& given) {
   try {
     return ggml::devices();
   } catch (const ggml::Missing& missing) {
-    throw ConfigError(fmt::format("--device is {}, but {}. See docs/gpu.md.", quote(given), missing.what()));
+    if (normalized_name(given).starts_with("cuda") && !cuda_gpus().first.empty()) return {};
+    throw ConfigError(fmt::format("--device is {}, but {}{}. See docs/gpu.md.", quote(given), missing.what(),
+                                  cuda_advice(given)));
+  }
+}
+
+// CUDA0 is how ggml writes the card that vLLM and the CUDA backend call cuda:0.
+bool is_ggmls_name(const std::string& given) {
+  if (!given.starts_with("CUDA") || given.find(':') != std::string::npos) return false;
+  try {
+    return !find_all(given, ggml::devices()).empty();
+  } catch (const ggml::Missing&) {
+    return false;
   }
 }
 
@@ -115,12 +153,23 @@ int world_size(const ParallelConfig& config) {
   return config.tensor_parallel_size * config.pipeline_parallel_size;
 }
 
+std::vector<cuda::DeviceInfo> choose_cuda_devices(const EngineArgs& args) {
+  const std::string name = normalized_name(args.device.device);
+  if (name != "auto" && !name.starts_with("cuda")) return {};
+  const std::vector<cuda::DeviceInfo> all = cuda_gpus().first;
+  if (name == "auto" || name == "cuda") return counted_devices(args, all);
+  return is_ggmls_name(args.device.device) ? std::vector<cuda::DeviceInfo>()
+                                           : find_all(args.device.device, all);
+}
+
 Devices choose_devices(const EngineArgs& args) {
   const DeviceConfig& config = args.device;
   const std::string name = normalized_name(config.device);
-  if (name == "cpu") return {};
+  if (name == "cpu" || !choose_cuda_devices(args).empty()) return {};
   Devices gpus;
   if (name == "auto") {
+    if (std::filesystem::exists("/dev/nvidiactl"))
+      log::info("the CUDA backend is not used: " + cuda_gpus().second);
     gpus = detected_gpus();
   } else {
     const Devices all = all_devices(config.device);
@@ -128,9 +177,7 @@ Devices choose_devices(const EngineArgs& args) {
                          [&](const auto& one) { return normalized_name(one.driver) == name; });
     if (gpus.empty()) return named_devices(config.device, all);
   }
-  if (!config.device_ids.empty() && !gpus.empty()) return numbered_devices(config.device_ids, gpus);
-  gpus.resize(std::min<size_t>(gpus.size(), world_size(args.parallel)));
-  return gpus;
+  return counted_devices(args, gpus);
 }
 
 }  // namespace sluice::llm

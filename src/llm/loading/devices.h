@@ -1,16 +1,20 @@
-// Which of ggml's devices the settings name.
+// Which GPUs the settings name: NVIDIA's for sluice's own kernels, or else ggml's devices.
 #pragma once
 
 #include <string>
 #include <string_view>
 #include <vector>
 
+#include "backends/cuda/devices.h"
 #include "backends/ggml/devices.h"
 #include "sluice/engine_args.h"
 
 namespace sluice::llm {
 
-// None stands for sluice's own CPU backend. Throws ConfigError.
+// None if the settings name other devices, or this machine has none. Throws ConfigError.
+std::vector<cuda::DeviceInfo> choose_cuda_devices(const EngineArgs& args);
+
+// None stands for one of sluice's own backends. Throws ConfigError.
 std::vector<ggml::DeviceInfo> choose_devices(const EngineArgs& args);
 
 // Those of `all` that the device "auto" may take.

@@ -20,7 +20,7 @@ namespace {
 
 bool wants_images(const EngineArgs& args) {
   if (args.multimodal.language_model_only || args.multimodal.limit_images_per_prompt == 0) return false;
-  // Only the CPU backend of one process takes images, and a model should not lose its GPU for their sake.
+  // Neither ranks nor ggml take images, and a model should not lose its GPU for their sake.
   return mpi::world_size() == 1 && choose_devices(args).empty();
 }
 
@@ -92,13 +92,21 @@ std::filesystem::path local_media_folder(const std::filesystem::path& folder) {
   return std::filesystem::canonical(folder);
 }
 
-std::unique_ptr<ImageProcessor> make_image_processor(const EngineArgs& args, const models::Model& model) {
+// The encoder shares the language model's first GPU, if that has any, and its memory is added to the profile.
+std::unique_ptr<ImageProcessor> make_image_processor(const EngineArgs& args, const models::Model& model,
+                                                     MemoryProfile& profile) {
   if (!model.vision) return nullptr;
-  log::info(fmt::format("images: at most {} tokens each", model.vision->max_tokens));
-  const MultiModalConfig& config = args.multimodal;
+  const models::Vision& vision = *model.vision;
   // Quantization and an fp8 cache are for the language model alone.
+  const Precision precision{.float32 = precision_of(args).float32};
+  std::unique_ptr<Backend> backend =
+      profile.devices.empty() ? cpu_backend(args.device, precision)
+                              : single_device_backend(args, precision, {&vision.encoder, &vision.merger});
+  if (!profile.devices.empty()) profile.devices.front().taken_bytes += image_encoder_bytes(*backend, vision);
+  log::info(fmt::format("images: at most {} tokens each, {}", vision.max_tokens, backend->summary()));
+  const MultiModalConfig& config = args.multimodal;
   return std::make_unique<ImageProcessor>(
-      model.vision, cpu_backend(args.device, {.float32 = precision_of(args).float32}),
+      model.vision, std::move(backend),
       ImageOptions{{config.allowed_media_domains, local_media_folder(config.allowed_local_media_path)},
                    static_cast<size_t>(config.limit_images_per_prompt.value_or(INT_MAX)),
                    static_cast<size_t>(config.mm_processor_cache_gb * (1 << 30))});
@@ -146,10 +154,10 @@ LoadedModel load_generative_model(const EngineArgs& args, const std::filesystem:
   const std::string stamp = files_stamp(args, location);
   const Models models = load_models(args, location);
   const models::Model& model = models.target;
-  LoadedModel loaded{.stop_tokens = model.stop_tokens, .images = make_image_processor(args, model)};
-
   ChosenBackend chosen = choose_backend(
       args, models.graphs(), args.model.max_model_len.value_or(model.max_context), min_step_tokens(model));
+  LoadedModel loaded{.stop_tokens = model.stop_tokens,
+                     .images = make_image_processor(args, model, chosen.profiles.front())};
   const std::shared_ptr<const Backend> backend = std::move(chosen.backend);
   if (args.lora.enable_lora) loaded.loras = load_loras(args, model, backend);
   engine::Options& options = chosen.options;

@@ -19,8 +19,8 @@ using Profiles = std::vector<MemoryProfile>;
 
 // The tokenizer, and requests in flight.
 constexpr size_t kProcessBytes = size_t{256} << 20;
-// A device's kernels, and their scratch memory.
-constexpr size_t kDriverBytes = size_t{256} << 20;
+// A device's kernels and graphs, which are loaded after the cache has been sized.
+constexpr size_t kDriverBytes = size_t{512} << 20;
 constexpr double kDefaultUtilization = 0.9;
 
 size_t block_bytes(const CacheLayout& layout) {
@@ -136,12 +136,15 @@ size_t host_cache_budget(const Profiles& profiles, const CacheConfig& config, co
 
 }  // namespace
 
+size_t image_encoder_bytes(const Backend& backend, const models::Vision& vision) {
+  return StatelessModel::bytes(backend, vision.encoder, vision.max_tokens * vision.merge * vision.merge) +
+         StatelessModel::bytes(backend, vision.merger, vision.max_tokens);
+}
+
 size_t image_encoder_bytes(const EngineArgs& args, const models::Model& model) {
   if (!model.vision) return 0;
-  const models::Vision& vision = *model.vision;
-  const std::unique_ptr<Backend> backend = cpu_backend(args.device, {.float32 = precision_of(args).float32});
-  return StatelessModel::bytes(*backend, vision.encoder, vision.max_tokens * vision.merge * vision.merge) +
-         StatelessModel::bytes(*backend, vision.merger, vision.max_tokens);
+  return image_encoder_bytes(*cpu_backend(args.device, {.float32 = precision_of(args).float32}),
+                             *model.vision);
 }
 
 MemoryPlan plan_memory(const Profiles& profiles, const CacheConfig& config, engine::Options options,

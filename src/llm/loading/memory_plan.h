@@ -25,6 +25,8 @@ struct MemoryPlan {
 // What the model's image encoder takes of host memory on the largest image, weights included. It is 0 for a
 // model without one. It reads no weight.
 size_t image_encoder_bytes(const EngineArgs& args, const models::Model& model);
+// The same on any backend, of its own memory.
+size_t image_encoder_bytes(const Backend& backend, const models::Vision& vision);
 
 // `profiles` are the model's, and its draft model's if it has one. With `auto_fit`, max_model_len is lowered
 // until one sequence fits. Throws std::runtime_error, with one line that names the remedy, when there is too

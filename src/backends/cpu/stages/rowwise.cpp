@@ -8,6 +8,7 @@
 #include "backends/cpu/stages/attention.h"
 #include "backends/cpu/stages/moe.h"
 #include "backends/cpu/stages/table_reader.h"
+#include "graph/mrope.h"
 
 namespace sluice::cpu {
 namespace {
@@ -46,20 +47,6 @@ const float* input_embedding(const Row& row, int least_width) {
     throw std::out_of_range("inputs_embeds has " + std::to_string(embeds->width) +
                             " columns, and the model reads " + std::to_string(least_width));
   return embeds->values->data() + static_cast<size_t>(row.position - embeds->position) * embeds->width;
-}
-
-// By op::MRope::Axis.
-std::array<int, 3> mrope_positions(const Row& row) {
-  int skipped = 0;
-  for (const InputEmbeds& embeds : row.sequence->inputs_embeds) {
-    if (embeds.grid_columns == 0 || row.position < embeds.position) continue;
-    const int start = embeds.position - skipped;
-    const int cell = row.position - embeds.position;
-    if (cell < embeds.rows)
-      return {start, start + cell / embeds.grid_columns, start + cell % embeds.grid_columns};
-    skipped += embeds.rows - std::max(embeds.grid_columns, embeds.rows / embeds.grid_columns);
-  }
-  return {row.position - skipped, row.position - skipped, row.position - skipped};
 }
 
 template <typename PositionOf>
@@ -119,7 +106,7 @@ class Lowering {
 
   RowFunction operator()(const op::MRope& op) const {
     return [op, out = operands_.output](int index, const Row& row, int) {
-      const std::array<int, 3> positions = mrope_positions(row);
+      const std::array<int, 3> positions = mrope_positions(row.sequence->inputs_embeds, row.position);
       write_cos_sin(op.angles, [&](size_t i) { return positions[op.axes[i]]; }, out->floats(index));
     };
   }

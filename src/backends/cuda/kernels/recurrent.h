@@ -1,0 +1,72 @@
+// The parameters of the kernels that keep state for each sequence.
+#pragma once
+
+#include "backends/cuda/kernels/step.h"
+
+namespace sluice::cuda {
+
+struct Sequence {
+  int first_row;
+  int rows;
+  int position;
+  int state_slot;
+};
+
+// One op's part of every state slot.
+struct StateSlots {
+  char* data = nullptr;
+  int64_t slot_bytes = 0;
+
+  SLUICE_SHARED float* of(const Sequence& sequence) const {
+    return reinterpret_cast<float*>(data + sequence.state_slot * slot_bytes);
+  }
+};
+
+// The state is the latest (taps - 1) * dilation inputs, oldest first. The grid is (channels, sequences,
+// shares of a sequence's rows).
+struct ConvParams {
+  StepList<Sequence> sequences;
+  StateSlots state;
+  Rows input;
+  Rows output;
+  const float* weight = nullptr;  // [taps, channels]
+  const float* bias = nullptr;    // may be null
+  int channels = 0;
+  int taps = 0;
+  int dilation = 1;
+  ActivationKind activation = ActivationKind::kSilu;
+};
+inline constexpr int kConvThreads = 128;
+
+// Gated DeltaNet and Mamba-2 are one recurrence over a state S of [value_dim, key_dim] for each head:
+//
+//   S *= decay;  S += beta * (v - erase * S k) k^T;  y = S q + skip * v
+//
+// The state's rows are padded to multiples of 4. The grid is (values / kScanColumns, heads, sequences).
+struct ScanParams {
+  enum class Kind : int { kGatedDelta, kChannelDelta, kSelectiveScan };
+  Kind kind = Kind::kGatedDelta;
+  StepList<Sequence> sequences;
+  StateSlots state;
+  Rows input;  // the queries, keys and values of all heads start at the three columns below
+  int queries_at = 0;
+  int keys_at = 0;
+  int values_at = 0;
+  Rows time_steps;  // a, or dt
+  Rows betas;       // b
+  Rows output;
+  int key_dim = 0;
+  int value_dim = 0;
+  int heads_per_key = 0;
+  const float* decay_rate = nullptr;
+  const float* dt_bias = nullptr;
+  const float* skip = nullptr;
+  float dt_min = 0;
+  float dt_max = 0;
+};
+inline constexpr int kScanThreads = 64;
+inline constexpr int kScanLanes = 8;  // that share one row of the state
+inline constexpr int kScanColumns = kScanThreads / kScanLanes;
+inline constexpr int kScanKeyDims[] = {128, 256};
+
+}  // namespace sluice::cuda

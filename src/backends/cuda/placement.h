@@ -1,0 +1,34 @@
+// Divides a model's layers, and so its cache, among devices.
+#pragma once
+
+#include <map>
+#include <span>
+#include <vector>
+
+#include "backends/cuda/devices.h"
+#include "backends/cuda/kernels/attention.h"
+#include "executor/backend.h"
+
+namespace sluice::cuda {
+
+// The device of each node. Each takes consecutive layers, in proportion to its memory.
+std::vector<int> place_nodes(const Graph& graph, const Precision& precision, int max_context,
+                             std::span<const DeviceInfo> devices);
+
+// Every device holds its own layers' part of each block and of each state slot.
+struct CachePlan {
+  CachePlan(const Graph& graph, const Precision& precision, std::span<const int> node_devices, int devices);
+
+  struct Layer {
+    int group = 0;
+    size_t offset = 0;  // in its device's part of a block
+    KvLayer shape;      // without its address
+  };
+
+  CacheLayout whole;
+  std::vector<CacheLayout> parts;       // for each device, with the same groups
+  std::vector<Layer> layers;            // by cache
+  std::map<int, size_t> state_offsets;  // by node
+};
+
+}  // namespace sluice::cuda

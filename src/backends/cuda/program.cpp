@@ -1,0 +1,56 @@
+#include "backends/cuda/program.h"
+
+#include <algorithm>
+
+#include "backends/cuda/lowering.h"
+#include "graph/extensions.h"
+
+namespace sluice::cuda {
+namespace {
+
+constexpr int kAlignment = 256;
+
+// Largest first, each at the lowest offset that no buffer of an overlapping lifetime has. Returns the total.
+size_t assign_offsets(std::deque<Buffer>& all, int device) {
+  std::vector<Buffer*> buffers;
+  for (Buffer& buffer : all) {
+    if (buffer.device == device && !buffer.shared_offset && buffer.last_stage >= 0)
+      buffers.push_back(&buffer);
+  }
+  std::ranges::sort(buffers, std::greater(), &Buffer::bytes);
+  std::vector<const Buffer*> placed;  // by offset
+  size_t total = 0;
+  for (Buffer* buffer : buffers) {
+    for (const Buffer* other : placed) {
+      if (other->last_stage < buffer->first_stage || other->first_stage > buffer->last_stage) continue;
+      if (buffer->offset + buffer->bytes <= other->offset) break;
+      buffer->offset = std::max(buffer->offset, round_up(other->offset + other->bytes, kAlignment));
+    }
+    placed.insert(std::ranges::upper_bound(placed, buffer->offset, {}, &Buffer::offset), buffer);
+    total = std::max(total, buffer->offset + buffer->bytes);
+  }
+  return total;
+}
+
+}  // namespace
+
+Program::Program(const Graph& graph, const Limits& limits, const Precision& precision,
+                 std::span<const DeviceInfo> targets)
+    : node_devices(place_nodes(graph, precision, limits.max_context, targets)),
+      cache(graph, precision, node_devices, static_cast<int>(targets.size())),
+      max_rows{limits.max_batch_tokens, limits.max_logit_rows, limits.max_batch_tokens},
+      devices(targets.size()) {
+  using enum Extension;
+  if (const auto refusal =
+          require_extensions(graph,
+                             {kActivation, kClampedGating, kGateRuns, kRopeLayout, kValueDim,
+                              kChunkedAttention, kLatentCache, kSoftCap, kAttentionRadius, kConvOptions,
+                              kChannelDecay, kRouterScoring, kHashRouting, kUngatedExperts, kWeightOnInput},
+                             "the CUDA backend"))
+    throw Unsupported(*refusal);
+  Lowering(graph, limits, precision, targets, *this).run();
+  for (int device = 0; device < std::ssize(devices); ++device)
+    devices[device].activation_bytes = assign_offsets(buffers, device);
+}
+
+}  // namespace sluice::cuda

@@ -1,0 +1,146 @@
+// CausalConv, GatedDelta and SelectiveScan.
+#include "backends/cuda/kernels/recurrent.h"
+
+#include <algorithm>
+#include <limits>
+
+#include "backends/cuda/lowering.h"
+
+namespace sluice::cuda {
+namespace {
+
+constexpr int kConvRowsPerBlock = 32;
+
+// What the kernels need to find each sequence's rows and state.
+class Sequences {
+ public:
+  Sequences(Lowering& lowering, int index)
+      : offset_(lowering.cache().state_offsets.at(index)),
+        slot_bytes_(static_cast<int64_t>(lowering.cache_part().state_bytes)),
+        list_(lowering.device().lists.add("sequences " + std::to_string(lowering.space()), 1,
+                                          std::bind_front(write, lowering.space()))) {}
+
+  StepList<Sequence> list(const Launch& launch) const { return launch.list<Sequence>(list_); }
+  StateSlots state(const Launch& launch) const {
+    return {pointer<char>(launch.memory.pools.back() + offset_), slot_bytes_};
+  }
+
+ private:
+  static void write(RowSpace space, const StepRows& rows, ListId list, StepLists& lists) {
+    std::vector<Sequence> sequences;
+    rows.for_each_sequence(space, [&](int first, int end) {
+      const StepRow& row = rows.of[space][first];
+      sequences.push_back({first, end - first, row.position, row.sequence->state_slot});
+    });
+    lists.write(list, sequences);
+  }
+
+  size_t offset_;
+  int64_t slot_bytes_;
+  ListId list_;
+};
+
+void lower_conv(Lowering& lowering, int index, const op::CausalConv& conv) {
+  const int channels = lowering.node(index).width;
+  std::vector<float> by_tap(conv.weight.size());
+  for (size_t i = 0; i < by_tap.size(); ++i)
+    by_tap[i % conv.taps * channels + i / conv.taps] = conv.weight[i];
+  const Constant weight = lowering.device().weights.add(by_tap);
+  const Constant bias = lowering.device().weights.add(conv.bias);
+  const View input = lowering.input(lowering.node(index).inputs[0]);
+  const View output = lowering.output(index);
+  lowering.add_stage(
+      {input, output}, [=, sequences = Sequences(lowering, index), taps = conv.taps, dilation = conv.dilation,
+                        activation = gating_params({conv.activation}).activation](const Launch& launch) {
+        static const Kernel kernel{"recurrent", "causal_conv"};
+        const ConvParams params{sequences.list(launch),
+                                sequences.state(launch),
+                                launch.rows_of(input),
+                                launch.rows_of(output),
+                                launch.constant(weight),
+                                launch.constant(bias),
+                                channels,
+                                taps,
+                                dilation,
+                                activation};
+        const int longest = std::max(1, launch.rows + 1 - launch.bounds.sequences);
+        launch.run(
+            {kernel,
+             {ceil_div(channels, kConvThreads), launch.bounds.sequences,
+              std::min(ceil_div(longest, kConvRowsPerBlock), std::max(4, 64 / launch.bounds.sequences))},
+             kConvThreads,
+             0,
+             &params});
+      });
+}
+
+// `shape` has all but the addresses.
+void lower_scan(Lowering& lowering, int index, const ScanParams& shape, const std::vector<float>& decay_rate,
+                const std::vector<float>& dt_bias, const std::vector<float>& skip) {
+  const auto* size = std::ranges::lower_bound(kScanKeyDims, shape.key_dim);
+  if (size == std::end(kScanKeyDims))
+    lowering.refuse("a state of " + std::to_string(shape.key_dim) + " columns");
+  const Node& node = lowering.node(index);
+  Weights& weights = lowering.device().weights;
+  const std::array constants = {weights.add(decay_rate), weights.add(dt_bias), weights.add(skip)};
+  const View input = lowering.input(node.inputs[0]);
+  const View time_steps = lowering.input(node.inputs[1]);
+  const View betas = node.inputs.size() > 2 ? lowering.input(node.inputs[2]) : View{};
+  const View output = lowering.output(index);
+  lowering.add_stage(
+      {input, time_steps, betas, output},
+      [=, kernel = Kernel{"recurrent", "scan_" + std::to_string(*size)},
+       sequences = Sequences(lowering, index), heads = node.width / shape.value_dim](const Launch& launch) {
+        ScanParams params = shape;
+        params.sequences = sequences.list(launch);
+        params.state = sequences.state(launch);
+        params.input = launch.rows_of(input);
+        params.time_steps = launch.rows_of(time_steps);
+        params.betas = launch.rows_of(betas);
+        params.output = launch.rows_of(output);
+        params.decay_rate = launch.constant(constants[0]);
+        params.dt_bias = launch.constant(constants[1]);
+        params.skip = launch.constant(constants[2]);
+        launch.run({kernel,
+                    {ceil_div(shape.value_dim, kScanColumns), heads, launch.bounds.sequences},
+                    kScanThreads,
+                    0,
+                    &params});
+      });
+}
+
+}  // namespace
+
+void lower_recurrent(Lowering& lowering, int index) {
+  using enum ScanParams::Kind;
+  const Op& op = lowering.node(index).op;
+  if (const auto* conv = std::get_if<op::CausalConv>(&op)) {
+    lower_conv(lowering, index, *conv);
+  } else if (const auto* delta = std::get_if<op::GatedDelta>(&op)) {
+    const int keys = delta->key_heads * delta->key_dim;
+    lower_scan(lowering, index,
+               {.kind = delta->channel_decay ? kChannelDelta : kGatedDelta,
+                .keys_at = keys,
+                .values_at = 2 * keys,
+                .key_dim = delta->key_dim,
+                .value_dim = delta->value_dim,
+                .heads_per_key = delta->value_heads / delta->key_heads,
+                .dt_max = std::numeric_limits<float>::infinity()},
+               delta->decay_rate, delta->dt_bias, {});
+  } else {
+    const auto& scan = std::get<op::SelectiveScan>(op);
+    const int values = scan.heads * scan.head_dim;
+    lower_scan(lowering, index,
+               {.kind = kSelectiveScan,
+                .queries_at = values + scan.groups * scan.state_dim,
+                .keys_at = values,
+                .key_dim = scan.state_dim,
+                .value_dim = scan.head_dim,
+                .heads_per_key = scan.heads / scan.groups,
+                .dt_min = scan.dt_min,
+                .dt_max = scan.dt_max},
+               scan.decay_rate, scan.dt_bias, scan.skip);
+  }
+}
+
+}  // namespace sluice::cuda
