@@ -2,7 +2,9 @@
 
 MODEL ?=
 ARGS ?=
-# cuda or vulkan installs a ggml for that, and builds with it.
+# OFF leaves out the CUDA backend, and so needs no nvcc.
+CUDA = ON
+# vulkan or cuda installs a ggml for that, and builds with it.
 GPU ?=
 # 1 installs Open MPI, and builds with it.
 MPI ?=
@@ -21,8 +23,8 @@ WITH_PYTHON = -DPython_EXECUTABLE="$(SLUICE_VENV)/bin/python" \
 .PHONY: all ggml mpi serve deb wheel test test-slow test-sanitizers soak fuzz test-gpu gpu-kit test-agents test-build lint clean
 
 all: $(if $(GPU),ggml) $(if $(MPI),mpi)
-	@scripts/setup build
-	cmake --preset release
+	@scripts/setup build $(if $(filter ON,$(CUDA)),cuda)
+	cmake --preset release -DSLUICE_CUDA=$(CUDA)
 	cmake --build --preset release
 
 ggml:
@@ -58,8 +60,8 @@ wheel: ggml mpi all
 	  --wheel-dir build/dist build/wheel/*.whl
 
 test-build: ggml
-	@scripts/setup build test mpi
-	cmake --preset test $(WITH_PYTHON)
+	@scripts/setup build test mpi cuda cuda-emulator
+	cmake --preset test -DSLUICE_CUDA=ON $(WITH_PYTHON)
 	cmake --build --preset test
 
 # The tests of equal bits are about the CPU, so a GPU is kept from them. Those of ggml name its folder themselves.
@@ -100,8 +102,8 @@ test-agents: all
 	$(PYTEST) tests/agents
 
 lint: ggml
-	@scripts/setup build test mpi lint
-	cmake --preset test $(WITH_PYTHON)
+	@scripts/setup build test mpi cuda cuda-emulator lint
+	cmake --preset test -DSLUICE_CUDA=ON $(WITH_PYTHON)
 	scripts/lint
 
 clean:
