@@ -208,7 +208,7 @@ Family gemma4_unified_family() {
   Family family = gemma4_family();
   family.types = {"gemma4_unified_text"};
   family.gguf_architectures = {};
-  family.load_vision_tower = nullptr;
+  family.load_vision_tower = load_gemma4_unified_vision_tower;
   family.standardize_config = [](Config& config) {
     config.default_to(Config(R"({"sliding_window": 1024, "hidden_size_per_layer_input": 0,
                                  "use_bidirectional_attention": "vision", "max_position_embeddings": 262144})",

@@ -1,4 +1,5 @@
-// Gemma 4's vision tower. It scales every image to about the same number of tokens.
+// Gemma 4's vision tower, and the 12B's, which has no attention. Both scale every image to about the same
+// number of tokens.
 #include <algorithm>
 
 #include "models/families/vision_towers.h"
@@ -92,6 +93,45 @@ void build_merger(Builder& b, int width, int patches, int outputs) {
   b.linear(b.graph.add(b.rms(width), {x}), "embed_vision.embedding_projection", outputs);
 }
 
+// The tokens around an image, and its size.
+Vision without_graphs(const VisionCheckpoint& files, int patch, int merge) {
+  const int last_token = files.text.size("vocab_size", 262144) - 1;
+  const Config& processor = files.processor;
+  Vision vision{.patch = patch,
+                .merge = merge,
+                .max_tokens = processor.has("max_soft_tokens")
+                                  ? processor.integer("max_soft_tokens", 1, kMaxTokens)
+                                  : 280,
+                .open = files.root.integer("boi_token_id", 0, last_token),
+                .placeholder = files.root.integer("image_token_id", 0, last_token),
+                .close = files.root.integer("eoi_token_id", 0, last_token),
+                .placeholder_token =
+                    files.text.has("pad_token_id") ? files.text.integer("pad_token_id", 0, last_token) : 0,
+                .bidirectional = files.text.word("use_bidirectional_attention") == "vision"};
+  vision.grid_for = [side = vision.patch * vision.merge, max_tokens = vision.max_tokens](int height,
+                                                                                         int image_width) {
+    return target_grid(height, image_width, side, max_tokens);
+  };
+  vision.grid_with_kwargs = [side = vision.patch * vision.merge, max_tokens = vision.max_tokens](
+                                int height, int image_width, const Config& kwargs) {
+    return target_grid(height, image_width, side, kwargs.size("max_soft_tokens", max_tokens));
+  };
+  return vision;
+}
+
+void append_sum_of_rows(const Matrix& table, int first, int second, std::vector<float>& out) {
+  const size_t start = out.size();
+  std::vector<float> entry(table.columns());
+  out.resize(start + entry.size());
+  EncodedRow stored;
+  stored.resize(table.encoding(), table.columns());
+  for (const int row : {first, second}) {
+    table.read_row(row, stored);
+    decode_row(table.encoding(), stored, entry);
+    for (size_t i = 0; i < entry.size(); ++i) out[start + i] += entry[i];
+  }
+}
+
 }  // namespace
 
 std::shared_ptr<const Vision> load_gemma4_vision_tower(const VisionCheckpoint& files) {
@@ -103,19 +143,8 @@ std::shared_ptr<const Vision> load_gemma4_vision_tower(const VisionCheckpoint& f
              "the family's defaults"));
   const auto weights = safetensors_weights(files.tensors, files.quantization, "model.");
   const int width = config.integer("hidden_size", 1, kMaxVisionHiddenSize);
-  const int last_token = files.text.size("vocab_size", 262144) - 1;
-  const Config& processor = files.processor;
-  Vision vision{.patch = config.integer("patch_size", 1, 64),
-                .merge = config.integer("pooling_kernel_size", 1, 8),
-                .max_tokens = processor.has("max_soft_tokens")
-                                  ? processor.integer("max_soft_tokens", 1, kMaxTokens)
-                                  : 280,
-                .open = files.root.integer("boi_token_id", 0, last_token),
-                .placeholder = files.root.integer("image_token_id", 0, last_token),
-                .close = files.root.integer("eoi_token_id", 0, last_token),
-                .placeholder_token =
-                    files.text.has("pad_token_id") ? files.text.integer("pad_token_id", 0, last_token) : 0,
-                .bidirectional = files.text.word("use_bidirectional_attention") == "vision"};
+  Vision vision =
+      without_graphs(files, config.integer("patch_size", 1, 64), config.integer("pooling_kernel_size", 1, 8));
 
   Builder encoder(config, *weights, 0);
   const AttentionHeads heads = encoder.heads();
@@ -126,14 +155,6 @@ std::shared_ptr<const Vision> load_gemma4_vision_tower(const VisionCheckpoint& f
   build_merger(merger, width, vision.merge * vision.merge, files.text.size("hidden_size"));
   vision.merger = std::move(merger.graph);
 
-  vision.grid_for = [side = vision.patch * vision.merge, max_tokens = vision.max_tokens](int height,
-                                                                                         int image_width) {
-    return target_grid(height, image_width, side, max_tokens);
-  };
-  vision.grid_with_kwargs = [side = vision.patch * vision.merge, max_tokens = vision.max_tokens](
-                                int height, int image_width, const Config& kwargs) {
-    return target_grid(height, image_width, side, kwargs.size("max_soft_tokens", max_tokens));
-  };
   const int num_positions =
       config.integer("position_embedding_size", vision.max_tokens * vision.merge, Config::kMaxSize);
   vision.add_patch = [table = plain_matrix(weights->tensor(kPositions, {2, num_positions, width})),
@@ -141,17 +162,51 @@ std::shared_ptr<const Vision> load_gemma4_vision_tower(const VisionCheckpoint& f
                       theta = config.child("rope_parameters").positive("rope_theta", 100)](
                          std::span<const uint8_t> rgb, int row, int column, Grid, std::vector<float>& out) {
     for (const uint8_t value : rgb) out.push_back(static_cast<float>(value / 127.5 - 1));
-    const size_t start = out.size();
-    std::vector<float> entry(table->columns());
-    out.resize(start + entry.size());
-    EncodedRow stored;
-    stored.resize(table->encoding(), table->columns());
-    for (const int position : {column, num_positions + row}) {
-      table->read_row(position, stored);
-      decode_row(table->encoding(), stored, entry);
-      for (size_t i = 0; i < entry.size(); ++i) out[start + i] += entry[i];
-    }
+    append_sum_of_rows(*table, column, num_positions + row, out);
     append_2d_rope_cos_sin(column, row, head_dim, theta, out);
+  };
+  return std::make_shared<Vision>(std::move(vision));
+}
+
+std::shared_ptr<const Vision> load_gemma4_unified_vision_tower(const VisionCheckpoint& files) {
+  constexpr double kEpsilon = 1e-5;
+  // transformers' own modules are nested differently from the published tensors.
+  const bool is_published = files.tensors.contains("model.vision_embedder.pos_embedding");
+  if (!is_published && !files.tensors.contains("model.embed_vision.pos_embedding")) return nullptr;
+  const std::string prefix = is_published ? "vision_embedder." : "embed_vision.";
+  Config config = files.root.child("vision_config");
+  config.default_to(Config(R"({"rms_norm_eps": 1e-6, "patch_size": 16, "pooling_kernel_size": 3,
+                               "mm_embed_dim": 3840, "mm_posemb_size": 1120})",
+                           "the family's defaults"));
+  const auto weights = safetensors_weights(files.tensors, files.quantization, "model.");
+  const int width = config.integer("mm_embed_dim", 1, kMaxVisionHiddenSize);
+  // One patch is all the pixels of a token.
+  Vision vision = without_graphs(
+      files, config.integer("patch_size", 1, 64) * config.integer("pooling_kernel_size", 1, 8), 1);
+  Config text = files.text;
+  text.default_to(Config(R"({"use_bidirectional_attention": "vision"})", "the family's defaults"));
+  vision.bidirectional = text.word("use_bidirectional_attention") == "vision";
+
+  Builder encoder(config, *weights, 0);
+  const int pixels = 3 * vision.patch * vision.patch;
+  Value x = encoder.layer_norm(encoder.graph.add(op::InputEmbeds{0, pixels}), prefix + "patch_ln1", kEpsilon);
+  x = encoder.linear(x, prefix + "patch_dense", width, Bias::kRequired);
+  x = encoder.layer_norm(x, prefix + "patch_ln2", kEpsilon);
+  encoder.layer_norm(encoder.add(x, encoder.graph.add(op::InputEmbeds{pixels, width})), prefix + "pos_norm",
+                     kEpsilon);
+  vision.encoder = std::move(encoder.graph);
+  Builder merger(config, *weights, 0);
+  x = merger.graph.add(merger.rms(width), {merger.graph.add(op::InputEmbeds{0, width})});
+  const std::string projector = is_published ? "embed_vision." : "embed_vision.multimodal_embedder.";
+  merger.linear(x, projector + "embedding_projection", files.text.size("hidden_size"));
+  vision.merger = std::move(merger.graph);
+
+  const int num_positions = config.integer("mm_posemb_size", vision.max_tokens, Config::kMaxSize);
+  vision.add_patch = [table =
+                          plain_matrix(weights->tensor(prefix + "pos_embedding", {num_positions, 2, width}))](
+                         std::span<const uint8_t> rgb, int row, int column, Grid, std::vector<float>& out) {
+    for (const uint8_t value : rgb) out.push_back(static_cast<float>(value / 255.0));
+    append_sum_of_rows(*table, 2 * column, 2 * row + 1, out);
   };
   return std::make_shared<Vision>(std::move(vision));
 }

@@ -1,4 +1,5 @@
-// Qwen3.5's vision tower. It takes an image at about its native resolution.
+// The vision tower of Qwen3.5 and Qwen3-VL. It takes an image at about its native resolution. Qwen3-VL's also
+// gives DeepStack features, from some of its blocks.
 #include <algorithm>
 
 #include "models/families/vision_towers.h"
@@ -90,7 +91,12 @@ LinearWeights patch_embed(const Builder& b, int width, int patch) {
            b.weights.floats("patch_embed.proj.bias", {width})}};
 }
 
-void build_encoder(Builder& b, int width, int patch, const AttentionHeads& heads) {
+// Each patch's result is the last state, normed, then the states after the `deepstack` blocks. Returns, for
+// each of those, its place in that list.
+std::vector<int> build_encoder(Builder& b, int width, int patch, const AttentionHeads& heads,
+                               const std::vector<double>& deepstack) {
+  std::vector<Value> features;
+  std::vector<int> places;
   const int pixels = kChannels * patch * patch;
   Value x = b.apply(patch_embed(b, width, patch), b.graph.add(op::InputEmbeds{0, pixels}));
   x = b.add(x, b.graph.add(op::InputEmbeds{pixels, width}));
@@ -111,8 +117,36 @@ void build_encoder(Builder& b, int width, int patch, const AttentionHeads& heads
                                         b.config.size("intermediate_size"));
     x = b.add(
         x, b.linear(b.activate(b.activation("hidden_act"), intermediate), block + "mlp.linear_fc2", width));
+    if (const auto found = std::ranges::find(deepstack, i); found != deepstack.end()) {
+      features.push_back(x);
+      places.push_back(static_cast<int>(found - deepstack.begin()));
+    }
   }
-  b.layer_norm(x, "merger.norm", kEpsilon);
+  features.insert(features.begin(), b.layer_norm(x, "merger.norm", kEpsilon));
+  if (!places.empty()) b.graph.add(op::Concat{}, features);
+  return places;
+}
+
+// Each token's result is its embedding, then its DeepStack features.
+void build_merger(Builder& b, int width, int patches, const std::vector<int>& places, int outputs) {
+  const int states = 1 + static_cast<int>(places.size());
+  const auto input = [&](int state) {
+    if (states == 1) return b.graph.add(op::InputEmbeds{0, patches * width});
+    std::vector<Value> parts(patches);
+    for (int i = 0; i < patches; ++i)
+      parts[i] = b.graph.add(op::InputEmbeds{(i * states + state) * width, width});
+    return patches == 1 ? parts.front() : b.graph.add(op::Concat{}, parts);
+  };
+  const auto mlp = [&](Value x, const std::string& prefix) {
+    x = b.activate(Activation::kGeluErf, b.linear(x, prefix + "linear_fc1", x.width));
+    return b.linear(x, prefix + "linear_fc2", outputs);
+  };
+  std::vector<Value> results{mlp(input(0), "merger.")};
+  for (int state = 1; state < states; ++state) {
+    const std::string prefix = "deepstack_merger_list." + std::to_string(places[state - 1]) + ".";
+    results.push_back(mlp(b.layer_norm(input(state), prefix + "norm", kEpsilon), prefix));
+  }
+  if (states > 1) b.graph.add(op::Concat{}, results);
 }
 
 std::vector<double> per_channel(const Config& processor, std::string_view key) {
@@ -127,9 +161,8 @@ std::vector<double> image_std(const Config& processor) {
   return values;
 }
 
-}  // namespace
-
-std::shared_ptr<const Vision> load_qwen3_5_vision_tower(const VisionCheckpoint& files) {
+std::shared_ptr<const Vision> load_tower(const VisionCheckpoint& files,
+                                         const std::vector<double>& deepstack) {
   if (!files.tensors.contains("model.visual.pos_embed.weight")) return nullptr;
   Config config = files.root.child("vision_config");
   config.default_to(Config(R"({"hidden_act": "gelu_pytorch_tanh", "patch_size": 16, "spatial_merge_size": 2,
@@ -147,13 +180,11 @@ std::shared_ptr<const Vision> load_qwen3_5_vision_tower(const VisionCheckpoint& 
   Builder encoder(config, *weights, 0);
   const AttentionHeads heads = encoder.mha_heads("num_heads", width);
   if (heads.head_dim % 4 != 0) config.refuse("num_heads", "a count that leaves heads of a multiple of 4");
-  build_encoder(encoder, width, vision.patch, heads);
+  const std::vector<int> places = build_encoder(encoder, width, vision.patch, heads, deepstack);
   vision.encoder = std::move(encoder.graph);
 
   Builder merger(config, *weights, 0);
-  Value x = merger.graph.add(op::InputEmbeds{0, width * vision.merge * vision.merge});
-  x = merger.activate(Activation::kGeluErf, merger.linear(x, "merger.linear_fc1", x.width));
-  merger.linear(x, "merger.linear_fc2", files.text.size("hidden_size"));
+  build_merger(merger, width, vision.merge * vision.merge, places, files.text.size("hidden_size"));
   vision.merger = std::move(merger.graph);
 
   const int side = vision.patch * vision.merge;
@@ -180,6 +211,18 @@ std::shared_ptr<const Vision> load_qwen3_5_vision_tower(const VisionCheckpoint& 
     append_2d_rope_cos_sin(row, column, head_dim, theta, out);
   };
   return std::make_shared<Vision>(std::move(vision));
+}
+
+}  // namespace
+
+std::shared_ptr<const Vision> load_qwen3_5_vision_tower(const VisionCheckpoint& files) {
+  return load_tower(files, {});
+}
+
+std::shared_ptr<const Vision> load_qwen3_vl_vision_tower(const VisionCheckpoint& files) {
+  constexpr std::string_view kKey = "deepstack_visual_indexes";
+  const Config config = files.root.child("vision_config");
+  return load_tower(files, config.has(kKey) ? config.numbers(kKey) : std::vector<double>{8, 16, 24});
 }
 
 }  // namespace sluice::models

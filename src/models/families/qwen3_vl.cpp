@@ -59,7 +59,7 @@ Family qwen3_vl_family() {
                           "max_position_embeddings": 128000, "vocab_size": 151936})",
           .stop_tokens = {"<|im_end|>"},
           .build = build,
-          .load_vision_tower = load_qwen3_5_vision_tower,
+          .load_vision_tower = load_qwen3_vl_vision_tower,
           .standardize_config = standardize_config};
 }
 

@@ -23,7 +23,9 @@ struct VisionCheckpoint {
 
 // Each returns null if the checkpoint has no vision weights.
 std::shared_ptr<const Vision> load_qwen3_5_vision_tower(const VisionCheckpoint& files);
+std::shared_ptr<const Vision> load_qwen3_vl_vision_tower(const VisionCheckpoint& files);
 std::shared_ptr<const Vision> load_gemma4_vision_tower(const VisionCheckpoint& files);
+std::shared_ptr<const Vision> load_gemma4_unified_vision_tower(const VisionCheckpoint& files);
 
 // Appends a patch's cos and sin for 2-D RoPE: half of the pairs rotate by `first`, and half by `second`.
 inline void append_2d_rope_cos_sin(int first, int second, int head_dim, double theta,

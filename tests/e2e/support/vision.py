@@ -3,7 +3,6 @@
 import base64
 import dataclasses
 import io
-from unittest import mock
 
 import numpy as np
 import torch
@@ -11,6 +10,7 @@ import transformers
 from PIL import Image, ImageOps
 
 from support import tiny
+from support.families import ALL_VARIANTS
 from support.server import serve
 
 QWEN_TOWER = {"depth": 2, "hidden_size": 48, "num_heads": 2, "intermediate_size": 64, "out_hidden_size": 128}
@@ -22,6 +22,9 @@ QWEN_KEYS = ["vision_start_token_id", "image_token_id", "vision_end_token_id"]
 MARKERS = ["<open>", "<image>", "<close>"]
 TOWERS = {
     "qwen3.5": (QWEN_TOWER, {}),
+    "qwen3-vl": (QWEN_TOWER | {"depth": 3, "deepstack_visual_indexes": [1, 0]}, {"num_hidden_layers": 3}),
+    "qwen3-vl-moe": (QWEN_TOWER | {"deepstack_visual_indexes": [0]}, {}),
+    "gemma4-unified": ({"mm_embed_dim": 48, "output_proj_dims": 48, "mm_posemb_size": 80}, {}),
     "gemma4": (GEMMA_TOWER | {"standardize": True}, {"use_bidirectional_attention": "vision"}),
     "gemma4-e4b": (GEMMA_TOWER | {"use_clipped_linears": True}, {}),
 }
@@ -31,8 +34,8 @@ class VisionModel:
     """A checkpoint with its image processor, and transformers' results on it."""
 
     def __init__(self, folder, variant):
-        self.folder, self.is_qwen = folder, variant == "qwen3.5"
-        usual, (tower, text) = tiny.VARIANTS[variant], TOWERS[variant]
+        self.folder, self.is_qwen = folder, variant.startswith("qwen")
+        usual, (tower, text) = ALL_VARIANTS[variant], TOWERS[variant]
         special_tokens = dataclasses.replace(
             usual.special_tokens, special=" ".join([usual.special_tokens.special, *MARKERS])
         )
@@ -41,8 +44,7 @@ class VisionModel:
         multimodal = dataclasses.replace(
             usual, special_tokens=special_tokens, towers={"vision_config": tower, **ids}
         )
-        with mock.patch.dict(tiny.VARIANTS, {variant: multimodal}):
-            self.model = tiny.write_checkpoint(folder, variant, torch.float32, **text)
+        self.model = tiny.write_checkpoint(folder, multimodal, torch.float32, **text)
         for name, tensor in self.model.state_dict().items():
             if name.endswith(("put_min", "put_max")):
                 tensor.uniform_(1, 2).mul_(1 if name.endswith("max") else -1)
@@ -54,6 +56,8 @@ class VisionModel:
             size = {"shortest_edge": 64 * 64, "longest_edge": 256 * 256}
             colours = {"image_mean": [0.4, 0.5, 0.6], "image_std": [0.5, 0.4, 0.3]}
             self.processor = transformers.Qwen2VLImageProcessor(patch_size=16, size=size, **colours)
+        elif variant == "gemma4-unified":
+            self.processor = transformers.Gemma4UnifiedImageProcessor(max_soft_tokens=70)
         else:
             self.processor = transformers.Gemma4ImageProcessor(max_soft_tokens=70)
         self.processor.save_pretrained(folder)
@@ -70,6 +74,12 @@ class VisionModel:
         prompt = self.tokenizer.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
         tokens = torch.tensor([prompt + reply[:-1]])
         kinds = (tokens == self.model.config.image_token_id).int()
+        if self.model.config.model_type == "gemma4_unified":
+            # Its forward() would let images attend both ways in every layer. This is the mask that it gives
+            # generate(), and that Gemma 4 has in vLLM and llama.cpp.
+            embeds = self.model.get_input_embeddings()(tokens)
+            masks = self.model.create_masks_for_generate(self.model.config, embeds, None, None, None, kinds)
+            inputs["attention_mask"] = masks
         with torch.no_grad():
             logits = self.model(tokens, mm_token_type_ids=kinds, use_cache=False, **inputs).logits
         return prompt, logits[0, len(prompt) - 1 :].log_softmax(-1)
