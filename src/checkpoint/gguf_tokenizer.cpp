@@ -9,6 +9,7 @@
 #include <unordered_set>
 
 #include "checkpoint/gguf.h"
+#include "checkpoint/gguf_pre_tokenizers.h"
 
 namespace sluice::checkpoint {
 namespace {
@@ -20,50 +21,6 @@ constexpr int kNormal = 1;
 constexpr int kUnknown = 2;
 constexpr int kControl = 3;
 constexpr int kUserDefined = 4;
-
-// tokenizer.ggml.pre only names the pre-tokenizer, so the reader must know its regex.
-struct PreTokenizer {
-  std::vector<std::string_view> names;
-  std::string pattern;  // empty for GPT-2's
-  bool splits_digits = false;
-  bool normalizes_nfc = false;
-  bool ignore_merges = false;  // a word that is a token is not built from merges
-  bool adds_bos = false;       // where the file does not say
-};
-
-std::vector<PreTokenizer> pre_tokenizers() {
-  const std::string endings = R"((?i:'s|'t|'re|'ve|'m|'ll|'d))";
-  const std::string lead = R"([^\r\n\p{L}\p{N}]?)";
-  const std::string spaces = R"(|\s*[\r\n]+|\s+(?!\S)|\s+)";
-  const std::string symbols = R"(| ?[^\s\p{L}\p{N}]+[\r\n]*)" + spaces;
-  const std::string paths = R"(| ?[^\s\p{L}\p{N}]+[\r\n/]*)" + spaces;
-  const std::string upper = R"([\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}])";
-  const std::string lower = R"([\p{Ll}\p{Lm}\p{Lo}\p{M}])";
-  const auto cased = [&](const std::string& tail) {
-    return lead + upper + "*" + lower + "+" + tail + "|" + lead + upper + "+" + lower + "*" + tail;
-  };
-  return {
-      {.names = {"gpt-2"}},
-      {.names = {"smollm"}, .splits_digits = true},
-      {.names = {"llama-bpe", "llama3", "llama-v3", "falcon3"},
-       .pattern = endings + "|" + lead + R"(\p{L}+|\p{N}{1,3})" + symbols,
-       .ignore_merges = true,
-       .adds_bos = true},
-      {.names = {"qwen2", "deepseek-r1-qwen"},
-       .pattern = endings + "|" + lead + R"(\p{L}+|\p{N})" + symbols,
-       .normalizes_nfc = true},
-      {.names = {"qwen35"},
-       .pattern = endings + "|" + lead + R"([\p{L}\p{M}]+|\p{N}| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*)" + spaces,
-       .normalizes_nfc = true},
-      {.names = {"tekken", "pixtral"},
-       .pattern = cased("") + R"(|\p{N})" + paths,
-       .ignore_merges = true,
-       .adds_bos = true},
-      {.names = {"gpt-4o"},
-       .pattern = cased(endings + "?") + R"(|\p{N}{1,3})" + paths,
-       .ignore_merges = true},
-  };
-}
 
 class Vocabulary {
  public:
@@ -107,6 +64,9 @@ class Vocabulary {
       refuse("tokenizer.ggml.model", model);
     }
     tokenizer["version"] = "1.0";
+    // Phi-3's tokenizer drops the white space after its other added tokens, which its files do not say.
+    const bool is_phi3 = model == "llama" && file_.text("general.architecture", "") == "phi3";
+    const std::unordered_set<std::string_view> keeps_space = {"<unk>", "<s>", "<|endoftext|>"};
     json::array added;
     json::object ids;
     ids.reserve(pieces_.size());
@@ -121,7 +81,7 @@ class Vocabulary {
                        {"normalized", false},
                        {"single_word", false},
                        {"lstrip", false},
-                       {"rstrip", false}});
+                       {"rstrip", is_phi3 && !keeps_space.contains(pieces_[id])}});
     }
     tokenizer["added_tokens"] = std::move(added);
     tokenizer["model"].as_object()["vocab"] = std::move(ids);
@@ -203,19 +163,17 @@ class Vocabulary {
 
   json::object byte_level() const {
     const std::string_view name = file_.text("tokenizer.ggml.pre", "missing");
-    const std::vector<PreTokenizer> known = pre_tokenizers();
-    const auto pre_tokenizer = std::ranges::find_if(
-        known, [&](const PreTokenizer& s) { return std::ranges::count(s.names, name) > 0; });
-    if (pre_tokenizer == known.end()) refuse("tokenizer.ggml.pre", name);
+    const std::optional<PreTokenizer> pre_tokenizer = find_pre_tokenizer(name);
+    if (!pre_tokenizer) refuse("tokenizer.ggml.pre", name);
     const json::object bytes{{"type", "ByteLevel"},
                              {"add_prefix_space", false},
                              {"trim_offsets", false},
-                             {"use_regex", pre_tokenizer->pattern.empty()}};
+                             {"use_regex", pre_tokenizer->patterns.empty()}};
     json::array steps;
     if (pre_tokenizer->splits_digits) steps.push_back({{"type", "Digits"}, {"individual_digits", true}});
-    if (!pre_tokenizer->pattern.empty()) {
+    for (const std::string& pattern : pre_tokenizer->patterns) {
       steps.push_back({{"type", "Split"},
-                       {"pattern", json::object{{"Regex", pre_tokenizer->pattern}}},
+                       {"pattern", json::object{{"Regex", pattern}}},
                        {"behavior", "Isolated"},
                        {"invert", false}});
     }
