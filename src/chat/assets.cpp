@@ -1,31 +1,15 @@
 #include "chat/assets.h"
 
-#include <fstream>
-#include <sstream>
-
+#include "chat/prompt/built_in_templates.h"
+#include "chat/read_file.h"
 #include "chat/schema.h"
+#include "chat/tekken.h"
 #include "chat/white_space.h"
 
 namespace sluice::chat {
 namespace {
 
 namespace fs = std::filesystem;
-
-// Empty for a file that is not there.
-std::string read_file(const fs::path& file) {
-  std::error_code error;
-  if (!fs::is_regular_file(file, error)) return {};
-  std::ifstream stream(file, std::ios::binary);
-  if (!stream) throw std::runtime_error(file.string() + " cannot be opened; check its permissions");
-  std::ostringstream buffer;
-  buffer << stream.rdbuf();
-  std::string text = std::move(buffer).str();
-  if (text.starts_with("\xFF\xFE") || text.starts_with("\xFE\xFF") || text.find('\0') != std::string::npos) {
-    throw std::runtime_error(file.string() + " is UTF-16 or not text; save it as UTF-8");
-  }
-  if (text.starts_with("\xEF\xBB\xBF")) text.erase(0, 3);
-  return text;
-}
 
 json::value read_settings(const fs::path& file) {
   std::string text = read_file(file);
@@ -67,15 +51,8 @@ void read_stop_tokens(const json::value& settings, Assets& assets) {
   }
 }
 
-}  // namespace
-
-Assets read_assets(const fs::path& folder) {
+Assets read_configs(const fs::path& folder) {
   Assets assets;
-  assets.tokenizer_json = read_file(folder / "tokenizer.json");
-  if (assets.tokenizer_json.empty()) {
-    throw std::runtime_error("there is no tokenizer.json in " + folder.string() +
-                             "; name a model that has one with --tokenizer");
-  }
   const json::value tokenizer_config = read_settings(folder / "tokenizer_config.json");
   read_special_tokens(tokenizer_config, assets);
   read_special_tokens(read_settings(folder / "special_tokens_map.json"), assets);
@@ -88,14 +65,45 @@ Assets read_assets(const fs::path& folder) {
     assets.tool_template = std::move(own);
 
   read_stop_tokens(read_settings(folder / "generation_config.json"), assets);
+  const json::value config = read_settings(folder / "config.json");
+  assets.model_type = string_member(config, "model_type");
   if (assets.stop_tokens.empty()) {
-    const json::value config = read_settings(folder / "config.json");
     read_stop_tokens(config, assets);
     if (const json::value* text_config = member(config, "text_config"))
       read_stop_tokens(*text_config, assets);
   }
   return assets;
 }
+
+// Mistral's file stands in for a tokenizer.json, a chat template or both.
+void read_tekken(const fs::path& file, Assets& assets) {
+  const bool needs_tokenizer = assets.tokenizer_json.empty();
+  if ((!needs_tokenizer && !assets.chat_template.empty()) || !fs::exists(file)) return;
+  const json::value tekken = read_settings(file);
+  try {
+    if (needs_tokenizer) assets.tokenizer_json = tekken_to_tokenizer_json(tekken);
+    if (assets.chat_template.empty()) use_mistral_template(tekken_version(tekken), assets);
+  } catch (const std::runtime_error& error) {
+    throw std::runtime_error(file.string() + " cannot be used: " + error.what());
+  }
+  assets.special_tokens.insert({{"bos_token", "<s>"}, {"eos_token", "</s>"}});
+}
+
+}  // namespace
+
+Assets read_assets(const fs::path& folder) {
+  std::string tokenizer_json = read_file(folder / "tokenizer.json");
+  if (tokenizer_json.empty() && !fs::exists(folder / "tekken.json")) {
+    throw std::runtime_error("there is no tokenizer.json in " + folder.string() +
+                             "; name a model that has one with --tokenizer");
+  }
+  Assets assets = read_configs(folder);
+  assets.tokenizer_json = std::move(tokenizer_json);
+  read_tekken(folder / "tekken.json", assets);
+  return assets;
+}
+
+Assets read_assets_without_tokenizer(const fs::path& folder) { return read_configs(folder); }
 
 std::string read_template_argument(const std::string& value) {
   if (std::string text = read_file(value); !trim(text).empty()) return text;

@@ -1,6 +1,7 @@
 #include "chat/parse.h"
 
 #include <algorithm>
+#include <set>
 
 #include "chat/dialects/choose.h"
 #include "chat/parser/parser.h"
@@ -14,7 +15,7 @@
 namespace sluice::chat {
 
 std::vector<Event> parse_output(std::string_view raw, const ParseOptions& options) {
-  const Dialect& dialect = dialect_named(options.dialect, "--dialect");
+  const Dialect& dialect = dialect_named(options.dialect, "--dialect", options.plugins);
   bool truncated = options.cut_by_length;
   for (const std::string_view stop : dialect.stops) {
     if (!trim_end(raw).ends_with(stop)) continue;
@@ -82,20 +83,24 @@ std::vector<Tool> read_tools(std::string_view text) {
   return tools;
 }
 
-std::vector<std::string_view> tool_call_parser_names() {
-  std::vector<std::string_view> names;
-  for (const Dialect& dialect : dialects()) {
-    names.push_back(dialect.name);
-    names.insert(names.end(), dialect.aliases.begin(), dialect.aliases.end());
+std::vector<std::string_view> tool_call_parser_names(std::span<const Dialect> plugins) {
+  std::set<std::string_view> names;
+  for (const std::span<const Dialect> list : {plugins, dialects()}) {
+    for (const Dialect& dialect : list) {
+      names.insert(dialect.name);
+      names.insert(dialect.aliases.begin(), dialect.aliases.end());
+    }
   }
-  std::ranges::sort(names);
-  return names;
+  return {names.begin(), names.end()};
 }
 
-std::vector<std::string_view> reasoning_parser_names() {
-  std::vector<std::string_view> names;
-  for (const ReasoningParserEntry& parser : reasoning_parsers()) names.push_back(parser.name);
-  return names;
+std::vector<std::string_view> reasoning_parser_names(std::span<const Dialect> plugins) {
+  std::set<std::string_view> names;
+  for (const std::span<const Dialect> list : {plugins, dialects()}) {
+    for (const Dialect& dialect : list)
+      names.insert(dialect.reasoning_parsers.begin(), dialect.reasoning_parsers.end());
+  }
+  return {names.begin(), names.end()};
 }
 
 }  // namespace sluice::chat

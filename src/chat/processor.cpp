@@ -5,6 +5,7 @@
 
 #include "chat/dialects/choose.h"
 #include "chat/prompt/boundaries.h"
+#include "chat/prompt/built_in_templates.h"
 #include "chat/prompt/efforts.h"
 #include "chat/prompt/harmony_messages.h"
 #include "chat/prompt/images.h"
@@ -41,6 +42,15 @@ struct PromptFormat {
   PromptBoundaries boundaries;
   Efforts efforts;
 };
+
+void choose_template(const Options& options, Assets& assets) {
+  if (assets.chat_template.empty()) use_built_in_template(assets.model_type, assets);
+  use_built_in_template(options.tokenizer_mode, assets);
+  if (options.chat_template.empty()) return;
+  assets.chat_template = options.chat_template;
+  assets.tool_template.clear();
+  assets.sorts_tool_results = false;
+}
 
 GrammarOptions grammar_options(const Options& options) {
   return {.disable_any_whitespace = options.disable_any_whitespace,
@@ -126,10 +136,7 @@ struct Processor::Parts {
 
 Processor::Processor(Assets assets, const Options& options) {
   check_effort_map(options);
-  if (!options.chat_template.empty()) {
-    assets.chat_template = options.chat_template;
-    assets.tool_template.clear();
-  }
+  choose_template(options, assets);
   parts_ = std::make_unique<Parts>(std::move(assets), options);
   text::return_free_memory();
 }
@@ -215,6 +222,14 @@ std::shared_ptr<Reply> Processor::text_reply(std::span<const Token> prompt,
 
 std::string Processor::harmony_input_messages(const Conversation& conversation) const {
   return json::serialize(to_harmony_messages(conversation, parts_->merged_kwargs(conversation)));
+}
+
+std::string dialect_name(Assets assets, const Options& options) {
+  choose_template(options, assets);
+  const Dialect* published = dialect_for_model_type(assets.model_type);
+  if (assets.chat_template.empty() && options.tool_call_parser.empty() && published != nullptr)
+    return std::string(published->name);
+  return std::string(choose_dialect(assets.chat_template + assets.tool_template, options).name);
 }
 
 }  // namespace sluice::chat

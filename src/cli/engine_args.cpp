@@ -160,7 +160,9 @@ ChatConfig chat_config(const Settings& settings) {
           .reasoning_effort_map = reasoning_effort_map(settings),
           .anthropic_disabled_thinking_effort = settings.text("--anthropic-disabled-thinking-effort"),
           .tokenizer_mode = lower_case(settings.text("--tokenizer-mode")),
-          .structured_outputs_config = structured_outputs_config(settings)};
+          .structured_outputs_config = structured_outputs_config(settings),
+          .tool_parser_plugin = settings.text("--tool-parser-plugin"),
+          .reasoning_parser_plugin = settings.text("--reasoning-parser-plugin")};
 }
 
 // NAME=PATH, or a JSON object.

@@ -6,6 +6,7 @@
 #include <algorithm>
 
 #include "api/field.h"
+#include "chat/dialects/dialect_file.h"
 #include "chat/parse.h"
 #include "cli/values.h"
 
@@ -117,8 +118,17 @@ void check(const Settings& settings) {
     throw UsageError("no model was given: name a hub id, a folder or a GGUF file");
   if (settings.size("--max-model-len") == 0)
     throw UsageError("--max-model-len must be auto or at least 1, but is 0");
-  check_parser(settings, "--tool-call-parser", chat::tool_call_parser_names());
-  check_parser(settings, "--reasoning-parser", chat::reasoning_parser_names());
+  bool has_plugin = false;
+  for (const std::string_view flag : {"--tool-parser-plugin", "--reasoning-parser-plugin"}) {
+    const std::string file = settings.text(flag);
+    if (file.ends_with(".py")) throw UsageError(fmt::format("{} {}: {}", flag, file, chat::kNoPythonPlugins));
+    has_plugin = has_plugin || !file.empty();
+  }
+  // A plug-in's names are known once the model loads.
+  if (!has_plugin) {
+    check_parser(settings, "--tool-call-parser", chat::tool_call_parser_names());
+    check_parser(settings, "--reasoning-parser", chat::reasoning_parser_names());
+  }
   if (!settings.list("--lora-modules").empty() && !settings.on("--enable-lora"))
     throw UsageError("--lora-modules cannot be used with --no-enable-lora");
   const bool wants_tls = !settings.text("--ssl-keyfile").empty() || settings.integer("--ssl-cert-reqs") > 0;
@@ -135,6 +145,10 @@ Resolved resolve_serve_settings(const Command& command, const Settings& command_
   if (command_line.given("--config")) read_config_file(command_line.text("--config"), resolved.settings);
   resolved.settings.overlay(command_line);
   translate_task(resolved.settings);
+  // As with the flags that are refused, `none` turns the feature off.
+  for (const std::string_view flag : {"--tool-parser-plugin", "--reasoning-parser-plugin"}) {
+    if (lower_case(resolved.settings.text(flag)) == "none") resolved.settings.set(flag, std::string());
+  }
   translate_structured_outputs(resolved.settings);
   for (std::string& note : resolved.settings.notes()) resolved.notes.push_back(std::move(note));
   if (resolved.settings.text("--tool-server") == "demo")

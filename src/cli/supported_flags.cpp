@@ -38,7 +38,8 @@ FlagSection model_flags() {
            "float32 multiplies in f32 throughout. The others keep the checkpoint's weights as they are.",
            "auto bfloat16 float float16 float32 half"},
           {"--quantization -q", kText, "",
-           "int8 or int4 quantizes at load. A quantized checkpoint needs no flag."},
+           "int8 or int4 quantizes at load; fp8 and vLLM's other online methods use the nearer. A quantized "
+           "checkpoint needs no flag."},
           {"--max-model-len", kSize, "auto",
            "The most tokens in a prompt and its reply. auto is the model's own, or what fits in memory.",
            "-1"},
@@ -101,6 +102,8 @@ FlagSection chat_flags() {
           {"--tool-call-parser", kText, "",
            "The dialect of tool calls, in place of the one detected from the template."},
           {"--reasoning-parser", kText, "", "The reasoning markers, likewise."},
+          {"--tool-parser-plugin", kText, "", "A YAML file of more dialects, which are detected first."},
+          {"--reasoning-parser-plugin", kText, "", "Another such file."},
           {"--reasoning-config", kJson, "", "`reasoning_start_str` and `reasoning_end_str`."},
           {"--reasoning-effort-map", kJson, "",
            "Rewrites a request's reasoning effort, such as `high`, to a word for the template."},

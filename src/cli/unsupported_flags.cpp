@@ -107,7 +107,7 @@ const std::vector<FlagGroup> kRefused = {
     {"Merge the adapter into the model, and serve the result.",
      "--default-mm-loras="},
     {"sluice runs no Python: remove it, or do its work in a proxy or the client.",
-     "--middleware=,--tool-parser-plugin=,--reasoning-parser-plugin=,--io-processor-plugin=,"
+     "--middleware=,--io-processor-plugin=,"
      "--logits-processors*,--scheduler-cls=,--worker-cls=auto,--worker-extension-cls=,"
      "--model-class-overrides="},
     {"Serve diffusion models, and image encoders on their own, with another server.",

@@ -45,10 +45,7 @@ def test_a_template_with_no_place_for_tools_gets_them_as_text(probe, tiny):
     assert calls == "<|im_start|>assistant\n" + "\n".join(
         call_text("hermes", "tide", {"harbour": harbour}) for harbour in ("Oban", "Mull")
     )
-    assert (
-        results
-        == "<|im_start|>user\n<tool_response>\nnoon\n</tool_response>\n<tool_response>\none\n</tool_response>"
-    )
+    assert results == "<|im_start|>user\nThe tool tide returned:\nnoon\n\nThe tool tide returned:\none"
     plain = probe("render", messages=LOOP[1:2])["text"]
     assert plain == "<|im_start|>user\nWhen?<|im_end|>\n<|im_start|>assistant\n"
 
@@ -69,7 +66,7 @@ def test_no_published_template_loses_a_tool_a_call_or_a_result(probe, tiny):
     for name in NAMES:
         probe("load", folder=tiny, template=template(name))
         text = probe("render", messages=LOOP, tools=[TOOL])["text"]
-        assert [word for word in ("Tide times.", "Oban", "noon") if word not in text] == [], name
+        assert [word for word in ("Tide times.", "Oban", "Mull", "noon") if word not in text] == [], name
 
 
 def test_calls_come_back_through_the_fallback_in_either_form(tiny, tmp_path):

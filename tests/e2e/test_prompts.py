@@ -280,7 +280,7 @@ def test_token_ids_match_transformers(probe, real_model):
 
     reference = AutoTokenizer.from_pretrained(real_model)
     probe("load", folder=str(real_model))
-    text = (ROOT / "src" / "chat" / "dialects" / "table.cpp").read_text() + (
+    text = (ROOT / "src" / "chat" / "dialects" / "dialects.yaml").read_text() + (
         ROOT / "tests/e2e/support/passage.txt"
     ).read_text()
     assert probe("encode", text=text) == reference.encode(text)

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "chat/dialects/dialect_file.h"
 #include "chat/parse.h"
 #include "chat/white_space.h"
 #include "sluice/error.h"
@@ -18,11 +19,16 @@ namespace {
   throw RequestError(std::string(flag), message);
 }
 
-const Dialect& reasoning_parser_named(std::string_view name) {
-  const auto parsers = reasoning_parsers();
-  const auto found = std::ranges::find(parsers, name, &ReasoningParserEntry::name);
-  if (found == parsers.end()) refuse("--reasoning-parser", name, reasoning_parser_names());
-  return *find_dialect(found->dialect);
+const Dialect& reasoning_parser_named(std::string_view name, std::span<const Dialect> plugins) {
+  const Dialect* dialect = find_reasoning_parser(name, plugins);
+  if (dialect == nullptr) refuse("--reasoning-parser", name, reasoning_parser_names(plugins));
+  return *dialect;
+}
+
+// Makes the dialect own all of its text, which may have come from several files.
+void keep_alive(Dialect& dialect, std::vector<Dialect> plugins) {
+  const auto owner = std::make_shared<const std::vector<Dialect>>(std::move(plugins));
+  dialect.strings = {owner, dialect.strings.get()};
 }
 
 // `end` may be a phrase followed by a marker. The server inserts all of it to close reasoning, while the
@@ -41,26 +47,19 @@ void configure(ReasoningMarkers& markers, const std::string& start, const std::s
   markers.after_close = end.substr(at + markers.close[0].size());
 }
 
-}  // namespace
-
-const Dialect& dialect_named(std::string_view name, std::string_view flag) {
-  const Dialect* dialect = find_dialect(name);
-  if (dialect == nullptr) refuse(flag, name, tool_call_parser_names());
-  return *dialect;
-}
-
-Dialect choose_dialect(std::string_view chat_template, const Options& options) {
-  const Dialect& detected = detect_dialect(chat_template);
+Dialect combine(std::string_view chat_template, const Options& options, std::span<const Dialect> plugins) {
+  const Dialect& detected = detect_dialect(chat_template, plugins);
   Dialect dialect = options.tool_call_parser.empty()
                         ? detected
-                        : dialect_named(options.tool_call_parser, "--tool-call-parser");
+                        : dialect_named(options.tool_call_parser, "--tool-call-parser", plugins);
   // With any tool parser, the chat template still determines the stop tokens and reasoning markers.
   dialect.stops.insert(dialect.stops.end(), detected.stops.begin(), detected.stops.end());
   const Dialect* reasoning = dialect.reasoning.open.empty() && !detected.is_harmony() ? &detected : &dialect;
   if (reasoning->reasoning.open.empty() && chat_template.find("think>") != std::string_view::npos) {
     reasoning = find_dialect("hermes");
   }
-  if (!options.reasoning_parser.empty()) reasoning = &reasoning_parser_named(options.reasoning_parser);
+  if (!options.reasoning_parser.empty())
+    reasoning = &reasoning_parser_named(options.reasoning_parser, plugins);
   if (reasoning->is_harmony() && options.tool_call_parser.empty()) return *reasoning;
   if (dialect.is_harmony() || reasoning->is_harmony()) return dialect;
   if (reasoning != &dialect) {
@@ -81,6 +80,21 @@ Dialect choose_dialect(std::string_view chat_template, const Options& options) {
     std::ranges::reverse(dialect.call_formats);
   if (dialect.name == "gigachat3" && chat_template.find("<|function_call|>") == std::string_view::npos)
     std::ranges::reverse(dialect.call_formats);
+  return dialect;
+}
+
+}  // namespace
+
+const Dialect& dialect_named(std::string_view name, std::string_view flag, std::span<const Dialect> plugins) {
+  const Dialect* dialect = find_dialect(name, plugins);
+  if (dialect == nullptr) refuse(flag, name, tool_call_parser_names(plugins));
+  return *dialect;
+}
+
+Dialect choose_dialect(std::string_view chat_template, const Options& options) {
+  std::vector<Dialect> plugins = read_dialect_files(options.dialect_files);
+  Dialect dialect = combine(chat_template, options, plugins);
+  keep_alive(dialect, std::move(plugins));
   return dialect;
 }
 

@@ -8,8 +8,9 @@
 
 namespace sluice::chat {
 
-// Both throw RequestError for an unknown name, listing the known ones.
-const Dialect& dialect_named(std::string_view name, std::string_view flag);
+// Both throw RequestError for an unknown name, listing the known ones. The result of `choose_dialect` owns
+// what it needs of the plug-ins.
+const Dialect& dialect_named(std::string_view name, std::string_view flag, std::span<const Dialect> plugins);
 Dialect choose_dialect(std::string_view chat_template, const Options& options);
 
 }  // namespace sluice::chat

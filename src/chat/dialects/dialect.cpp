@@ -5,6 +5,17 @@
 #include "chat/white_space.h"
 
 namespace sluice::chat {
+namespace {
+
+template <typename Test>
+const Dialect* find_first(std::span<const Dialect> plugins, const Test& test) {
+  for (const std::span<const Dialect> list : {plugins, dialects()}) {
+    if (const auto found = std::ranges::find_if(list, test); found != list.end()) return &*found;
+  }
+  return nullptr;
+}
+
+}  // namespace
 
 std::string_view first_part(std::string_view marker) {
   marker = trim(marker);
@@ -29,6 +40,8 @@ std::vector<std::string_view> Dialect::markers() const {
   all.insert(all.end(), reasoning.close.begin(), reasoning.close.end());
   for (const auto* list : {&stops, &ignored_tokens, &answer_open, &answer_close})
     all.insert(all.end(), list->begin(), list->end());
+  if (!recipients.open.empty())
+    all.insert(all.end(), {recipients.open, recipients.close, recipients.next_message});
   for (const ToolCallFormat& format : call_formats) {
     const Tags& tags = format.tags;
     all.insert(all.end(), {format.section_open, format.open, format.name_close, format.close,
@@ -44,23 +57,33 @@ bool Dialect::uses(std::string_view token) const {
       markers(), [&](std::string_view marker) { return marker.find(token) != std::string_view::npos; });
 }
 
-const Dialect* find_dialect(std::string_view name) {
-  for (const Dialect& dialect : dialects()) {
-    if (dialect.name == name || std::ranges::count(dialect.aliases, name) > 0) return &dialect;
-  }
-  return nullptr;
+const Dialect* find_dialect(std::string_view name, std::span<const Dialect> plugins) {
+  return find_first(plugins, [&](const Dialect& dialect) {
+    return dialect.name == name || std::ranges::count(dialect.aliases, name) > 0;
+  });
 }
 
-const Dialect& detect_dialect(std::string_view chat_template) {
+const Dialect* find_reasoning_parser(std::string_view name, std::span<const Dialect> plugins) {
+  return find_first(plugins, [&](const Dialect& dialect) {
+    return std::ranges::count(dialect.reasoning_parsers, name) > 0;
+  });
+}
+
+const Dialect* dialect_for_model_type(std::string_view model_type, std::span<const Dialect> plugins) {
+  return find_first(plugins, [&](const Dialect& dialect) {
+    return std::ranges::count(dialect.model_types, model_type) > 0;
+  });
+}
+
+const Dialect& detect_dialect(std::string_view chat_template, std::span<const Dialect> plugins) {
   const auto present = [&](std::string_view marker) {
     return chat_template.find(marker) != std::string_view::npos;
   };
-  for (const Dialect& dialect : dialects()) {
-    for (const auto& template_markers : dialect.template_markers) {
-      if (std::ranges::all_of(template_markers, present)) return dialect;
-    }
-  }
-  return dialects().back();
+  const Dialect* found = find_first(plugins, [&](const Dialect& dialect) {
+    return std::ranges::any_of(dialect.template_markers,
+                               [&](const auto& markers) { return std::ranges::all_of(markers, present); });
+  });
+  return found != nullptr ? *found : dialects().back();
 }
 
 std::string call_head(const Dialect& dialect, const ToolCallFormat& format, std::string_view name) {

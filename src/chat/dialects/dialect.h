@@ -84,7 +84,7 @@ struct Recipients {
   std::string_view open;
   std::string_view close;
   std::string_view user;          // the NAME for the answer
-  std::string_view next_message;  // ends one message, and starts the next
+  std::string_view next_message;  // starts each message but the first
 };
 
 struct Dialect {
@@ -112,19 +112,15 @@ struct Dialect {
   bool uses(std::string_view token) const;
 };
 
-// In detection order. The last, "none", is for a chat template with no tool calls; it still has a call
-// format, so that `tool_choice` can be honoured.
+// The built-in ones, in detection order. The last, "none", is for a chat template with no tool calls; it
+// still has a call format, so that `tool_choice` can be honoured.
 std::span<const Dialect> dialects();
 
-// By name or alias; null if there is none.
-const Dialect* find_dialect(std::string_view name);
-const Dialect& detect_dialect(std::string_view chat_template);
-
-struct ReasoningParserEntry {
-  std::string_view name;     // for --reasoning-parser
-  std::string_view dialect;  // the dialect whose reasoning markers it uses
-};
-std::span<const ReasoningParserEntry> reasoning_parsers();
+// These look at `plugins` first. By name or alias; null if there is none.
+const Dialect* find_dialect(std::string_view name, std::span<const Dialect> plugins = {});
+const Dialect* find_reasoning_parser(std::string_view name, std::span<const Dialect> plugins = {});
+const Dialect* dialect_for_model_type(std::string_view model_type, std::span<const Dialect> plugins = {});
+const Dialect& detect_dialect(std::string_view chat_template, std::span<const Dialect> plugins = {});
 
 // The start of a tool call as the model would write it, from `open` up to the arguments.
 std::string call_head(const Dialect& dialect, const ToolCallFormat& format, std::string_view name);

@@ -55,7 +55,16 @@ std::string call_grammar(const Dialect& dialect, std::span<const CallableTool> t
     if (several) section.append(" (").append(exactly(format.separator)).append(call).append(")*");
     sections.push_back(section + exactly(format.section_close));
   }
-  return lark.with_start(R"("\n"? "\n"? )" + any_of(sections));
+  if (dialect.recipients.open.empty()) return lark.with_start(R"("\n"? "\n"? )" + any_of(sections));
+  std::string names;
+  for (const CallableTool& tool : tools)
+    names.append(names.empty() ? "" : "|").append(escape_regex(tool.name));
+  return lark.with_start("/" + header_pattern(dialect.recipients, names) + "/? " + any_of(sections));
+}
+
+std::string header_pattern(const Recipients& recipients, const std::string& names) {
+  return "(" + escape_regex(recipients.next_message) + ")? ?" + escape_regex(recipients.open) + "(" + names +
+         ")" + escape_regex(recipients.close);
 }
 
 }  // namespace sluice::chat

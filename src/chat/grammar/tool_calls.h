@@ -14,4 +14,7 @@ namespace sluice::chat {
 std::string call_grammar(const Dialect& dialect, std::span<const CallableTool> tools, bool repeats,
                          const CompileCheck& check);
 
+// A regex for the header of a message to any recipient that the regex `names` matches.
+std::string header_pattern(const Recipients& recipients, const std::string& names);
+
 }  // namespace sluice::chat

@@ -25,6 +25,7 @@ class TurnParser {
   Task calls();
   Task sees_bare_call();
   Task stray_marker();
+  Task header();
   template <typename Markers>
   Task take_any(const Markers& markers);
 
@@ -44,6 +45,7 @@ class TurnParser {
 
 TurnParser::TurnParser(ParserState& state) : state_(state), input_(state.input), dialect_(state.dialect) {
   ignored_markers_ = dialect_.ignored_tokens;
+  if (!dialect_.recipients.open.empty()) ignored_markers_.push_back(dialect_.recipients.next_message);
   for (const std::string_view marker : dialect_.markers()) {
     const std::string_view part = first_part(marker);
     if (part.empty()) continue;
@@ -90,7 +92,8 @@ void TurnParser::begin_block() {
 
 Task TurnParser::open_reasoning() {
   for (const std::string& opener : dialect_.reasoning.open) {
-    const bool is_phrase = std::isalpha(static_cast<unsigned char>(opener[0])) != 0;
+    const bool is_phrase =
+        std::isalpha(static_cast<unsigned char>(opener[0])) != 0 && !is_control_marker(opener);
     if (is_phrase ? !at_answer_start() : markdown_.quoting() && !is_control_marker(opener)) continue;
     if (!co_await input_.at(opener)) continue;
     input_.advance(opener.size());
@@ -199,7 +202,26 @@ Task TurnParser::take_any(const Markers& markers) {
   co_return false;
 }
 
+Task TurnParser::header() {
+  constexpr size_t kMaxHeaderBytes = 256;
+  const Recipients& recipients = dialect_.recipients;
+  if (!co_await input_.at(recipients.open)) co_return false;
+  for (size_t ahead = recipients.open.size(); ahead < kMaxHeaderBytes; ++ahead) {
+    if (co_await input_.at(recipients.close, ahead)) {
+      input_.advance(ahead + recipients.close.size());
+      begin_block();
+      co_return true;
+    }
+    const int byte = co_await input_.peek(ahead);
+    if (byte == Input::kEnd && input_.truncated() && markdown_.at_line_start())
+      co_return co_await input_.skip_rest();
+    if (byte == Input::kEnd || is_space(byte)) break;
+  }
+  co_return false;
+}
+
 Task TurnParser::stray_marker() {
+  if (co_await header()) co_return true;
   if (co_await take_any(ignored_markers_)) co_return true;
   if (markdown_.quoting() || state_.in_reasoning) co_return false;
   if (state_.output.finished_calls() > 0 && co_await take_any(call_closers_)) co_return true;

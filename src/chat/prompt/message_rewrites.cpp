@@ -1,6 +1,7 @@
 #include "chat/prompt/message_rewrites.h"
 
 #include <algorithm>
+#include <map>
 #include <utility>
 
 namespace sluice::chat {
@@ -53,6 +54,22 @@ Messages merge_unsupported_messages(Messages messages, const TemplateCapabilitie
   }
   if (!for_next.empty()) out.push_back({.content = std::move(for_next)});
   return out;
+}
+
+Messages results_in_call_order(Messages messages) {
+  for (auto message = messages.begin(); message != messages.end(); ++message) {
+    const std::vector<ToolCall>& calls = message->tool_calls;
+    if (calls.size() < 2) continue;
+    std::map<std::string_view, size_t> places;
+    for (const ToolCall& call : calls) places.emplace(call.id, places.size());
+    std::multimap<size_t, Message> results;
+    for (auto next = message + 1; next != messages.end() && next->role == Role::kTool; ++next) {
+      const auto found = places.find(next->tool_call_id);
+      results.emplace(found == places.end() ? places.size() : found->second, std::move(*next));
+    }
+    for (auto& [place, result] : results) *++message = std::move(result);
+  }
+  return messages;
 }
 
 Messages alternate_turns(Messages messages) {

@@ -15,10 +15,14 @@ struct TemplateCapabilities {
   bool first_system = true;
   bool later_system = true;
   bool orphan_tool_results = true;  // tool results that do not directly follow their call
+  bool parallel_calls = true;       // the calls of a message after its first
 };
 
 // Merges each unsupported message into a neighbour. Developer messages become system messages.
 Messages merge_unsupported_messages(Messages messages, const TemplateCapabilities& capabilities);
+
+// For a template that pairs results with calls by their order. A result of an unknown call comes last.
+Messages results_in_call_order(Messages messages);
 
 // Fallbacks for a template that raises an error. They are applied cumulatively, in this order.
 //

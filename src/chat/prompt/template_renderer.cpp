@@ -47,11 +47,16 @@ class TemplateRenderer final : public Renderer {
   VariableStyle style_;
   TemplateCapabilities capabilities_;
   ToolFallback fallback_;
+  bool sorts_results_;
 };
 
 TemplateRenderer::TemplateRenderer(std::string_view source, const Assets& assets, const Dialect& dialect,
                                    const Escaper& escaper, bool content_as_parts)
-    : template_(source), special_tokens_(assets.special_tokens), dialect_(dialect), escaper_(escaper) {
+    : template_(source),
+      special_tokens_(assets.special_tokens),
+      dialect_(dialect),
+      escaper_(escaper),
+      sorts_results_(assets.sorts_tool_results) {
   style_.content_as_parts = content_as_parts;
   style_.nine_letter_ids =
       source.find("[TOOL_CALLS]") != std::string_view::npos && source.find("!= 9") != std::string_view::npos;
@@ -100,6 +105,9 @@ void TemplateRenderer::probe_tool_use(std::span<const Tool> tools) {
                .writes_calls = !has_calls,
                .shows_results = !has_results || (!has_tools && !has_calls)};
   if (fallback_.writes_calls) style_.arguments_as_text = false;
+  Messages two_calls = loop;
+  two_calls[1].tool_calls.push_back({"call00002", "probe_other", "{}"});
+  capabilities_.parallel_calls = shows("probe_other", two_calls, tools).value_or(true);
 }
 
 // Nothing if the template raises an error.
@@ -166,6 +174,8 @@ std::string TemplateRenderer::render(const Conversation& conversation,
                                      const json::object& template_kwargs) const {
   Messages messages = merge_unsupported_messages(conversation.messages, capabilities_);
   if (messages.empty()) messages.emplace_back();
+  if (sorts_results_ || !capabilities_.parallel_calls) messages = results_in_call_order(std::move(messages));
+  if (!capabilities_.parallel_calls) messages = one_call_per_message(std::move(messages));
   if (conversation.continue_final_message) {
     messages.back().content += kContinueHere;
     const std::string text = render_with_fallbacks(std::move(messages), conversation, template_kwargs);

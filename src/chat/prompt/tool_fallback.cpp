@@ -1,5 +1,7 @@
 #include "chat/prompt/tool_fallback.h"
 
+#include <map>
+
 #include "chat/dialects/write_calls.h"
 
 namespace sluice::chat {
@@ -15,7 +17,7 @@ std::string tool_list(const json::array& tools, const Dialect& dialect) {
   const ToolCall example{.name = "tool_name", .arguments = R"({"argument": "value"})"};
   return text + "</tools>\n\nTo call a tool, reply in this format:\n" +
          write_calls(dialect, dialect.call_formats[0], {&example, 1}) +
-         "\n\nThe result comes back in <tool_response> tags. Once you have it, answer in plain text.";
+         "\n\nOnce you have the result, answer in plain text.";
 }
 
 void move_calls_into_text(json::value& message, const Dialect& dialect) {
@@ -32,22 +34,29 @@ void move_calls_into_text(json::value& message, const Dialect& dialect) {
   message.as_object().erase("tool_calls");
 }
 
-// Results, and what the user says after them, are one turn, as many templates need roles to alternate.
+// Results, and what the user says after them, are one turn, as many templates need roles to alternate. A
+// result is introduced in words, because a small model answers tags by repeating them.
 json::array with_results_as_user_turns(json::array messages) {
   json::array turns;
+  std::map<std::string, std::string, std::less<>> tool_names;  // by the call's id
   bool follows_result = false;
   for (json::value& message : messages) {
+    if (const json::array* calls = array_member(message, "tool_calls")) {
+      for (const json::value& call : *calls)
+        tool_names[std::string(string_member(call, "id"))] = string_member(call.at("function"), "name");
+    }
     const bool is_result = string_member(message, "role") == "tool";
     if (is_result) {
-      const std::string content(string_member(message, "content"));
-      message =
-          json::object{{"role", "user"}, {"content", "<tool_response>\n" + content + "\n</tool_response>"}};
+      const auto called = tool_names.find(string_member(message, "tool_call_id"));
+      const std::string intro = called == tool_names.end() ? "A tool" : "The tool " + called->second;
+      message = json::object{{"role", "user"},
+                             {"content", (intro + " returned:\n").append(string_member(message, "content"))}};
     }
     const bool joins = (is_result || follows_result) && string_member(message, "role") == "user" &&
                        !turns.empty() && string_member(turns.back(), "role") == "user";
     follows_result = is_result;
     if (joins) {
-      turns.back().at("content").as_string().append("\n").append(string_member(message, "content"));
+      turns.back().at("content").as_string().append("\n\n").append(string_member(message, "content"));
     } else {
       turns.push_back(std::move(message));
     }
@@ -70,10 +79,10 @@ void add_instructions(json::array& messages, const std::string& instructions, bo
 
 json::array with_tool_fallback(json::array messages, const json::value& tools, const ToolFallback& fallback,
                                const Dialect& dialect, bool has_system_role) {
+  if (fallback.shows_results) messages = with_results_as_user_turns(std::move(messages));
   if (fallback.writes_calls) {
     for (json::value& message : messages) move_calls_into_text(message, dialect);
   }
-  if (fallback.shows_results) messages = with_results_as_user_turns(std::move(messages));
   if (fallback.lists_tools && tools.is_array())
     add_instructions(messages, tool_list(tools.get_array(), dialect), has_system_role);
   return messages;

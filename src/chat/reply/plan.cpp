@@ -5,6 +5,7 @@
 
 #include "chat/dialects/harmony.h"
 #include "chat/grammar/lark.h"
+#include "chat/grammar/tool_calls.h"
 #include "sluice/error.h"
 
 namespace sluice::chat {
@@ -66,10 +67,17 @@ void add_harmony_headers(const GrammarCache& cache, bool must_call, const std::s
   }
 }
 
-void add_openers(const GrammarCache& cache, const ReasoningMarkers& reasoning, ReplyGrammars& grammars) {
+void add_openers(const GrammarCache& cache, const Dialect& dialect, ReplyGrammars& grammars) {
+  const ReasoningMarkers& reasoning = dialect.reasoning;
+  const bool has_headers = !dialect.recipients.open.empty();
+  if (has_headers && grammars.format) {
+    grammars.preamble =
+        cache.pattern(header_pattern(dialect.recipients, escape_regex(dialect.recipients.user)));
+    grammars.needs_preamble = true;
+  }
   if (reasoning.open.empty()) return;
-  grammars.reasoning_opener = cache.pattern("\\n?" + escape_regex(reasoning.open[0]));
-  if (grammars.format && !reasoning.after_close.empty())
+  grammars.reasoning_opener = cache.pattern((has_headers ? " ?" : "\\n?") + escape_regex(reasoning.open[0]));
+  if (grammars.format && !has_headers && !reasoning.after_close.empty())
     grammars.preamble = cache.pattern(escape_regex(reasoning.after_close));
 }
 
@@ -115,7 +123,7 @@ ReplyPlan plan_chat_reply(const ReplyContext& context, const GrammarCache& cache
   if (plan.constrains_answer && dialect.is_harmony()) {
     add_harmony_headers(cache, must_call, hosted, plan.grammars);
   } else if (plan.constrains_answer) {
-    add_openers(cache, dialect.reasoning, plan.grammars);
+    add_openers(cache, dialect, plan.grammars);
   }
   return plan;
 }
