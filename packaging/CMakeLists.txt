@@ -6,6 +6,18 @@ include(library.cmake)
 install(FILES ${PROJECT_SOURCE_DIR}/README.md DESTINATION share/doc/sluice)
 install(DIRECTORY ${PROJECT_SOURCE_DIR}/docs DESTINATION share/doc/sluice)
 
+# The program writes these from its tables of flags.
+function(install_output_of arguments name destination)
+  set(file ${CMAKE_CURRENT_BINARY_DIR}/${name})
+  install(CODE "execute_process(COMMAND \"$<TARGET_FILE:sluice>\" ${arguments} OUTPUT_FILE \"${file}\"
+                                COMMAND_ERROR_IS_FATAL ANY)")
+  install(FILES ${file} DESTINATION ${destination})
+endfunction()
+install_output_of(man sluice.1 share/man/man1)
+install_output_of("completion bash" sluice share/bash-completion/completions)
+install_output_of("completion zsh" _sluice share/zsh/vendor-completions)
+install_output_of("completion fish" sluice.fish share/fish/vendor_completions.d)
+
 set(CPACK_GENERATOR DEB)
 set(CPACK_PACKAGE_CONTACT "The sluice project")
 set(CPACK_PACKAGE_DESCRIPTION_SUMMARY "LLM inference and serving engine that replaces vLLM")

@@ -24,6 +24,11 @@ Subcommand run_batch_command();
 Subcommand launch_command();
 Subcommand devices_command();
 Subcommand collect_env_command();
+Subcommand completion_command();
+Subcommand man_command();
+
+// All of them, in the order of `sluice --help`.
+std::vector<Subcommand> subcommands();
 
 // For the commands that talk to a running server: --url, --api-key and --model.
 FlagSection connection_flags();

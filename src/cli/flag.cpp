@@ -1,9 +1,6 @@
 #include "cli/flag.h"
 
-#include <fmt/format.h>
-
 #include <algorithm>
-#include <array>
 #include <numeric>
 
 namespace sluice::cli {
@@ -21,34 +18,6 @@ size_t edit_distance(std::string_view from, std::string_view to) {
     }
   }
   return row.back();
-}
-
-std::string usage(const Flag& flag) {
-  constexpr std::array kPlaceholders = {"", " TEXT", " [TEXT]", " N", " SIZE", " X", " JSON", " TEXT..."};
-  const std::string spellings = fmt::format("{}", fmt::join(words(flag.spellings), ", "));
-  if (flag.type == FlagType::kText && !flag.values.empty()) {
-    return fmt::format("{} {{{}}}", spellings, fmt::join(words(flag.values), ","));
-  }
-  return spellings + kPlaceholders.at(static_cast<size_t>(flag.type));
-}
-
-std::string description(const Flag& flag) {
-  return flag.target.empty() ? std::string(flag.help) : fmt::format("Sets `{}`.", flag.target);
-}
-
-// Flags that do not work share a row with those beside them that have the same reason.
-std::string markdown_groups(const std::vector<Flag>& flags) {
-  std::string text =
-      flags.front().support == FlagSupport::kIgnored ? "| Why | Flags |\n" : "| What to do | Flags |\n";
-  text += "| --- | --- |";
-  std::string_view reason;
-  for (const Flag& flag : flags) {
-    text += flag.help == reason ? "," : fmt::format("{}\n| {} |", reason.empty() ? "" : " |", flag.help);
-    reason = flag.help;
-    text += fmt::format(" `{}`", flag.name());
-    if (!flag.values.empty()) text += fmt::format(" (except {})", fmt::join(words(flag.values), ", "));
-  }
-  return text + " |\n";
 }
 
 }  // namespace
@@ -116,43 +85,6 @@ std::string_view nearest(std::string_view typed, const std::vector<std::string_v
     best_distance = distance;
   }
   return best;
-}
-
-std::string help_text(const Command& command) {
-  std::string positional(command.positional.substr(std::min<size_t>(2, command.positional.size())));
-  for (char& letter : positional) letter = static_cast<char>(std::toupper(letter));
-  std::string text = fmt::format("Usage: sluice {} {}{}[FLAGS]\n{}\n", command.name, positional,
-                                 positional.empty() ? "" : " ", command.summary);
-  size_t others = 0;
-  for (const FlagSection& section : command.sections) {
-    if (section.flags.front().support != FlagSupport::kSupported) {
-      others += section.flags.size();
-      continue;
-    }
-    text += fmt::format("\n{}:\n", section.title);
-    for (const Flag& flag : section.flags) {
-      text += fmt::format("  {}\n      {}{}\n", usage(flag), description(flag),
-                          flag.default_value.empty() ? "" : fmt::format(" Default: {}.", flag.default_value));
-    }
-  }
-  if (others > 0)
-    text += fmt::format("\n--help=all also lists the {} flags of vLLM that are noted or refused.\n", others);
-  return text;
-}
-
-std::string help_markdown(const Command& command) {
-  std::string text;
-  for (const FlagSection& section : command.sections) {
-    text += fmt::format("\n## {}\n\n", section.title);
-    if (section.flags.front().support != FlagSupport::kSupported) {
-      text += markdown_groups(section.flags);
-      continue;
-    }
-    text += "| Flag | Default | Effect |\n| --- | --- | --- |\n";
-    for (const Flag& flag : section.flags)
-      text += fmt::format("| `{}` | {} | {} |\n", usage(flag), flag.default_value, description(flag));
-  }
-  return text;
 }
 
 }  // namespace sluice::cli

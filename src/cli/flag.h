@@ -70,7 +70,4 @@ std::vector<std::string_view> complete_flag(const Command& command, std::string_
 // The candidate that `typed` is probably a typo of; empty if none is near.
 std::string_view nearest(std::string_view typed, const std::vector<std::string_view>& candidates);
 
-std::string help_text(const Command& command);
-std::string help_markdown(const Command& command);
-
 }  // namespace sluice::cli

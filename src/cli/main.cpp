@@ -5,6 +5,7 @@
 #include <algorithm>
 
 #include "cli/commands.h"
+#include "cli/help.h"
 #include "cli/serve_flags.h"
 #include "hub/hub.h"
 
@@ -28,8 +29,10 @@ int run(const Subcommand& subcommand, std::span<const std::string> arguments) {
   const Command& command = subcommand.command;
   const auto own_end = std::ranges::find(arguments, "--");
   if (const auto help = std::find_if(arguments.begin(), own_end, asks_for_help); help != own_end) {
-    fmt::print("{}", *help == "--help=all" && command.sections.size() > 1 ? flags_page(command)
-                                                                          : help_text(command));
+    const std::string topic = help->substr(std::min(help->size(), std::string_view("--help=").size()));
+    fmt::print("{}", topic == "all" && command.sections.size() > 1 ? flags_page(command)
+                     : topic.empty() || topic == "all"             ? help_text(command)
+                                                                   : help_on(command, topic));
     return 0;
   }
   Settings settings(command);
@@ -38,12 +41,9 @@ int run(const Subcommand& subcommand, std::span<const std::string> arguments) {
 }
 
 int dispatch(std::span<const std::string> arguments) {
-  const std::vector<Subcommand> subcommands = {serve_command(),     check_command(),      download_command(),
-                                               chat_command(),      complete_command(),   launch_command(),
-                                               run_batch_command(), bench_command(),      parse_command(),
-                                               devices_command(),   collect_env_command()};
+  const std::vector<Subcommand> all = subcommands();
   if (arguments.empty() || asks_for_help(arguments[0])) {
-    fmt::print(arguments.empty() ? stderr : stdout, "{}", overview(subcommands));
+    fmt::print(arguments.empty() ? stderr : stdout, "{}", overview(all));
     return arguments.empty() ? kBadUsage : 0;
   }
   if (arguments[0] == "--version" || arguments[0] == "-v") {
@@ -51,7 +51,7 @@ int dispatch(std::span<const std::string> arguments) {
     return 0;
   }
   std::vector<std::string_view> names;
-  for (const Subcommand& subcommand : subcommands) {
+  for (const Subcommand& subcommand : all) {
     const std::vector<std::string_view> name = words(subcommand.command.name);
     if (name.size() <= arguments.size() && std::equal(name.begin(), name.end(), arguments.begin())) {
       return run(subcommand, arguments.subspan(name.size()));
@@ -70,6 +70,13 @@ int exit_status(const std::exception& error) {
 }
 
 }  // namespace
+
+std::vector<Subcommand> subcommands() {
+  return {serve_command(),    check_command(),   download_command(),    chat_command(),
+          complete_command(), launch_command(),  run_batch_command(),   bench_command(),
+          parse_command(),    devices_command(), collect_env_command(), completion_command(),
+          man_command()};
+}
 
 int main(int count, char** values) {
   try {

@@ -8,6 +8,7 @@
 #include "api/field.h"
 #include "chat/dialects/dialect_file.h"
 #include "chat/parse.h"
+#include "cli/help.h"
 #include "cli/values.h"
 
 namespace sluice::cli {
@@ -124,7 +125,7 @@ void check(const Settings& settings) {
     if (file.ends_with(".py")) throw UsageError(fmt::format("{} {}: {}", flag, file, chat::kNoPythonPlugins));
     has_plugin = has_plugin || !file.empty();
   }
-  // A plug-in's names are known once the model loads.
+  // A plug-in's names are checked with the rest of EngineArgs.
   if (!has_plugin) {
     check_parser(settings, "--tool-call-parser", chat::tool_call_parser_names());
     check_parser(settings, "--reasoning-parser", chat::reasoning_parser_names());
