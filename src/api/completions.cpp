@@ -19,12 +19,17 @@ std::vector<Input> read_prompts(const Field& body) {
   const json::array* list = field.value().if_array();
   if (list != nullptr && list->empty()) field.refuse("text, token ids, or an array of either");
   const bool batch = list != nullptr && !list->front().is_number();
+  // Many clients always send an empty one.
+  std::optional<std::string> suffix;
+  if (const Field given = body["suffix"]; given && given.value() != false && !given.text().empty())
+    suffix = given.text();
   std::vector<Input> inputs;
   for (const Field& prompt : batch ? field.items(limits::kChoices) : std::vector{field}) {
     if (prompt.is_array()) {
+      if (suffix) prompt.refuse("text when there is a suffix");
       inputs.emplace_back(prompt.token_ids());
     } else {
-      inputs.emplace_back(TextInput{std::string(prompt.required().text()), add_special_tokens});
+      inputs.emplace_back(TextInput{std::string(prompt.required().text()), add_special_tokens, suffix});
     }
   }
   return inputs;

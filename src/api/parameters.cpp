@@ -159,7 +159,7 @@ void refuse_unsupported(const Field& body, std::initializer_list<const char*> ke
 }
 
 GenerateRequest read_parameters(const Field& body) {
-  refuse_unsupported(body, {"logits_processors", "suffix", "prompt_embeds", "chat_template", "moderation"});
+  refuse_unsupported(body, {"logits_processors", "prompt_embeds", "chat_template", "moderation"});
   GenerateRequest request;
   request.sampling = read_sampling(body);
   request.format = read_structured_outputs(body);

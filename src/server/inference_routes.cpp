@@ -3,6 +3,7 @@
 #include "api/choices_writer.h"
 #include "api/completions.h"
 #include "api/generate.h"
+#include "api/infill.h"
 #include "api/input_items.h"
 #include "api/messages.h"
 #include "api/query.h"
@@ -155,6 +156,7 @@ std::vector<Route> inference_routes() {
       post("/v1/chat/completions/batch", generate<api::read_chat_batch>,
            "A reply to each of several conversations"),
       post("/v1/completions", generate<api::read_completion>, "OpenAI Completions"),
+      post("/infill", generate<api::read_infill>, "Fill-in-the-middle, as llama.cpp serves it"),
       post("/v1/messages", generate<api::read_messages, api::Protocol::kAnthropic>, "Anthropic Messages"),
       post("/v1/messages/count_tokens", count_message_tokens, "The length of a Messages request's prompt"),
       post("/v1/responses", create_response, "OpenAI Responses"),

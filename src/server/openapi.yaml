@@ -80,6 +80,11 @@ routes:
     example: &prompt {prompt: Hello}
     reply: {$ref: Completion}
     chunks: {anyOf: [{$ref: Completion}, {$ref: Error}]}
+  POST /infill:
+    body: {$ref: InfillRequest}
+    example: {input_prefix: "def add(a, b):\n", input_suffix: "\n", n_predict: 16}
+    reply: {$ref: Infill}
+    chunks: {anyOf: [{$ref: Infill}, {$ref: Error}]}
   POST /invocations:
     body:
       anyOf: [{$ref: ChatRequest}, {$ref: CompletionRequest}, {$ref: PoolingRequest}, {$ref: ScoreRequest},
@@ -355,7 +360,6 @@ components:
         bad_words: {anyOf: [{$ref: Stops}, {const: ""}]}
         logits_processors: *unsupported
         logprob_token_ids: {type: [array, "null"], items: *token, maxItems: 256}
-        suffix: *unsupported
         prompt_embeds: *unsupported
         chat_template: *unsupported
         moderation: *unsupported
@@ -480,7 +484,29 @@ components:
         logprobs: *alternatives
         echo: *flag
         add_special_tokens: *flag
+        suffix: {anyOf: [*text, {const: false}], description: Needs a model with fill-in-the-middle tokens.}
         documents: *unsupported
+    InfillRequest:
+      allOf: [{$ref: Parameters}]
+      members:
+        model: *model
+        input_prefix!: *string
+        input_suffix!: *string
+        prompt: *text
+        input_extra: {type: [array, "null"], items: {members: {filename: *text, text!: *string}}}
+        n_predict: *from_minus_1
+        repeat_penalty: {type: [number, string, "null"], pattern: *numeral, minimum: 0.001, maximum: 1000}
+        stream: *flag
+    Infill:
+      members:
+        content!: *string
+        stop!: *boolean
+        stop_type: {enum: [eos, limit, word]}
+        stopping_word: *string
+        tokens_evaluated: *count
+        tokens_cached: *count
+        tokens_predicted: *count
+        timings: *object
     GenerateRequest:
       allOf: [{$ref: ChoicesFields}]
       members:

@@ -34,7 +34,7 @@ SCRIPT = [thought_text("hermes", "Hm.") + "Looking." + call_text("hermes", "tide
 OFFLINE = {"HF_HUB_OFFLINE": "1"}
 # The routes that are tried on each server, its model and its flags. Routes that reuse a schema are left out.
 MODELS = {
-    "writer": ["(?!.*(render|input_tokens|invocations)).*"],
+    "writer": ["(?!.*(render|input_tokens|infill|invocations)).*"],
     "embedder": ["/v1/embeddings|/v2/embed|/pooling", "sentence-transformers/all-MiniLM-L6-v2"],
     "reranker": ["/classify|/score|/rerank", "cross-encoder/ms-marco-MiniLM-L6-v2"],
     "listener": ["/v1/audio/.*", WHISPER],
@@ -122,6 +122,7 @@ def test_a_route_has_a_schema_if_and_only_if_it_reads_a_body(site):
 
 def test_every_field_that_is_read_from_a_body_is_in_a_schema(sites):
     known = {name for site in sites.values() for _, _, fields in site.examples() for name in fields}
+    known |= set(sites["writer"].fields({"$ref": "InfillRequest"}))  # none of the models can fill in
     source = "".join(file.read_text() for file in (ROOT / "src" / "api").glob("*.cpp"))
     read = set(re.findall(r'\bbody\["(\w+)"\]', source))
     assert len(read) > 80 and read <= known

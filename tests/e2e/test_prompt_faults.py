@@ -195,3 +195,36 @@ def test_a_stop_string_may_hold_a_control_token(coder):
             ask(coder, "chat", request_body("chat", "talk", [TIDES]) | {"stop": stop}, streamed).text
             == "Onetwo"
         )
+
+
+def test_a_suffix_makes_a_fim_prompt(coder):
+    code = {"prompt": "add <|fim_middle|>", "suffix": "\n"}
+    assert completed(coder, **code) == ("a + b", "stop", None)
+    tokens = coder.post("/v1/completions/render", **code)[0]["token_ids"]
+    prompt = "<|fim_prefix|>add <|fim_middle|><|fim_suffix|>\n<|fim_middle|>"
+    assert coder.post("/detokenize", tokens=tokens)["prompt"] == prompt and tokens.count(tokens[-1]) == 1
+    with replay(["a"]) as server:
+        assert completed(server, "Hi", suffix="")[0] == "a"
+        refusal = server.http.post("/v1/completions", json=code)
+        assert refusal.status_code == 400 and "no fill-in-the-middle tokens" in refusal.text
+
+
+def test_infill_answers_as_llama_cpp_does(tiny, tmp_path):
+    files = "<|repo_name|>myproject\n<|file_sep|>a.py\nx = 1\n<|file_sep|>filename\n"
+    prompt = files + "<|fim_prefix|>def add():\n  ret<|fim_suffix|><|fim_middle|>"
+    write_script(tmp_path / "script", {prompt: "urn 2<|file_sep|>b.py"})
+    body = {"input_prefix": "def add():\n", "prompt": "  ret", "input_suffix": "", "samplers": ["top_k"]}
+    body["input_extra"] = [{"filename": "a.py", "text": "x = 1\n"}]
+    with serve(tiny, "--replay", tmp_path / "script") as server:
+        for more, content, kind in [
+            ({"n_predict": -1}, "urn 2", "eos"),
+            ({"n_predict": 2}, "ur", "limit"),
+            ({"n_predict": 0}, "", "limit"),
+            ({"stop": [" "]}, "urn", "word"),
+        ]:
+            reply = server.post("/infill", **body, **more)
+            assert (reply["content"], reply["stop"], reply["stop_type"]) == (content, True, kind)
+        lines = server.http.post("/infill", json=body | {"stream": True}).text.split("\n\n")[:-1]
+    *parts, last = [json.loads(line.removeprefix("data: ")) for line in lines]
+    assert "".join(part["content"] for part in parts) == "urn 2" and not any(part["stop"] for part in parts)
+    assert (last["stop"], last["tokens_predicted"], last["timings"]["predicted_n"]) == (True, 6, 6)

@@ -26,6 +26,20 @@ def test_gemma_shows_claude_code_no_empty_thought_and_no_call_as_text(streamed):
         assert server.metric("sluice:tool_calls_recovered_total") == 1
 
 
+@pytest.mark.parametrize(
+    ("dialect", "raw"),
+    [
+        ("gemma4", 'Agent{prompt:<|"|>make lint<|"|>}'),
+        ("qwen3_coder", '<think>Check.\n</think>\n\n<function=Agent>\n{"prompt": "make lint"}\n</function>'),
+    ],
+)
+def test_a_call_that_the_model_never_opened_is_still_a_call(dialect, raw):
+    with replay([raw], dialect=dialect) as server:
+        for streamed in (False, True):
+            turn = ask(server, "chat", request_body("chat", "Lint it", [AGENT]), streamed)
+            assert (turn.text, turn.calls) == ("", [("Agent", {"prompt": "make lint"})])
+
+
 def test_gpt_oss_streams_a_call_at_a_stream_interval_of_20():
     raw = thought_text("harmony", "Need tides.") + call_text("harmony", "tides", {"harbour": "Marram"})
     with replay([raw], "--stream-interval", 20, dialect="harmony") as server:

@@ -11,6 +11,7 @@ import pytest
 from support import vocabularies
 from support.probe import Probe, function
 from support.replay import call_text, replay
+from support.server import ROOT, serve
 from tokenizers import Tokenizer
 
 TEMPLATE = "{% for message in messages %}{{ message.content }}{% endfor %}"
@@ -218,3 +219,21 @@ def test_what_is_relaxed_is_logged_once_and_what_is_wrong_is_named():
         ]:
             reply = ask(schema)
             assert reply.status_code == 400 and words in reply.json()["error"]["message"]
+
+
+def test_a_real_model_answers_within_the_schemas_that_were_refused(smollm2):
+    cases = [
+        json.loads(line) for line in (ROOT / "tests/e2e/cases/schema-faults.jsonl").read_text().splitlines()
+    ]
+    compact = next(case["serve"][1:] for case in cases if case["id"] == "schema-disable-any-whitespace")
+    with serve(smollm2, "--max-model-len", 512, *compact) as server:
+        for case in cases:
+            choice = server.post(case["path"], **case["body"])["choices"][0]
+            if "response_format" not in case["body"]:
+                continue
+            content = choice["message"]["content"]
+            assert content.startswith("{") and not re.search(r'\n|\t|": ', content), case["id"]
+            if choice["finish_reason"] == "stop" or not re.search("lookahead|record$", case["id"]):
+                jsonschema.validate(
+                    json.loads(content), case["body"]["response_format"]["json_schema"]["schema"]
+                )

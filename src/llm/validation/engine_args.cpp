@@ -4,6 +4,7 @@
 
 #include <algorithm>
 
+#include "chat/dialects/dialect_file.h"
 #include "chat/parse.h"
 #include "llm/validation/checks.h"
 #include "llm/validation/requests.h"
@@ -69,8 +70,11 @@ void validate_speculative(const SpeculativeConfig& speculative) {
 
 void validate_chat(const ChatConfig& chat) {
   check_json_object("chat.default_chat_template_kwargs", chat.default_chat_template_kwargs);
-  check_parser("chat.tool_call_parser", chat.tool_call_parser, chat::tool_call_parser_names());
-  check_parser("chat.reasoning_parser", chat.reasoning_parser, chat::reasoning_parser_names());
+  std::vector<std::filesystem::path> files = {chat.tool_parser_plugin, chat.reasoning_parser_plugin};
+  std::erase(files, std::filesystem::path());
+  const std::vector<chat::Dialect> plugins = chat::read_dialect_files(files);
+  check_parser("chat.tool_call_parser", chat.tool_call_parser, chat::tool_call_parser_names(plugins));
+  check_parser("chat.reasoning_parser", chat.reasoning_parser, chat::reasoning_parser_names(plugins));
 }
 
 void validate_multimodal(const MultiModalConfig& multimodal) {
