@@ -1,6 +1,7 @@
 #include "engine/engine_core.h"
 
 #include <algorithm>
+#include <bit>
 
 #include "base/log.h"
 #include "engine/kv_transfer/disk_connector.h"
@@ -120,6 +121,10 @@ bool EngineCore::step(bool admit_new, const std::function<void()>& on_scheduled)
   const bool has_decodes = prefill.size() < batch.size();
   const bool succeeded = execute(batch);
   ++stats_.steps;
+  size_t tokens = 0;
+  for (const ScheduledSequence& scheduled : batch) tokens += scheduled.rows + scheduled.draft.size();
+  stats_.step_tokens += tokens;
+  ++stats_.steps_by_size.at(std::bit_width(std::max<size_t>(tokens, 1) - 1));
   for (const ScheduledSequence& scheduled : batch) commit(scheduled);
   end_step(sequences);
   if (succeeded) prefill_budget_.record(clock_() - start, has_decodes, prefill);
@@ -133,6 +138,7 @@ void EngineCore::notify_finished() {
       continue;
     }
     try {
+      sequence->outcome->preemptions = sequence->preemptions;
       sequence->listener->on_finish(*sequence->outcome);
     } catch (...) {
       log::error("a request could not be finished: " + current_error());

@@ -22,6 +22,7 @@ enum class Finish { kStop, kLength, kCancelled, kFailed };
 struct Outcome {
   Finish finish = Finish::kStop;
   std::string error;  // with kFailed
+  int preemptions = 0;
 };
 
 // Receives one sequence's results on the engine thread, so it must not block. An exception fails that

@@ -139,6 +139,12 @@ void Scheduler::report(Stats& stats) const {
   stats.running = static_cast<int>(
       std::ranges::count_if(running_, [](const auto& entry) { return entry.second->started; }));
   stats.waiting = static_cast<int>(by_id_.size()) - stats.running;
+  for (const auto& [place, sequence] : waiting_)
+    stats.deferred += sequence->is_blocked() || is_following(*sequence);
+  stats.loading = static_cast<int>(std::ranges::count_if(running_, [](const auto& entry) {
+    return !entry.second->started && !entry.second->blocks.is_loaded();
+  }));
+  stats.deferred += stats.loading;
   stats.cache_usage = cache_.usage();
   stats.prefix_cache_queries = queried_tokens_;
   stats.prefix_cache_hits = hit_tokens_;
@@ -170,6 +176,7 @@ Sequence* Scheduler::preemption_victim() const {
 
 void Scheduler::preempt(Sequence& sequence) {
   if (sequence.started) ++preemptions_;
+  if (sequence.started) ++sequence.preemptions;
   requeue(sequence);
 }
 

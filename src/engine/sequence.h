@@ -94,6 +94,7 @@ class Sequence {
   double burst_end;  // a request that arrives before this time belongs to the same burst
   bool started = false;
   int cached_tokens = 0;
+  int preemptions = 0;
   RequestId leader = 0;  // a running request that is computing this one's first `leader_length` tokens
   int leader_length = 0;
   DraftLength draft_length;

@@ -1,6 +1,7 @@
 // What the engine reports about itself. Counters run from its start.
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <vector>
 
@@ -16,6 +17,8 @@ struct SpeculationStats {
 struct Stats {
   int running = 0;
   int waiting = 0;
+  int deferred = 0;  // of those waiting: for their client, the disk or another's prefix, rather than for room
+  int loading = 0;   // of those deferred: their prefix is being read through the KvConnector
   bool paused = false;
   double cache_usage = 0;             // 0 to 1, held by running sequences
   uint64_t prefix_cache_queries = 0;  // in tokens
@@ -24,7 +27,9 @@ struct Stats {
   uint64_t external_hits = 0;
   uint64_t preemptions = 0;
   uint64_t steps = 0;
-  double seconds_stalled = 0;  // by the step, or the image, that is being computed
+  uint64_t step_tokens = 0;
+  std::array<uint64_t, 32> steps_by_size{};  // entry `i` counts those of over 2^(i-1), and up to 2^i, tokens
+  double seconds_stalled = 0;                // by the step, or the image, that is being computed
   SpeculationStats speculation;
 };
 

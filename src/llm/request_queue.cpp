@@ -53,6 +53,7 @@ class TrackingListener final : public engine::Listener {
     stats_.queued = seconds(started_.value_or(now) - arrival_);
     stats_.prefill = seconds(prompted_.value_or(now) - started_.value_or(now));
     stats_.decode = seconds(now - prompted_.value_or(now));
+    stats_.preemptions = outcome.preemptions;
     stat_logger_.on_finish(stats_);
     slot_.reset();
     inner_->on_finish(outcome);

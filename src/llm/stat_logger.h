@@ -26,6 +26,7 @@ struct FinishedRequestStats {
   double queued = 0;
   double prefill = 0;
   double decode = 0;
+  int preemptions = 0;
   bool is_corrupted = false;  // its logits were not finite
 };
 

@@ -7,6 +7,7 @@
 
 #include <array>
 #include <atomic>
+#include <cmath>
 #include <deque>
 #include <functional>
 #include <mutex>
@@ -32,6 +33,7 @@ const std::vector<double> kRequestSeconds = {0.3, 0.5, 0.8, 1,  1.5, 2,   2.5, 5
                                              30,  40,  50,  60, 120, 240, 480, 960, 1920, 7680};
 const std::vector<double> kTokenCounts = {1,    2,    5,    10,    20,    50,    100,    200,    500,
                                           1000, 2000, 5000, 10000, 20000, 50000, 100000, 200000, 500000};
+const std::vector<double> kPreemptionCounts = {1, 2, 3, 4, 5, 10, 20};
 const std::vector<double> kChoiceCounts = {1, 2, 5, 10, 20};
 
 struct HistogramRow {
@@ -70,6 +72,8 @@ const std::vector<HistogramRow> kHistograms = {
     {"vllm:request_params_max_tokens", "The limit on a reply's length.", kTokenCounts,
      [](Report r) -> double { return r.max_tokens; }},
     {"vllm:request_params_n", "Choices asked for.", kChoiceCounts, [](Report r) -> double { return r.n; }},
+    {"vllm:request_num_preemptions", "How often a sequence was preempted.", kPreemptionCounts,
+     [](Report r) -> double { return r.preemptions; }},
 };
 
 // In the order of FinishReason and of ReasoningCut. The first entry of each is not reported.
@@ -134,6 +138,20 @@ std::vector<Sample> adapters_in_use(const Metrics::Totals& totals, int max_loras
                   {"running_lora_adapters", listed(totals.adapters[1])}})};
 }
 
+// vLLM's buckets are 1, and the powers of two from 8 to 16384.
+prometheus::ClientMetric step_sizes(const Stats& stats) {
+  prometheus::ClientMetric metric;
+  prometheus::ClientMetric::Histogram& histogram = metric.histogram;
+  histogram.sample_sum = static_cast<double>(stats.step_tokens);
+  for (size_t power = 0; power < stats.steps_by_size.size(); ++power) {
+    histogram.sample_count += stats.steps_by_size[power];
+    if (power == 0 || (power >= 3 && power <= 14))
+      histogram.bucket.push_back({histogram.sample_count, static_cast<double>(1 << power)});
+  }
+  histogram.bucket.push_back({histogram.sample_count, INFINITY});
+  return metric;
+}
+
 // Names that end in "_total" are counters, and the others gauges.
 std::vector<Family> families(const Stats& stats, const Metrics::Totals& totals, const CacheInfo& cache) {
   std::vector<Sample> accepted;
@@ -141,6 +159,7 @@ std::vector<Family> families(const Stats& stats, const Metrics::Totals& totals, 
   for (const uint64_t count : stats.speculation.accepted_per_position) {
     accepted.emplace_back(count, Labels{{"position", std::to_string(accepted.size())}});
   }
+  const uint64_t memory_hits = stats.prefix_cache_hits - stats.external_hits;
   const Labels cache_labels = {{"block_size", std::to_string(cache.block_size)},
                                {"num_gpu_blocks", std::to_string(cache.blocks)},
                                {"cache_dtype", cache.dtype},
@@ -148,6 +167,10 @@ std::vector<Family> families(const Stats& stats, const Metrics::Totals& totals, 
   return {
       {"vllm:num_requests_running", "Sequences in the running batch.", {stats.running}},
       {"vllm:num_requests_waiting", "Sequences in the queue.", {stats.waiting}},
+      {"vllm:num_requests_waiting_by_reason",
+       "Those that wait for room, and for something else.",
+       {Sample(stats.waiting - stats.deferred, {{"reason", "capacity"}}),
+        Sample(stats.deferred, {{"reason", "deferred"}})}},
       {"vllm:admission_rejections_total",
        "Requests that found the queue full.",
        {Sample(totals.rejections.load(), {{"reason", "max_num_queued_reqs"}})}},
@@ -168,6 +191,21 @@ std::vector<Family> families(const Stats& stats, const Metrics::Totals& totals, 
        "Tokens looked up in the prefix cache.",
        {stats.prefix_cache_queries}},
       {"vllm:prefix_cache_hits_total", "Tokens found in the prefix cache.", {stats.prefix_cache_hits}},
+      {"vllm:external_prefix_cache_queries_total",
+       "Tokens looked up in the disk cache.",
+       {stats.external_queries}},
+      {"vllm:external_prefix_cache_hits_total", "Tokens found there.", {stats.external_hits}},
+      {"vllm:prompt_tokens_cached_by_source_total",
+       "Tokens found in the prefix cache, by where they were.",
+       {Sample(memory_hits, {{"source", "device"}}), Sample(stats.external_hits, {{"source", "disk"}})}},
+      {"vllm:prompt_tokens_by_source_total",
+       "Prompt tokens, by where their keys and values came from.",
+       {Sample(totals.computed_tokens.load(), {{"source", "local_compute"}}),
+        Sample(memory_hits, {{"source", "local_cache_hit"}}),
+        Sample(stats.external_hits, {{"source", "external_kv_transfer"}})}},
+      {"vllm:num_requests_kv_fetch_by_stage",
+       "Sequences whose prefix is being read from the disk.",
+       {Sample(stats.loading, {{"stage", "in_progress"}})}},
       {"vllm:num_preemptions_total",
        "Sequences put back in the queue for lack of cache.",
        {stats.preemptions}},
@@ -255,6 +293,9 @@ std::string Metrics::scrape(const Stats& stats, const CacheInfo& cache) const {
     collected.push_back(
         {kHistograms[row].name, kHistograms[row].help, MetricType::Histogram, {std::move(metric)}});
   }
+  collected.push_back(
+      {"vllm:iteration_tokens_total", "Tokens in a step.", MetricType::Histogram, {step_sizes(stats)}});
+  collected.back().metric.front().label = common;
   return prometheus::TextSerializer().Serialize(collected) + http_.scrape();
 }
 

@@ -106,6 +106,7 @@ void OutputProcessor::on_finish(const engine::Outcome& outcome) {
   stats_.queued = seconds(started_.value_or(now) - state_->arrival);
   stats_.prefill = seconds(first_token_.value_or(now) - started_.value_or(now));
   stats_.decode = seconds(now - first_token_.value_or(now));
+  stats_.preemptions = outcome.preemptions;
   stats_.is_corrupted = outcome.error == kNonFiniteLogits;
   output.metrics = {stats_.queued, stats_.prefill, stats_.decode};
   adapter_use_.reset();
