@@ -369,3 +369,13 @@ def test_each_ignored_field_is_logged_once(server):
     expected += ['tools of the type "file_search"']
     assert [lines.count(line) for line in expected] == [1] * 4
     assert not any(word in line for line in lines for word in ("temperature", "effort", "input_", "content"))
+
+
+def test_a_template_that_names_a_role_and_documents_gets_them_as_they_are():
+    template = (
+        "{% for m in messages %}{{ m.role }}={{ m.content }};{% endfor %}{{ documents[0].text if documents }}"
+    )
+    with replay(["Done."], "--chat-template", template + "{{ 'control' if false }}") as server:
+        messages = [{"role": "control", "content": "thinking"}, USER]
+        prompt = prompt_text(server, CHAT, messages=messages, documents=[{"text": WORD}])
+    assert prompt == f"control=thinking;user={USER['content']};{WORD}"

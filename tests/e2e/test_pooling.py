@@ -339,3 +339,19 @@ def test_invocations_is_the_route_that_its_fields_belong_to(embedder, reranker):
     results = reranker.post("/invocations", **pairs)["results"]
     assert results == reranker.post("/v1/rerank", **pairs)["results"] and results[0]["index"] == 1
     assert '/v1/rerank ignores the field "instruction"' in reranker.log()
+
+
+def test_a_rerankers_template_gets_the_pair_and_the_instruction(reranker):
+    template = (
+        "[CLS] {{ instruction }} : {% for role in ['query', 'document'] %}"
+        "{{ messages | selectattr('role', 'eq', role) | map(attribute='content') | first }} ? "
+        "{% endfor %}[SEP]"
+    )
+    with serve(MARCO, "--chat-template", template) as server:
+        pair = {"text_1": QUERY, "text_2": TEXTS[3], "instruction": "Find the cause"}
+        (found,) = scores(server, **pair)
+        (cut,) = scores(server, **pair | {"text_2": TEXTS[3] + " More words here"}, truncate_prompt_tokens=24)
+    (expected,) = reranker.post("/classify", input=f"Find the cause : {QUERY} ? {TEXTS[3]} ?")["data"][0][
+        "probs"
+    ]
+    assert found == cut == expected

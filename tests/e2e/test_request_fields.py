@@ -8,7 +8,7 @@ import subprocess
 
 import pytest
 from support.apis import stream
-from support.server import serve
+from support.server import serve, wait_for
 
 CHAT, PLAIN = "/v1/chat/completions", "/v1/completions"
 HI = [{"role": "user", "content": "Say hi"}]
@@ -237,3 +237,55 @@ def test_http_and_process_metrics(server):
     with open(f"/proc/{server.process.pid}/statm") as pages:
         resident = int(pages.read().split()[1]) * resource.getpagesize()
     assert server.metric("process_resident_memory_bytes") == pytest.approx(resident, rel=0.2)
+
+
+def test_a_structural_tag_and_a_custom_tools_grammar_hold_on_real_weights(server):
+    content = {"type": "json_schema", "json_schema": {"enum": [{"greeting": "hi"}]}}
+    tag = {
+        "type": "structural_tag",
+        "format": {"type": "tag", "begin": "<a>", "content": content, "end": "</a>"},
+    }
+    text = choice(server, **GREEDY | {"max_tokens": 30}, response_format=tag)["message"]["content"]
+    assert json.loads(re.fullmatch("<a>(.*)</a>", text)[1]) == {"greeting": "hi"}
+    broken = server.http.post(
+        CHAT, json=GREEDY | {"structured_outputs": {"structural_tag": '{"format": {}}'}}
+    )
+    assert broken.json()["error"]["param"] == "structured_outputs.structural_tag"
+
+    tool = {
+        "type": "custom",
+        "name": "say",
+        "format": {"type": "grammar", "syntax": "regex", "definition": r'"hi"\n\d'},
+    }
+    body = {
+        "input": "Hi",
+        "tools": [tool],
+        "tool_choice": {"type": "custom", "name": "say"},
+        "temperature": 0,
+    }
+    (item,) = server.post("/v1/responses", **body, max_output_tokens=60)["output"]
+    assert re.fullmatch(r'"hi"\n\d', item["input"])
+
+
+def test_the_engines_steps_and_the_sources_of_prompts_are_counted(server):
+    def counts():
+        source = "vllm:prompt_tokens_by_source_total"
+        names = [("vllm:iteration_tokens_total_sum",), ("vllm:request_num_preemptions_count",)]
+        return [
+            server.metric(*name) for name in [*names, (source, "local_compute"), (source, "local_cache_hit")]
+        ]
+
+    def settled():
+        wait_for(lambda: server.metric("vllm:num_requests_running") == 0)
+        return counts()
+
+    before = settled()
+    usage = server.post(CHAT, **GREEDY, ignore_eos=True)["usage"]
+    cached = usage["prompt_tokens_details"]["cached_tokens"]
+    computed = usage["prompt_tokens"] - cached
+    assert [new - old for new, old in zip(settled(), before, strict=True)] == [
+        computed + 2,
+        1,
+        computed,
+        cached,
+    ]

@@ -5,6 +5,7 @@
 #include <set>
 
 #include "chat/grammar/patterns.h"
+#include "chat/grammar/tool_input.h"
 #include "sluice/error.h"
 
 namespace sluice::chat {
@@ -62,7 +63,12 @@ std::string ArgumentGrammar::object(const json::value& schema, bool is_top) {
   if (properties != nullptr) {
     for (const auto& [name, property] : *properties) {
       const bool is_required = required.erase(name) > 0;
-      if (property != false) pairs.push_back({key(name, is_top) + value(property), is_required});
+      if (property == false) continue;
+      const bool has_grammar = is_top && name == "input" && tool_.input_format != nullptr;
+      pairs.push_back(
+          {key(name, is_top) +
+               (has_grammar ? tool_input_value(lark_, format_, *tool_.input_format) : value(property)),
+           is_required});
     }
   }
   const json::value& other_schema = others != nullptr && others->is_object() ? *others : anything;

@@ -10,6 +10,7 @@
 #include "chat/dialects/dialect.h"
 #include "chat/grammar/lark.h"
 #include "chat/schema.h"
+#include "sluice/conversation.h"
 
 namespace sluice::chat {
 
@@ -20,6 +21,7 @@ struct CallableTool {
   std::string name;
   json::value schema;
   bool strict = false;  // reject a schema that is too large to enforce, instead of relaxing it
+  const OutputFormat* input_format = nullptr;  // of a custom tool's `input`
 };
 
 class ArgumentGrammar {

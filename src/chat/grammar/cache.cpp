@@ -5,6 +5,7 @@
 
 #include "chat/grammar/gbnf.h"
 #include "chat/grammar/schema_compiler.h"
+#include "chat/grammar/structural_tag.h"
 #include "chat/grammar/tool_calls.h"
 #include "sluice/error.h"
 
@@ -70,6 +71,8 @@ Grammar GrammarCache::calls(std::span<const Tool* const> tools, bool repeats) co
         .append(tool->strict ? "!" : "")
         .append(std::to_string(tool->parameters.size()));
     key.append(":").append(tool->parameters);
+    key.append(std::to_string(static_cast<int>(tool->input_format.kind)))
+        .append(literal(tool->input_format.definition));
   }
   return cache_.get(key, [&] { return compile_calls(tools, repeats); });
 }
@@ -97,6 +100,19 @@ text::GrammarMatcher GrammarCache::compile_calls(std::span<const Tool* const> to
       schema = json::object();
     }
     callable.push_back({tool->name, std::move(*schema), tool->strict});
+    if (tool->input_format.kind == OutputFormat::Kind::kText) continue;
+    try {
+      if (tool->input_format.definition.size() > pattern_bytes_left)
+        throw std::runtime_error("it is too large");
+      pattern_bytes_left -= tool->input_format.definition.size();
+      callable.back().input_format = &tool->input_format;
+      compiler_.compile(GrammarKind::kLark, call_grammar(dialect_, {&callable.back(), 1}, false, {}),
+                        deadline);
+    } catch (const std::runtime_error&) {
+      // The model is still shown the grammar, and an agent can go on.
+      callable.back().input_format = nullptr;
+      warn_once({"a custom tool's grammar that is not plain Lark, or passes the limits"});
+    }
   }
   warn_once(schemas.relaxed());
 
@@ -184,9 +200,32 @@ text::GrammarMatcher GrammarCache::compile_format(const OutputFormat& format) co
       if (!schema) throw std::runtime_error("the schema is not valid JSON, or is nested more than 100 deep");
       return compile_schema(std::move(*schema), format);
     }
+    case OutputFormat::Kind::kStructuralTag:
+      return compile_structural_tag(format.definition, deadline);
     default:
       return compile_schema(json::object{{"type", "object"}}, format);
   }
+}
+
+text::GrammarMatcher GrammarCache::compile_structural_tag(const std::string& definition,
+                                                          text::Deadline deadline) const {
+  const std::optional<json::value> tag = parse_json(definition);
+  if (!tag) throw std::runtime_error("it is not valid JSON, or is nested more than 100 deep");
+  SchemaCompiler schemas(compiler_, deadline);
+  const std::string grammar = structural_tag_to_lark(*tag, [&](json::value schema) {
+    drop_large_bounds(schema);
+    schemas.rewrite(schema);
+    schemas.compile(schema, false);
+    // White space after the value would hide the start of the tag's end from the lexer.
+    schema.as_object()["x-guidance"] = {{"lenient", true},
+                                        {"coerce_one_of", true},
+                                        {"whitespace_flexible", false},
+                                        {"item_separator", ", ?"},
+                                        {"key_separator", ": ?"}};
+    return schema;
+  });
+  warn_once(schemas.relaxed());
+  return compiler_.compile(GrammarKind::kLark, grammar, deadline);
 }
 
 Grammar GrammarCache::pattern(const std::string& regex) const {

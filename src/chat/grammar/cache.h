@@ -44,6 +44,7 @@ class GrammarCache {
   text::GrammarMatcher compile_calls(std::span<const Tool* const> tools, bool repeats) const;
   text::GrammarMatcher compile_format(const OutputFormat& format) const;
   text::GrammarMatcher compile_schema(json::value schema, const OutputFormat& format) const;
+  text::GrammarMatcher compile_structural_tag(const std::string& definition, text::Deadline deadline) const;
   void warn_once(const std::set<std::string>& relaxed) const;
 
   const Dialect& dialect_;

@@ -42,6 +42,7 @@ json::array message_variables(std::span<const Message> messages, bool continues,
                                 : continues && &message == &messages.back() ? escaper.prefill(message.content)
                                                                             : escaper.answer(message.content);
     json::object entry{{"role", kRoleNames[static_cast<int>(message.role)]}, {"content", content}};
+    if (!message.template_role.empty()) entry["role"] = escaper.text(message.template_role);
     if (!message.name.empty()) entry["name"] = escaper.text(message.name);
     if (message.role == Role::kTool) entry["tool_call_id"] = id_of(message.tool_call_id);
     if (!message.reasoning.empty()) {

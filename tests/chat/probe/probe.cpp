@@ -42,6 +42,11 @@ Conversation read_conversation(const json::value& command) {
   }
   conversation.tools = read_tools(json::serialize(list_of(command, "tools")));
   for (Tool& tool : conversation.tools) tool.strict = member(command, "strict") != nullptr;
+  for (const auto& [key, kind] : {std::pair{"input_lark", OutputFormat::Kind::kGrammar},
+                                  std::pair{"input_regex", OutputFormat::Kind::kRegex}}) {
+    if (member(command, key) != nullptr)
+      conversation.tools.at(0).input_format = {kind, text_of(command, key)};
+  }
   conversation.thinking.effort = text_of(command, "effort");
   if (member(command, "required") != nullptr) conversation.tool_choice.mode = ToolChoice::Mode::kRequired;
   conversation.continue_final_message = member(command, "continues") != nullptr;
@@ -73,6 +78,8 @@ json::value generate(const Processor& processor, const json::value& command) {
   ReplyOptions options;
   if (member(command, "schema") != nullptr)
     options.format = {.kind = OutputFormat::Kind::kJsonSchema, .definition = text_of(command, "schema")};
+  if (member(command, "structural_tag") != nullptr)
+    options.format = {OutputFormat::Kind::kStructuralTag, text_of(command, "structural_tag")};
   const auto reply = processor.chat_reply(conversation, prompt, options);
   const json::array* given = array_member(command, "tokens");
   const size_t limit = given != nullptr ? given->size() : *count_member(command, "max_tokens");
