@@ -141,7 +141,8 @@ int Lowering::lower(int index) {
   if (is_one_of<op::Linear>(op)) return lower_linear(*this, index);
   (is_one_of<op::GroupedLinear>(op)                                   ? lower_grouped_linear
    : is_one_of<op::Experts>(op)                                       ? lower_experts
-   : is_one_of<op::Embed>(op)                                         ? lower_embed
+   : is_one_of<op::Embed, op::NgramEmbed>(op)                         ? lower_embed
+   : is_one_of<op::Indexer, op::SparseAttention, op::Compress>(op)    ? lower_sparse
    : is_one_of<op::KvWrite>(op)                                       ? lower_kv_write
    : is_one_of<op::Attention, op::MaskedAttention>(op)                ? lower_attention
    : is_one_of<op::CausalConv, op::GatedDelta, op::SelectiveScan>(op) ? lower_recurrent
@@ -152,6 +153,12 @@ int Lowering::lower(int index) {
 void Lowering::refuse(const std::string& detail) const {
   throw Unsupported("the CUDA backend cannot run this model's " + std::string(info(node(index_).op).name) +
                     " op" + (detail.empty() ? "" : " with " + detail));
+}
+
+CachePlan::Layer Lowering::cache_layer(int cache) const {
+  CachePlan::Layer layer = program_.cache.layers[cache];
+  layer.shape.page_bytes = static_cast<int64_t>(cache_part().groups[layer.group].block_bytes);
+  return layer;
 }
 
 ListId Lowering::row_list() const {
@@ -183,7 +190,8 @@ View Lowering::output(int index) {
   std::set<Dtype> read_as;
   for (const int user : users_[index]) read_as.insert(gemm_input(user, index).value_or(Dtype::kF32));
   // These read back what they write, or write a number at a time.
-  const bool needs_floats = is_one_of<op::Embed, op::TopKRouter>(own.op) || info(own.op).has_state_slot();
+  const bool needs_floats =
+      is_one_of<op::Embed, op::TopKRouter, op::Indexer>(own.op) || info(own.op).has_state_slot();
   const Dtype dtype = read_as.size() == 1 && !needs_floats ? *read_as.begin() : Dtype::kF32;
 
   // A soft cap on the logits is three such ops, and each buffer would take hundreds of megabytes.

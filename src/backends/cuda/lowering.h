@@ -42,6 +42,7 @@ class Lowering {
   DeviceProgram& device() const { return program_.devices[device_]; }
   const CachePlan& cache() const { return program_.cache; }
   const CacheLayout& cache_part() const { return program_.cache.parts[device_]; }
+  CachePlan::Layer cache_layer(int cache) const;
   ListId row_list() const;  // of Row, and the next of their input embeddings
 
   const Node& node(int index) const { return graph.nodes()[index]; }
@@ -96,7 +97,7 @@ inline constexpr int kMaxBlockColumns = 16384;
 
 GatingParams gating_params(const Gating& gating);
 
-// Each is in the file of stages/ that has its name. Those that fuse nodes return the next one to lower.
+// These are in stages/. The first fuses nodes, and returns the next one to lower.
 int lower_linear(Lowering& lowering, int index);
 void lower_grouped_linear(Lowering& lowering, int index);
 void lower_experts(Lowering& lowering, int index);
@@ -104,6 +105,10 @@ void lower_embed(Lowering& lowering, int index);
 void lower_kv_write(Lowering& lowering, int index);
 void lower_attention(Lowering& lowering, int index);
 void lower_recurrent(Lowering& lowering, int index);
+void lower_sparse(Lowering& lowering, int index);
 void lower_rowwise(Lowering& lowering, int index);
+
+// Copies runs of `run` columns from every `from` columns to every `to`, with zeros between them.
+void respace(Lowering& lowering, const View& input, const View& output, int runs, int run, int from, int to);
 
 }  // namespace sluice::cuda

@@ -2,8 +2,6 @@
 
 #include <algorithm>
 #include <cmath>
-#include <numeric>
-#include <optional>
 #include <set>
 
 #include "backends/cuda/packing.h"
@@ -12,11 +10,14 @@
 namespace sluice::cuda {
 namespace {
 
-std::optional<int> cache_of(const Op& op) {
-  if (const auto* write = std::get_if<op::KvWrite>(&op)) return write->cache;
-  if (const auto* attention = std::get_if<op::Attention>(&op)) return attention->cache;
-  if (const auto* masked = std::get_if<op::MaskedAttention>(&op)) return masked->attention.cache;
-  return std::nullopt;
+std::vector<int> caches_of(const Op& op) {
+  if (const auto* write = std::get_if<op::KvWrite>(&op)) return {write->cache};
+  if (const auto* attention = std::get_if<op::Attention>(&op)) return {attention->cache};
+  if (const auto* masked = std::get_if<op::MaskedAttention>(&op)) return {masked->attention.cache};
+  if (const auto* indexer = std::get_if<op::Indexer>(&op)) return {indexer->cache};
+  if (const auto* sparse = std::get_if<op::SparseAttention>(&op))
+    return {sparse->attention.cache, sparse->window_cache.value_or(sparse->attention.cache)};
+  return {};
 }
 
 KvLayer layer_of(const KvCache& cache, bool fp8) {
@@ -26,7 +27,9 @@ KvLayer layer_of(const KvCache& cache, bool fp8) {
           .value_dim = cache.value_dim,
           .key_row_bytes = row_bytes(cache.head_dim),
           .value_row_bytes = cache.values == KvCache::Values::kSeparate ? row_bytes(cache.value_dim) : 0,
-          .fp8 = fp8};
+          .fp8 = fp8,
+          .compress_ratio = cache.compress_ratio,
+          .page_entries = ceil_div(kPageTokens, cache.compress_ratio)};
 }
 
 size_t state_bytes(const Op& op) {
@@ -52,6 +55,9 @@ double node_bytes(const Graph& graph, const Op& op, const Precision& precision, 
   for (const Projection* projection : projections_of(op))
     bytes += matrix_bytes(*projection->weight, precision, true);
   if (const auto* embed = std::get_if<op::Embed>(&op)) bytes += matrix_bytes(*embed->table, precision, false);
+  if (const auto* ngrams = std::get_if<op::NgramEmbed>(&op)) {
+    for (const MatrixPtr& shard : ngrams->shards) bytes += matrix_bytes(*shard, precision, false);
+  }
   if (const auto* write = std::get_if<op::KvWrite>(&op)) {
     const KvCache& cache = graph.caches()[write->cache];
     const int positions = cache.window == 0 ? max_context : std::min(cache.window, max_context);
@@ -66,14 +72,13 @@ std::vector<bool> possible_cuts(const Graph& graph) {
   const std::vector<Node>& nodes = graph.nodes();
   std::vector<size_t> last_use(graph.caches().size());
   for (size_t index = 0; index < nodes.size(); ++index) {
-    if (const std::optional<int> cache = cache_of(nodes[index].op)) last_use[*cache] = index;
+    for (const int cache : caches_of(nodes[index].op)) last_use[cache] = index;
   }
   std::vector<bool> possible(nodes.size());
   for (size_t index = 0, bound_until = 0; index < nodes.size(); ++index) {
     const auto* norm = std::get_if<op::Norm>(&nodes[index].op);
     possible[index] = index > bound_until && norm != nullptr && norm->width == nodes[index].width;
-    if (const std::optional<int> cache = cache_of(nodes[index].op))
-      bound_until = std::max(bound_until, last_use[*cache]);
+    for (const int cache : caches_of(nodes[index].op)) bound_until = std::max(bound_until, last_use[cache]);
   }
   return possible;
 }
@@ -135,8 +140,9 @@ CachePlan::CachePlan(const Graph& graph, const Precision& precision, std::span<c
   for (int index = 0; index < std::ssize(graph.nodes()); ++index) {
     const Op& op = graph.nodes()[index].op;
     CacheLayout& part = parts[node_devices[index]];
-    if (const std::optional<int> cache = cache_of(op); cache && seen.insert(*cache).second) {
-      Layer& layer = layers[*cache];
+    for (const int cache : caches_of(op)) {
+      if (!seen.insert(cache).second) continue;
+      Layer& layer = layers[cache];
       layer.offset = part.groups[layer.group].block_bytes;
       for (CacheLayout* layout : {&part, &whole})
         layout->groups[layer.group].block_bytes +=

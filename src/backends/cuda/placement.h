@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "backends/cuda/devices.h"
+#include "backends/cuda/kernel_call.h"
 #include "backends/cuda/kernels/attention.h"
 #include "executor/backend.h"
 
@@ -23,6 +24,12 @@ struct CachePlan {
     int group = 0;
     size_t offset = 0;  // in its device's part of a block
     KvLayer shape;      // without its address
+
+    KvLayer at(std::span<const Address> pools) const {
+      KvLayer layer = shape;
+      layer.data = pointer<char>(pools[group] + offset);
+      return layer;
+    }
   };
 
   CacheLayout whole;

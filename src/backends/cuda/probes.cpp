@@ -107,8 +107,13 @@ class ProbeList {
     for (const Node& node : model_.nodes()) {
       if (const auto* attention = std::get_if<op::Attention>(&node.op)) add_attention(*attention);
       if (const auto* masked = std::get_if<op::MaskedAttention>(&node.op)) add_attention(masked->attention);
+      if (const auto* sparse = std::get_if<op::SparseAttention>(&node.op)) add_sparse_attention(*sparse);
       if (const auto* moe = std::get_if<op::Experts>(&node.op)) add_experts(*moe);
-      if (info(node.op).has_state_slot()) add_same_op(node);
+      if (const auto* ngrams = std::get_if<op::NgramEmbed>(&node.op)) {
+        add_ngram_embed(*ngrams);
+      } else if (info(node.op).has_state_slot()) {
+        add_same_op(node);
+      }
     }
     return std::move(probes_);
   }
@@ -191,6 +196,29 @@ class ProbeList {
           graph.add(op::KvWrite{graph.add_cache(cache)}, std::move(entries));
           graph.add(small, {random_input(graph, kAttentionSteps, 2 * cache.head_dim)});
         });
+  }
+
+  // The indexer's inputs are exact, so the CPU chooses the same entries.
+  void add_sparse_attention(const op::SparseAttention& sparse) {
+    add("SparseAttention" + text_of({precision_.fp8_cache}), kGemmSteps,
+        [block_size = sparse.block_size](Graph& graph) {
+          const auto exact = [&](int width) { return random_input(graph, kGemmSteps, width, true); };
+          const int keys = graph.add_cache(
+              {.heads = 1, .head_dim = 16, .values = KvCache::Values::kNone, .compress_ratio = block_size});
+          const int cache = graph.add_cache({1, 48});
+          graph.add(op::KvWrite{keys}, {exact(16)});
+          graph.add(op::KvWrite{cache}, {exact(48), exact(48)});
+          const Value chosen = graph.add(op::Indexer{keys, 3}, {exact(16)});
+          graph.add(op::SparseAttention{{cache, 0.15F}, block_size}, {exact(96), chosen});
+        });
+  }
+
+  void add_ngram_embed(op::NgramEmbed ngrams) {
+    constexpr int kRows = 13;
+    ngrams.shards = {random_matrix(kRows, 16, {})};
+    std::ranges::fill(ngrams.head_sizes, kRows);
+    std::ranges::fill(ngrams.head_offsets, 0);
+    add("NgramEmbed", kFewSteps, [ngrams = std::move(ngrams)](Graph& graph) { graph.add(ngrams); });
   }
 
   void add_experts(const op::Experts& moe) {

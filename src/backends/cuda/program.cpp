@@ -41,12 +41,12 @@ Program::Program(const Graph& graph, const Limits& limits, const Precision& prec
       max_rows{limits.max_batch_tokens, limits.max_logit_rows, limits.max_batch_tokens},
       devices(targets.size()) {
   using enum Extension;
-  if (const auto refusal =
-          require_extensions(graph,
-                             {kActivation, kClampedGating, kGateRuns, kRopeLayout, kValueDim,
-                              kChunkedAttention, kLatentCache, kSoftCap, kAttentionRadius, kConvOptions,
-                              kChannelDecay, kRouterScoring, kHashRouting, kUngatedExperts, kWeightOnInput},
-                             "the CUDA backend"))
+  if (const auto refusal = require_extensions(
+          graph,
+          {kActivation, kClampedGating, kGateRuns, kRopeLayout, kValueDim, kChunkedAttention, kLatentCache,
+           kSoftCap, kAttentionRadius, kPositionBias, kConvOptions, kChannelDecay, kRouterScoring,
+           kHashRouting, kUngatedExperts, kWeightOnInput},
+          "the CUDA backend"))
     throw Unsupported(*refusal);
   Lowering(graph, limits, precision, targets, *this).run();
   for (int device = 0; device < std::ssize(devices); ++device)

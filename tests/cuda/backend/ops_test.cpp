@@ -163,6 +163,61 @@ TEST_F(Ops, ValuesTooLargeForTheCacheSaturate) {
   }
 }
 
+TEST_F(Ops, AttentionWithAPositionBias) {
+  const int cache = graph_.add_cache({1, 16});
+  graph_.add(op::KvWrite{cache}, {input(16), input(16)});
+  graph_.add(op::MaskedAttention{.attention = {cache, 0.25F}, .position_bias = normal(3 * 11)}, {input(48)});
+  EXPECT_LT(error(70, 37), kAttentionBound);
+}
+
+// The interpreter keeps such caches in f32 unless they are fp8, and rounding would change the indexer's
+// choice.
+TEST_F(Ops, IndexerAndSparseAttention) {
+  using enum KvCache::Values;
+  precision_.fp8_cache = true;
+  for (const int ratio : {1, 3, 40}) {
+    const int keys = graph_.add_cache({.heads = 1, .head_dim = 9, .values = kNone, .compress_ratio = ratio});
+    graph_.add(op::KvWrite{keys}, {input(9)});
+    const Value chosen = graph_.add(op::Indexer{keys, 5}, {input(27), input(3)});
+    const int blocks = graph_.add_cache({2, 10});
+    graph_.add(op::KvWrite{blocks}, {input(20), input(20)});
+    const Value by_blocks =
+        graph_.add(op::SparseAttention{{blocks, 0.3F, {}, 2}, ratio}, {input(40), chosen});
+
+    const int recent =
+        graph_.add_cache({.heads = 1, .head_dim = 40, .window = 7, .value_dim = 33, .values = kInKeys});
+    const int pooled = graph_.add_cache(
+        {.heads = 1, .head_dim = 40, .value_dim = 33, .values = kInKeys, .compress_ratio = ratio});
+    graph_.add(op::KvWrite{recent}, {input(40)});
+    graph_.add(op::KvWrite{pooled}, {input(40)});
+    const op::SparseAttention with_window{{pooled, 0.2F, normal(2)}, 1, recent};
+    graph_.add(op::Concat{}, {chosen, by_blocks, graph_.add(with_window, {input(80), chosen}),
+                              graph_.add(with_window, {input(80)})});
+    EXPECT_LT(error(85, 42), 1e-5) << ratio;
+  }
+}
+
+TEST_F(Ops, CompressAndSinkhorn) {
+  const Value mean = graph_.add(op::Compress{3, 70}, {input(70)});
+  const Value weighted = graph_.add(op::Compress{4, 5, true, normal(40)}, {input(10), input(10)});
+  graph_.add(op::Concat{}, {mean, weighted, graph_.add(op::Sinkhorn{6, 4, 1e-3F}, {input(36, 2)})});
+  EXPECT_LT(error(23, 5), 3e-6);
+}
+
+TEST_F(Ops, NgramEmbed) {
+  for (const bool float32 : {false, true}) {
+    precision_.float32 = float32;
+    const Encoding bf16{Encoding::Codes::kBF16};
+    graph_.add(op::NgramEmbed{{weights(21, 5, bf16), weights(19, 5, bf16)},
+                              {1000003, 998244353, 77777777777},
+                              2,
+                              {7, 11, 5, 17},
+                              {0, 7, 18, 23},
+                              3});
+    EXPECT_EQ(error(150, float32 ? 1 : 40), 0);
+  }
+}
+
 TEST_F(Ops, CausalConv) {
   for (const int chunk_rows : {1, 2, 70}) {
     graph_.add(op::CausalConv{4, normal(4 * 131)}, {input(131)});
@@ -254,14 +309,14 @@ TEST_F(Ops, WhatHasNoKernelIsRefusedByName) {
                 testing::ThrowsMessage<Unsupported>(testing::HasSubstr(words)));
     graph_ = {};
   };
-  graph_.add(op::Sinkhorn{2, 3, 1e-6F}, {input(4)});
-  expect_refusal("Sinkhorn op");
+  graph_.add(op::AllReduce{}, {input(4)});
+  expect_refusal("AllReduce op");
   attend({1, 640}, 1);
   expect_refusal("Attention op with keys of 640");
-  const int cache = graph_.add_cache({1, 8});
-  graph_.add(op::KvWrite{cache}, {input(8), input(8)});
-  graph_.add(op::MaskedAttention{.attention = {cache}, .position_bias = normal(3)}, {input(8)});
-  expect_refusal("a relative position bias");
+  const int cache = graph_.add_cache({1, 80});
+  graph_.add(op::KvWrite{cache}, {input(80), input(80)});
+  graph_.add(op::MaskedAttention{.attention = {cache}, .position_bias = normal(3)}, {input(80)});
+  expect_refusal("a position bias on heads of 80");
 }
 
 }  // namespace

@@ -170,6 +170,10 @@ class QueryTile {
       for (float4& four : scores) four = each([&](float score) { return fast_tanh(score * inner); }, four);
       factor = p_.soft_cap;
     }
+    if (kKeyDim <= kMaxBiasedKeyDim && p_.position_bias != nullptr) {
+      add_position_bias(position, factor, scores);
+      factor = 1;
+    }
     if (max(ranges_[0].first, ranges_[1].first) > position || min(ranges_[0].last, ranges_[1].last) < last)
       mask(position, scores);
     exponentiate(factor * kLog2E, scores);
@@ -223,6 +227,25 @@ class QueryTile {
         const uint4 four = ldmatrix(own + step / 4 * 128 + n * 8 * kKeyRowBytes);
         mma<Dtype::kF16>(scores[n], queries, four.x, four.y);
         mma<Dtype::kF16>(scores[n + 1], queries, four.z, four.w);
+      }
+    }
+  }
+
+  SLUICE_DEVICE void add_position_bias(int position, float factor, float4 (&scores)[kPositions / 8]) const {
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      const int query = work_.first_query + min(own_query(i), work_.queries - 1);
+      const float* centre = p_.position_bias +
+                            (kv_head_ * p_.group + query % p_.group) * (2 * p_.bias_reach + 1) +
+                            p_.bias_reach;
+      const int distance = position + lane_index() % 4 * 2 - p_.rows[query / p_.group].position;
+      const auto add = [&](float& score, int column) {
+        score = fmaf(score, factor, centre[min(max(distance + column, -p_.bias_reach), p_.bias_reach)]);
+      };
+#pragma unroll
+      for (int n = 0; n < kPositions / 8; ++n) {
+        add(i == 0 ? scores[n].x : scores[n].z, 8 * n);
+        add(i == 0 ? scores[n].y : scores[n].w, 8 * n + 1);
       }
     }
   }

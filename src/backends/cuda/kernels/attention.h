@@ -16,8 +16,11 @@ struct KvLayer {
   int key_row_bytes = 0;
   int value_row_bytes = 0;  // 0 where the values are the keys' first columns, as in MLA
   bool fp8 = false;
+  // A compressed cache has one entry for this many positions, and so fewer rows in a page.
+  int compress_ratio = 1;
+  int page_entries = kPageTokens;
 
-  SLUICE_SHARED int head_bytes() const { return kPageTokens * (key_row_bytes + value_row_bytes); }
+  SLUICE_SHARED int head_bytes() const { return page_entries * (key_row_bytes + value_row_bytes); }
   SLUICE_SHARED char* keys(int page, int head) const {
     return data + page * page_bytes + head * head_bytes();
   }
@@ -44,6 +47,8 @@ struct AttentionShape {
 inline constexpr AttentionShape kAttentionShapes[] = {
     {64, 64, false}, {128, 128, false}, {256, 256, false}, {512, 512, false}, {576, 512, true}};
 inline constexpr int kAttentionThreads = 128;
+// Only encoders with small heads have a position bias, so the other kernels save its registers.
+inline constexpr int kMaxBiasedKeyDim = 64;
 
 // Split-KV. A query takes its softmax over splits that depend on position alone, and merges them in order. So
 // it gets the same bits in prefill, where one block takes the splits in turn, as in decode, where each has a
@@ -95,6 +100,9 @@ struct AttentionParams {
   float scale = 0;
   float soft_cap = 0;
   const float* sinks = nullptr;
+  const float* position_bias = nullptr;  // [heads, 2 * bias_reach + 1], or null
+  int bias_reach = 0;
+  StepList<Row> rows;
   KvSplits splits;
   StepList<KvRange> ranges;
   StepList<int> pages;

@@ -40,8 +40,10 @@ SLUICE_DEVICE void unpack_row_in_any(const EmbedParams& p, int row, float* out) 
 extern "C" __global__ void __launch_bounds__(kEmbedThreads) embed(const __grid_constant__ EmbedParams p) {
   if (blockIdx.x >= p.rows.size()) return;
   const Row& token = p.rows[blockIdx.x];
-  const int row = p.by_position ? token.position : token.token;
-  float* out = row_of(p.output, blockIdx.x);
+  const int row = p.table_rows != nullptr ? p.table_rows[blockIdx.x * gridDim.z + blockIdx.z]
+                  : p.by_position         ? token.position
+                                          : token.token;
+  float* out = row_of(p.output, blockIdx.x) + blockIdx.z * round_up(p.width, kMmaColumns);
   if (p.plain_table == nullptr) {
     using enum Format;
     unpack_row_in_any<kBF16, kF16, kE4M3, kUint8, kUint6, kUint5, kUint4, kFp4, kIq4>(p, row, out);

@@ -52,6 +52,8 @@ class Gemm {
   static constexpr int kInputRowBytes = kRecordColumns * 2;
   static constexpr int kInputBytes = kTokens * kInputRowBytes;
   static constexpr int kTokensPerPass = kGemmThreads / 8;
+  // The larger tiles load their last token again in place of absent ones, which costs less than a branch.
+  static constexpr bool kSkipsAbsent = kTokens == kTokensPerPass;
   static constexpr int kTileVectors = kOutputs * kTokens / 4;
 
   static SLUICE_DEVICE int tile_index() { return blockIdx.y * gridDim.x + blockIdx.x; }
@@ -75,7 +77,9 @@ class Gemm {
 #pragma unroll
     for (int i = 0; i < kTokens / kTokensPerPass; ++i) {
       const int token = i * kTokensPerPass + threadIdx.x / 8;
-      input_rows_[i] = token < tile_.count ? output_row(token) / p_.assignments_per_input : -1;
+      input_rows_[i] = kSkipsAbsent && token >= tile_.count
+                           ? -1
+                           : output_row(min(token, tile_.count - 1)) / p_.assignments_per_input;
     }
     input_byte_ = first_k * kInputRowBytes + threadIdx.x % 8 * 16;
     loads_left_ = end_k - first_k;
@@ -84,7 +88,18 @@ class Gemm {
     stage_ = 0;
   }
 
-  // The columns of absent tokens keep whatever the stage held, which reaches no other token's sums.
+  // Whatever the columns of absent tokens hold reaches no other token's sums.
+  template <typename Copy>
+  SLUICE_DEVICE void load_inputs(uint32_t stage, const char* input, Copy copy) const {
+    const uint32_t target = stage + swizzled<kInputRowBytes>(threadIdx.x / 8, threadIdx.x % 8);
+#pragma unroll
+    for (int i = 0; i < kTokens / kTokensPerPass; ++i) {
+      if (!kSkipsAbsent || input_rows_[i] >= 0)
+        copy(target + i * kTokensPerPass * kInputRowBytes,
+             input + static_cast<int64_t>(input_rows_[i]) * p_.input.stride);
+    }
+  }
+
   SLUICE_DEVICE void load_stage(int stage) {
     if (loads_left_-- > 0) {
       const uint32_t base = shared_address(dynamic_shared) + stage;
@@ -97,15 +112,15 @@ class Gemm {
         }
         weights_[i] += p_.weights.layout.bytes;
       }
-      const int bytes = min(max(2 * p_.weights.columns - input_byte_, 0), 16);
-      const char* input = p_.input.data + tile_.expert * p_.group_input_bytes + (bytes > 0 ? input_byte_ : 0);
-      const uint32_t target = base + swizzled<kInputRowBytes>(threadIdx.x / 8, threadIdx.x % 8);
-#pragma unroll
-      for (int i = 0; i < kTokens / kTokensPerPass; ++i) {
-        if (input_rows_[i] >= 0) {
-          cp_async(target + i * kTokensPerPass * kInputRowBytes,
-                   input + static_cast<int64_t>(input_rows_[i]) * p_.input.stride, bytes);
-        }
+      // A copy whose size is not a constant takes many instructions, and only a row's last record can need
+      // one.
+      const char* input = p_.input.data + tile_.expert * p_.group_input_bytes + input_byte_;
+      if ((input_byte_ | (kInputRowBytes - 1)) < 2 * p_.weights.columns) {
+        load_inputs(base, input, [](uint32_t target, const char* source) { cp_async(target, source); });
+      } else {
+        const int bytes = min(max(2 * p_.weights.columns - input_byte_, 0), 16);
+        load_inputs(base, input,
+                    [&](uint32_t target, const char* source) { cp_async(target, source, bytes); });
       }
       input_byte_ += kInputRowBytes;
     }

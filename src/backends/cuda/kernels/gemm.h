@@ -126,12 +126,13 @@ struct GemmParams {
   int group_input_bytes = 0;
 };
 
-// The grid is (rows, shares of the columns).
+// The grid is (rows, shares of the columns, heads).
 struct EmbedParams {
   PackedMatrix table;
   const float* plain_table = nullptr;  // f32 rows of `width`, in place of `table`
   int width = 0;
   bool by_position = false;
+  const int* table_rows = nullptr;  // if set, [row, head]; a head's columns are padded to a multiple of 16
   StepList<Row> rows;
   Rows output;
 };

@@ -63,6 +63,8 @@ class RowWorker {
       kv_write();
     } else if (op_.kind == kRouter) {
       if (warp_index() == 0) route(op_.router, op_.width / 2, x_, y_, out_, scratch_);
+    } else if (op_.kind == kSinkhorn) {
+      sinkhorn();
     } else if (op_.kind == kLora) {
       lora();
     } else if (op_.kind == kPlace) {
@@ -205,8 +207,9 @@ class RowWorker {
 
   SLUICE_DEVICE void kv_write() const {
     const RowOp::KvWrite& op = op_.kv_write;
+    if ((row_.position + 1) % op.compress_ratio != 0) return;
     char* slot = op.data + StepList<int>{op.pages}[blockIdx.x] * op.page_bytes +
-                 row_.position % kPageTokens * op.row_bytes;
+                 row_.position % kPageTokens / op.compress_ratio * op.row_bytes;
     const int quads = op.row_bytes / (op.fp8 ? 4 : 8);
     for (int i = threadIdx.x; i < op_.width / op.dim * quads; i += blockDim.x) {
       const int head = i / quads, first = i % quads * 4;
@@ -222,6 +225,29 @@ class RowWorker {
         store4(target, Dtype::kF16, i % quads, v);
       }
     }
+  }
+
+  // The matrix alternates between the two halves of the scratch space.
+  SLUICE_DEVICE void sinkhorn() const {
+    const RowOp::Sinkhorn& op = op_.sinkhorn;
+    const auto matrix = [&](int turn) { return scratch_ + turn % 2 * op_.width; };
+    for (int i = threadIdx.x; i < op_.width; i += blockDim.x) {
+      float total = 0;
+      for (int j = 0; j < op.size; ++j) total += expf(x_[i / op.size * op.size + j] - x_[i]);
+      matrix(0)[i] = 1 / total + op.epsilon;
+    }
+    int turn = 1;
+    for (; turn < 2 * op.iterations; ++turn) {
+      __syncthreads();
+      const float* before = matrix(turn - 1);
+      for (int i = threadIdx.x; i < op_.width; i += blockDim.x) {
+        float total = op.epsilon;
+        for (int j = 0; j < op.size; ++j)
+          total += before[turn % 2 == 1 ? j * op.size + i % op.size : i / op.size * op.size + j];
+        matrix(turn)[i] = before[i] / total;
+      }
+    }
+    for (int i = threadIdx.x; i < op_.width; i += blockDim.x) put(i, matrix(turn - 1)[i]);
   }
 
   SLUICE_DEVICE void lora() const {

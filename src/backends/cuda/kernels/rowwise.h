@@ -31,6 +31,7 @@ struct RowOp {
     kColumns,
     kPlace,  // one input of a Concat
     kMix,    // Sum and MixStreams
+    kSinkhorn,
     kNorm,
     kCosSin,
     kRope,
@@ -81,6 +82,11 @@ struct RowOp {
     int result_step;
     bool weighted;
   };
+  struct Sinkhorn {
+    int size;
+    int iterations;
+    float epsilon;
+  };
   struct Norm {
     int run;
     float epsilon;
@@ -107,6 +113,7 @@ struct RowOp {
     int head_bytes;
     int row_bytes;
     int dim;
+    int compress_ratio;
     bool fp8;
     const ListHeader* pages;  // of ints, one for each row
   };
@@ -144,6 +151,7 @@ struct RowOp {
     Columns columns;
     Place place;
     Mix mix;
+    Sinkhorn sinkhorn;
     Norm norm;
     CosSin cos_sin;
     Rope rope;

@@ -12,16 +12,6 @@ constexpr int kShortSplitsWithoutWindow = 32;
 constexpr int kBlocksPerMultiprocessor = 2;
 constexpr int kMergeBlocksPerMultiprocessor = 8;
 
-// The layer's shape, with all but the address of its pool.
-CachePlan::Layer layer_of(const Lowering& lowering, int cache) {
-  const KvCache& shape = lowering.graph.caches()[cache];
-  if (shape.values == KvCache::Values::kNone || shape.compress_ratio != 1)
-    lowering.refuse("a compressed or indexer cache");
-  CachePlan::Layer layer = lowering.cache().layers[cache];
-  layer.shape.page_bytes = static_cast<int64_t>(lowering.cache_part().groups[layer.group].block_bytes);
-  return layer;
-}
-
 AttentionShape kernel_shape(const Lowering& lowering, const KvLayer& layer) {
   for (const AttentionShape& shape : kAttentionShapes) {
     if (layer.key_dim <= shape.key_dim && layer.value_dim <= shape.value_dim &&
@@ -59,7 +49,7 @@ AttentionPlan plan_of(const Lowering& lowering, const Node& node, const op::Atte
 
 void lower_kv_write(Lowering& lowering, int index) {
   const Node& node = lowering.node(index);
-  const CachePlan::Layer layer = layer_of(lowering, std::get<op::KvWrite>(node.op).cache);
+  const CachePlan::Layer layer = lowering.cache_layer(std::get<op::KvWrite>(node.op).cache);
   const ListId pages = lowering.device().lists.add(
       "pages " + std::to_string(lowering.space()) + " " + std::to_string(layer.group), 1,
       [space = lowering.space(), pool = layer.group](const StepRows& rows, ListId list, StepLists& lists) {
@@ -77,8 +67,9 @@ void lower_kv_write(Lowering& lowering, int index) {
                       .head_bytes = shape.head_bytes(),
                       .row_bytes = is_values ? shape.value_row_bytes : shape.key_row_bytes,
                       .dim = is_values ? shape.value_dim : shape.key_dim,
+                      .compress_ratio = shape.compress_ratio,
                       .fp8 = shape.fp8};
-    const size_t offset = layer.offset + (is_values ? kPageTokens * shape.key_row_bytes : 0);
+    const size_t offset = layer.offset + (is_values ? shape.page_entries * shape.key_row_bytes : 0);
     lowering.add_row_op({write,
                          {lowering.input(node.inputs[input])},
                          {},
@@ -94,7 +85,8 @@ void lower_attention(Lowering& lowering, int index) {
   const auto* masked = std::get_if<op::MaskedAttention>(&node.op);
   const op::Attention& attention = masked != nullptr ? masked->attention : std::get<op::Attention>(node.op);
   if (!(attention.scale > 0)) lowering.refuse("a scale that is not positive");
-  const CachePlan::Layer layer = layer_of(lowering, attention.cache);
+  const CachePlan::Layer layer = lowering.cache_layer(attention.cache);
+  if (layer.shape.compress_ratio != 1) lowering.refuse("a compressed cache");
   const AttentionShape shape = kernel_shape(lowering, layer.shape);
   const AttentionPlan plan = plan_of(lowering, node, attention, shape);
   const ListId lists = lowering.device().lists.add(plan.key(), AttentionPlan::kLists,
@@ -109,16 +101,25 @@ void lower_attention(Lowering& lowering, int index) {
   const View partials = lowering.scratch(partial_bytes * plan.max_partial_rows * layer.shape.heads);
   const View totals = lowering.scratch(partial_bytes * blocks * shape.queries());
   const Constant sinks = lowering.device().weights.add(attention.sinks);
+  const std::vector<float> biases = masked != nullptr ? masked->position_bias : std::vector<float>();
+  if (!biases.empty() && shape.key_dim > kMaxBiasedKeyDim)
+    lowering.refuse("a position bias on heads of " + std::to_string(layer.shape.key_dim));
+  const Constant position_bias = lowering.device().weights.add(biases);
+  const int bias_reach = static_cast<int>(biases.size()) / (plan.group * layer.shape.heads) / 2;
+  const ListId rows = lowering.row_list();
   lowering.add_stage({queries, output, partials, totals}, [=, scale = attention.scale,
                                                            soft_cap =
                                                                attention.soft_cap](const Launch& launch) {
-    AttentionParams params{.cache = layer.shape,
+    AttentionParams params{.cache = layer.at(launch.memory.pools),
                            .queries = launch.rows_of(queries),
                            .output = launch.rows_of(output),
                            .group = plan.group,
                            .scale = scale,
                            .soft_cap = soft_cap,
                            .sinks = launch.constant(sinks),
+                           .position_bias = launch.constant(position_bias),
+                           .bias_reach = bias_reach,
+                           .rows = launch.list<Row>(rows),
                            .splits = plan.splits,
                            .ranges = launch.list<KvRange>(lists + AttentionPlan::kRanges),
                            .pages = launch.list<int>(lists + AttentionPlan::kPages),
@@ -127,7 +128,7 @@ void lower_attention(Lowering& lowering, int index) {
                            .partial_floats = shape.partial_floats(),
                            .partials = launch.scratch<float>(partials),
                            .totals = launch.scratch<float>(totals)};
-    params.cache.data = pointer<char>(launch.memory.pools[layer.group] + layer.offset);
+
     const int heads = layer.shape.heads;
     const int work =
         launch.bounds.is_exact ? launch.lists.size(lists + AttentionPlan::kWork) * heads : blocks;

@@ -1,4 +1,4 @@
-// Linear, GroupedLinear and Embed.
+// Linear and GroupedLinear.
 #include <algorithm>
 
 #include "backends/cuda/stages/gemm.h"
@@ -27,18 +27,6 @@ bool starts_glu(const Lowering& lowering, int first) {
   return shares_gemm(lowering, first, first + 1) && op_here<op::Glu>(lowering, first + 2) != nullptr &&
          lowering.feeds_only(first, first + 2) && lowering.feeds_only(first + 1, first + 2) &&
          lowering.node(first).width == lowering.node(first + 1).width;
-}
-
-// Copies runs of `run` columns from every `from` columns to every `to`, with zeros between them.
-void respace(Lowering& lowering, const View& input, const View& output, int runs, int run, int from, int to) {
-  std::vector<int> indices(static_cast<size_t>(runs) * to);
-  for (int i = 0; i < runs * to; ++i) indices[i] = i % to < run ? i / to * from + i % to : -1;
-  lowering.add_row_op({{RowOp::Kind::kColumns, runs * to},
-                       {input},
-                       output,
-                       [constant = lowering.device().weights.add(indices)](const Launch& launch, RowOp& op) {
-                         op.columns = {launch.constant<int>(constant)};
-                       }});
 }
 
 }  // namespace
@@ -102,23 +90,6 @@ void lower_grouped_linear(Lowering& lowering, int index) {
   if (!is_dense)
     respace(lowering, gemm.output, lowering.output(index), count, outputs, round_up(outputs, kRecordRows),
             outputs);
-}
-
-void lower_embed(Lowering& lowering, int index) {
-  const auto& embed = std::get<op::Embed>(lowering.node(index).op);
-  Weights& weights = lowering.device().weights;
-  const bool is_plain = lowering.precision.float32 || embed.table->encoding().codes == Encoding::Codes::kF32;
-  const Constant plain = is_plain ? weights.add_table(embed.table) : std::nullopt;
-  const PlacedMatrix packed =
-      is_plain ? PlacedMatrix{} : weights.add_matrix({{{embed.table}}}, choose_packing(*embed.table, false));
-  const View output = lowering.output(index);
-  lowering.add_stage({output}, [=, width = embed.table->columns(), by_position = embed.by_position,
-                                rows = lowering.row_list()](const Launch& launch) {
-    static const Kernel kernel{"embed", "embed"};
-    const EmbedParams params{packed.at(launch.memory.weights), launch.constant(plain), width, by_position,
-                             launch.list<Row>(rows),           launch.rows_of(output)};
-    launch.run({kernel, {launch.rows, ceil_div(width, kEmbedBlockColumns), 1}, kEmbedThreads, 0, &params});
-  });
 }
 
 }  // namespace sluice::cuda

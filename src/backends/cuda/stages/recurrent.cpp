@@ -1,44 +1,13 @@
 // CausalConv, GatedDelta and SelectiveScan.
-#include "backends/cuda/kernels/recurrent.h"
-
 #include <algorithm>
 #include <limits>
 
-#include "backends/cuda/lowering.h"
+#include "backends/cuda/stages/sequences.h"
 
 namespace sluice::cuda {
 namespace {
 
 constexpr int kConvRowsPerBlock = 32;
-
-// What the kernels need to find each sequence's rows and state.
-class Sequences {
- public:
-  Sequences(Lowering& lowering, int index)
-      : offset_(lowering.cache().state_offsets.at(index)),
-        slot_bytes_(static_cast<int64_t>(lowering.cache_part().state_bytes)),
-        list_(lowering.device().lists.add("sequences " + std::to_string(lowering.space()), 1,
-                                          std::bind_front(write, lowering.space()))) {}
-
-  StepList<Sequence> list(const Launch& launch) const { return launch.list<Sequence>(list_); }
-  StateSlots state(const Launch& launch) const {
-    return {pointer<char>(launch.memory.pools.back() + offset_), slot_bytes_};
-  }
-
- private:
-  static void write(RowSpace space, const StepRows& rows, ListId list, StepLists& lists) {
-    std::vector<Sequence> sequences;
-    rows.for_each_sequence(space, [&](int first, int end) {
-      const StepRow& row = rows.of[space][first];
-      sequences.push_back({first, end - first, row.position, row.sequence->state_slot});
-    });
-    lists.write(list, sequences);
-  }
-
-  size_t offset_;
-  int64_t slot_bytes_;
-  ListId list_;
-};
 
 void lower_conv(Lowering& lowering, int index, const op::CausalConv& conv) {
   const int channels = lowering.node(index).width;

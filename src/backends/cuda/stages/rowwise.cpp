@@ -92,6 +92,11 @@ class RowLowering {
                           lowering_.output(index_)});
   }
 
+  void operator()(const op::Sinkhorn& op) {
+    if (2 * node_.width > kRowScratchFloats) lowering_.refuse("a size of " + std::to_string(op.size));
+    add(kSinkhorn, &RowOp::sinkhorn, {op.size, op.iterations, op.epsilon});
+  }
+
   void operator()(const op::Norm& op) {
     add(kNorm, [run = op.width, epsilon = op.epsilon, centre = op.centre, weight = weights_.add(op.weight),
                 bias = weights_.add(op.bias)](const Launch& launch, RowOp& row_op) {
@@ -195,6 +200,17 @@ GatingParams gating_params(const Gating& gating) {
   if (gating.form == Gating::Form::kClampBefore) return {activation, limit, kNone, limit, 0};
   if (gating.form == Gating::Form::kClampAfter) return {activation, kNone, limit, limit, 0};
   return {ActivationKind::kGptOss, limit, kNone, limit, 1};
+}
+
+void respace(Lowering& lowering, const View& input, const View& output, int runs, int run, int from, int to) {
+  std::vector<int> indices(static_cast<size_t>(runs) * to);
+  for (int i = 0; i < runs * to; ++i) indices[i] = i % to < run ? i / to * from + i % to : -1;
+  lowering.add_row_op({{RowOp::Kind::kColumns, runs * to},
+                       {input},
+                       output,
+                       [constant = lowering.device().weights.add(indices)](const Launch& launch, RowOp& op) {
+                         op.columns = {launch.constant<int>(constant)};
+                       }});
 }
 
 void lower_rowwise(Lowering& lowering, int index) {
