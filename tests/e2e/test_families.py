@@ -8,6 +8,7 @@ import pytest
 import torch
 import transformers
 from safetensors.torch import save_file
+from support.adapters import write_adapter
 from support.families import ALL_VARIANTS, MORE_VARIANTS
 from support.families.dense import older_rope_keys, published_gemma4
 from support.parity import (
@@ -17,6 +18,7 @@ from support.parity import (
     assert_matches,
     edit_config,
     logprobs_with_f16_cache,
+    prompt_logprobs,
     random_tokens,
     served_logprobs,
 )
@@ -166,6 +168,28 @@ def test_stacked_moe_experts(tmp_path, variant):
     assert any(name.endswith("experts.gate_up_proj") for name in tensors)
     save_file(tensors, tmp_path / "model.safetensors")
     assert_matches(tmp_path, model)
+
+
+@pytest.mark.parametrize("name", ["phi3", "llama4", "qwen3-next"])
+def test_lora_applies_to_fused_and_interleaved_projections(tmp_path, name):
+    model = write_checkpoint(tmp_path / "base", ALL_VARIANTS[name])
+    targets = r".*(self_attn|linear_attn)\.\w*_proj\w*|.*mlp\.gate_up_proj"
+    tokens = random_tokens()
+    expected = logprobs_with_f16_cache(
+        write_adapter(tmp_path / "a", model, target_modules="(?!.*vision)(" + targets + ")"), tokens
+    )
+    flags = [
+        "--dtype",
+        "float32",
+        "--max-model-len",
+        256,
+        "--enable-lora",
+        "--lora-modules",
+        f"a={tmp_path / 'a'}",
+    ]
+    with serve(tmp_path / "base", *flags) as server:
+        server.model = "a"
+        assert_close(prompt_logprobs(server, tokens), expected, **TINY_BOUNDS)
 
 
 def test_mimo_is_qwen2_with_a_layer_to_skip(tmp_path):

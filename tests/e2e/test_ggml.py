@@ -11,6 +11,7 @@ import pytest
 import torch
 from support import mixed_batches
 from support.disk_cache import drafted_before_and_after_restart
+from support.families import MORE_VARIANTS
 from support.mixed_batches import FLAGS, distances, within_f16_rounding, within_f32_rounding
 from support.server import ROOT, SLUICE, run, serve
 from support.tiny import VARIANTS, write_checkpoint
@@ -56,6 +57,18 @@ def compare(model, *flags, env=NO_GPU):
 def test_family_on_ggmls_cpu(checkpoint, variant):
     assert within_f32_rounding(compare(checkpoint(variant), "--device", "ggml-cpu", *FLOAT32)[0])
     assert within_f16_rounding(compare(checkpoint(variant), "--device", "ggml-cpu")[0])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", MORE_VARIANTS)
+def test_ggml_matches_or_refuses_the_family(tmp_path, name):
+    write_checkpoint(tmp_path, MORE_VARIANTS[name], torch.float16)
+    try:
+        found, _ = compare(tmp_path, "--device", "ggml-cpu", *FLOAT32)
+    except AssertionError as error:
+        assert "the server exited" in str(error) and "ggml" in str(error).splitlines()[-1], error
+        pytest.skip("ggml refuses one of its ops")
+    assert within_f32_rounding(found)
 
 
 @pytest.mark.parametrize(

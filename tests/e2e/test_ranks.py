@@ -12,6 +12,7 @@ from pathlib import Path
 import pytest
 from support import mixed_batches
 from support.disk_cache import drafted_before_and_after_restart
+from support.families import MORE_VARIANTS
 from support.mixed_batches import FLAGS, distances, within_f32_rounding
 from support.server import SLUICE, Server, free_port, serve
 from support.tiny import VARIANTS, write_checkpoint
@@ -108,6 +109,18 @@ def test_two_ranks_match_one(tmp_path, variant):
     found, shares = compare(2, tmp_path, *FLOAT32)
     assert within_f32_rounding(found)
     assert len(shares) == 2 and max(shares) <= 60
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", MORE_VARIANTS)
+def test_two_ranks_match_one_or_refuse_the_family(tmp_path, name):
+    write_checkpoint(tmp_path, MORE_VARIANTS[name])
+    try:
+        found, _ = compare(2, tmp_path, *FLOAT32)
+    except AssertionError as error:
+        assert "the server exited" in str(error) and "serve it without mpirun" in str(error), error
+        pytest.skip("tensor parallelism refuses one of its ops")
+    assert within_f32_rounding(found)
 
 
 def test_three_ranks_match_one(hybrid):

@@ -18,8 +18,8 @@ from support.tiny import (
     scale_weights,
 )
 
-YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 48}
-SHORT = {"max_position_embeddings": 192}
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}
+SHORT = {"max_position_embeddings": 256}
 FOUR_LAYERS = DECODER | {"num_hidden_layers": 4}
 MROPE = {"rope_type": "default", "rope_theta": 5e3, "mrope_section": [12, 10, 10], "mrope_interleaved": True}
 
@@ -77,7 +77,7 @@ VARIANTS = {
         | SHORT
         | {
             "sliding_window": WINDOW,
-            "original_max_position_embeddings": 48,
+            "original_max_position_embeddings": 64,
             "rope_parameters": {
                 "rope_type": "longrope",
                 "rope_theta": 1e3,
