@@ -61,7 +61,8 @@ std::string from_base64(std::string_view text) {
   const size_t digits = std::min(text.find('='), text.size());
   if (digits < 2 || text.size() % 4 != 0) throw std::runtime_error("a token's token_bytes are not base64");
   try {
-    std::string bytes(Bytes(text.data()), Bytes(text.data() + text.size()));
+    const char* const begin = text.data();
+    std::string bytes{Bytes(begin), Bytes(begin + text.size())};
     bytes.resize(digits * 3 / 4);
     return bytes;
   } catch (const boost::archive::iterators::dataflow_exception&) {

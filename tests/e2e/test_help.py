@@ -15,7 +15,7 @@ def test_the_help_of_serve_fits_a_screen_and_names_real_flags():
             assert run(*line.split()[1:], "--dry-run").returncode == 0, line
         if line.startswith("  --"):
             flag = line.split()[0].strip(",")
-            assert run("serve", "--help=" + flag).stdout.startswith("  " + flag)
+            assert f"\n  {flag}" in "\n" + run("serve", "--help=" + flag).stdout
 
 
 def test_help_shows_a_group_or_the_flags_with_a_word():

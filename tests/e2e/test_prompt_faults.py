@@ -165,6 +165,12 @@ def test_a_turn_ends_at_a_closer_that_is_no_token(probe, tiny):
     assert probe.generate(tokens=probe("encode", text="Yes.<|done|>More."))["summary"]["content"] == "Yes."
 
 
+def test_a_marker_that_also_closes_reasoning_ends_no_turn(probe, tiny):
+    thought = "{% if m.reasoning %}{{ m.reasoning }}<|im_end|>{% endif %}{{ m.content }}"
+    probe("load", folder=tiny, template=CHATML.replace("{{ m.content }}", thought))
+    assert probe.generate(tokens=probe("encode", text="Hm.<|im_end|>Yes."))["summary"]["content"] == "Hm.Yes."
+
+
 @pytest.fixture(scope="module")
 def coder(tiny, tmp_path_factory):
     script = tmp_path_factory.mktemp("fim") / "script"

@@ -183,9 +183,9 @@ void SchemaCompiler::rewrite_pattern_properties(json::value& schema) {
     const Patterns patterns = translate_pattern(written);
     if (patterns.is_relaxed || patterns.all.size() > 1) relaxed_.emplace("patternProperties");
     std::vector<std::string> matched;
-    const size_t bytes = json::serialize(values).size();
-    if (names.empty() || !matches_only(patterns.all[0], names, matched) ||
-        (copied_bytes_ += bytes * matched.size()) > kMaxCopiedBytes) {
+    const bool is_dead_end = !names.empty() && matches_only(patterns.all[0], names, matched);
+    if (is_dead_end) copied_bytes_ += matched.size() * json::serialize(values).size();
+    if (!is_dead_end || copied_bytes_ > kMaxCopiedBytes) {
       kept[patterns.all[0]] = values;
       continue;
     }

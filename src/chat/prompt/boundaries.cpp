@@ -15,6 +15,19 @@ constexpr size_t kMaxGenerationPromptBytes = 96;
 
 using text::character_start;
 
+// In formats like Harmony's, one marker closes both the reasoning and the answer, and so ends no turn.
+bool separates_reasoning(const Renderer& renderer, std::string_view marker) {
+  const Message answer{.role = Role::kAssistant, .content = "#answer#", .reasoning = "#reasoning#"};
+  try {
+    const std::string text =
+        renderer.render({.messages = {{.content = "Hi"}, answer}, .add_generation_prompt = false}, {});
+    const size_t answer_at = text.find(answer.content);
+    return answer_at != kNone && text.find(marker, text.find(answer.reasoning)) < answer_at;
+  } catch (const RequestError&) {
+    return false;
+  }
+}
+
 }  // namespace
 
 PromptBoundaries::PromptBoundaries(const Renderer& renderer, const Dialect& dialect, const Escaper& escaper)
@@ -37,6 +50,7 @@ PromptBoundaries::PromptBoundaries(const Renderer& renderer, const Dialect& dial
   if (const size_t answer_at = long_one.find(answer.content); answer_at < second_at) {
     const size_t end = answer_at + answer.content.size();
     after_answer_ = long_one.substr(end, second_at - end);
+    if (separates_reasoning(renderer, first_part(after_answer_))) after_answer_.clear();
   }
   size_t size = 0;
   while (size < std::min(first_at, second_at) &&

@@ -22,7 +22,8 @@ class PromptBoundaries {
   // Sets the prompt's `prefill`, `starts_in_reasoning` and `may_open_reasoning`.
   void find_reply_start(std::string_view text, const Conversation& conversation, Prompt& prompt) const;
 
-  // What the template writes between an assistant's answer and the next user's words.
+  // What the template writes between an assistant's answer and the next user's words. Empty if the same
+  // marker also comes inside a turn.
   const std::string& after_answer() const { return after_answer_; }
 
  private:
