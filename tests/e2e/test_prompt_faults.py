@@ -3,11 +3,12 @@
 import json
 import shutil
 
+import gguf
 import pytest
 from support import vocabularies
 from support.apis import APIS, TIDES, ask, prompt_text, request_body
 from support.probe import Probe, calling, function, needs_templates, said, template
-from support.replay import MODEL, call_text, replay, write_script
+from support.replay import MODEL, byte_vocabulary, call_text, replay, write_script
 from support.server import run, serve
 
 CHAT = "/v1/chat/completions"
@@ -200,6 +201,28 @@ def test_a_stop_string_may_hold_a_control_token(coder):
         assert (
             ask(coder, "chat", request_body("chat", "talk", [TIDES]) | {"stop": stop}, streamed).text
             == "Onetwo"
+        )
+
+
+def test_a_gguf_file_has_its_fim_tokens_as_control_tokens(tmp_path):
+    tokens = [*byte_vocabulary(), "ab", "<|endoftext|>", *FIM]
+    writer = gguf.GGUFWriter(tmp_path / "coder.gguf", "llama")
+    writer.add_tokenizer_model("gpt2")
+    writer.add_tokenizer_pre("qwen2")
+    writer.add_token_list(tokens)
+    writer.add_token_merges(["a b"])
+    writer.add_token_types([gguf.TokenType.CONTROL if token.startswith("<|") else 1 for token in tokens])
+    writer.add_eos_token_id(tokens.index("<|endoftext|>"))
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.close()
+    write_script(tmp_path / "script", {"add": "a + b<|fim_pad|>import os"})
+    with serve(tmp_path / "coder.gguf", "--replay", tmp_path / "script") as server:
+        assert completed(server, "<|fim_prefix|>add<|fim_suffix|>\n<|fim_middle|>")[0] == "a + b"
+        assert (
+            completed(server, "add", suffix="\n")[0]
+            == completed(server, "add", stop="<|fim_pad|>")[0]
+            == "a + b"
         )
 
 
