@@ -33,6 +33,7 @@ struct SequenceBlocks {
   Load load;                // what must come from the connector before the sequence can run
 
   uint64_t turn = 0;                           // names its snapshots in the trie
+  bool is_first_turn = false;                  // it continues no conversation
   std::map<int, SnapshotUse> snapshot_points;  // the positions at which it has yet to take one
   std::set<int> snapshots;                     // those that it has taken or renewed, but for kRetry
 

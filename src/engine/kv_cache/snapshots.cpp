@@ -9,7 +9,9 @@ namespace {
 // A snapshot can cost a copy of the state and a step of its own, so it must save this many tokens.
 constexpr int kMinSnapshotGain = 16;
 // Most turns are never retried or forked.
-constexpr double kRetryChance = 0.25;
+constexpr double kRetryChance = 0.1;
+// Many conversations, such as a request for a title, have no second turn.
+constexpr double kSecondTurnChance = 0.5;
 // With this many turns resumed at one place, it is a prefix that conversations share.
 constexpr int kResumesOfSharedPrefix = 3;
 // In a model with no full attention, a snapshot that saves this many tokens is half as good as any can be.
@@ -94,6 +96,7 @@ void Cache::plan_snapshots(SequenceBlocks& blocks, const CacheRequest& request, 
 void Cache::take_over(SequenceBlocks& blocks, TokenSpan tokens, Node* source) {
   if (source != nullptr) trie_.touch(*source);
   if (!spec_.needs_snapshots()) return;
+  blocks.is_first_turn = source != nullptr ? source->is_shared : blocks.position == 0;
   uint64_t earlier_turn = 0;
   if (source != nullptr) {
     // A second sequence to resume there is a fork, whose sibling lives on, unless the first expected it.
@@ -120,6 +123,7 @@ void Cache::rate(SequenceBlocks& blocks, Node& node, SnapshotUse use) {
   } else {
     blocks.snapshots.insert(node.end);
   }
+  if (blocks.is_first_turn && !is_shared) value *= kSecondTurnChance;
   node.is_shared = is_shared;
   trie_.rate(node, value, is_shared ? 0 : blocks.turn);
 }
