@@ -91,8 +91,7 @@ class ChatWriter final : public ChoicesWriter {
     if (content.empty() && !calls.empty()) message["content"] = nullptr;
     if (!reasoning.empty()) message["reasoning"] = reasoning;
     if (!calls.empty()) message["tool_calls"] = std::move(calls);
-    json::object members{{"message", std::move(message)},
-                         {"logprobs", wants_logprobs_ ? scored(choice.scores) : nullptr}};
+    json::object members{{"message", std::move(message)}, {"logprobs", nullptr}};
     if (prompts().size() == 1) return members;
     if (wants_prompt_logprobs_) members["prompt_logprobs"] = prompt_logprobs(choice);
     if (wants_token_ids_) members["prompt_token_ids"] = id_array(prompt_of(choice).tokens);

@@ -5,6 +5,8 @@
 #include <algorithm>
 #include <utility>
 
+#include "base/limits.h"
+
 namespace sluice::api {
 namespace {
 
@@ -86,23 +88,60 @@ json::object ChoicesWriter::envelope(std::string_view object) const {
   return {{names_.id_key, id_}, {"object", object}, {"created", created_}, {"model", model_}};
 }
 
+// Logprobs are nearly all of a large reply. Writing them as they come keeps the end of it quick.
+bool ChoicesWriter::consume_scores(const Choice& choice) {
+  if (streams() || !wants_logprobs_ || failure()) return true;
+  logprobs_.resize(choices().size());
+  JsonColumns& columns = logprobs_[choice.index];
+  if (columns.empty()) logprob_bytes_ += columns.append(first_logprobs(choice).as_object());
+  logprob_bytes_ += columns.append(logprobs(choice, choice.scores).as_object());
+  if (logprob_bytes_ > limits::kLogprobBytes) {
+    abort({400,
+           fmt::format("the reply's logprobs pass the limit of {} bytes; stream it, or ask for fewer",
+                       limits::kLogprobBytes),
+           "logprobs"});
+  }
+  return true;
+}
+
 std::string ChoicesWriter::whole() const {
-  json::array list;
+  std::string text;
+  for (const std::string& piece : pieces(logprobs_)) text += piece;
+  return text;
+}
+
+std::vector<std::string> ChoicesWriter::pieces(std::vector<JsonColumns> logprobs) const {
+  Pieces out;
+  std::string head = to_json(envelope(names_.response_object));
+  head.back() = ',';
+  out.add(head + R"("choices":[)");
   for (const Choice& choice : choices()) {
-    json::object members{{"index", choice.index}};
-    for (auto& member : full_choice(choice)) members[member.key()] = std::move(member.value());
+    json::object members = full_choice(choice);
     members["token_ids"] = wants_token_ids_ ? json::value(id_array(choice.tokens)) : nullptr;
     add_finish(choice, members);
-    list.push_back(std::move(members));
+    out.add(fmt::format(R"({}{{"index":{})", choice.index > 0 ? "," : "", choice.index));
+    for (const auto& member : members) {
+      out.add(fmt::format(R"(,"{}":)", std::string_view(member.key())));
+      if (member.key() == "logprobs" && choice.index < std::ssize(logprobs) &&
+          !logprobs[choice.index].empty()) {
+        logprobs[choice.index].move_to(out);
+      } else {
+        out.add(to_json(member.value()));
+      }
+    }
+    out.add("}");
   }
-  json::value reply = envelope(names_.response_object);
-  reply.get_object()["choices"] = std::move(list);
+  json::value reply = json::object();
   reply.get_object()["usage"] = usage_object(usage());
   reply.get_object()["metrics"] = wants_metrics_ ? request_metrics() : nullptr;
   for (const char* key : {"service_tier", "system_fingerprint", "kv_transfer_params"})
     reply.get_object()[key] = nullptr;
   add_members(reply.get_object());
-  return to_json(reply);
+  std::string tail = to_json(reply);
+  tail.front() = ',';
+  out.add("]");
+  out.add(std::move(tail));
+  return out.take();
 }
 
 void ChoicesWriter::before_output(const Choice& choice, const RequestOutput& output) {

@@ -6,6 +6,7 @@
 #include <string_view>
 
 #include "api/field.h"
+#include "api/json_columns.h"
 #include "api/writer.h"
 
 namespace sluice::api {
@@ -13,6 +14,7 @@ namespace sluice::api {
 class ChoicesWriter : public Writer {
  public:
   std::string whole() const override;
+  std::vector<std::string> take_pieces() override { return pieces(std::move(logprobs_)); }
 
  protected:
   struct Names {
@@ -23,10 +25,13 @@ class ChoicesWriter : public Writer {
   };
   ChoicesWriter(const Field& body, const Context& context, const Names& names);
 
-  // The members of a choice other than `index` and those that tell how it finished.
+  // The members of a choice other than `index` and those that tell how it finished. The value of
+  // `logprobs` is filled in later, if they are wanted.
   virtual json::object full_choice(const Choice& choice) const = 0;
   virtual void add_members(json::object& /*reply*/) const {}
   virtual json::value logprobs(const Choice& choice, std::span<const ScoredPosition> scores) = 0;
+  // What a choice's logprobs start with, in the same form.
+  virtual json::value first_logprobs(const Choice& choice) { return logprobs(choice, {}); }
 
   // A chunk is `begin_chunk`, then members appended to the stream, then `end_chunk`. They are written as text
   // because this runs for every token. A RequestOutput's logprobs and token ids go out with its first chunk.
@@ -52,6 +57,8 @@ class ChoicesWriter : public Writer {
 
  private:
   json::object envelope(std::string_view object) const;
+  bool consume_scores(const Choice& choice) override;
+  std::vector<std::string> pieces(std::vector<JsonColumns> logprobs) const;
 
   Names names_;
   std::string id_;
@@ -61,6 +68,8 @@ class ChoicesWriter : public Writer {
   bool final_usage_;
   bool continuous_usage_;
   std::string chunk_start_;
+  std::vector<JsonColumns> logprobs_;  // of each choice, unless streaming
+  size_t logprob_bytes_ = 0;
   size_t unsent_tokens_ = 0;
   size_t counted_tokens_ = 0;  // of the choice that is being written
 };

@@ -59,8 +59,6 @@ class CompletionWriter final : public ChoicesWriter {
 
   json::object full_choice(const Choice& choice) const override {
     json::object members{{"text", echo(choice) + choice.joined(Block::Kind::kText)}, {"logprobs", nullptr}};
-    int64_t offset = 0;
-    if (wants_logprobs_) members["logprobs"] = table(choice, echo_, choice.scores, offset);
     members["prompt_logprobs"] = wants_prompt_logprobs_ ? json::value(prompt_logprobs(choice)) : nullptr;
     members["prompt_token_ids"] =
         wants_token_ids_ ? json::value(id_array(prompt_of(choice).tokens)) : nullptr;
@@ -69,6 +67,11 @@ class CompletionWriter final : public ChoicesWriter {
 
   json::value logprobs(const Choice& choice, std::span<const ScoredPosition> scores) override {
     return table(choice, false, scores, progress_[choice.index].offset);
+  }
+
+  json::value first_logprobs(const Choice& choice) override {
+    progress_.resize(choices().size());
+    return table(choice, echo_, {}, progress_[choice.index].offset);
   }
 
   json::object table(const Choice& choice, bool with_prompt, std::span<const ScoredPosition> scores,

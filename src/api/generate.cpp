@@ -24,7 +24,7 @@ class GenerateWriter final : public ChoicesWriter {
 
  private:
   json::object full_choice(const Choice& choice) const override {
-    json::object members{{"logprobs", wants_logprobs_ ? scored(choice.scores) : nullptr}};
+    json::object members{{"logprobs", nullptr}};
     if (as_text_) members["text"] = choice.joined(Block::Kind::kText);
     return members;
   }

@@ -26,6 +26,7 @@ void Writer::start(std::vector<RenderedPrompt> prompts, int n) {
 }
 
 void Writer::add(RequestOutput output) {
+  if (finished()) return;
   Choice& choice = choices_.at(output.choice);
   if (output.prompt) {
     choice.prompt = std::move(*output.prompt);
@@ -44,6 +45,17 @@ void Writer::add(RequestOutput output) {
   for (Event& event : output.events) apply(choice, event);
   if (streams_) after_output(choice);
   if (streams_ && finished()) on_end();
+  if (consume_scores(choice)) choice.scores.clear();
+}
+
+void Writer::abort(Failure failure) {
+  failure_ = std::move(failure);
+  for (size_t index = 0; index < choices_.size(); ++index) {
+    if (choices_[index].finished) continue;
+    RequestOutput output{.events = {Finished{FinishReason::kFailed}}};
+    output.choice = static_cast<int>(index);
+    add(std::move(output));
+  }
 }
 
 void Writer::apply(Choice& choice, Event& event) {
@@ -63,7 +75,7 @@ void Writer::apply(Choice& choice, Event& event) {
     choice.finished = std::move(std::get<Finished>(event));
     close(choice);
     usage_.reasoning += choice.finished->reasoning_tokens;
-    if (choice.finished->reason == FinishReason::kFailed)
+    if (choice.finished->reason == FinishReason::kFailed && !failure_)
       failure_ = Failure{choice.finished->grammar_failed ? 400 : 500, choice.finished->error};
     --open_choices_;
   }

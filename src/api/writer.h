@@ -74,6 +74,8 @@ class Writer {
   // Call `start` once, then `add` until `finished`.
   void start(std::vector<RenderedPrompt> prompts, int n);
   void add(RequestOutput output);
+  // Ends the choices that are open. Later outputs are ignored.
+  void abort(Failure failure);
   bool finished() const { return open_choices_ == 0; }
 
   bool streams() const { return streams_; }
@@ -85,6 +87,8 @@ class Writer {
   // Set once a choice has failed. The error then replaces the response.
   const std::optional<Failure>& failure() const { return failure_; }
   virtual std::string whole() const = 0;
+  // The same bytes, in one or more pieces. It may move them out, so it is the last call.
+  virtual std::vector<std::string> take_pieces() { return {whole()}; }
 
  protected:
   // Called only when streaming. The block in question is the choice's last.
@@ -95,6 +99,8 @@ class Writer {
   virtual void on_close(const Choice& /*choice*/) {}
   virtual void after_output(const Choice& /*choice*/) {}
   virtual void on_end() = 0;
+  // Called after each output, streaming or not. Returning true drops the choice's scores.
+  virtual bool consume_scores(const Choice& /*choice*/) { return false; }
 
   const std::vector<Choice>& choices() const { return choices_; }
   const std::vector<RenderedPrompt>& prompts() const { return prompts_; }

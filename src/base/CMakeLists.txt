@@ -6,5 +6,5 @@ if(CMAKE_CROSSCOMPILING)
 endif()
 
 find_package(spdlog REQUIRED)
-add_library(sluice_base STATIC log.cpp worker_pool.cpp)
+add_library(sluice_base STATIC error_stream.cpp log.cpp worker_pool.cpp)
 target_link_libraries(sluice_base PUBLIC sluice_threads PRIVATE spdlog::spdlog_header_only)

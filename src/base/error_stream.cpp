@@ -71,7 +71,8 @@ class ErrorStream {
     while (!backlog_.empty()) {
       std::string bytes = std::exchange(backlog_, {});
       if (const uint64_t count = dropped_ - std::exchange(reported_, dropped_))
-        bytes += std::to_string(count) + " log lines were dropped, because standard error was not being read\n";
+        bytes +=
+            std::to_string(count) + " log lines were dropped, because standard error was not being read\n";
       lock.unlock();
       write_while_ready(bytes, -1);
       lock.lock();

@@ -17,6 +17,7 @@ inline constexpr size_t kTokenList = 4096;  // stop_token_ids, logit_bias and ch
 inline constexpr size_t kLogprobTokens = 256;
 inline constexpr int kBeamWidth = 128;
 inline constexpr size_t kFormatBytes = size_t{1} << 20;
+inline constexpr size_t kLogprobBytes = size_t{1} << 30;  // in a reply that is not streamed
 inline constexpr int kRepetitionPattern = 8192;
 // The salt is copied for every sequence and the namespace for every tool, so their sizes multiply.
 inline constexpr size_t kSaltBytes = 1024;

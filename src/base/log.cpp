@@ -1,14 +1,27 @@
 #include "base/log.h"
 
 #include <spdlog/logger.h>
-#include <spdlog/sinks/stdout_sinks.h>
+#include <spdlog/sinks/base_sink.h>
+
+#include <mutex>
+
+#include "base/error_stream.h"
 
 namespace sluice::log {
 namespace {
 
+class ErrorSink final : public spdlog::sinks::base_sink<std::mutex> {
+  void sink_it_(const spdlog::details::log_msg& message) override {
+    spdlog::memory_buf_t line;
+    formatter_->format(message, line);
+    write_error_line({line.data(), line.size()});
+  }
+  void flush_() override {}
+};
+
 spdlog::logger& logger() {
   static spdlog::logger instance = [] {
-    spdlog::logger made("sluice", std::make_shared<spdlog::sinks::stderr_sink_mt>());
+    spdlog::logger made("sluice", std::make_shared<ErrorSink>());
     made.set_pattern("%m-%d %H:%M:%S %l: %v");
     return made;
   }();

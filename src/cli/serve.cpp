@@ -49,14 +49,20 @@ void log_until_signal(const Settings& settings, server::Serving& serving) {
   }
 }
 
-void drain(const server::HttpServer& http, const llm::RequestQueue& queue, double seconds) {
+void drain(server::HttpServer& http, const llm::RequestQueue& queue, double seconds) {
   constexpr double kPollSeconds = 0.02;
+  constexpr double kFarewellSeconds = 1;  // for the errors to reach their clients
   log::info(
       fmt::format("shutting down: open requests have {} s to finish; signal again to stop now", seconds));
   const Clock::time_point start = Clock::now();
   while (http.open_requests() + queue.size() > 0) {
     if (seconds_since(start) >= seconds || await_signal(kPollSeconds)) {
       log::warning(fmt::format("{} sequences were cut off", queue.size()));
+      http.cut_off();
+      const Clock::time_point cut = Clock::now();
+      while (http.open_requests() > 0 && seconds_since(cut) < kFarewellSeconds &&
+             !await_signal(kPollSeconds)) {
+      }
       return;
     }
   }
@@ -80,6 +86,7 @@ int print_settings(const Resolved& resolved) {
 
 int serve(const Command& command, const Settings& command_line) {
   const Clock::time_point start = Clock::now();
+  exit_on_stop_signals();
   const Resolved resolved = resolve_serve_settings(command, command_line);
   const Settings& settings = resolved.settings;
   if (settings.on("--dry-run")) return print_settings(resolved);

@@ -1,6 +1,9 @@
 #include "cli/startup.h"
 
 #include <fmt/core.h>
+#include <unistd.h>
+
+#include <csignal>
 
 #include "base/log.h"
 #include "cli/engine_args.h"
@@ -8,6 +11,11 @@
 #include "server/cache_events.h"
 
 namespace sluice::cli {
+
+void exit_on_stop_signals() {
+  if (getpid() != 1) return;
+  for (const int number : {SIGINT, SIGTERM}) std::signal(number, [](int which) { _exit(128 + which); });
+}
 
 void log_settings(const Resolved& resolved) {
   log::set_level(resolved.settings.text("--log-level"));

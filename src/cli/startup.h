@@ -12,4 +12,7 @@ void log_settings(const Resolved& resolved);
 // Loads the model that the flags describe, and publishes its KV cache events if they ask for that.
 server::LoadModel model_loader(const Settings& settings);
 
+// Lets SIGINT and SIGTERM end the process even as PID 1, to which the kernel gives no default action.
+void exit_on_stop_signals();
+
 }  // namespace sluice::cli

@@ -13,6 +13,7 @@ class InprocClient final : public EngineClient {
   void pause(engine::PauseMode mode) override { engine_->pause(mode).wait(); }
   void unpause() override { engine_->unpause(); }
   void reset_prefix_cache() override { engine_->reset_prefix_cache().wait(); }
+  void reset_prefix_cache_in_memory() override { engine_->reset_prefix_cache(false).wait(); }
   engine::Stats stats() const override { return engine_->stats(); }
 
  private:

@@ -18,6 +18,8 @@ class EngineClient {
   virtual void pause(engine::PauseMode mode) = 0;
   virtual void unpause() = 0;
   virtual void reset_prefix_cache() = 0;
+  // Likewise, but what is on disk stays.
+  virtual void reset_prefix_cache_in_memory() { reset_prefix_cache(); }
   virtual engine::Stats stats() const = 0;
 };
 

@@ -4,6 +4,7 @@
 
 #include <boost/asio/post.hpp>
 #include <boost/asio/ssl/stream.hpp>
+#include <list>
 
 #include "base/log.h"
 #include "server/framing.h"
@@ -16,8 +17,9 @@ using boost::system::error_code;
 
 constexpr size_t kReadBytes = 16 << 10;
 constexpr size_t kPipelinedBytes = 1 << 20;
-constexpr size_t kBodiesInMemory = 16;       // of the largest size, over all connections
-constexpr double kSlowestUpload = 16 << 10;  // bytes a second
+constexpr size_t kBodiesInMemory = 16;         // of the largest size, over all connections
+constexpr double kSlowestUpload = 16 << 10;    // bytes a second
+constexpr size_t kCopiedBodyBytes = 64 << 10;  // up to this, head and body go out in one write
 constexpr double kLingerSeconds = 5;
 
 // A read is always pending, also while a reply is being made: that is how a disconnect is noticed.
@@ -59,6 +61,18 @@ class HttpConnection final : public Connection, public std::enable_shared_from_t
       append_body(sign);
       flush();
     }
+  }
+
+  void cut_off() override {
+    guarded([this] {
+      const std::string message = "the server is shutting down";
+      if (response_.producer && response_.producer->abort(message)) return pump();
+      if (state_ == State::kReceiving || state_ == State::kHandling) return refuse(503, message);
+      if (!response_.producer) return;
+      append_body("data: " + context_.handler.refuse(*request_, 503, message).body + "\n\n");
+      end_stream();
+      flush();
+    });
   }
 
   void close() override {
@@ -173,6 +187,7 @@ class HttpConnection final : public Connection, public std::enable_shared_from_t
   }
 
   void respond(HttpResponse response) {
+    if (state_ > State::kHandling) return;  // it was cut off
     response_ = std::move(response);
     if (!response_.producer) return send_whole();
     context_.request_bytes -= std::exchange(received_, 0);
@@ -195,7 +210,11 @@ class HttpConnection final : public Connection, public std::enable_shared_from_t
 
   void send_whole() {
     send_head(Length::kKnown);
-    if (request_->method != "HEAD") output_ += response_.body;
+    if (request_->method != "HEAD") {
+      pieces_.assign(std::move_iterator(response_.more.begin()), std::move_iterator(response_.more.end()));
+      if (response_.body.size() > kCopiedBodyBytes) pieces_.push_front(std::exchange(response_.body, {}));
+      output_ += response_.body;
+    }
     response_ = {};
     flush();
   }
@@ -216,23 +235,27 @@ class HttpConnection final : public Connection, public std::enable_shared_from_t
     if (state_ == State::kHandling) {
       if (!complete) return;
       response_.status = response_.producer->status();
+      response_.more = response_.producer->take_more();
       for (auto& header : response_.producer->headers()) response_.headers.push_back(std::move(header));
       if (response_.status != 200) response_.content_type = kJsonType;
       return send_whole();
     }
     append_body(response_.body);
     response_.body.clear();
-    if (complete) {
-      if (chunked_) append_chunk(output_, {});
-      response_ = {};
-    }
+    if (complete) end_stream();
     flush();
+  }
+
+  void end_stream() {
+    if (chunked_) append_chunk(output_, {});
+    response_ = {};
   }
 
   bool writing() const { return !in_flight_.empty(); }
 
   void flush() {
     if (writing()) return;
+    for (; output_.empty() && !pieces_.empty(); pieces_.pop_front()) output_ = std::move(pieces_.front());
     if (output_.empty()) {
       if (state_ == State::kSending && !response_.producer) end_exchange();
       return;
@@ -290,6 +313,7 @@ class HttpConnection final : public Connection, public std::enable_shared_from_t
   bool reuse_ = true;
   bool chunked_ = false;
   std::string output_;
+  std::list<std::string> pieces_;  // these follow `output_`
   std::string in_flight_;
   size_t written_ = 0;
 };

@@ -34,6 +34,8 @@ class Connection {
   virtual ~Connection() = default;
   // Call every kTickSeconds. One shared clock spares the stream path a timer for each write.
   virtual void tick() = 0;
+  // Ends the open request, if there is one, with the error that the server is shutting down.
+  virtual void cut_off() = 0;
   // Also cancels the reply in the making.
   virtual void close() = 0;
 };

@@ -76,7 +76,7 @@ void append_head(std::string& out, const HttpResponse& response, Length length, 
                      response.content_type);
   for (const auto& [name, value] : response.headers) out += fmt::format("{}: {}\r\n", name, value);
   if (length == Length::kKnown) {
-    out += fmt::format("Content-Length: {}\r\n", response.body.size());
+    out += fmt::format("Content-Length: {}\r\n", response.body_size());
   } else {
     out += "Cache-Control: no-cache\r\nX-Accel-Buffering: no\r\n";
   }

@@ -38,8 +38,11 @@ class Producer {
   virtual bool pull(std::string& out) = 0;
   // Appends something harmless to a stream that has been silent for a while.
   virtual void keep_alive(std::string& out) { out += ": keep-alive\n\n"; }
+  // Has the next `pull` end the body with a 503, in its protocol's form. False if it has no form of its own.
+  virtual bool abort(std::string_view /*message*/) { return false; }
   // Of a body that is not streamed, once it is complete.
   virtual int status() const { return 200; }
+  virtual std::vector<std::string> take_more() { return {}; }
   virtual Headers headers() const { return {}; }
 };
 
@@ -55,6 +58,13 @@ struct HttpResponse {
   std::shared_ptr<Producer> producer;  // in place of `body`; streamed if the type is kEventStreamType
   std::shared_ptr<void>
       on_end;  // released with the response, when its last byte is ready or the client has gone
+  std::vector<std::string> more;  // the rest of a large body, which is never copied into one piece
+
+  size_t body_size() const {
+    size_t size = body.size();
+    for (const std::string& piece : more) size += piece.size();
+    return size;
+  }
 };
 
 // Called on the I/O thread, so no method may block or throw.

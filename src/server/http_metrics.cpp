@@ -101,7 +101,7 @@ std::shared_ptr<void> HttpMetrics::observe(const HttpRequest& request, std::stri
   std::from_chars(length.data(), length.data() + length.size(), bytes);
   const prometheus::Summary::Quantiles none;
   families_->request_bytes.Add(labels, none).Observe(static_cast<double>(bytes));
-  families_->response_bytes.Add(labels, none).Observe(static_cast<double>(response.body.size()));
+  families_->response_bytes.Add(labels, none).Observe(static_cast<double>(response.body_size()));
   labels.emplace("method", method);
   prometheus::Histogram& durations = families_->durations.Add(labels, Buckets{0.1, 0.5, 1});
   labels.emplace("status", fmt::format("{}xx", response.status / 100));

@@ -6,6 +6,7 @@
 #include <boost/asio/basic_socket_acceptor.hpp>
 #include <boost/asio/ip/tcp.hpp>
 #include <boost/asio/local/stream_protocol.hpp>
+#include <boost/asio/post.hpp>
 #include <boost/asio/steady_timer.hpp>
 #include <filesystem>
 #include <thread>
@@ -100,6 +101,10 @@ class HttpServer::Loop {
     if (thread_.joinable()) thread_.join();
     // An open reply would go on waking the loop while that is being destroyed.
     for_each_connection(&Connection::close);
+  }
+
+  void cut_off() {
+    asio::post(io_, [this] { for_each_connection(&Connection::cut_off); });
   }
 
   ConnectionContext context;
@@ -198,6 +203,7 @@ HttpServer::~HttpServer() = default;
 const std::string& HttpServer::address() const { return loop_->address; }
 bool HttpServer::is_local() const { return loop_->local; }
 int HttpServer::open_requests() const { return loop_->context.open_requests; }
+void HttpServer::cut_off() { loop_->cut_off(); }
 void HttpServer::stop() { loop_->stop(); }
 
 }  // namespace sluice::server

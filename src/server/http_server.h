@@ -40,6 +40,8 @@ class HttpServer {
   bool is_local() const;
   // Requests that have begun to arrive and are not fully answered.
   int open_requests() const;
+  // Ends every open request with an error: a 503, or the error event of its stream.
+  void cut_off();
   // Stops the I/O thread and drops every connection. The handler may still use `respond` and `wake`.
   void stop();
 

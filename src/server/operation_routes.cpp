@@ -107,7 +107,7 @@ HttpResponse pause(const RouteContext& http) {
   engine_of(http).pause(mode == "keep"   ? engine::PauseMode::kKeep
                         : mode == "wait" ? engine::PauseMode::kWait
                                          : engine::PauseMode::kAbort);
-  if (clears_cache) engine_of(http).reset_prefix_cache();
+  if (clears_cache) engine_of(http).reset_prefix_cache_in_memory();
   return json_response({{"status", "paused"}});
 }
 

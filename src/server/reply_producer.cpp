@@ -1,5 +1,7 @@
 #include "server/reply_producer.h"
 
+#include <utility>
+
 namespace sluice::server {
 
 ReplyProducer::ReplyProducer(Serving& serving, api::Call call, api::Protocol protocol, Origin origin)
@@ -19,11 +21,18 @@ bool ReplyProducer::pull(std::string& out) {
   const bool ended = advance();
   if (writer_->streams()) {
     writer_->take_stream(out);
+  } else if (ended && writer_->failure()) {
+    out += api::to_json(api::error_body(protocol_, *writer_->failure()));
   } else if (ended) {
-    out +=
-        writer_->failure() ? api::to_json(api::error_body(protocol_, *writer_->failure())) : writer_->whole();
+    more_ = writer_->take_pieces();
+    out += std::exchange(more_.front(), {});
   }
   return ended;
+}
+
+bool ReplyProducer::abort(std::string_view message) {
+  if (!advance()) writer_->abort({503, std::string(message)});
+  return true;
 }
 
 void ReplyProducer::keep_alive(std::string& out) {

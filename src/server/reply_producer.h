@@ -17,6 +17,8 @@ class ReplyProducer : public Producer {
   void watch(std::function<void()> wake) override { stream_->watch(std::move(wake)); }
   bool pull(std::string& out) override;
   void keep_alive(std::string& out) override;
+  bool abort(std::string_view message) override;
+  std::vector<std::string> take_more() override { return std::move(more_); }
   int status() const override { return writer_->failure() ? writer_->failure()->status : 200; }
 
   const api::Writer& writer() const { return *writer_; }
@@ -29,6 +31,7 @@ class ReplyProducer : public Producer {
   std::unique_ptr<api::Writer> writer_;
   std::unique_ptr<RequestStream> stream_;
   api::Protocol protocol_;
+  std::vector<std::string> more_;
 };
 
 HttpResponse respond_with(std::shared_ptr<Producer> producer, bool streams);

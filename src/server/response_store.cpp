@@ -5,11 +5,18 @@
 #include <sqlite3.h>
 #include <unistd.h>
 
+#include <algorithm>
+#include <cerrno>
+
+#include "base/log.h"
+
 namespace sluice::server {
 namespace {
 
 constexpr int kVersion = 1;  // SQLite's user_version
 constexpr int kBusyMilliseconds = 5000;
+constexpr const char* kInMemory = ":memory:";  // to SQLite
+constexpr int64_t kMaxBytesInMemory = int64_t{256} << 20;
 
 class Statement {
  public:
@@ -66,16 +73,44 @@ int64_t used_bytes(sqlite3* database) {
       .first_integer();
 }
 
+// It creates nothing, since most servers never store a response.
+std::error_code check_writable(const std::filesystem::path& file) {
+  std::error_code error;
+  if (std::filesystem::exists(file, error) && ::access(file.c_str(), R_OK | W_OK) != 0)
+    return {errno, std::generic_category()};
+  std::filesystem::path folder = std::filesystem::absolute(file, error).parent_path();
+  while (folder.has_relative_path() && !std::filesystem::exists(folder, error)) folder = folder.parent_path();
+  // Only a real file shows what root may do.
+  std::string probe = folder / ".sluice-XXXXXX";
+  const int descriptor = ::mkostemp(probe.data(), O_CLOEXEC);
+  if (descriptor < 0) return {errno, std::generic_category()};
+  ::close(descriptor);
+  ::unlink(probe.c_str());
+  return {};
+}
+
 }  // namespace
+
+ResponseStore::ResponseStore(StoreOptions options) : options_(std::move(options)) {
+  const std::error_code error = check_writable(options_.file);
+  if (!error) return;
+  log::warning(
+      fmt::format("the response store {} cannot be written ({}), so responses are kept in memory and end "
+                  "with this process; "
+                  "name another file with --response-store",
+                  options_.file.string(), error.message()));
+  options_.file = kInMemory;
+  options_.max_bytes = std::min(options_.max_bytes, kMaxBytesInMemory);
+}
 
 sqlite3* ResponseStore::database() {
   if (database_) return database_.get();
   const std::filesystem::path& file = options_.file;
   if (file.has_parent_path()) std::filesystem::create_directories(file.parent_path());
   // It holds users' conversations. SQLite would create it readable by all.
-  if (const int created = ::open(file.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0600); created >= 0) {
-    ::close(created);
-  }
+  const int created =
+      file == kInMemory ? -1 : ::open(file.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0600);
+  if (created >= 0) ::close(created);
   sqlite3* opened = nullptr;
   const int status = sqlite3_open_v2(file.c_str(), &opened, SQLITE_OPEN_READWRITE, nullptr);
   std::shared_ptr<sqlite3> database(opened, sqlite3_close);

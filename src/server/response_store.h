@@ -28,7 +28,8 @@ class ResponseStore {
     std::string input;
   };
 
-  explicit ResponseStore(StoreOptions options) : options_(std::move(options)) {}
+  // If the file cannot be written, it warns and keeps responses in memory.
+  explicit ResponseStore(StoreOptions options);
 
   // Adds or replaces an entry, and drops the oldest ones that are then beyond the bounds. `now` is Unix time.
   void put(std::string_view id, const Entry& entry, int64_t now);

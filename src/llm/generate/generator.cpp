@@ -4,7 +4,6 @@
 
 #include <algorithm>
 
-#include "base/current_error.h"
 #include "base/log.h"
 #include "llm/generate/beam_search.h"
 #include "llm/generate/generate_stream.h"
@@ -62,8 +61,7 @@ Generator::Generator(const EngineArgs& args, const InputProcessor& inputs, Reque
       stop_tokens_(std::move(stop_tokens)),
       loras_(loras),
       recorder_(recorder),
-      seeds_(args.model.seed.value_or(std::random_device()())),
-      image_thread_(inputs.images() != nullptr ? 1 : 0) {}
+      seeds_(args.model.seed.value_or(std::random_device()())) {}
 
 void Generator::check(const GenerateRequest& request) const {
   validate(request);
@@ -169,9 +167,12 @@ std::unique_ptr<RequestStream> Generator::submit(const GenerateRequest& request,
           std::make_shared<OutputProcessor>(state, reply, sequence, choices.size(), request.n);
       sequence.adapter = adapter.weights;
       sequence.cache_salt.insert(0, adapter.cache_salt);
+      for (const std::shared_ptr<const ProcessedImage>& image : prompt.processed_images)
+        sequence.media.encoders.emplace_back(
+            [images = inputs_.images(), image] { return images->encode(*image); });
       sequence.guide = reply;
       sequence.listener = output;
-      choices.push_back({std::move(sequence), output, prompt.processed_images});
+      choices.push_back({std::move(sequence), output});
     }
     if (dry_run) continue;
     if (args_.observability.enable_log_requests)
@@ -198,38 +199,10 @@ void Generator::Submission::start(size_t first) {
 void Generator::submit_choices(Submission submission) {
   std::vector<Choice>& choices = submission.choices;
   for (Choice& choice : choices) choice.output->hold(queue_.take_slot());
-  if (std::ranges::any_of(choices, [](const Choice& choice) { return !choice.images.empty(); })) {
-    image_thread_.post(
-        [this, submission = std::move(submission)]() mutable { encode_images_and_submit(submission); });
-    return;
-  }
   try {
     for (size_t first = 0; first < choices.size(); first += submission.stride()) submission.start(first);
   } catch (const std::invalid_argument& error) {
     throw RequestError("", error.what());
-  }
-}
-
-// An image takes seconds to encode, which neither the engine's thread nor those that render can spare.
-void Generator::encode_images_and_submit(Submission& submission) const {
-  const SequenceGroup& group = *submission.group;
-  for (size_t first = 0; first < submission.choices.size(); first += submission.stride()) {
-    const auto finish = [&](const engine::Outcome& outcome) {
-      for (const Choice& choice : std::span(submission.choices).subspan(first, submission.stride()))
-        choice.output->on_finish(outcome);
-    };
-    Choice& choice = submission.choices[first];
-    try {
-      for (size_t index = 0; index < choice.images.size() && !group.is_cancelled(); ++index)
-        choice.request.media.inputs_embeds[index].values = inputs_.images()->encode(*choice.images[index]);
-      if (group.is_cancelled()) {
-        finish({engine::Finish::kCancelled});
-      } else {
-        submission.start(first);
-      }
-    } catch (...) {
-      finish({engine::Finish::kFailed, current_error()});
-    }
   }
 }
 

@@ -6,7 +6,6 @@
 #include <random>
 #include <vector>
 
-#include "base/worker_pool.h"
 #include "llm/generate/output_processor.h"
 #include "llm/input_processor.h"
 #include "llm/lora/registry.h"
@@ -32,7 +31,6 @@ class Generator {
   struct Choice {
     engine::Request request;
     std::shared_ptr<OutputProcessor> output;
-    std::vector<std::shared_ptr<const ProcessedImage>> images;
   };
 
   void check(const GenerateRequest& request) const;
@@ -54,7 +52,6 @@ class Generator {
   };
 
   void submit_choices(Submission submission);
-  void encode_images_and_submit(Submission& submission) const;
 
   const EngineArgs& args_;
   const InputProcessor& inputs_;
@@ -64,7 +61,6 @@ class Generator {
   Recorder* recorder_;
   std::mutex seeds_mutex_;
   std::mt19937_64 seeds_;  // for requests that bring none
-  WorkerPool image_thread_;
 };
 
 }  // namespace sluice::llm

@@ -222,6 +222,7 @@ std::unique_ptr<PoolingJob> Pooler::start(const PoolingRequest& pooling, Done do
       request.media.inputs_embeds = {token_type_embeds(prompt, options_->rules.segments)};
     request.prompt = std::move(prompt.tokens);
     request.sampling.max_tokens = 0;
+    request.batch_index = static_cast<int>(job->ids_.size());
     job->ids_.push_back(queue_.submit_tracked(std::move(request)));
   }
   return job;
