@@ -6,11 +6,13 @@ The first model should have full attention only; the others are compared with it
 and tool turns, asks for titles, and runs a subagent. The requests are fixed and sent one at a time, so the
 counts do not depend on the machine, and random weights give the same ones as real weights.
 
-A model's 100% is the cache in which all eight agents' longest prompts could run at once.
+A model's 100% is the cache in which all eight agents' longest prompts could run at once, with the prefix
+that they share held once.
 """
 
 import argparse
 import json
+import os.path
 import random
 import re
 import subprocess
@@ -121,8 +123,12 @@ def measure(program: str, choice: str, agents: list[list[Messages]], requests: l
     engine = Engine("sluice", program)
     flags = [*STEP, *(["--chat-template", template] if template else [])]
     with engine.serve(Setting(Path(model), 1, 1, 256), *flags) as url:
-        longest = [send(url, "/tokenize", turns[-1])["count"] + REPLY_TOKENS for turns in agents]
-    needed = sum(needed_bytes(program, model, tokens) for tokens in longest)
+        prompts = [send(url, "/tokenize", turns[-1])["tokens"] for turns in agents]
+    longest = [len(prompt) + REPLY_TOKENS for prompt in prompts]
+    # The system prompt and tools are held once, and templates render them to very different lengths.
+    shared = len(os.path.commonprefix(prompts))
+    own = [longest[0], *(tokens - shared for tokens in longest[1:])]
+    needed = sum(needed_bytes(program, model, tokens) for tokens in own)
     counts = []
     for share in SHARES:
         size = ["--kv-cache-memory-bytes", int(share * needed)]

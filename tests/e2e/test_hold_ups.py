@@ -43,6 +43,20 @@ def test_a_large_reply_takes_less_than_twice_its_size(model):
     assert [len(choice["logprobs"]["content"]) for choice in reply.json()["choices"]] == [250] * 40
 
 
+def test_one_text_to_embed_does_not_wait_for_another_clients_thousand(model):
+    inputs = [[20 + index % 400, 20 + index // 400] * 500 for index in range(1000)]
+    body = json.dumps({"input": inputs}).encode()
+    head = f"POST /v1/embeddings HTTP/1.1\r\nHost: 127.0.0.1\r\nContent-Length: {len(body)}\r\n"
+    with (
+        serve(model, "--convert", "embed", "--threads", 1, "--max-num-seqs", 8) as server,
+        socket.create_connection(("127.0.0.1", server.port)) as other,
+    ):
+        other.sendall(f"{head}Content-Type: application/json\r\n\r\n".encode() + body)
+        wait_for(lambda: server.metric("vllm:num_requests_waiting") > 500)
+        server.post("/v1/embeddings", input="word")
+        assert server.metric("vllm:num_requests_waiting") > 0
+
+
 def test_an_unread_log_drops_lines_and_counts_them(tmp_path):
     port = free_port()
     command = [
