@@ -21,6 +21,7 @@ WITH_PYTHON = -DPython_EXECUTABLE="$(SLUICE_VENV)/bin/python" \
   -Dnanobind_DIR="$$("$(SLUICE_VENV)/bin/python" -m nanobind --cmake_dir)"
 
 .PHONY: all ggml mpi serve deb wheel test test-slow test-sanitizers soak fuzz test-gpu gpu-kit test-agents test-build lint clean
+.PHONY: cuda-emulator cuda-figures ggml-kit
 
 all: $(if $(GPU),ggml) $(if $(MPI),mpi)
 	@scripts/setup build $(if $(filter ON,$(CUDA)),cuda)
@@ -90,11 +91,29 @@ fuzz: test-build
 	cmake --build --preset address --target fuzzers
 	PYTHONPATH=tests/e2e "$(SLUICE_VENV)/bin/python" tests/fuzz/run.py $(ARGS)
 
-# A folder that holds the program, ggml, small checkpoints and the checks, and needs only Python and make to run.
+cuda-emulator:
+	@scripts/setup build test cuda cuda-emulator
+	cmake --preset test -DSLUICE_CUDA=ON
+	cmake --build --preset test --target cuda_emulator sluice
+
+cuda-figures: test-build
+	PYTHONPATH=tests/e2e "$(SLUICE_VENV)/bin/python" bench/cuda_kernels.py $(ARGS)
+
+# A folder that holds the program, small checkpoints and the checks, and needs only Python and make to run. It is for
+# the CUDA backend, with the machine code that a release has, unless GPU asks for a ggml.
+ifeq ($(GPU),)
 gpu-kit: test-build
+	cmake --preset release -DSLUICE_TESTS=ON
+	cmake --build --preset release --target sluice cuda_test cuda_step
+	PYTHONPATH=tests/e2e "$(SLUICE_VENV)/bin/python" tests/gpu/make_cuda_kit.py build/gpu-kit
+else
+gpu-kit: ggml-kit
+endif
+
+ggml-kit: test-build
 	PYTHONPATH=tests/e2e "$(SLUICE_VENV)/bin/python" tests/gpu/make_kit.py build/gpu-kit
 
-test-gpu: gpu-kit
+test-gpu: ggml-kit
 	$(MAKE) -C build/gpu-kit test-gpu
 
 test-agents: all

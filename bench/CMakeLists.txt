@@ -5,3 +5,8 @@ add_executable(machine_limits machine_limits.cpp)
 target_link_libraries(machine_limits PRIVATE sluice_backends sluice_models)
 target_compile_definitions(machine_limits PRIVATE SLUICE_ISA=native)
 target_compile_options(machine_limits PRIVATE -march=native)
+
+if(SLUICE_CUDA)
+  add_executable(cuda_step cuda_step.cpp)
+  target_link_libraries(cuda_step PRIVATE sluice_cuda sluice_models)
+endif()

@@ -1,8 +1,13 @@
 // The size of one step, as the benchmarks' command lines give it.
 #pragma once
 
+#include <algorithm>
+#include <numeric>
 #include <stdexcept>
 #include <string>
+#include <vector>
+
+#include "executor/model_runner.h"
 
 namespace sluice::bench {
 
@@ -23,5 +28,34 @@ struct Shape {
   int rows = 0;
   int depth = 0;
 };
+
+inline int blocks_each(const Shape& shape) { return (shape.depth + shape.rows) / kBlockTokens + 1; }
+
+inline Limits limits_for(const std::vector<Shape>& shapes, const CacheLayout& layout) {
+  Limits limits;
+  int blocks = 0;
+  for (const Shape& shape : shapes) {
+    limits.max_batch_tokens = std::max(limits.max_batch_tokens, shape.sequences * shape.rows);
+    limits.max_sequences = std::max(limits.max_sequences, shape.sequences);
+    blocks = std::max(blocks, shape.sequences * blocks_each(shape));
+  }
+  limits.max_logit_rows = limits.state_slots = limits.max_sequences;
+  limits.blocks.assign(layout.groups.size(), blocks);
+  return limits;
+}
+
+// Its tokens are all 0, and each sequence wants the logits of its last row.
+inline StepInput step_of(const Shape& shape, const CacheLayout& layout) {
+  StepInput step;
+  step.tokens.resize(size_t{1} * shape.sequences * shape.rows);
+  for (int sequence = 0; sequence < shape.sequences; ++sequence) {
+    std::vector<BlockId> table(blocks_each(shape));
+    std::iota(table.begin(), table.end(), sequence * blocks_each(shape));
+    step.sequences.push_back(
+        {sequence * shape.rows, shape.rows, shape.depth, {layout.groups.size(), table}, sequence});
+    step.logit_rows.push_back((sequence + 1) * shape.rows - 1);
+  }
+  return step;
+}
 
 }  // namespace sluice::bench

@@ -5,7 +5,6 @@
 // The cache holds zeros, which cost what any values do.
 #include <algorithm>
 #include <cstdio>
-#include <numeric>
 #include <random>
 #include <stdexcept>
 #include <string>
@@ -22,41 +21,16 @@ namespace {
 using namespace sluice;
 using namespace sluice::bench;
 
-int blocks_each(const Shape& shape) { return (shape.depth + shape.rows) / kBlockTokens + 1; }
-
-Limits limits_for(const std::vector<Shape>& shapes, const CacheLayout& layout) {
-  Limits limits;
-  int blocks = 0;
-  for (const Shape& shape : shapes) {
-    limits.max_batch_tokens = std::max(limits.max_batch_tokens, shape.sequences * shape.rows);
-    limits.max_sequences = std::max(limits.max_sequences, shape.sequences);
-    blocks = std::max(blocks, shape.sequences * blocks_each(shape));
-  }
-  limits.max_logit_rows = limits.state_slots = limits.max_sequences;
-  limits.blocks.assign(layout.groups.size(), blocks);
-  return limits;
-}
-
 void time_steps(ModelRunner& runner, const Shape& shape) {
   const CacheLayout& layout = runner.cache_layout();
-  std::vector<BlockId> blocks(size_t{1} * shape.sequences * blocks_each(shape));
-  std::iota(blocks.begin(), blocks.end(), 0);
   // Memory that was never written is one shared page of zeros, and would read at the speed of the cache.
   for (int group = 0; group < std::ssize(layout.groups); ++group) {
     const std::vector<std::byte> zeros(layout.groups[group].block_bytes);
-    for (const BlockId block : blocks) runner.write_block(group, block, zeros);
+    for (BlockId block = 0; block < shape.sequences * blocks_each(shape); ++block)
+      runner.write_block(group, block, zeros);
   }
 
-  StepInput batch;
-  batch.tokens.resize(size_t{1} * shape.sequences * shape.rows);
-  for (int sequence = 0; sequence < shape.sequences; ++sequence) {
-    const auto first = blocks.begin() + sequence * blocks_each(shape);
-    const std::vector<BlockId> table(first, first + blocks_each(shape));
-    batch.sequences.push_back(
-        {sequence * shape.rows, shape.rows, shape.depth, {layout.groups.size(), table}, sequence});
-    batch.logit_rows.push_back((sequence + 1) * shape.rows - 1);
-  }
-
+  StepInput batch = step_of(shape, layout);
   std::mt19937 random(1);
   std::vector<double> times;
   for (const auto start = Clock::now(); times.size() < 2 || seconds_since(start) < 1.5;) {

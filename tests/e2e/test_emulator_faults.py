@@ -10,14 +10,8 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from support.emulator import (
-    LIBRARY,
-    MAX_DYNAMIC_SHARED_SIZE_BYTES,
-    NON_BLOCKING,
-    DriverError,
-    fresh_gpu,
-    needs_emulator,
-)
+from support.cuda_driver import MAX_DYNAMIC_SHARED_SIZE_BYTES, NON_BLOCKING, DriverError
+from support.emulator import LIBRARY, fresh_gpu, needs_emulator
 
 pytestmark = needs_emulator
 

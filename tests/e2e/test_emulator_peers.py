@@ -1,25 +1,15 @@
 """The CUDA emulator runs kernels that others wrote, and have run on real cards: CuTe's and FlashInfer's."""
 
-import ctypes
 import re
-import subprocess
 
-import numpy as np
 import pytest
 import torch
-from support.emulator import (
-    CHECKS,
-    MAX_DYNAMIC_SHARED_SIZE_BYTES,
-    compiled,
-    flashinfer_options,
-    fresh_gpu,
-    needs_emulator,
-    nvcc_program,
-)
+from support.emulator import CHECKS, build_flashinfer, compiled, flashinfer_options, fresh_gpu, needs_emulator
+from support.flashinfer_kernels import HEAD_SIZE, PAGE_SIZE, FlashInfer
 
 pytestmark = [needs_emulator, pytest.mark.slow]
 
-HEADS, KV_HEADS, HEAD_SIZE, PAGE_SIZE = 8, 2, 128, 32
+HEADS, KV_HEADS, LENGTH, WINDOW = 8, 2, 217, 150
 
 
 @pytest.fixture
@@ -49,60 +39,38 @@ def test_cute_layouts(gpu, name):
 
 
 @pytest.fixture(scope="module")
-def flashinfer(tmp_path_factory):
-    """The kernels' PTX, and a library that fills in their parameters."""
+def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("flashinfer")
-    command = [nvcc_program(), "-std=c++17", "-arch=compute_89", "--keep", "--shared", "-Xcompiler=-fPIC"]
-    command += [f"-L{nvcc_program().parents[1]}/lib", *flashinfer_options(), CHECKS / "flashinfer.cu"]
-    subprocess.run([*command, "-o", "parameters.so"], cwd=folder, check=True)
-    return (folder / "flashinfer.ptx").read_bytes(), ctypes.CDLL(str(folder / "parameters.so"))
+    build_flashinfer(folder, architecture=89)
+    return folder
 
 
-def kernel_named(gpu, ptx, part):
-    return gpu.kernel(re.search(rf"\.entry (\w*{part}\w*)", ptx.decode())[1], ptx)
-
-
-def filled_in(function, *arguments):
-    parameters = ctypes.create_string_buffer(4096)
-    return function(parameters, *map(ctypes.c_uint64, arguments)), parameters.raw
-
-
-def attention(q, k, v, window):
+def attention(q, k, v):
     """Of the last tokens of a sequence, in double."""
     distance = torch.arange(len(k) - len(q), len(k))[:, None] - torch.arange(len(k))
     q, k, v = (x.double().transpose(0, 1) for x in (q, k, v))
-    visible = (distance >= 0) & (distance <= window)
+    visible = (distance >= 0) & (distance <= WINDOW)
     return torch.nn.functional.scaled_dot_product_attention(q, k, v, visible, enable_gqa=True).transpose(0, 1)
 
 
-def test_flashinfer_paged_prefill(gpu, flashinfer):
-    ptx, library = flashinfer
-    queries, length, window, pages = 50, 217, 150, 7
+@pytest.mark.parametrize("queries", [50, 1])
+def test_flashinfer_paged_attention(gpu, folder, queries):
     torch.manual_seed(0)
-    q = torch.randn(queries, HEADS, HEAD_SIZE).bfloat16()
-    k, v = torch.randn(2, pages, PAGE_SIZE, KV_HEADS, HEAD_SIZE).bfloat16()
-    order = torch.randperm(pages).int()
-    lists = np.array([0, queries, 0, pages, length % PAGE_SIZE, length, 0, 0, 0, 1], "i4")
-    out = gpu.get("cuMemAlloc", q.nbytes)
-    buffers = [upload(gpu, q), upload(gpu, k), upload(gpu, v), out, upload(gpu, order), gpu.upload(lists)]
-    shared, parameters = filled_in(library.prefill_parameters, *buffers, HEADS, KV_HEADS, window)
-    kernel = kernel_named(gpu, ptx, "BatchPrefill")
-    gpu.cuFuncSetAttribute(kernel, MAX_DYNAMIC_SHARED_SIZE_BYTES, shared)
-    gpu.launch(kernel, (2, 1, KV_HEADS), (32, 4), parameters, shared=shared)
-    expected = attention(q, *(x[order].flatten(0, 1)[:length] for x in (k, v)), window)
-    torch.testing.assert_close(download(gpu, out, q).double(), expected, rtol=0, atol=5e-3)
-
-
-def test_flashinfer_decode_from_fp8(gpu, flashinfer):
-    ptx, library = flashinfer
-    length, window = 217, 150
-    torch.manual_seed(0)
-    q = torch.randn(1, HEADS, HEAD_SIZE).half()
-    k, v = torch.randn(2, length, KV_HEADS, HEAD_SIZE).to(torch.float8_e4m3fn)
+    q = torch.randn(2, queries, HEADS, HEAD_SIZE).bfloat16()
+    k, v = torch.randn(2, 14, PAGE_SIZE, KV_HEADS, HEAD_SIZE).bfloat16()
+    pages = torch.randperm(14).view(2, 7)
     out = gpu.get("cuMemAlloc", q.nbytes)
     buffers = [upload(gpu, q), upload(gpu, k), upload(gpu, v), out]
-    _, parameters = filled_in(library.decode_parameters, *buffers, length, HEADS, KV_HEADS, window)
-    # Two stages of 16 keys and values, and two floats for each of 16 heads' parts.
-    shared = 2 * 2 * 16 * HEAD_SIZE + 2 * 16 * 4
-    gpu.launch(kernel_named(gpu, ptx, "SingleDecode"), (1, KV_HEADS), (8, 4, 4), parameters, shared=shared)
-    torch.testing.assert_close(download(gpu, out, q).double(), attention(q, k, v, window), rtol=0, atol=3e-4)
+    FlashInfer(gpu, folder, HEADS, KV_HEADS, WINDOW).paged_attention(pages.numpy(), queries, LENGTH)(*buffers)
+    expected = [attention(q[i], *(x[pages[i]].flatten(0, 1)[:LENGTH] for x in (k, v))) for i in range(2)]
+    torch.testing.assert_close(download(gpu, out, q).double(), torch.stack(expected), rtol=0, atol=5e-3)
+
+
+def test_flashinfer_decode_from_fp8(gpu, folder):
+    torch.manual_seed(0)
+    q = torch.randn(1, HEADS, HEAD_SIZE).half()
+    k, v = torch.randn(2, LENGTH, KV_HEADS, HEAD_SIZE).to(torch.float8_e4m3fn)
+    out = gpu.get("cuMemAlloc", q.nbytes)
+    buffers = [upload(gpu, q), upload(gpu, k), upload(gpu, v), out]
+    FlashInfer(gpu, folder, HEADS, KV_HEADS, WINDOW).decode(LENGTH, *buffers)
+    torch.testing.assert_close(download(gpu, out, q).double(), attention(q, k, v), rtol=0, atol=3e-4)

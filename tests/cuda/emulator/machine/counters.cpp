@@ -12,13 +12,12 @@ constexpr int kBanks = 32;
 constexpr int kBankBytes = 4;
 constexpr int kSectorBytes = 32;
 
-// The active lanes' addresses in order, each once. They are kept in `storage`.
-std::span<uint64_t> distinct(const Addresses& addresses, Mask active, uint64_t unit, Addresses& storage) {
+// The active lanes' addresses, in units of 2^`unit_bits` bytes, in order and each once. They are kept in
+// `storage`.
+std::span<uint64_t> distinct(const Addresses& addresses, Mask active, int unit_bits, Addresses& storage) {
   auto* end = storage.begin();
-  for (int lane = 0; lane < kLanes; ++lane) {
-    if (active >> lane & 1) *end++ = addresses[lane] / unit;
-  }
-  std::sort(storage.begin(), end);
+  for_each_lane(active, [&](int lane) { *end++ = addresses[lane] >> unit_bits; });
+  if (!std::is_sorted(storage.begin(), end)) std::sort(storage.begin(), end);
   return {storage.begin(), std::unique(storage.begin(), end)};
 }
 
@@ -29,15 +28,21 @@ std::span<uint64_t> distinct(const Addresses& addresses, Mask active, uint64_t u
 void Counters::count_shared(int line, Access access, const Addresses& addresses, Mask active, int bytes) {
   Site& site = shared_[access != Access::kLoad][line];
   ++site.requests;
-  const int unit = std::max(bytes, kBankBytes);
-  const int lanes = kBanks * kBankBytes / unit;
+  const int unit_bits = std::countr_zero<unsigned>(std::max(bytes, kBankBytes));
+  const int lanes = kBanks * kBankBytes >> unit_bits;
   for (int first = 0; first < kLanes; first += lanes) {
     const Mask phase = active & kAllLanes >> (kLanes - lanes) << first;
     if (phase == 0) continue;
+    site.ideal += 1;
+    Mask banks = 0;
+    for_each_lane(phase, [&](int lane) { banks |= 1U << ((addresses[lane] >> unit_bits) & (lanes - 1)); });
+    if (std::popcount(banks) == std::popcount(phase)) {
+      site.actual += 1;
+      continue;
+    }
     Addresses storage;
     std::array<int, kBanks> depths{};
-    for (const uint64_t element : distinct(addresses, phase, unit, storage)) ++depths[element % lanes];
-    site.ideal += 1;
+    for (const uint64_t element : distinct(addresses, phase, unit_bits, storage)) ++depths[element % lanes];
     site.actual += *std::max_element(depths.begin(), depths.end());
   }
 }
@@ -48,7 +53,7 @@ void Counters::count_global(int line, Access access, const Addresses& addresses,
   ++site.requests;
   Addresses storage;
   uint64_t previous = ~uint64_t{0};
-  for (const uint64_t address : distinct(addresses, active, 1, storage)) {
+  for (const uint64_t address : distinct(addresses, active, 0, storage)) {
     site.ideal += bytes;
     const uint64_t sector = address / kSectorBytes;
     if (sector == previous) continue;

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <array>
+#include <bit>
 #include <cstdint>
 #include <string_view>
 #include <vector>
@@ -12,6 +13,11 @@ inline constexpr int kLanes = 32;
 
 using Mask = uint32_t;  // a bit for each lane of a warp
 inline constexpr Mask kAllLanes = ~Mask{0};
+
+template <typename Body>
+void for_each_lane(Mask lanes, const Body& body) {
+  for (; lanes != 0; lanes &= lanes - 1) body(std::countr_zero(lanes));
+}
 
 // An index into a warp's registers. A slot holds 32 bits for each lane, and a 64-bit register takes two. The
 // bits above a narrower value are arbitrary, and a predicate is 0 or 1. Constants have slots too.

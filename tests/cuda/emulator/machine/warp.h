@@ -38,11 +38,6 @@ Bits<T> to_bits(T value) {
   }
 }
 
-template <typename Body>
-void for_each_lane(Mask lanes, const Body& body) {
-  for (; lanes != 0; lanes &= lanes - 1) body(std::countr_zero(lanes));
-}
-
 // What the warps of a running block share.
 struct BlockMemory {
   Memory& global;
