@@ -32,7 +32,8 @@ DECODE, PREFILL, CROWD = f"1x1@{POSITION}", "1x128@256", f"256x1@{POSITION}"
 
 
 def print_table(columns: list[str], rows: Iterable[list[object]]) -> None:
-    for row in [columns, ["---"] * len(columns), *rows]:
+    lines: list[Iterable[object]] = [columns, ["---"] * len(columns), *rows]
+    for row in lines:
         print("| " + " | ".join(map(str, row)) + " |", flush=True)
     print()
 

@@ -19,7 +19,8 @@ struct Error : std::runtime_error {
 };
 
 template <typename... Args>
-[[noreturn, gnu::cold, gnu::noinline]] void fail(CUresult code, fmt::string_view format, Args... args) {
+[[noreturn, gnu::cold, gnu::noinline]] void fail(CUresult code, fmt::string_view format,
+                                                 const Args&... args) {
   throw Error(code, fmt::vformat(format, fmt::make_format_args(args...)));
 }
 

@@ -93,7 +93,7 @@ int attribute_of(const Device& device, CUdevice_attribute attribute) {
 // Null for a code that the emulator never returns.
 const char* name_of(CUresult code) {
 #define SLUICE_NAME(name) \
-  case name:              \
+  case (name):            \
     return #name
   switch (code) {
     SLUICE_NAME(CUDA_SUCCESS);

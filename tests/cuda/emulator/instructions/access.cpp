@@ -55,7 +55,8 @@ void resolve_array(Warp& warp, const MemoryAccess& access, Space space, const Ad
     outside |= Mask{offset > last} << lane;
     pointers[lane] = array.data() + stride * lane + offset;
   }
-  if ((outside &= active) != 0) {
+  outside &= active;
+  if (outside != 0) {
     fail(CUDA_ERROR_ILLEGAL_ADDRESS, "{} bytes at offset {} are outside the {} bytes of {} memory",
          access.bytes, static_cast<int32_t>(addresses[std::countr_zero(outside)] - first), array.size(),
          is_shared  ? "shared"
@@ -296,7 +297,8 @@ void resolve(Warp& warp, const MemoryAccess& access, Mask active, Pointers& poin
   Mask misaligned = 0;
   for (int lane = 0; lane < kLanes; ++lane)
     misaligned |= Mask{(addresses[lane] & (access.bytes - 1)) != 0} << lane;
-  if ((misaligned &= active) != 0) {
+  misaligned &= active;
+  if (misaligned != 0) {
     fail(CUDA_ERROR_MISALIGNED_ADDRESS, "address {:#x} is not a multiple of {}",
          addresses[std::countr_zero(misaligned)], access.bytes);
   }

@@ -223,15 +223,16 @@ class Parser {
     const char prefix = digits.size() > 1 && digits[0] == '0' ? std::tolower(digits[1]) : '\0';
     const bool hexadecimal = prefix == 'x' || prefix == 'f' || prefix == 'd';
     const int base = hexadecimal ? 16 : prefix == 'b' ? 2 : is_digit(prefix) ? 8 : 10;
-    const char* first = digits.data() + (hexadecimal || base == 2 ? 2 : 0);
-    const char* end = digits.data() + digits.size();
+    const char* begin = digits.data();
+    const char* end = begin + digits.size();
+    const char* first = begin + (hexadecimal || base == 2 ? 2 : 0);
 
     Operand number{.kind = prefix == 'f'   ? Operand::kFloat
                            : prefix == 'd' ? Operand::kDouble
                                            : Operand::kInteger};
     if (std::from_chars(first, end, number.value, base).ptr != end || digits.empty()) {
       double decimal = 0;
-      if (digits.empty() || std::from_chars(digits.data(), end, decimal).ptr != end) unexpected();
+      if (digits.empty() || std::from_chars(begin, end, decimal).ptr != end) unexpected();
       number = {.kind = Operand::kDouble, .value = std::bit_cast<uint64_t>(decimal)};
     }
     if (negative && number.kind == Operand::kInteger) number.value = -number.value;
