@@ -203,6 +203,8 @@ void read_response_format(const Field& field, OutputFormat& format) {
   if (type == "text") return;
   if (type == "structural_tag") return set_format(format, Kind::kStructuralTag, field);
   const Field named = field["json_schema"];
+  // A schema is always enforced, so the log must not say that `strict` is ignored.
+  named.or_else(field)["strict"];
   // Chat Completions lets a named format go without its schema.
   if (type == "json_object" || (named["name"] && !named["schema"])) {
     set_format(format, Kind::kJsonObject, field);

@@ -4,6 +4,7 @@
 
 #include "api/chat_completions.h"
 #include "api/completions.h"
+#include "api/ignored_fields.h"
 #include "api/messages.h"
 #include "api/parameters.h"
 #include "api/pooling.h"
@@ -87,7 +88,10 @@ BatchResponse BatchRunner::dispatch(std::string_view url, const api::Field& body
 
 BatchResponse BatchRunner::run(std::string_view url, const api::Field& body) {
   try {
-    return dispatch(url, body);
+    api::FieldReads reads;
+    BatchResponse response = dispatch(url, api::Field(body.value(), reads));
+    if (response.status == 200) api::log_ignored_fields(url, body.value(), reads);
+    return response;
   } catch (const std::exception& error) {
     const api::Failure failure = api::to_failure(error);
     if (failure.status >= 500) log::error(fmt::format("{} failed: {}", url, error.what()));

@@ -1,6 +1,7 @@
 """Every item, part and tool that holds text reaches the model, and calls come back in the client's type."""
 
 import base64
+import json
 
 import pydantic
 import pytest
@@ -8,7 +9,8 @@ from anthropic.types.beta import BetaMessage
 from openai.types.chat import ChatCompletion
 from openai.types.responses import Response, ResponseInputItemParam, ResponseOutputItem
 from support.apis import TIDES, prompt_text, stream
-from support.replay import call_text, replay, thought_text
+from support.replay import call_text, replay, replay_arguments, thought_text
+from support.server import run
 
 CHAT, MESSAGES, RESPONSES = "/v1/chat/completions", "/v1/messages", "/v1/responses"
 USER = {"role": "user", "content": "cwd is /srv/app"}
@@ -379,3 +381,12 @@ def test_a_template_that_names_a_role_and_documents_gets_them_as_they_are():
         messages = [{"role": "control", "content": "thinking"}, USER]
         prompt = prompt_text(server, CHAT, messages=messages, documents=[{"text": WORD}])
     assert prompt == f"control=thinking;user={USER['content']};{WORD}"
+
+
+def test_a_batch_logs_an_ignored_field_once_too(tmp_path):
+    line = {"url": CHAT, "body": {"messages": [USER], "flavour": 1}}
+    requests = tmp_path / "requests.jsonl"
+    requests.write_text("".join(json.dumps(line | {"custom_id": name}) + "\n" for name in "ab"))
+    model = replay_arguments(tmp_path, ["Done."])
+    result = run("run-batch", *model, "-i", requests, "-o", tmp_path / "results.jsonl")
+    assert result.stderr.count('ignores the field "flavour"') == 1, result.stderr

@@ -46,7 +46,7 @@ std::string_view take_atom(std::string_view& rest) {
 std::optional<int> character_of(std::string_view atom) {
   if (atom[0] != '\\' || atom.size() == 1) return static_cast<unsigned char>(atom[0]);
   if (const size_t at = std::string_view("atnvfr").find(atom[1]); at != std::string_view::npos)
-    return "\a\t\n\v\f\r"[at];
+    return static_cast<unsigned char>("\a\t\n\v\f\r"[at]);
   if (std::string_view("sSdDwWpP").find(atom[1]) != std::string_view::npos) return std::nullopt;
   if (atom.size() == 2) return static_cast<unsigned char>(atom[1]);
   int code = 0;

@@ -187,8 +187,8 @@ class Converter {
     for (size_t index = 0; index < triggers.size(); ++index) {
       if (rests[index].empty()) continue;
       const std::string rest = lark_.rule(any_of(rests[index]));
-      at_once.push_back(literal(triggers[index]) + " " + rest);
-      after_text.push_back(text_until({triggers[index]}, excludes) + " " + rest);
+      at_once.push_back(literal(triggers[index]).append(" ").append(rest));
+      after_text.push_back(text_until({triggers[index]}, excludes).append(" ").append(rest));
     }
     const std::string first = is_set(format, "at_least_one") ? any_of(at_once) : "";
     const std::string later = lark_.rule(any_of(after_text));
