@@ -1,11 +1,8 @@
 #include "models/transposed.h"
 
-#include <algorithm>
 #include <cstring>
 #include <mutex>
 #include <utility>
-
-#include "graph/numbers.h"
 
 namespace sluice::models {
 namespace {
@@ -14,7 +11,7 @@ class Transposed final : public Matrix {
  public:
   explicit Transposed(MatrixPtr source)
       : Matrix(source->columns(), source->rows(),
-               source->encoding().is_plain() ? source->encoding() : Encoding{Encoding::Codes::kF16}),
+               source->encoding().is_plain() ? source->encoding() : Encoding{Encoding::Codes::kF32}),
         source_(std::move(source)) {}
 
   void read_row(int row, EncodedRow& out) const override {
@@ -39,16 +36,14 @@ class Transposed final : public Matrix {
     EncodedRow line;
     line.resize(stored, rows());
     std::vector<float> decoded(rows());
-    std::vector<uint16_t> halves(rows());
     for (int column = 0; column < columns(); ++column) {
       source_->read_row(column, line);
       const uint8_t* from = line.codes.data();
       if (!stored.is_plain()) {
         decode_row(stored, line, decoded);
-        std::ranges::transform(decoded, halves.begin(), float_to_f16);
-        from = reinterpret_cast<const uint8_t*>(halves.data());
+        from = reinterpret_cast<const uint8_t*>(decoded.data());
       }
-      for (size_t row = 0; row < halves.size(); ++row)
+      for (size_t row = 0; row < decoded.size(); ++row)
         std::memcpy(&codes[(row * columns() + column) * size], from + row * size, size);
     }
     codes_ = std::move(codes);

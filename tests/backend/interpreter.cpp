@@ -95,19 +95,7 @@ class Interpreter {
     return generate(node_->width, [&](int i) { return input(0)[op.indices[i]]; });
   }
 
-  Vector operator()(const op::Norm& op) {
-    Vector out;
-    for (auto run = input(0).begin(); run != input(0).end(); run += op.width) {
-      const double mean = op.centre ? std::accumulate(run, run + op.width, 0.0) / op.width : 0;
-      const Vector x = generate(op.width, [&](int i) { return run[i] - mean; });
-      const double deviation = std::sqrt(dot(x.data(), x.data(), op.width) / op.width + op.epsilon);
-      for (int i = 0; i < op.width; ++i) {
-        out.push_back(x[i] / deviation * (op.weight.empty() ? 1 : op.weight[i]) +
-                      (op.bias.empty() ? 0 : op.bias[i]));
-      }
-    }
-    return out;
-  }
+  Vector operator()(const op::Norm& op) { return norm(op, input(0)); }
 
   Vector operator()(const op::RopeCosSin& op) {
     const int pairs = node_->width / 2;

@@ -61,6 +61,20 @@ Vector generate(int count, Function function) {
   return out;
 }
 
+inline Vector norm(const op::Norm& op, const Vector& row) {
+  Vector out;
+  for (auto run = row.begin(); run != row.end(); run += op.width) {
+    const double mean = op.centre ? std::accumulate(run, run + op.width, 0.0) / op.width : 0;
+    const Vector x = generate(op.width, [&](int i) { return run[i] - mean; });
+    const double deviation = std::sqrt(dot(x.data(), x.data(), op.width) / op.width + op.epsilon);
+    for (int i = 0; i < op.width; ++i) {
+      out.push_back(x[i] / deviation * (op.weight.empty() ? 1 : op.weight[i]) +
+                    (op.bias.empty() ? 0 : op.bias[i]));
+    }
+  }
+  return out;
+}
+
 inline Vector softmax(Vector x) {
   const double highest = std::ranges::max(x);
   double total = 0;

@@ -89,12 +89,18 @@ void translate_gguf_config(Config& config, const Weights& weights) {
   translate_gguf_moe_config(config);
   translate_gguf_layer_types(config, "mamba");
   std::vector<std::string> types = config.words("layer_types");
+  // The converter may leave an MLP's size out of feed_forward_length, so the tensors decide.
+  std::vector<double> sizes(types.size());
   for (int i = 0; i < std::ssize(types); ++i) {
-    if (layer_number(config, "feed_forward_length", i) > 0)
-      types[i] = weights.has(layer_prefix(i) + "mixer.gate") ? "moe" : "mlp";
+    if (weights.has(layer_prefix(i) + "mixer.gate")) types[i] = "moe";
+    if (const Shape up = weights.stored_shape(layer_prefix(i) + "mixer.up_proj.weight"); !up.empty()) {
+      types[i] = "mlp";
+      sizes[i] = static_cast<double>(up.front());
+    }
   }
+  config.set_numbers("intermediate_size", sizes);
   config.set_words("layer_types", types);
-  config.copy("layer_norm_epsilon", config, "rms_norm_eps");
+  accept_aliases(config, "layer_norm_epsilon", {"rms_norm_eps", "attention.layer_norm_epsilon"});
   config.copy("moe_shared_expert_intermediate_size", config, "expert_shared_feed_forward_length");
 }
 

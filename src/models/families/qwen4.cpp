@@ -1,11 +1,13 @@
-// Qwen4's text model, dense or MoE: Qwen3.5's mixers between gated hyper-connections, with attention over the
+// Qwen4, dense or MoE: Qwen3.5's mixers between gated hyper-connections, with attention over the
 // blocks that an indexer chooses (QSA), and per-layer embeddings of n-grams (PLE).
 #include <algorithm>
 #include <cmath>
+#include <memory>
 #include <set>
 #include <utility>
 
 #include "models/families/family.h"
+#include "models/families/vision_towers.h"
 #include "models/mamba2.h"
 #include "models/moe.h"
 #include "models/ngram_embedding.h"
@@ -67,6 +69,17 @@ Value per_layer_embedding(Builder& b, Value x, const std::string& prefix, int in
   return b.add(gated, b.graph.add(std::move(conv), {stream_norm(b, gated, prefix + "norm_conv")}));
 }
 
+// The angles of the token this many before each.
+Value earlier_angles(Builder& b, Value cos_sin, int tokens) {
+  if (tokens == 0) return cos_sin;
+  if (const auto* plain = std::get_if<op::RopeCosSin>(&b.graph.nodes()[cos_sin.node].op))
+    return b.graph.add(op::RopeCosSin{plain->frequencies, plain->scale, -tokens});
+  // Within an image, positions do not count tokens. A convolution with only its older tap delays the angles.
+  op::CausalConv delay{.taps = 2, .activation = Activation::kIdentity, .dilation = tokens};
+  for (int i = 0; i < cos_sin.width; ++i) delay.weight.insert(delay.weight.end(), {1, 0});
+  return b.graph.add(std::move(delay), {cos_sin});
+}
+
 // A block's key is the mean of its tokens', at the position of the first.
 Value choose_blocks(Builder& b, Value x, const std::string& prefix, const RotaryEmbedding& rotary,
                     int block_size) {
@@ -84,10 +97,8 @@ Value choose_blocks(Builder& b, Value x, const std::string& prefix, const Rotary
   Value queries = project("q_proj", 0, width);
   Value key = b.graph.add(op::Compress{block_size, dim}, {project("k_proj", width, dim)});
   const op::Rope rope{dim, rotary.rope.pair_distance};
-  auto angles = std::get<op::RopeCosSin>(b.graph.nodes()[rotary.cos_sin.node].op);
-  angles.position_offset = 1 - block_size;
   key = b.rms_norm(key, prefix + "k_layernorm");
-  key = b.rope(key, {b.graph.add(std::move(angles)), rope});
+  key = b.rope(key, {earlier_angles(b, rotary.cos_sin, block_size - 1), rope});
   const int cache = b.graph.add_cache(
       {.heads = 1, .head_dim = dim, .values = KvCache::Values::kNone, .compress_ratio = block_size});
   b.graph.add(op::KvWrite{cache}, {key});
@@ -117,8 +128,11 @@ void build(Builder& b) {
   if (output_gate != "silu" && output_gate != "sigmoid") config.refuse("output_gate_type", "silu or sigmoid");
   const std::vector<double> listed = is_dense ? std::vector<double>() : config.numbers("ple_layer_ids");
   const std::set<double> ple_layers(listed.begin(), listed.end());  // counted from 1
-  const RotaryEmbedding rotary = b.rotary(b.heads().head_dim);
-  Value x = b.graph.add(op::Concat{}, std::vector(stream_count(b), b.embed()));
+  const RotaryEmbedding rotary =
+      b.is_multimodal ? b.mrope(b.heads().head_dim, {11, 11, 10}) : b.rotary(b.heads().head_dim);
+  Value x = b.embed();
+  if (b.is_multimodal) x = b.graph.add(op::MergeEmbeddings{}, {x});
+  x = b.graph.add(op::Concat{}, std::vector(stream_count(b), x));
   int ple_count = 0;
   for (int i = 0; i < b.num_layers(); ++i) {
     const std::string layer = layer_prefix(i);
@@ -162,6 +176,13 @@ void translate_gguf_config(Config& config, const Weights& weights) {
                                          (config.size("ngram_size") - 1) * config.size("heads_per_ngram"));
 }
 
+// The n-grams over an image are of its placeholder token.
+std::shared_ptr<const Vision> load_vision_tower(const VisionCheckpoint& files) {
+  auto vision = std::make_shared<Vision>(*load_qwen3_5_vision_tower(files));
+  vision->placeholder_token = vision->placeholder;
+  return vision;
+}
+
 void standardize_config(Config& config) {
   std::vector<std::string> types = config.words("layer_types");
   std::ranges::replace(types, std::string("indexed_attention"), std::string("full_attention"));
@@ -188,6 +209,7 @@ Family qwen4_family() {
           .stop_tokens = {"<|im_end|>"},
           .build = build,
           .translate_gguf_config = translate_gguf_config,
+          .load_vision_tower = load_vision_tower,
           .standardize_config = standardize_config};
 }
 

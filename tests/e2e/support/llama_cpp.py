@@ -17,12 +17,22 @@ import json, sys
 sys.path[:0] = [sys.argv[1], sys.argv[1] + "/gguf-py"]
 import convert_hf_to_gguf
 from conversion.base import TextModel
+from conversion.deepseek import DeepseekV32Model
 from conversion.gemma import Gemma2Model, Gemma4Model
 from conversion.glm import Glm4MoeModel
+from conversion.glm import GlmMoeDsaModel
 from conversion.phi import Phi3MiniModel
+from conversion.qwen4exp import Qwen4ExpTextModel
 
-for family in Gemma2Model, Gemma4Model, Glm4MoeModel, Phi3MiniModel:
+for family in Gemma2Model, Gemma4Model, Glm4MoeModel, Phi3MiniModel, DeepseekV32Model, GlmMoeDsaModel:
     family.set_vocab = TextModel._set_vocab_gpt2
+
+# The converter looks for the published name of Qwen4's attention layers, which transformers has replaced.
+def with_published_layer_types(model, write=Qwen4ExpTextModel.set_gguf_parameters):
+    model.hparams["layer_types"] = [kind.replace("indexed", "full") for kind in model.hparams["layer_types"]]
+    write(model)
+
+Qwen4ExpTextModel.set_gguf_parameters = with_published_layer_types
 recognise = TextModel.get_vocab_base_pre
 TextModel.get_vocab_base_pre = lambda model, words: recognise(model, words) if len(words) > 512 else "gpt-2"
 for arguments in json.loads(sys.argv[2]):

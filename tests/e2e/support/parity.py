@@ -37,6 +37,9 @@ def text_model(model):
 
 def logprobs_with_f16_cache(model, tokens):
     """Rounds keys and values as the server does. Without that, near ties between experts flip."""
+    config = model.config.get_text_config()
+    if any(hasattr(config, key) for key in ("kv_lora_rank", "compress_rates", "indexer_budget")):
+        return reference_logprobs(model, tokens)  # under --dtype float32 a latent or sparse cache holds f32
     family = sys.modules[type(text_model(model)).__module__]
     attend = family.eager_attention_forward
 
