@@ -13,10 +13,15 @@ namespace fs = std::filesystem;
 
 json::value read_settings(const fs::path& file) {
   std::string text = read_file(file);
-  // Python's json module writes these, though they are not valid JSON.
-  for (const std::string_view word : {": Infinity", ": -Infinity", ": NaN"}) {
-    for (size_t at = 0; !parse_json(text) && (at = text.find(word, at)) != std::string::npos;)
-      text.replace(at, word.size(), ": null");
+  // Python's json module writes these, in lists too, though they are not valid JSON.
+  for (size_t at = 0; at < text.size(); ++at) {
+    if (text[at] == '"') {
+      for (++at; at < text.size() && text[at] != '"';) at += text[at] == '\\' ? 2 : 1;
+      continue;
+    }
+    for (const std::string_view word : {"Infinity", "-Infinity", "NaN"}) {
+      if (text.compare(at, word.size(), word) == 0) text.replace(at, word.size(), "null");
+    }
   }
   std::optional<json::value> settings = trim(text).empty() ? json::object() : parse_json(text);
   if (!settings) throw std::runtime_error(file.string() + " is not valid JSON; mend it or download it again");
