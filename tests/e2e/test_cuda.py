@@ -16,11 +16,12 @@ from support.emulator import LIBRARY, needs_emulator
 from support.families import ALL_VARIANTS
 from support.mixed_batches import FLAGS
 from support.parity import assert_close, logprobs_with_f16_cache, prompt_logprobs, random_tokens
-from support.quantized import EIGHT_BIT_FORMATS, FOUR_BIT_FORMATS, dequantized_model, quantize
+from support.quantized import dequantized_model, quantize
 from support.server import SLUICE, run, serve
 from support.tiny import PASSAGE, VARIANTS, write_checkpoint, write_encoder
 from support.vision import TOWERS, VisionModel, data_url, picture
 from support.voices import WHISPER, encoded, speak
+from test_formats import FORMATS, QWEN2_SIZES
 from test_published_widths import WIDTHS
 
 pytestmark = needs_emulator
@@ -102,13 +103,20 @@ def test_family_in_bf16_on_two_gpus(checkpoint, env, variant):
         assert "on cuda:0, cuda:1" in server.log()
 
 
-@pytest.mark.parametrize("name", slow_but([], FOUR_BIT_FORMATS + EIGHT_BIT_FORMATS))
-def test_format(tmp_path, env, name):
-    write_checkpoint(tmp_path / "source", "qwen2", hidden_size=256)
-    quantize([(name, tmp_path / "source", tmp_path / "model")])
-    reference = dequantized_model(tmp_path / "source", tmp_path / "model", tmp_path / "reference")
+@pytest.fixture(scope="module")
+def quantized(tmp_path_factory):
+    root = tmp_path_factory.mktemp("formats")
+    write_checkpoint(root / "source", "qwen2", **QWEN2_SIZES)
+    quantize([(name, root / "source", root / name) for name in FORMATS])
+    return root
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", FORMATS)
+def test_format(quantized, tmp_path, env, name):
+    reference = dequantized_model(quantized / "source", quantized / name, tmp_path)
     tokens = random_tokens()
-    with serve(tmp_path / "model", *CUDA, *FLAGS, env=env) as server:
+    with serve(quantized / name, *CUDA, *FLAGS, env=env) as server:
         assert_close_in_bf16(prompt_logprobs(server, tokens), logprobs_with_f16_cache(reference, tokens))
         assert re.search(r"iB as (uint\d|e4m3|fp4)", server.log())
 
