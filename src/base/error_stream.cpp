@@ -8,6 +8,7 @@
 #include <chrono>
 #include <climits>
 #include <condition_variable>
+#include <cstdint>
 #include <cstdlib>
 #include <mutex>
 #include <string>
@@ -60,17 +61,12 @@ class ErrorStream {
     is_draining_ = true;
   }
 
-  uint64_t dropped() {
-    const std::lock_guard lock(mutex_);
-    return dropped_;
-  }
-
  private:
   void drain() {
     std::unique_lock lock(mutex_);
     while (!backlog_.empty()) {
       std::string bytes = std::exchange(backlog_, {});
-      if (const uint64_t count = dropped_ - std::exchange(reported_, dropped_))
+      if (const uint64_t count = std::exchange(dropped_, 0))
         bytes +=
             std::to_string(count) + " log lines were dropped, because standard error was not being read\n";
       lock.unlock();
@@ -90,14 +86,11 @@ class ErrorStream {
   std::condition_variable drained_;
   std::string backlog_;
   bool is_draining_ = false;
-  uint64_t dropped_ = 0;
-  uint64_t reported_ = 0;
+  uint64_t dropped_ = 0;  // since the last line that counted them
 };
 
 }  // namespace
 
 void write_error_line(std::string_view line) { ErrorStream::instance().write(line); }
-
-uint64_t dropped_error_lines() { return ErrorStream::instance().dropped(); }
 
 }  // namespace sluice

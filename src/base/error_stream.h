@@ -1,7 +1,6 @@
 // Standard error, for threads that must never wait for whoever reads it.
 #pragma once
 
-#include <cstdint>
 #include <string_view>
 
 namespace sluice {
@@ -9,7 +8,5 @@ namespace sluice {
 // Writes at once what standard error has room for, and queues the rest. Past 1 MiB of backlog the line is
 // dropped, and a later line says how many were. Any thread may call it.
 void write_error_line(std::string_view line);
-
-uint64_t dropped_error_lines();
 
 }  // namespace sluice
