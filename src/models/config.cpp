@@ -194,7 +194,9 @@ std::vector<double> Config::numbers(std::string_view key) const {
   if (!has_list(key)) refuse(key, "a list of numbers");
   for (const json::value& value : find(key)->get_array()) {
     numbers.push_back(number_or_nan(&value));
-    if (!(std::abs(numbers.back()) <= kLargest)) refuse(key, "a list of numbers");
+    if (std::isnan(numbers.back())) refuse(key, "a list of numbers");
+    // Some configs write 1e308 for Infinity, and it reads as that does.
+    numbers.back() = std::clamp(numbers.back(), -kLargest, kLargest);
   }
   return numbers;
 }

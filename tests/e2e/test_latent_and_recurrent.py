@@ -4,7 +4,10 @@ import json
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+import torch
+from safetensors.torch import load_file, save_file
 from support.families import ALL_VARIANTS
+from support.llama_cpp import convert
 from support.parity import assert_matches, edit_config, random_tokens, reference_logprobs, served_logprobs
 from support.quantized import dequantized_model, quantize
 from support.server import run, serve
@@ -50,6 +53,54 @@ def test_mla_caches_only_the_latent(tmp_path):
 def test_deepseek_v4_with_other_compression_rates(tmp_path):
     rates = {"compressed_sparse_attention": 3, "heavily_compressed_attention": 40}
     assert_matches(tmp_path, write_checkpoint(tmp_path, ALL_VARIANTS["deepseek-v4"], compress_rates=rates))
+
+
+def test_a_time_step_limit_of_1e308(tmp_path):
+    """That is how Nemotron 3 Ultra's config says that there is none."""
+    model = write_checkpoint(tmp_path, ALL_VARIANTS["nemotron-3"])
+    edit_config(tmp_path, lambda config: config.update(time_step_limit=[0.0, 1e308]))
+    assert_matches(tmp_path, model)
+
+
+E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6])
+
+
+def write_as_deepseek_publishes_v4(folder):
+    """With DeepSeek's names for all tensors, and experts in FP4."""
+    variant = ALL_VARIANTS["deepseek-v4"]
+    model = write_checkpoint(folder, variant)
+    for name, tensor in model.state_dict().items():
+        if ".experts." in name:
+            tensor.copy_(E2M1[torch.randint(16, tensor.shape)] / 16)
+    model.save_pretrained(folder)
+    tensors = {}
+    for saved, tensor in load_file(folder / "model.safetensors").items():
+        name = (
+            saved.removeprefix("model.").replace("embed_tokens", "embed").replace("hc_head.hc_", "hc_head_")
+        )
+        name = name.replace(".attn.norm.", ".attn.kv_norm.")
+        tensors[name] = tensor
+        if ".experts." in name:
+            codes = (16 * tensor[..., None] - E2M1).abs().argmin(-1).to(torch.uint8)
+            tensors[name] = (codes[:, ::2] | codes[:, 1::2] << 4).view(torch.int8)
+            exponents = torch.full((len(codes), codes.shape[1] // 32), 127 - 4, dtype=torch.uint8)
+            tensors[name.replace(".weight", ".scale")] = exponents.view(torch.float8_e8m0fnu)
+    save_file(tensors, folder / "model.safetensors")
+    edit_config(folder, variant.publish)
+    quantization = {"quant_method": "fp8", "scale_fmt": "ue8m0", "weight_block_size": [128, 128]}
+    edit_config(folder, lambda config: config.update(expert_dtype="fp4", quantization_config=quantization))
+    return model
+
+
+def test_deepseek_v4_as_it_is_published(tmp_path):
+    assert_matches(tmp_path, write_as_deepseek_publishes_v4(tmp_path))
+
+
+@pytest.mark.slow
+def test_deepseek_v4_in_gguf(tmp_path):
+    model = write_as_deepseek_publishes_v4(tmp_path / "source")
+    convert([(tmp_path / "source", tmp_path / "model.gguf")])
+    assert_matches(tmp_path / "model.gguf", model)
 
 
 REFUSED = [

@@ -22,6 +22,7 @@ QWEN_KEYS = ["vision_start_token_id", "image_token_id", "vision_end_token_id"]
 MARKERS = ["<open>", "<image>", "<close>"]
 TOWERS = {
     "qwen3.5": (QWEN_TOWER, {}),
+    "qwen4-exp": (QWEN_TOWER | {"out_hidden_size": 64}, {}),
     "qwen3-vl": (QWEN_TOWER | {"depth": 3, "deepstack_visual_indexes": [1, 0]}, {"num_hidden_layers": 3}),
     "qwen3-vl-moe": (QWEN_TOWER | {"deepstack_visual_indexes": [0]}, {}),
     "gemma4-unified": ({"mm_embed_dim": 48, "output_proj_dims": 48, "mm_posemb_size": 80}, {}),
