@@ -1,4 +1,6 @@
 // `sluice check`: a minute's test of whether a model works on this machine.
+#include "cli/check.h"
+
 #include <fmt/core.h>
 
 #include <algorithm>
@@ -35,17 +37,6 @@ constexpr std::string_view kPassage =
 constexpr double kHighestPerplexity = 100;
 constexpr int kSpeedPromptTokens = 512;
 constexpr int kSpeedOutputTokens = 64;
-
-enum class Verdict { kPassed, kFailed, kSkipped };
-
-struct Finding {
-  Verdict verdict;
-  std::string detail;
-};
-
-Finding judge(bool passed, std::string detail) {
-  return {passed ? Verdict::kPassed : Verdict::kFailed, std::move(detail)};
-}
 
 bool contains(std::string_view text, std::string_view part) {
   return text.find(part) != std::string_view::npos;
@@ -184,6 +175,18 @@ Finding cuda_kernels(const cuda::KernelReport& report) {
           report.kernels, device.name, device.description, rate / 1e9, 100 * rate / device.bytes_per_second)};
 }
 
+std::vector<Check> generation_checks(LLM& llm) {
+  std::vector<Check> checks;
+  for (const auto& row :
+       {std::pair{"perplexity", &Checker::perplexity}, std::pair{"plain answer", &Checker::plain_answer},
+        std::pair{"thinking turn", &Checker::thinking_turn}, std::pair{"tool loop", &Checker::tool_loop},
+        std::pair{"cache hit", &Checker::cache_hit}, std::pair{"prefill speed", &Checker::prefill_speed},
+        std::pair{"decode speed", &Checker::decode_speed}}) {
+    checks.push_back({row.first, [&llm, method = row.second] { return (Checker(llm).*method)(); }});
+  }
+  return checks;
+}
+
 std::string table_cell(std::string_view text) {
   std::string cell;
   for (const char letter : text)
@@ -196,19 +199,19 @@ int check(const Command& command, const Settings& command_line) {
   log_settings(resolved);
   cuda::always_check_kernels();
   LLM llm(engine_args(resolved.settings));
-  Checker checker(llm);
+  const llm::AsyncLLM& model = llm.impl();
   fmt::print("{}\n\nSettings: `{}`\n\n{}\n\n| Check | Result | Detail |\n| --- | --- | --- |\n",
              machine_summary(), api::to_json(resolved.settings.to_json(true)),
-             llm.impl().inputs().chat().describe());
-  std::vector<std::pair<const char*, std::function<Finding()>>> checks;
+             model.generates() ? model.inputs().chat().describe()
+             : model.pools()   ? "a pooling model"
+                               : "a speech model");
+  std::vector<Check> checks;
   for (const cuda::KernelReport& report : cuda::kernel_reports())
-    checks.emplace_back("CUDA kernels", std::bind_front(cuda_kernels, report));
-  for (const auto& [name, method] :
-       {std::pair{"perplexity", &Checker::perplexity}, std::pair{"plain answer", &Checker::plain_answer},
-        std::pair{"thinking turn", &Checker::thinking_turn}, std::pair{"tool loop", &Checker::tool_loop},
-        std::pair{"cache hit", &Checker::cache_hit}, std::pair{"prefill speed", &Checker::prefill_speed},
-        std::pair{"decode speed", &Checker::decode_speed}})
-    checks.emplace_back(name, std::bind_front(method, &checker));
+    checks.push_back({"CUDA kernels", std::bind_front(cuda_kernels, report)});
+  std::ranges::move(model.generates() ? generation_checks(llm)
+                    : model.pools()   ? pooling_checks(llm)
+                                      : speech_checks(llm),
+                    std::back_inserter(checks));
 
   bool failed = false;
   for (const auto& [name, run] : checks) {

@@ -15,6 +15,8 @@ struct Subcommand {
 
 Subcommand serve_command();
 Subcommand download_command();
+Subcommand plan_command();
+Subcommand models_command();
 Subcommand parse_command();
 Subcommand chat_command();
 Subcommand complete_command();

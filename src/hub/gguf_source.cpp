@@ -19,13 +19,6 @@ std::string lower_case(std::string text) {
 
 bool has_gguf_extension(const std::string& name) { return lower_case(name).ends_with(".gguf"); }
 
-// Repositories keep vision projectors, draft heads and calibration data beside the models.
-bool is_model(const std::string& path) {
-  const std::string name = lower_case(fs::path(path).filename());
-  return name.ends_with(".gguf") && name.find("mmproj") == std::string::npos && !name.starts_with("mtp-") &&
-         !name.starts_with("imatrix") && !name.ends_with("imatrix.gguf") && !name.starts_with("._");
-}
-
 // So that F16 is not found in BF16, nor Q4_K in Q4_K_M.
 bool names_quantization(const std::string& path, const std::string& quantization) {
   const std::string name = "-" + lower_case(fs::path(path).filename());
@@ -85,10 +78,17 @@ fs::path download_named(const std::string& model, const HubOptions& options) {
 
 }  // namespace
 
+bool is_gguf_model(const std::string& path) {
+  const std::string name = lower_case(fs::path(path).filename());
+  return name.ends_with(".gguf") && name.find("mmproj") == std::string::npos && !name.starts_with("mtp-") &&
+         !name.starts_with("imatrix") && !name.ends_with("imatrix.gguf") && !name.starts_with("._");
+}
+
 bool is_gguf(const std::string& typed) {
   const std::string model = checkpoint::expand_home(typed);
   if (is_folder(model)) {
-    return !is_file(fs::path(model) / "config.json") && std::ranges::any_of(list_folder(model), is_model);
+    return !is_file(fs::path(model) / "config.json") &&
+           std::ranges::any_of(list_folder(model), is_gguf_model);
   }
   const size_t colon = model.rfind(':');
   const bool has_quantization = colon != std::string::npos && model.find('/', colon) == std::string::npos;
@@ -114,7 +114,7 @@ std::vector<std::string> choose_gguf(const std::vector<std::string>& listed, con
                                      const std::string& source) {
   std::set<std::string> models;
   for (const std::string& path : listed) {
-    if (is_model(path)) models.insert(parts_of(path).front());
+    if (is_gguf_model(path)) models.insert(parts_of(path).front());
   }
   if (models.empty())
     throw ModelUnavailable(source + " has no GGUF file; give a repository or folder that has");

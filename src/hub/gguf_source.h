@@ -9,6 +9,9 @@
 
 namespace sluice::hub {
 
+// By its name. Repositories keep vision projectors, draft heads and calibration data beside the models.
+bool is_gguf_model(const std::string& path);
+
 // Whether MODEL is one of: a file; a folder of GGUF files without config.json; FOLDER:QUANT; REPO:QUANT;
 // REPO/FILE.gguf; or a repository whose name ends in -GGUF.
 bool is_gguf(const std::string& typed);

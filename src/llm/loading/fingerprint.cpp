@@ -26,7 +26,9 @@ using engine::extend;
 
 // Files are hashed in pieces, so that every core can take part.
 constexpr uint64_t kPieceBytes = uint64_t{4} << 20;
-constexpr std::array kConfigFiles = {"config.json", "preprocessor_config.json", "processor_config.json"};
+constexpr std::array kConfigFiles = {"config.json",           "preprocessor_config.json",
+                                     "processor_config.json", "hf_quant_config.json",
+                                     "quantize_config.json",  "quant_config.json"};
 
 std::vector<fs::path> files_of(const fs::path& location, const models::Model& model, bool has_weights) {
   std::set<fs::path> files;

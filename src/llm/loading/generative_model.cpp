@@ -39,12 +39,14 @@ void check_model(const ModelConfig& config, const models::Model& model) {
 }
 
 // With its vision encoder, where the settings allow that and it can be read.
-models::Model load_target(const EngineArgs& args, const std::filesystem::path& location) {
+models::Model load_target(const EngineArgs& args, const std::filesystem::path& location,
+                          models::WeightSource source) {
   models::LoadOptions options{.config_overrides = args.model.hf_overrides,
                               .context = args.model.max_model_len.value_or(0),
                               .adapters = args.lora.enable_lora,
                               .images = wants_images(args),
-                              .image_settings = args.multimodal.mm_processor_kwargs};
+                              .image_settings = args.multimodal.mm_processor_kwargs,
+                              .source = source};
   try {
     return models::load(location, options);
   } catch (const models::BadTower& error) {
@@ -68,12 +70,15 @@ struct Models {
 };
 
 Models load_models(const EngineArgs& args, const std::filesystem::path& location) {
-  Models loaded{load_target(args, location)};
+  Models loaded{load_target(args, location, weight_source(args.model))};
   check_model(args.model, loaded.target);
+  std::ranges::for_each(loaded.target.warnings, log::warning);
   const SpeculativeConfig& speculative = args.speculative;
   if (speculative.method == SpeculativeConfig::Method::kDraftModel) {
     loaded.draft_location = locate(speculative.model, speculative.revision, true, args.model);
-    loaded.draft = models::load(loaded.draft_location, {"", args.model.max_model_len.value_or(0)});
+    loaded.draft = models::load(loaded.draft_location, {.context = args.model.max_model_len.value_or(0),
+                                                        .source = weight_source(args.model)});
+    for (const std::string& warning : loaded.draft->warnings) log::warning("the draft model: " + warning);
   }
   return loaded;
 }
@@ -190,6 +195,48 @@ LoadedModel load_generative_model(const EngineArgs& args, const std::filesystem:
   loaded.engine =
       make_engine_client(std::make_unique<engine::Engine>(std::move(runner), options, std::move(draft)));
   return loaded;
+}
+
+Measurement measure_generative_model(const EngineArgs& args, const std::filesystem::path& location,
+                                     models::WeightSource source) {
+  Models models{load_target(args, location, source)};
+  check_model(args.model, models.target);
+  if (args.speculative.method == SpeculativeConfig::Method::kDraftModel) {
+    const std::filesystem::path draft = locate(args.speculative.model, args.speculative.revision, false,
+                                               args.model, [](const auto&) { return false; });
+    if (draft.empty()) {
+      models.target.warnings.emplace_back(
+          "the draft model is not counted, since it is a GGUF file that is still to be downloaded");
+    } else {
+      models.draft = models::load(
+          draft, {.context = args.model.max_model_len.value_or(0),
+                  .source = std::filesystem::is_directory(draft) ? models::WeightSource::kDummy
+                                                                 : models::WeightSource::kFiles});
+    }
+  }
+  const models::Model& model = models.target;
+  ChosenBackend chosen = choose_backend(
+      args, models.graphs(), args.model.max_model_len.value_or(model.max_context), min_step_tokens(model));
+  chosen.options.speculation = speculation_options(args.speculative);
+  size_t vision_weight_bytes = 0;
+  size_t vision_bytes = 0;
+  if (std::vector<DeviceMemory>& devices = chosen.profiles.front().devices;
+      model.vision && !devices.empty()) {
+    const models::Vision& vision = *model.vision;
+    devices.front().taken_bytes +=
+        image_encoder_bytes(*single_device_backend(args, {.float32 = precision_of(args).float32},
+                                                   {&vision.encoder, &vision.merger}),
+                            vision);
+  } else if (model.vision) {
+    vision_bytes = image_encoder_bytes(args, model);
+    const std::unique_ptr<Backend> backend =
+        cpu_backend(args.device, {.float32 = precision_of(args).float32});
+    for (const Graph* graph : {&model.vision->encoder, &model.vision->merger})
+      vision_weight_bytes += backend->profile(*graph, {}).weight_bytes;
+  }
+  const int max_context = std::max(model.max_context, chosen.options.max_model_len);
+  return {std::move(models.target), max_context,         std::move(chosen.profiles),
+          chosen.options,           vision_weight_bytes, vision_bytes};
 }
 
 void run_generative_worker(const EngineArgs& args, const std::filesystem::path& location) {

@@ -5,6 +5,7 @@
 
 #include "llm/async_llm.h"
 #include "llm/loading/load.h"
+#include "llm/loading/measurement.h"
 
 namespace sluice::llm {
 
@@ -13,5 +14,9 @@ LoadedModel load_generative_model(const EngineArgs& args, const std::filesystem:
 
 // See run_worker_rank.
 void run_generative_worker(const EngineArgs& args, const std::filesystem::path& location);
+
+// Throws as load_generative_model does, but downloads and reads no weights.
+Measurement measure_generative_model(const EngineArgs& args, const std::filesystem::path& location,
+                                     models::WeightSource source);
 
 }  // namespace sluice::llm

@@ -9,7 +9,9 @@
 #include "distributed/mpi/tensor_parallel.h"
 #include "llm/loading/generative_model.h"
 #include "llm/loading/model_files.h"
+#include "llm/loading/model_plan.h"
 #include "llm/loading/non_generative_models.h"
+#include "llm/loading/online_quantization.h"
 #include "llm/loading/tokenizer.h"
 #include "llm/replay/replay_client.h"
 #include "llm/validation/engine_args.h"
@@ -26,19 +28,6 @@ EngineArgs with_implied_settings(EngineArgs args) {
   if (!args.lora.lora_modules.empty()) args.lora.enable_lora = true;
   if (args.model.served_model_name.empty()) args.model.served_model_name = {args.model.model};
   return args;
-}
-
-// The checkpoint's own, unless the settings ask for another.
-RunnerType choose_runner_type(const ModelConfig& config, const std::filesystem::path& location) {
-  const bool generates = config.runner == ModelConfig::Runner::kGenerate;
-  const bool converts = config.convert != ModelConfig::Convert::kAuto;
-  if (generates && converts) {
-    throw ConfigError(fmt::format("--convert {} cannot be used with --runner generate",
-                                  config.convert == ModelConfig::Convert::kEmbed ? "embed" : "classify"));
-  }
-  if (config.runner == ModelConfig::Runner::kPooling || converts) return RunnerType::kPooling;
-  const RunnerType own = models::runner_type_of(location, {config.hf_overrides});
-  return generates && own == RunnerType::kPooling ? RunnerType::kGenerate : own;
 }
 
 void check_lora_and_ranks(const EngineArgs& args, bool has_generative_weights) {
@@ -70,25 +59,47 @@ std::pair<LoadedTokenizer, LoadedModel> load_replay(const EngineArgs& args) {
   return {std::move(tokenizer), std::move(model)};
 }
 
-std::pair<LoadedTokenizer, LoadedModel> load_weights(const EngineArgs& args, const Hooks& hooks) {
-  const chat::Options options = chat_options(args.chat);
-  const std::filesystem::path location = locate(args.model.model, args.model.revision, true, args.model);
+std::pair<LoadedTokenizer, LoadedModel> load_weights(const EngineArgs& given, const Hooks& hooks) {
+  const chat::Options options = chat_options(given.chat);
+  const std::filesystem::path location = locate_checked(given);
+  const EngineArgs args = with_nearest_quantization(given, location);
+  if (has_dummy_weights(args.model))
+    log::warning("--load-format is dummy: the weights are random, and so is the output");
   const std::filesystem::path tokenizer_location = locate_tokenizer(args.model, location);
   // A large vocabulary takes about as long to load as a small model's weights.
   std::future<LoadedTokenizer> loading = std::async(
       std::launch::async, [&] { return load_tokenizer(args.model, options, location, tokenizer_location); });
 
+  std::optional<LoadedTokenizer> tokenizer;
+  const auto loaded_tokenizer = [&]() -> LoadedTokenizer& {
+    return tokenizer ? *tokenizer : tokenizer.emplace(loading.get());
+  };
+  const auto find_token = [&](const std::string& text) {
+    return loaded_tokenizer().processor->tokenizer().find(text);
+  };
+
   const RunnerType type = choose_runner_type(args.model, location);
   check_lora_and_ranks(args, type == RunnerType::kGenerate);
-  LoadedModel model = type == RunnerType::kPooling         ? load_pooling_model(args, location)
+  LoadedModel model = type == RunnerType::kPooling         ? load_pooling_model(args, location, find_token)
                       : type == RunnerType::kTranscription ? load_speech_model(args, location)
                                                            : load_generative_model(args, location, hooks);
-  LoadedTokenizer tokenizer = loading.get();
-  if (type == RunnerType::kGenerate) log::info(tokenizer.processor->describe());
-  return {std::move(tokenizer), std::move(model)};
+  if (type == RunnerType::kGenerate) log::info(loaded_tokenizer().processor->describe());
+  return {std::move(loaded_tokenizer()), std::move(model)};
 }
 
 }  // namespace
+
+RunnerType choose_runner_type(const ModelConfig& config, const std::filesystem::path& location) {
+  const bool generates = config.runner == ModelConfig::Runner::kGenerate;
+  const bool converts = config.convert != ModelConfig::Convert::kAuto;
+  if (generates && converts) {
+    throw ConfigError(fmt::format("--convert {} cannot be used with --runner generate",
+                                  config.convert == ModelConfig::Convert::kEmbed ? "embed" : "classify"));
+  }
+  if (config.runner == ModelConfig::Runner::kPooling || converts) return RunnerType::kPooling;
+  const RunnerType own = models::runner_type_of(location, {config.hf_overrides});
+  return generates && own == RunnerType::kPooling ? RunnerType::kGenerate : own;
+}
 
 LLM load(const EngineArgs& given, const Hooks& hooks) {
   validate(given);
@@ -100,7 +111,8 @@ LLM load(const EngineArgs& given, const Hooks& hooks) {
 
 void run_worker_rank(const EngineArgs& args) {
   validate(args);
-  run_generative_worker(args, locate(args.model.model, args.model.revision, true, args.model));
+  const std::filesystem::path location = locate_checked(args);
+  run_generative_worker(with_nearest_quantization(args, location), location);
 }
 
 }  // namespace sluice::llm

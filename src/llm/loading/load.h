@@ -6,6 +6,7 @@
 
 #include "engine/kv_cache/observer.h"
 #include "llm/stat_logger.h"
+#include "models/model.h"
 #include "sluice/llm.h"
 
 namespace sluice::llm {
@@ -16,6 +17,9 @@ struct Hooks {
   // Called only for a model that generates text. It may give null.
   std::function<std::shared_ptr<engine::CacheObserver>()> make_cache_observer;
 };
+
+// The checkpoint's own, unless the settings ask for another.
+models::RunnerType choose_runner_type(const ModelConfig& config, const std::filesystem::path& location);
 
 // Logs what it chose. Throws as LLM's constructor does, with one line that names the cause and the remedy.
 LLM load(const EngineArgs& args, const Hooks& hooks = {});

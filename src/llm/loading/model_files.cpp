@@ -4,23 +4,41 @@
 #include "checkpoint/gguf_tokenizer.h"
 #include "hub/gguf_source.h"
 #include "hub/hub.h"
+#include "llm/loading/dummy_tokenizer.h"
+#include "sluice/error.h"
 
 namespace sluice::llm {
 
 std::filesystem::path locate(const std::string& model, const std::string& revision, bool weights,
-                             const ModelConfig& config) {
+                             const ModelConfig& config,
+                             std::function<bool(const hub::PendingDownload&)> approve) {
   hub::HubOptions hub = hub::HubOptions::from_environment();
   hub.revision = revision;
-  hub.weights = weights;
+  hub.weights = weights && !has_dummy_weights(config);
+  hub.approve = std::move(approve);
+  if (weights && !hub.weights && hub::is_gguf(model))
+    throw ConfigError(
+        "--load-format dummy makes weights from a config.json, which a GGUF file lacks; name the original "
+        "model");
   if (!config.download_dir.empty()) hub.cache = config.download_dir;
   if (!config.hf_token.empty()) hub.token = config.hf_token;
   return hub::is_gguf(model) ? hub::locate_gguf(model, hub) : hub::locate_model(model, hub);
 }
 
-TextFiles read_text_files(const std::filesystem::path& model, const std::filesystem::path& tokenizer) {
+bool has_dummy_weights(const ModelConfig& config) {
+  return config.load_format == ModelConfig::LoadFormat::kDummy;
+}
+
+models::WeightSource weight_source(const ModelConfig& config) {
+  return has_dummy_weights(config) ? models::WeightSource::kDummy : models::WeightSource::kFiles;
+}
+
+TextFiles read_text_files(const std::filesystem::path& model, const std::filesystem::path& tokenizer,
+                          const ModelConfig& config) {
   TextFiles files;
   if (std::filesystem::is_directory(tokenizer)) {
-    files.assets = chat::read_assets(tokenizer);
+    files.assets = has_dummy_weights(config) && !has_tokenizer(tokenizer) ? dummy_assets(tokenizer)
+                                                                          : chat::read_assets(tokenizer);
   } else {
     checkpoint::GgufText text = checkpoint::read_gguf_text(tokenizer);
     files = {{std::move(text.tokenizer_json), std::move(text.chat_template), std::move(text.tool_template),

@@ -7,6 +7,7 @@
 #include "base/available_memory.h"
 #include "base/log.h"
 #include "llm/loading/backend_choice.h"
+#include "llm/loading/model_files.h"
 #include "models/folder.h"
 #include "models/pooling.h"
 #include "sluice/error.h"
@@ -17,10 +18,17 @@ namespace {
 // An encoder keeps nothing in the KV cache between requests, so the cache needs room for only a few steps.
 constexpr int kStepsInCache = 8;
 
+struct EngineSizes {
+  std::unique_ptr<Backend> backend;
+  engine::Options options;
+  MemoryProfile profile;
+  size_t cache_bytes = 0;
+};
+
 // `encoder_rows` is the longest input that must be computed in one step, or 0 for a causal model.
-LoadedModel start_engine(const EngineArgs& args, const models::Model& model, int max_model_len,
-                         int encoder_rows, bool pools) {
-  const std::unique_ptr<Backend> backend = cpu_backend(args.device, precision_of(args));
+EngineSizes size_engine(const EngineArgs& args, const models::Model& model, int max_model_len,
+                        int encoder_rows, bool pools) {
+  std::unique_ptr<Backend> backend = cpu_backend(args.device, precision_of(args));
   engine::Options options = engine_options(args, *backend, max_model_len);
   const int step = options.max_num_batched_tokens;
   options.max_num_batched_tokens = pools ? std::max(step, encoder_rows) : step + encoder_rows;
@@ -36,6 +44,14 @@ LoadedModel start_engine(const EngineArgs& args, const models::Model& model, int
         kStepsInCache * options.max_num_batched_tokens / kBlockTokens + options.max_num_seqs;
     cache_bytes = std::min(cache_bytes, blocks * profile.layout.groups.front().block_bytes);
   }
+  return {std::move(backend), options, profile, cache_bytes};
+}
+
+LoadedModel start_engine(const EngineArgs& args, const models::Model& model, int max_model_len,
+                         int encoder_rows, bool pools) {
+  std::ranges::for_each(model.warnings, log::warning);
+  const auto [backend, options, profile, cache_bytes] =
+      size_engine(args, model, max_model_len, encoder_rows, pools);
   Limits limits = engine::plan_limits(profile.layout, options, cache_bytes);
   if (pools) limits.max_logit_rows = limits.max_batch_tokens;
   log::info(fmt::format("model: {}, {} of weights, {}, at most {} tokens for each input", model.type,
@@ -96,14 +112,16 @@ PoolerOptions pooler_options(const EngineArgs& args, const models::PoolingModel&
   return options;
 }
 
-}  // namespace
-
-LoadedModel load_pooling_model(const EngineArgs& args, const std::filesystem::path& location) {
+models::PoolingModel read_pooling_model(const EngineArgs& args, const std::filesystem::path& location,
+                                        models::WeightSource source, const FindToken& find_token) {
   const ModelConfig& config = args.model;
-  const models::PoolingModel model =
-      models::load_pooling(location, {.load = {config.hf_overrides, config.max_model_len.value_or(0)},
+  models::PoolingModel model =
+      models::load_pooling(location, {.load = {.config_overrides = config.hf_overrides,
+                                               .context = config.max_model_len.value_or(0),
+                                               .source = source},
                                       .drops_classifier = config.convert == ModelConfig::Convert::kEmbed,
-                                      .reduction = reduction_of(args.pooler)});
+                                      .reduction = reduction_of(args.pooler),
+                                      .find_token = find_token});
   const models::PoolingRules& rules = model.rules;
   if (config.convert == ModelConfig::Convert::kClassify && rules.labels.empty())
     throw ConfigError(
@@ -112,9 +130,19 @@ LoadedModel load_pooling_model(const EngineArgs& args, const std::filesystem::pa
     throw ConfigError(fmt::format("--max-model-len is {}, but the model was made for {}; lower it",
                                   *config.max_model_len, model.body.max_context));
   }
+  return model;
+}
+
+}  // namespace
+
+LoadedModel load_pooling_model(const EngineArgs& args, const std::filesystem::path& location,
+                               const FindToken& find_token) {
+  const models::PoolingModel model =
+      read_pooling_model(args, location, weight_source(args.model), find_token);
+  const models::PoolingRules& rules = model.rules;
   PoolerOptions options = pooler_options(args, model);
   if (std::filesystem::is_directory(location)) options.prompts = read_prompts(location);
-  const int length = config.max_model_len.value_or(rules.usual_length);
+  const int length = args.model.max_model_len.value_or(rules.usual_length);
   LoadedModel loaded = start_engine(args, model.body, length, rules.segments > 0 ? length : 0, true);
   loaded.vocab_size = rules.vocab_size;
   loaded.pooler = std::move(options);
@@ -122,10 +150,32 @@ LoadedModel load_pooling_model(const EngineArgs& args, const std::filesystem::pa
 }
 
 LoadedModel load_speech_model(const EngineArgs& args, const std::filesystem::path& location) {
-  const models::SpeechModel model = models::load_speech(location, {args.model.hf_overrides});
+  const models::SpeechModel model = models::load_speech(
+      location, {.config_overrides = args.model.hf_overrides, .source = weight_source(args.model)});
   LoadedModel loaded = start_engine(args, model.body, model.body.max_context, model.rules.audio_rows, false);
   loaded.speech = model.rules;
   return loaded;
+}
+
+Measurement measure_non_generative_model(const EngineArgs& args, const std::filesystem::path& location,
+                                         models::WeightSource source, models::RunnerType runner) {
+  const auto measure = [&](const models::Model& model, int length, int encoder_rows) {
+    const EngineSizes sizes =
+        size_engine(args, model, length, encoder_rows, runner == models::RunnerType::kPooling);
+    return Measurement{.model = model,
+                       .max_context = length,
+                       .profiles = {sizes.profile},
+                       .options = sizes.options,
+                       .cache_bytes = sizes.cache_bytes};
+  };
+  if (runner == models::RunnerType::kPooling) {
+    const models::PoolingModel model = read_pooling_model(args, location, source, {});
+    const int length = args.model.max_model_len.value_or(model.rules.usual_length);
+    return measure(model.body, length, model.rules.segments > 0 ? length : 0);
+  }
+  const models::SpeechModel model =
+      models::load_speech(location, {.config_overrides = args.model.hf_overrides, .source = source});
+  return measure(model.body, model.body.max_context, model.rules.audio_rows);
 }
 
 }  // namespace sluice::llm

@@ -2,12 +2,21 @@
 #pragma once
 
 #include <filesystem>
+#include <functional>
 
 #include "llm/async_llm.h"
+#include "llm/loading/measurement.h"
 
 namespace sluice::llm {
 
-LoadedModel load_pooling_model(const EngineArgs& args, const std::filesystem::path& location);
+using FindToken = std::function<std::optional<int>(const std::string& text)>;
+
+LoadedModel load_pooling_model(const EngineArgs& args, const std::filesystem::path& location,
+                               const FindToken& find_token);
 LoadedModel load_speech_model(const EngineArgs& args, const std::filesystem::path& location);
+
+// Throws as those do, but reads no weights.
+Measurement measure_non_generative_model(const EngineArgs& args, const std::filesystem::path& location,
+                                         models::WeightSource source, models::RunnerType runner);
 
 }  // namespace sluice::llm

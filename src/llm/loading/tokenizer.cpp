@@ -111,7 +111,7 @@ chat::Options chat_options(const ChatConfig& config) {
 
 LoadedTokenizer load_tokenizer(const ModelConfig& config, const chat::Options& options,
                                const std::filesystem::path& model, const std::filesystem::path& tokenizer) {
-  TextFiles files = read_text_files(model, tokenizer);
+  TextFiles files = read_text_files(model, tokenizer, config);
   LoadedTokenizer loaded{.special_tokens = files.assets.special_tokens,
                          .sampling_defaults = with_overrides(
                              read_generation_config(config.generation_config, files.generation_config),

@@ -1,0 +1,52 @@
+// Whether a model is supported and fits, from its configs and its files' headers: `sluice plan`.
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "models/model.h"
+#include "sluice/engine_args.h"
+
+namespace sluice::llm {
+
+// What the process takes of one device's memory, in bytes.
+struct DevicePlan {
+  std::string name;
+  size_t weights = 0;      // on a GPU, with the activations
+  size_t runtime = 0;      // the program, the tokenizer and what else is not packed
+  size_t activations = 0;  // of the largest step
+  size_t kv_cache = 0;     // the most. On the CPU, it takes memory only as it fills.
+  size_t available = 0;
+
+  size_t loaded() const { return weights + runtime; }
+  size_t peak() const { return loaded() + activations + kv_cache; }
+};
+
+struct ModelPlan {
+  models::WeightSource basis = models::WeightSource::kFiles;  // kDummy: the config alone
+  std::string type;
+  std::string quantization;
+  models::RunnerType runner = models::RunnerType::kGenerate;
+  std::string dialect;          // of a model that generates text
+  uint64_t download_bytes = 0;  // from the config alone, an estimate
+  std::vector<DevicePlan> devices;
+  int model_context = 0;
+  int longest_context = 0;            // that fits; 0 if none does
+  std::string shortage;               // why it does not fit; empty if it does
+  std::vector<std::string> remedies;  // each would make it fit, or fit the whole context
+  std::vector<std::string> warnings;
+
+  bool fits() const { return shortage.empty(); }
+};
+
+// Downloads configs, and no weights. Throws as LLM's constructor does for a model that is not supported.
+ModelPlan plan_model(const EngineArgs& args);
+
+// The model's folder or file. Before downloading weights, it throws if they are not supported or would not
+// fit.
+std::filesystem::path locate_checked(const EngineArgs& args);
+
+}  // namespace sluice::llm
