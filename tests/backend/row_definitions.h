@@ -87,8 +87,10 @@ inline Vector softmax(Vector x) {
 inline std::vector<int> best_of(const Vector& scores, int count) {
   std::vector<int> order(scores.size());
   std::iota(order.begin(), order.end(), 0);
-  std::ranges::sort(order, {}, [&](int i) { return std::pair(-scores[i], i); });
-  order.resize(std::min<size_t>(count, order.size()));
+  count = std::min(count, static_cast<int>(order.size()));
+  std::ranges::partial_sort(order, order.begin() + count, {},
+                            [&](int i) { return std::pair(-scores[i], i); });
+  order.resize(count);
   return order;
 }
 
