@@ -18,6 +18,16 @@ namespace {
 // An encoder keeps nothing in the KV cache between requests, so the cache needs room for only a few steps.
 constexpr int kStepsInCache = 8;
 
+// Of the memory that holds the model.
+size_t spare_bytes(const MemoryProfile& profile, const CacheConfig& config) {
+  if (profile.devices.empty())
+    return profile.available_bytes - std::min(profile.available_bytes, profile.weight_bytes);
+  const DeviceMemory& device = profile.devices.front();
+  const size_t allowed = std::min(
+      device.free_bytes, static_cast<size_t>(config.gpu_memory_utilization.value_or(1) * device.total_bytes));
+  return allowed - std::min(allowed, device.taken_bytes);
+}
+
 struct EngineSizes {
   std::unique_ptr<Backend> backend;
   engine::Options options;
@@ -28,15 +38,14 @@ struct EngineSizes {
 // `encoder_rows` is the longest input that must be computed in one step, or 0 for a causal model.
 EngineSizes size_engine(const EngineArgs& args, const models::Model& model, int max_model_len,
                         int encoder_rows, bool pools) {
-  std::unique_ptr<Backend> backend = cpu_backend(args.device, precision_of(args));
+  std::unique_ptr<Backend> backend = single_device_backend(args, precision_of(args), {&model.graph});
   engine::Options options = engine_options(args, *backend, max_model_len);
   const int step = options.max_num_batched_tokens;
   options.max_num_batched_tokens = pools ? std::max(step, encoder_rows) : step + encoder_rows;
   if (encoder_rows > 0) options.enable_prefix_caching = false;
 
   const MemoryProfile profile = backend->profile(model.graph, engine::plan_limits({}, options, 0));
-  size_t cache_bytes =
-      (profile.available_bytes - std::min(profile.available_bytes, profile.weight_bytes)) / 2;
+  size_t cache_bytes = spare_bytes(profile, args.cache) / 2;
   if (args.cache.kv_cache_memory_bytes) {
     cache_bytes = *args.cache.kv_cache_memory_bytes;
   } else if (encoder_rows > 0) {
