@@ -5,7 +5,6 @@
 #include <iostream>
 
 #include "cli/commands.h"
-#include "client/bench.h"
 #include "client/chat.h"
 #include "client/connection.h"
 
@@ -47,23 +46,6 @@ int complete(const Command& /*command*/, const Settings& settings) {
   return 0;
 }
 
-int bench(const Command& /*command*/, const Settings& settings) {
-  const std::string address =
-      fmt::format("http://{}:{}", settings.text("--host"), settings.integer("--port"));
-  return client::run_bench({.base_url = settings.given("--base-url") ? settings.text("--base-url") : address,
-                            .api_key = api_key(settings),
-                            .model = settings.text("--model"),
-                            .num_prompts = settings.integer("--num-prompts"),
-                            .max_concurrency = settings.integer("--max-concurrency"),
-                            .random_input_len = settings.integer("--random-input-len"),
-                            .random_output_len = settings.integer("--random-output-len"),
-                            .random_prefix_len = settings.integer("--random-prefix-len"),
-                            .num_warmups = settings.integer("--num-warmups"),
-                            .seed = static_cast<uint64_t>(settings.size("--seed")),
-                            .json = settings.on("--json")},
-                           std::cout);
-}
-
 }  // namespace
 
 FlagSection connection_flags() {
@@ -92,29 +74,6 @@ Subcommand complete_command() {
   flags.flags.push_back({"--max-tokens", kSize, "", "The most tokens in a completion.", "1"});
   flags.flags.push_back({"--quick -q", kText, "", "Completes this one prompt and exits."});
   return {{"complete", "Has a running server continue each line of standard input.", "", {flags}}, complete};
-}
-
-Subcommand bench_command() {
-  const FlagSection flags{
-      "Flags",
-      {
-          {"--base-url", kText, "", "The server, in place of --host and --port."},
-          {"--host", kText, "127.0.0.1", "Its host."},
-          {"--port", kInteger, "8000", "Its port.", "1 65535"},
-          kApiKey,
-          kModel,
-          {"--num-prompts", kSize, "16", "How many requests to send.", "1"},
-          {"--max-concurrency --concurrency", kSize, "0", "How many are open at once; 0 for all."},
-          {"--random-input-len --input-len", kSize, "512", "Tokens in each prompt.", "1"},
-          {"--random-output-len --output-len", kSize, "128", "Tokens in each reply.", "1"},
-          {"--random-prefix-len --prefix-len", kSize, "0", "Further tokens that every prompt starts with."},
-          {"--num-warmups", kSize, "0", "Unmeasured requests that are sent first."},
-          {"--seed", kInteger, "0", "Seeds the prompts.", "0 9223372036854775807"},
-          {"--json", kSwitch, "", "Prints JSON rather than a table."},
-      }};
-  return {
-      {"bench serve", "Loads any OpenAI-compatible server, and reports throughput and latency.", "", {flags}},
-      bench};
 }
 
 }  // namespace sluice::cli

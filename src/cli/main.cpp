@@ -21,7 +21,7 @@ bool asks_for_help(const std::string& argument) {
 std::string overview(const std::vector<Subcommand>& subcommands) {
   std::string text = "Usage: sluice COMMAND [FLAGS]\n\n";
   for (const Subcommand& entry : subcommands)
-    text += fmt::format("  {:<13}{}\n", entry.command.name, entry.command.summary);
+    text += fmt::format("  {:<18}{}\n", entry.command.name, entry.command.summary);
   return text + "\n`sluice COMMAND --help` lists a command's flags.\n";
 }
 
@@ -72,9 +72,21 @@ int exit_status(const std::exception& error) {
 }  // namespace
 
 std::vector<Subcommand> subcommands() {
-  return {serve_command(),    check_command(),   download_command(),    chat_command(),
-          complete_command(), launch_command(),  run_batch_command(),   bench_command(),
-          parse_command(),    devices_command(), collect_env_command(), completion_command(),
+  return {serve_command(),
+          check_command(),
+          download_command(),
+          chat_command(),
+          complete_command(),
+          launch_command(),
+          run_batch_command(),
+          bench_serve_command(),
+          bench_throughput_command(),
+          bench_latency_command(),
+          bench_startup_command(),
+          parse_command(),
+          devices_command(),
+          collect_env_command(),
+          completion_command(),
           man_command()};
 }
 

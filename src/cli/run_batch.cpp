@@ -99,7 +99,41 @@ class Journal {
   std::chrono::steady_clock::time_point reported_;
 };
 
-void run_lines(const Settings& settings, std::vector<Line>& lines, Journal& journal) {
+// A pipe has no place for a journal, so each result is written once those before it have been.
+class PipeWriter {
+ public:
+  PipeWriter(const std::filesystem::path& file, const std::vector<Line>& lines)
+      : stream_(file, std::ios::app), lines_(lines), done_(lines.size()) {
+    if (!stream_)
+      throw std::runtime_error(fmt::format("cannot write {}: {}", file.string(), std::strerror(errno)));
+  }
+
+  void add(const Line& line) {
+    const std::lock_guard lock(mutex_);
+    done_[&line - lines_.data()] = true;
+    for (; written_ < done_.size() && done_[written_]; ++written_) stream_ << lines_[written_].result << '\n';
+    stream_.flush();
+  }
+
+  bool failed() const { return stream_.fail(); }
+
+ private:
+  std::mutex mutex_;
+  std::ofstream stream_;
+  const std::vector<Line>& lines_;
+  std::vector<bool> done_;
+  size_t written_ = 0;
+};
+
+// /dev/stdout may lead to a plain file, which is still no place to put a journal beside.
+bool is_pipe(const std::filesystem::path& file) {
+  const std::filesystem::path folder = file.parent_path();
+  return folder == "/dev" || folder == "/dev/fd" || folder == "/proc/self/fd" ||
+         std::filesystem::is_fifo(file);
+}
+
+template <typename Sink>
+void run_lines(const Settings& settings, std::vector<Line>& lines, Sink& sink) {
   const server::Options options = app_options(settings);
   WorkerPool unused(0);  // only background responses need its threads
   server::Serving serving(options, unused, model_loader(settings));
@@ -112,22 +146,45 @@ void run_lines(const Settings& settings, std::vector<Line>& lines, Journal& jour
       for (size_t at = next++; at < lines.size(); at = next++) {
         if (!lines[at].result.empty()) continue;
         run_line(runner, lines[at]);
-        journal.add(lines[at]);
+        sink.add(lines[at]);
       }
     });
   }
 }
 
+void run_to_pipe(const Settings& settings, std::vector<Line>& lines, const std::filesystem::path& output) {
+  PipeWriter writer(output, lines);
+  run_lines(settings, lines, writer);
+  if (writer.failed()) throw std::runtime_error("cannot write " + output.string());
+}
+
+void run_to_file(const Settings& settings, std::vector<Line>& lines, const std::filesystem::path& output) {
+  const std::filesystem::path partial = output.string() + ".partial";
+  Journal journal(partial, lines);
+  run_lines(settings, lines, journal);
+
+  std::ofstream stream(output);
+  for (const Line& line : lines) stream << line.result << '\n';
+  stream.close();
+  if (!stream)
+    throw std::runtime_error(
+        fmt::format("cannot write {}; the results so far are in {}", output.string(), partial.string()));
+  std::filesystem::remove(partial);
+}
+
 int run_batch(const Command& command, const Settings& command_line) {
   Resolved resolved = resolve_serve_settings(command, command_line);
   Settings& settings = resolved.settings;
-  const std::filesystem::path input = settings.text("--input-file");
-  const std::filesystem::path output = settings.text("--output-file");
+  const auto path_of = [&](std::string_view flag, const char* standard) {
+    return settings.text(flag) == "-" ? standard : settings.text(flag);
+  };
+  const std::filesystem::path input = path_of("--input-file", "/dev/stdin");
+  const std::filesystem::path output = path_of("--output-file", "/dev/stdout");
   if (input.empty() || output.empty()) throw UsageError("--input-file and --output-file are required");
   const std::optional<std::string> text = checkpoint::read_text(input);
   if (!text) throw UsageError(fmt::format("--input-file names {}, which does not exist", input.string()));
   std::error_code ignored;
-  if (std::filesystem::equivalent(input, output, ignored))
+  if (std::filesystem::is_regular_file(input) && std::filesystem::equivalent(input, output, ignored))
     throw UsageError("--output-file must not be the input file");
   log_settings(resolved);
   // Only this command's threads can fill the queue, and they have no one to retry for them.
@@ -142,17 +199,7 @@ int run_batch(const Command& command, const Settings& command_line) {
     const size_t hash = std::hash<std::string>()(fmt::format("{} {} {}", kJournalVersion, setup, line.text));
     line.id = fmt::format("batch_req_{:016x}_{}", hash, line.number);
   }
-  const std::filesystem::path partial = output.string() + ".partial";
-  Journal journal(partial, lines);
-  run_lines(settings, lines, journal);
-
-  std::ofstream stream(output);
-  for (const Line& line : lines) stream << line.result << '\n';
-  stream.close();
-  if (!stream)
-    throw std::runtime_error(
-        fmt::format("cannot write {}; the results so far are in {}", output.string(), partial.string()));
-  std::filesystem::remove(partial);
+  (is_pipe(output) ? run_to_pipe : run_to_file)(settings, lines, output);
   log::info(fmt::format("wrote {} results, of which {} are errors", lines.size(),
                         std::ranges::count_if(lines, &Line::failed)));
   return 0;
@@ -162,12 +209,13 @@ int run_batch(const Command& command, const Settings& command_line) {
 
 Subcommand run_batch_command() {
   std::vector<FlagSection> sections = serve_sections();
-  sections.insert(
-      sections.begin(),
-      {"Batch",
-       {{"--input-file -i", FlagType::kText, "", "JSON Lines, each with `custom_id`, `url` and `body`."},
-        {"--output-file -o", FlagType::kText, "",
-         "The results, in the same order. A stopped run resumes from FILE.partial."}}});
+  sections.insert(sections.begin(),
+                  {"Batch",
+                   {{"--input-file -i", FlagType::kText, "",
+                     "JSON Lines, each with `custom_id`, `url` and `body`; - for standard input."},
+                    {"--output-file -o", FlagType::kText, "",
+                     "The results, in the same order; - for standard output. A stopped run resumes from "
+                     "FILE.partial."}}});
   return {{"run-batch", "Runs a file of requests in OpenAI's batch format.", "--model", std::move(sections)},
           run_batch};
 }

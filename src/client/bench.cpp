@@ -4,7 +4,6 @@
 #include <atomic>
 #include <chrono>
 #include <random>
-#include <sstream>
 #include <thread>
 
 #include "client/bench_report.h"
@@ -16,66 +15,21 @@ namespace {
 namespace json = boost::json;
 using Clock = std::chrono::steady_clock;
 
-// Each is one token in the usual vocabularies.
-constexpr std::string_view kWords =
-    "time year people way day man thing woman life child world school state family student group country "
-    "problem hand part place case week company system program question work government number night point "
-    "home water room mother area money story fact month lot right study book eye job word business issue "
-    "side kind head house service friend father power hour game line end member law car city name team "
-    "minute idea body back parent face level office door health person art war history party result change "
-    "morning reason girl moment air teacher force good new first last long great little own other old big "
-    "high small large next early young few public bad same able say get make go know take see come think "
-    "look want give use find tell ask seem feel try leave call the of and to in for on with at by from";
-
 double seconds_since(Clock::time_point start) {
   return std::chrono::duration<double>(Clock::now() - start).count();
 }
 
-// Random prompts: as token ids, whose count is exact, if the server has /tokenize, or else as
-// words.
-class Prompts {
- public:
-  Prompts(const BenchOptions& options, std::optional<json::array> token_ids)
-      : length_(options.random_input_len), random_(options.seed), is_text_(!token_ids) {
-    if (token_ids) {
-      pieces_ = std::move(*token_ids);
-    } else {
-      std::istringstream words{std::string(kWords)};
-      for (std::string word; words >> word;) pieces_.emplace_back(" " + word);
-    }
-    append(prefix_, options.random_prefix_len);
-  }
-
-  json::value next() {
-    json::array prompt = prefix_;
-    append(prompt, length_);
-    if (!is_text_) return prompt;
-    json::string text;
-    for (const json::value& word : prompt) text += word.get_string();
-    return text;
-  }
-
- private:
-  void append(json::array& prompt, int count) {
-    for (int i = 0; i < count; ++i) prompt.push_back(pieces_[random_() % pieces_.size()]);
-  }
-
-  int length_;
-  std::mt19937_64 random_;
-  bool is_text_;
-  json::array pieces_;
-  json::array prefix_;
-};
-
 // Counts come from the server's usage. Without it, they are what was sent and the number of chunks.
 Measurement measure(const Connection& connection, const json::object& body, int64_t input_tokens) {
+  const bool is_chat = body.contains("messages");
   Measurement result{.input_tokens = input_tokens};
   std::optional<int64_t> output_tokens;
   const Clock::time_point start = Clock::now();
   const auto take = [&](const json::value& event) {
-    const bool only_closes =
-        has(event, "/choices/0/finish_reason") && text_at(event, "/choices/0/text").empty();
-    if (has(event, "/choices/0") && (!only_closes || result.chunk_seconds.empty())) {
+    const bool is_empty = text_at(event, is_chat ? "/choices/0/delta/content" : "/choices/0/text").empty();
+    const bool only_opens = is_empty && has(event, "/choices/0/delta/role");
+    const bool only_closes = is_empty && has(event, "/choices/0/finish_reason");
+    if (has(event, "/choices/0") && !only_opens && (!only_closes || result.chunk_seconds.empty())) {
       result.chunk_seconds.push_back(seconds_since(start));
     }
     if (!has(event, "/usage")) return;
@@ -84,7 +38,7 @@ Measurement measure(const Connection& connection, const json::object& body, int6
     result.cached_tokens = count_at(event, "/usage/prompt_tokens_details/cached_tokens").value_or(0);
   };
   try {
-    connection.stream("/completions", body, take);
+    connection.stream(is_chat ? "/chat/completions" : "/completions", body, take);
     if (result.chunk_seconds.empty()) result.error = "the server sent no token";
   } catch (const std::runtime_error& error) {
     result.error = error.what();
@@ -94,59 +48,75 @@ Measurement measure(const Connection& connection, const json::object& body, int6
   return result;
 }
 
-void check(const BenchOptions& options) {
-  const auto require = [](const char* flag, int value, int minimum) {
-    if (value >= minimum) return;
-    throw std::runtime_error(flag + (" must be at least " + std::to_string(minimum)) + ", not " +
-                             std::to_string(value));
-  };
-  require("--num-prompts", options.num_prompts, 1);
-  require("--max-concurrency", options.max_concurrency, 0);
-  require("--random-prefix-len", options.random_prefix_len, 0);
-  require("--random-input-len", options.random_input_len, options.random_prefix_len > 0 ? 0 : 1);
-  require("--random-output-len", options.random_output_len, 1);
-  require("--num-warmups", options.num_warmups, 0);
+json::object body_of(const SampleRequest& request, const std::string& model, const BenchOptions& options) {
+  json::object body{{"model", model},   {"max_tokens", request.output_tokens},
+                    {"temperature", 0}, {"ignore_eos", true},
+                    {"stream", true},   {"stream_options", json::object{{"include_usage", true}}}};
+  if (options.chat) {
+    body["messages"].emplace_array().push_back(json::object{{"role", "user"}, {"content", request.prompt}});
+  } else {
+    body["prompt"] = request.prompt;
+  }
+  for (const auto& field : options.extra_body) body[field.key()] = field.value();
+  return body;
+}
+
+// When each request is due, in seconds. Gaps have a gamma distribution, which at a burstiness of 1 is
+// Poisson's.
+std::vector<double> arrival_times(size_t count, const BenchOptions& options) {
+  std::vector<double> times(count);
+  if (options.request_rate == 0) return times;
+  std::mt19937_64 random(options.dataset.seed);
+  std::gamma_distribution<double> gap(options.burstiness, 1 / (options.request_rate * options.burstiness));
+  for (size_t i = 1; i < count; ++i) times[i] = times[i - 1] + gap(random);
+  return times;
 }
 
 }  // namespace
 
-int run_bench(const BenchOptions& options, std::ostream& out) {
-  check(options);
+int run_bench(const BenchOptions& options, std::ostream& out, json::object* report) {
+  if (options.dataset.num_prompts < 1)
+    throw std::runtime_error("--num-prompts must be at least 1, not " +
+                             std::to_string(options.dataset.num_prompts));
   const Connection connection(options.base_url, options.api_key);
   const std::string model = connection.choose_model(options.model);
-  Prompts prompts(options, connection.tokenize(model, kWords));
-  const auto next_body = [&] {
-    return json::object{{"model", model},
-                        {"prompt", prompts.next()},
-                        {"max_tokens", options.random_output_len},
-                        {"temperature", 0},
-                        {"ignore_eos", true},
-                        {"stream", true},
-                        {"stream_options", json::object{{"include_usage", true}}}};
+  // Warm-ups have prompts of their own, so that they put none of the measured ones in the prefix cache.
+  DatasetOptions dataset = options.dataset;
+  dataset.num_prompts += options.num_warmups;
+  std::vector<SampleRequest> requests = sample_requests(
+      dataset, [&](std::string_view text) { return connection.tokenize(model, text); }, options.chat);
+  const auto send = [&](const SampleRequest& request) {
+    return measure(connection, body_of(request, model, options), request.input_tokens);
   };
-  const int64_t input_tokens = int64_t{options.random_prefix_len} + options.random_input_len;
-  for (int i = 0; i < options.num_warmups; ++i) {
-    const Measurement warmup = measure(connection, next_body(), input_tokens);
+  for (int i = 0; i < options.num_warmups && requests.size() > 1; ++i) {
+    const Measurement warmup = send(requests.front());
     if (!warmup.error.empty()) throw std::runtime_error(warmup.error);
+    requests.erase(requests.begin());
   }
-  std::vector<json::object> bodies(options.num_prompts);
-  std::ranges::generate(bodies, next_body);
 
-  std::vector<Measurement> results(bodies.size());
+  const std::vector<double> due = arrival_times(requests.size(), options);
+  std::vector<Measurement> results(requests.size());
   std::atomic<size_t> next = 0;
-  const auto work = [&] {
-    for (size_t i = next++; i < bodies.size(); i = next++)
-      results[i] = measure(connection, bodies[i], input_tokens);
-  };
-  const int concurrency = options.max_concurrency > 0 ? std::min(options.max_concurrency, options.num_prompts)
-                                                      : options.num_prompts;
   const Clock::time_point start = Clock::now();
+  const auto work = [&] {
+    for (size_t i = next++; i < requests.size(); i = next++) {
+      std::this_thread::sleep_until(start + std::chrono::duration<double>(due[i]));
+      results[i] = send(requests[i]);
+    }
+  };
   {
     // They sleep in poll(), so they leave the cores to a server on the same machine.
-    std::vector<std::jthread> clients(concurrency);
+    std::vector<std::jthread> clients(options.max_concurrency > 0
+                                          ? std::min<size_t>(options.max_concurrency, requests.size())
+                                          : requests.size());
     for (std::jthread& client : clients) client = std::jthread(work);
   }
-  print_report(results, seconds_since(start), options.json, out);
+  const double duration = seconds_since(start);
+  print_report(results, duration, options.json, out, options.percentiles);
+  if (report != nullptr) {
+    *report = report_json(results, duration, options.percentiles);
+    (*report)["model_id"] = model;
+  }
   return std::ranges::all_of(results, [](const Measurement& result) { return result.error.empty(); }) ? 0 : 1;
 }
 

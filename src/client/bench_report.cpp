@@ -1,12 +1,12 @@
 #include "client/bench_report.h"
 
 #include <algorithm>
-#include <array>
 #include <boost/json/serialize.hpp>
 #include <iomanip>
 #include <numeric>
 #include <ostream>
 #include <set>
+#include <sstream>
 
 namespace sluice::client {
 namespace {
@@ -25,20 +25,19 @@ struct Latency {
   std::vector<double> seconds;
 };
 
-constexpr std::array kStatistics{"mean", "median", "p99", "max"};
-
-// In milliseconds, in the order of kStatistics.
-std::array<double, 4> summarise(std::vector<double> seconds) {
-  if (seconds.empty()) return {};
-  std::ranges::sort(seconds);
-  const auto quantile = [&](double share) {
-    const double place = share * static_cast<double>(seconds.size() - 1);
-    const auto below = static_cast<size_t>(place);
-    const double above = seconds[std::min(below + 1, seconds.size() - 1)];
-    return 1000 * (seconds[below] + (place - static_cast<double>(below)) * (above - seconds[below]));
-  };
-  const double mean = std::reduce(seconds.begin(), seconds.end()) / static_cast<double>(seconds.size());
-  return {1000 * mean, quantile(0.5), quantile(0.99), quantile(1)};
+// Each statistic's name, and its value in milliseconds.
+std::vector<std::pair<std::string, double>> summarise(const std::vector<double>& seconds,
+                                                      const std::vector<double>& percentiles) {
+  std::vector<std::pair<std::string, double>> figures = {{"mean", mean(seconds)},
+                                                         {"median", percentile(seconds, 50)}};
+  for (const double percent : percentiles) {
+    std::ostringstream name;
+    name << 'p' << percent;
+    figures.emplace_back(name.str(), percentile(seconds, percent));
+  }
+  figures.emplace_back("max", percentile(seconds, 100));
+  for (auto& figure : figures) figure.second *= 1000;
+  return figures;
 }
 
 std::vector<Total> totals(const std::vector<Measurement>& requests, double duration) {
@@ -81,50 +80,66 @@ std::vector<Latency> latencies(const std::vector<Measurement>& requests) {
   return {first, per_token, gaps, whole};
 }
 
-void print_json(const std::vector<Total>& totals, const std::vector<Latency>& latencies,
-                const std::set<std::string>& errors, std::ostream& out) {
-  json::object report;
-  for (const Total& total : totals) report[total.key] = total.value;
-  for (const Latency& latency : latencies) {
-    const std::array figures = summarise(latency.seconds);
-    for (size_t i = 0; i < figures.size(); ++i)
-      report[std::string(kStatistics[i]) + "_" + latency.key + "_ms"] = figures[i];
+std::set<std::string> errors(const std::vector<Measurement>& requests) {
+  std::set<std::string> distinct;
+  for (const Measurement& request : requests) {
+    if (!request.error.empty()) distinct.insert(request.error);
   }
-  report["errors"] = json::array(errors.begin(), errors.end());
-  out << json::serialize(report) << '\n';
+  return distinct;
 }
 
-void print_table(const std::vector<Total>& totals, const std::vector<Latency>& latencies,
-                 const std::set<std::string>& errors, std::ostream& out) {
+}  // namespace
+
+double mean(const std::vector<double>& values) {
+  return values.empty() ? 0 : std::reduce(values.begin(), values.end()) / static_cast<double>(values.size());
+}
+
+double percentile(std::vector<double> values, double percent) {
+  if (values.empty()) return 0;
+  std::ranges::sort(values);
+  const double place = percent / 100 * static_cast<double>(values.size() - 1);
+  const auto below = static_cast<size_t>(place);
+  const double above = values[std::min(below + 1, values.size() - 1)];
+  return values[below] + (place - static_cast<double>(below)) * (above - values[below]);
+}
+
+json::object report_json(const std::vector<Measurement>& requests, double duration,
+                         const std::vector<double>& percentiles) {
+  json::object report;
+  for (const Total& total : totals(requests, duration)) report[total.key] = total.value;
+  for (const Latency& latency : latencies(requests)) {
+    for (const auto& [name, figure] : summarise(latency.seconds, percentiles))
+      report[name + "_" + latency.key + "_ms"] = figure;
+  }
+  const std::set<std::string> causes = errors(requests);
+  report["errors"] = json::array(causes.begin(), causes.end());
+  return report;
+}
+
+void print_report(const std::vector<Measurement>& requests, double duration, bool as_json, std::ostream& out,
+                  const std::vector<double>& percentiles) {
+  if (as_json) {
+    out << json::serialize(report_json(requests, duration, percentiles)) << '\n';
+    return;
+  }
   const auto row = [&](const char* label) -> std::ostream& {
     return out << std::left << std::setw(24) << label << std::right;
   };
-  for (const Total& total : totals) {
+  for (const Total& total : totals(requests, duration)) {
     row(total.label) << std::fixed << std::setprecision(total.value.is_double() ? 2 : 0) << std::setw(11)
                      << total.value.to_number<double>() << '\n';
   }
   out << '\n' << std::setprecision(2);
   row("Latency (ms)");
-  for (const char* statistic : kStatistics) out << std::setw(11) << statistic;
+  for (const auto& figure : summarise({}, percentiles)) out << std::setw(11) << figure.first;
   out << '\n';
-  for (const Latency& latency : latencies) {
+  for (const Latency& latency : latencies(requests)) {
     if (latency.seconds.empty()) continue;
     row(latency.label);
-    for (const double figure : summarise(latency.seconds)) out << std::setw(11) << figure;
+    for (const auto& figure : summarise(latency.seconds, percentiles)) out << std::setw(11) << figure.second;
     out << '\n';
   }
-  for (const std::string& error : errors) out << "error: " << error << '\n';
-}
-
-}  // namespace
-
-void print_report(const std::vector<Measurement>& requests, double duration, bool as_json,
-                  std::ostream& out) {
-  std::set<std::string> errors;
-  for (const Measurement& request : requests) {
-    if (!request.error.empty()) errors.insert(request.error);
-  }
-  (as_json ? print_json : print_table)(totals(requests, duration), latencies(requests), errors, out);
+  for (const std::string& error : errors(requests)) out << "error: " << error << '\n';
 }
 
 }  // namespace sluice::client

@@ -1,6 +1,7 @@
 // From the timings of single requests to the benchmark's figures.
 #pragma once
 
+#include <boost/json/object.hpp>
 #include <cstdint>
 #include <iosfwd>
 #include <string>
@@ -18,6 +19,13 @@ struct Measurement {
 };
 
 // The JSON's keys are those of `vllm bench serve`, where it has the figure.
-void print_report(const std::vector<Measurement>& requests, double duration, bool as_json, std::ostream& out);
+boost::json::object report_json(const std::vector<Measurement>& requests, double duration,
+                                const std::vector<double>& percentiles);
+void print_report(const std::vector<Measurement>& requests, double duration, bool as_json, std::ostream& out,
+                  const std::vector<double>& percentiles = {99});
+
+// Both give 0 for no values. A percentile is interpolated, as NumPy's is.
+double mean(const std::vector<double>& values);
+double percentile(std::vector<double> values, double percent);
 
 }  // namespace sluice::client

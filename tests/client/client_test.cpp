@@ -52,13 +52,11 @@ TEST(Bench, SendsExactPromptsAndTrustsTheServersCounts) {
       {kText, kText,
        R"({"choices":[{"text":"","finish_reason":"length"}],)"
        R"("usage":{"prompt_tokens":50,"completion_tokens":7,"prompt_tokens_details":{"cached_tokens":20}}})"})});
-  const json::value report = bench(server, {.api_key = "key",
-                                            .num_prompts = 4,
-                                            .max_concurrency = 2,
-                                            .random_input_len = 30,
-                                            .random_output_len = 7,
-                                            .random_prefix_len = 20,
-                                            .num_warmups = 1});
+  const json::value report =
+      bench(server, {.api_key = "key",
+                     .dataset = {.num_prompts = 4, .input_len = 30, .output_len = 7, .prefix_len = 20},
+                     .max_concurrency = 2,
+                     .num_warmups = 1});
   EXPECT_EQ(report.at("completed"), 4);
   EXPECT_EQ(report.at("total_input_tokens"), 200);
   EXPECT_EQ(report.at("total_cached_tokens"), 80);
@@ -77,7 +75,7 @@ TEST(Bench, SendsExactPromptsAndTrustsTheServersCounts) {
 
 TEST(Bench, FallsBackToWordsAndChunks) {
   const MockServer server = serving({events({kText, kText, kText, "[DONE]"})}, false);
-  EXPECT_EQ(bench(server, {.num_prompts = 2, .random_input_len = 9}).at("total_output_tokens"), 6);
+  EXPECT_EQ(bench(server, {.dataset = {.num_prompts = 2, .input_len = 9}}).at("total_output_tokens"), 6);
   EXPECT_EQ(std::ranges::count(last_body(server).at("prompt").as_string(), ' '), 9);
 }
 
@@ -86,13 +84,13 @@ TEST(Bench, CountsEveryKindOfFailure) {
       serving({http_answer(400, R"({"error":{"message":"too\nlong"}})"), events({kText}),
                events({kText, R"({"error":{"message":"out of memory"}})", "[DONE]"}), events({"[DONE]"}),
                events({kText, "[DONE]"})});
-  const json::value report = bench(server, {.num_prompts = 5}, 1);
+  const json::value report = bench(server, {.dataset = {.num_prompts = 5}}, 1);
   EXPECT_EQ(report.at("failed"), 4);
   EXPECT_EQ(report.at("total_output_tokens"), 1);
   for (const char* cause : {"HTTP 400: too long", "ended before", "out of memory", "no token"}) {
     EXPECT_THAT(json::serialize(report.at("errors")), HasSubstr(cause));
   }
-  EXPECT_THAT([&] { bench(server, {.num_prompts = 0}); },
+  EXPECT_THAT([&] { bench(server, {.dataset = {.num_prompts = 0}}); },
               testing::ThrowsMessage<std::runtime_error>(HasSubstr("--num-prompts")));
 }
 
