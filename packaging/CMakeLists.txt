@@ -3,7 +3,15 @@ target_sources(sluice PRIVATE old_libstdcxx.cpp)
 
 include(library.cmake)
 
-install(FILES ${PROJECT_SOURCE_DIR}/README.md DESTINATION share/doc/sluice)
+set(notices ${PROJECT_BINARY_DIR}/THIRD-PARTY-NOTICES)
+add_custom_command(OUTPUT ${notices}
+  COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/notices ${PROJECT_BINARY_DIR} > ${notices}
+  DEPENDS notices ${PROJECT_SOURCE_DIR}/bridge/Cargo.lock ${PROJECT_SOURCE_DIR}/src/server/web/package-lock.json)
+add_custom_target(third_party_notices DEPENDS ${notices})
+add_dependencies(third_party_notices sluice_bridge_archive)
+add_dependencies(installed_program third_party_notices)
+
+install(FILES ${PROJECT_SOURCE_DIR}/README.md ${PROJECT_SOURCE_DIR}/LICENSE ${notices} DESTINATION share/doc/sluice)
 install(DIRECTORY ${PROJECT_SOURCE_DIR}/docs DESTINATION share/doc/sluice)
 
 # The program writes these from its tables of flags.

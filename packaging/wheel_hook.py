@@ -1,5 +1,6 @@
 """Builds the library, the program and the extension module when pip builds the wheel."""
 
+import importlib.metadata
 import subprocess
 import sys
 import sysconfig
@@ -28,5 +29,16 @@ class BuildHook(BuildHookInterface):  # type: ignore[type-arg]
         for pattern in ["bin/sluice", "lib*/libsluice.so.*", "_core.*.so"]:
             (file,) = staged.glob(pattern)
             build_data["force_include"][str(file)] = f"sluice/{file.relative_to(staged)}"
+        # auditwheel goes on to copy in the libraries that libsluice needs.
+        (library,) = staged.glob("lib*/libsluice.so.*")
+        notices = staged / "THIRD-PARTY-NOTICES"
+        with notices.open("w") as file:
+            subprocess.run(
+                ["packaging/notices", "build", str(library)], cwd=self.root, check=True, stdout=file
+            )
+            for text in importlib.metadata.files("nanobind") or []:
+                if text.name == "LICENSE":
+                    file.write(f"\n==== nanobind: {text}\n\n{text.read_text()}")
+        build_data["extra_metadata"][str(notices)] = notices.name
         build_data["pure_python"] = False
         build_data["tag"] = f"cp310-abi3-{sysconfig.get_platform().replace('-', '_')}"

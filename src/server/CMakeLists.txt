@@ -9,11 +9,9 @@ sluice_layer(server USES sluice_api sluice_llm PRIVATE sluice_net SQLite::SQLite
              ZLIB::ZLIB PkgConfig::zstd)
 target_compile_definitions(sluice_server PUBLIC SLUICE_VERSION="${PROJECT_VERSION}")
 
-# The web page and the routes' schemas, as string literals.
-foreach(file page.html openapi.yaml)
-  set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${file})
-  file(READ ${file} text)
-  cmake_path(GET file STEM stem)
-  file(CONFIGURE OUTPUT ${stem}.inc CONTENT "R\"embedded(@text@)embedded\"\n" @ONLY)
-endforeach()
+# The routes' schemas, as a string literal.
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS openapi.yaml)
+file(READ openapi.yaml text)
+file(CONFIGURE OUTPUT openapi.inc CONTENT "R\"embedded(@text@)embedded\"\n" @ONLY)
+include(web/bundle.cmake)
 target_include_directories(sluice_server PRIVATE ${CMAKE_CURRENT_BINARY_DIR})

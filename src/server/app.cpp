@@ -97,6 +97,12 @@ std::optional<HttpResponse> App::screen(const HttpRequest& request) {
   const std::optional<api::Failure> failure = refusal(request);
   if (!failure) return std::nullopt;
   HttpResponse response = failure_response(route_path(request), *failure);
+  // A browser still gets the page, which says that the model is loading and waits for it.
+  if (response.status == 503 && route_path(request) == "/" &&
+      request.header("accept").starts_with("text/html")) {
+    response = chat_page();
+    response.status = 503;
+  }
   if (response.status == 405) response.headers.emplace_back("Allow", allowed_methods(route_path(request)));
   return response;
 }

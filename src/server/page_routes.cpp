@@ -7,21 +7,32 @@
 namespace sluice::server {
 namespace {
 
-constexpr std::string_view kHtmlType = "text/html; charset=utf-8";
-
-constexpr std::string_view kPage =
-#include "page.inc"
+constexpr char kChatPage[] =
+#include "index.inc"
+    ;
+constexpr char kDocsPage[] =
+#include "docs.inc"
     ;
 
-HttpResponse page(const RouteContext& /*http*/) {
-  return {200,
-          std::string(kPage),
-          kHtmlType,
-          {{"Content-Security-Policy",
-            "default-src 'none'; script-src 'unsafe-inline'; style-src 'unsafe-inline'; img-src data:; "
-            "connect-src 'self'; "
-            "frame-ancestors 'none'"}}};
+// Only the page's own script may run, and nothing may be fetched from elsewhere.
+template <size_t kSize>
+HttpResponse html(const char (&page)[kSize]) {
+  constexpr std::string_view kPlaceholder = "NONCE";
+  const std::string nonce = api::random_id();
+  std::string body(page, kSize - 1);
+  body.replace(body.find(kPlaceholder, body.find("<script nonce=")), kPlaceholder.size(), nonce);
+  return {
+      200,
+      std::move(body),
+      "text/html; charset=utf-8",
+      {{"Content-Security-Policy",
+        fmt::format("default-src 'none'; script-src 'nonce-{}'; style-src 'unsafe-inline'; img-src data:; "
+                    "connect-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'",
+                    nonce)}}};
 }
+
+HttpResponse page(const RouteContext& /*http*/) { return chat_page(); }
+HttpResponse docs(const RouteContext& /*http*/) { return html(kDocsPage); }
 
 std::vector<Route> listed_routes(const Serving& serving) {
   std::vector<Route> routes = all_routes();
@@ -36,28 +47,16 @@ HttpResponse openapi(const RouteContext& http) {
   return json_response(openapi_document(listed_routes(http.serving), http.serving.options()));
 }
 
-HttpResponse docs(const RouteContext& http) {
-  std::string rows;
-  for (const Route& route : listed_routes(http.serving)) {
-    rows += fmt::format("<tr><td>{}<td><code>{}</code><td>{}\n", route.method, route.path, route.summary);
-  }
-  return {200,
-          "<!doctype html><meta charset=utf-8><title>sluice routes</title>"
-          "<style>:root{color-scheme:light dark}body{font:15px system-ui;margin:2em}td{padding:.2em 1.5em "
-          ".2em 0}</style>"
-          "<h1>sluice routes</h1><p>Also as <a href=openapi.json>openapi.json</a>.<table>\n" +
-              rows + "</table>\n",
-          kHtmlType};
-}
-
 }  // namespace
+
+HttpResponse chat_page() { return html(kChatPage); }
 
 std::vector<Route> page_routes() {
   return {
       {"GET", "/", AccessLevel::kAnyone, true, page, "A chat, live plots and client set-up"},
-      {"GET", "/docs", AccessLevel::kDocs, true, docs, "This list"},
-      {"GET", "/redoc", AccessLevel::kDocs, true, docs, "This list"},
-      {"GET", "/openapi.json", AccessLevel::kDocs, false, openapi, "This list as OpenAPI, with schemas"},
+      {"GET", "/docs", AccessLevel::kDocs, false, docs, "Each route's schemas, with an example to send"},
+      {"GET", "/redoc", AccessLevel::kDocs, false, docs, "The same as /docs"},
+      {"GET", "/openapi.json", AccessLevel::kDocs, false, openapi, "The routes as an OpenAPI document"},
   };
 }
 

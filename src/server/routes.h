@@ -77,6 +77,9 @@ struct Match {
 
 Match find_route(std::string_view method, std::string_view path);
 
+// The page at /, which needs no model.
+HttpResponse chat_page();
+
 HttpResponse json_response(api::json::object body);
 
 }  // namespace sluice::server

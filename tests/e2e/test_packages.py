@@ -74,6 +74,9 @@ def answers_in_python(environment, model):
 def test_cmake_install(tmp_path, answers):
     call("cmake", "--install", "build", "--prefix", tmp_path)
     assert megabytes(tmp_path) < 50
+    assert "Apache License" in (tmp_path / "share/doc/sluice/LICENSE").read_text()
+    notices = (tmp_path / "share/doc/sluice/THIRD-PARTY-NOTICES").read_text()
+    assert all(f"==== {name}" in notices for name in ("llguidance", "marked", "libboost"))
     answers(tmp_path / "bin" / "sluice")
 
 
@@ -104,6 +107,8 @@ def test_wheel(tmp_path, answers, smollm2):
     pip_install(newest("*-cp310-abi3-*manylinux_2_34*.whl"), tmp_path / "venv")
     parts = list(tmp_path.glob("venv/lib/*/site-packages/sluice*"))
     assert sum(megabytes(part) for part in parts) < 50
+    (notices,) = tmp_path.glob("venv/lib/*/site-packages/sluice-*/extra_metadata/THIRD-PARTY-NOTICES")
+    assert "==== libcurl" in notices.read_text() and "==== nanobind" in notices.read_text()
     (program,) = tmp_path.glob("venv/lib/*/site-packages/sluice/bin/sluice")
     libraries = [line.split() for line in call("ldd", program).splitlines() if "=>" in line]
     from_system = {
