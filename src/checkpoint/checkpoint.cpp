@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <fstream>
 #include <stdexcept>
 #include <vector>
 
@@ -27,6 +28,15 @@ std::vector<fs::path> files_with_extension(const fs::path& folder, std::string_v
   }
   std::ranges::sort(files);
   return files;
+}
+
+std::string read_file(const fs::path& file, bool may_be_pipe) {
+  if (may_be_pipe && fs::is_fifo(file)) {
+    std::ifstream pipe(file, std::ios::binary);
+    return {std::istreambuf_iterator<char>(pipe), {}};
+  }
+  const MappedFile mapping(file);
+  return {reinterpret_cast<const char*>(mapping.bytes().data()), mapping.bytes().size()};
 }
 
 [[noreturn]] void throw_no_weights(const fs::path& folder) {
@@ -67,11 +77,11 @@ WeightFiles weight_files(const fs::path& folder) {
 
 }  // namespace
 
-std::optional<std::string> read_text(const fs::path& file) {
+std::optional<std::string> read_text(const fs::path& file, bool may_be_pipe) {
   std::error_code error;
   if (!fs::exists(file, error) && !error) return std::nullopt;
-  const MappedFile mapping(file);
-  std::string_view text(reinterpret_cast<const char*>(mapping.bytes().data()), mapping.bytes().size());
+  const std::string contents = read_file(file, may_be_pipe);
+  std::string_view text = contents;
   if (text.starts_with("\xFF\xFE") || text.starts_with("\xFE\xFF")) {
     throw std::runtime_error(file.string() + " is saved as UTF-16; save it as UTF-8");
   }

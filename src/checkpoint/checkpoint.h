@@ -15,7 +15,7 @@ using Tensors = std::map<std::string, Tensor, std::less<>>;
 // Everything here throws std::runtime_error with one line that names the cause and the remedy.
 
 // A config file's text without its byte-order mark, or nothing when the file is absent.
-std::optional<std::string> read_text(const std::filesystem::path& file);
+std::optional<std::string> read_text(const std::filesystem::path& file, bool may_be_pipe = false);
 
 // Maps the folder's safetensors, sharded or not, and checks every tensor's extent against its file.
 Tensors open_weights(const std::filesystem::path& folder);

@@ -181,7 +181,7 @@ int run_batch(const Command& command, const Settings& command_line) {
   const std::filesystem::path input = path_of("--input-file", "/dev/stdin");
   const std::filesystem::path output = path_of("--output-file", "/dev/stdout");
   if (input.empty() || output.empty()) throw UsageError("--input-file and --output-file are required");
-  const std::optional<std::string> text = checkpoint::read_text(input);
+  const std::optional<std::string> text = checkpoint::read_text(input, true);
   if (!text) throw UsageError(fmt::format("--input-file names {}, which does not exist", input.string()));
   std::error_code ignored;
   if (std::filesystem::is_regular_file(input) && std::filesystem::equivalent(input, output, ignored))

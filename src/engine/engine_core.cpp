@@ -122,7 +122,11 @@ bool EngineCore::step(bool admit_new, const std::function<void()>& on_scheduled)
   const bool succeeded = execute(batch);
   ++stats_.steps;
   size_t tokens = 0;
-  for (const ScheduledSequence& scheduled : batch) tokens += scheduled.rows + scheduled.draft.size();
+  for (const ScheduledSequence& scheduled : batch) {
+    tokens += scheduled.rows + scheduled.draft.size();
+    const Sequence& sequence = *scheduled.sequence;
+    stats_.prefill_tokens += std::clamp(sequence.prompt_length - sequence.blocks.position, 0, scheduled.rows);
+  }
   stats_.step_tokens += tokens;
   ++stats_.steps_by_size.at(std::bit_width(std::max<size_t>(tokens, 1) - 1));
   for (const ScheduledSequence& scheduled : batch) commit(scheduled);

@@ -145,6 +145,8 @@ void Scheduler::report(Stats& stats) const {
     return !entry.second->started && !entry.second->blocks.is_loaded();
   }));
   stats.deferred += stats.loading;
+  for (const auto& [place, sequence] : running_)
+    stats.prefill_tokens_pending += std::max(0, sequence->prompt_length - sequence->blocks.position);
   stats.cache_usage = cache_.usage();
   stats.prefix_cache_queries = queried_tokens_;
   stats.prefix_cache_hits = hit_tokens_;

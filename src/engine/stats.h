@@ -28,6 +28,8 @@ struct Stats {
   uint64_t preemptions = 0;
   uint64_t steps = 0;
   uint64_t step_tokens = 0;
+  uint64_t prefill_tokens = 0;
+  uint64_t prefill_tokens_pending = 0;       // of the running sequences
   std::array<uint64_t, 32> steps_by_size{};  // entry `i` counts those of over 2^(i-1), and up to 2^i, tokens
   double seconds_stalled = 0;                // by the step, or the image, that is being computed
   SpeculationStats speculation;

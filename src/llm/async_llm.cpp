@@ -61,6 +61,16 @@ std::unique_ptr<RequestStream> AsyncLLM::submit(const GenerateRequest& request, 
   return generator_->submit(request, std::move(options));
 }
 
+std::vector<std::string> AsyncLLM::supported_tasks() const {
+  if (!pooler_) return {generates() ? "generate" : "transcription"};
+  std::vector<std::string> tasks;
+  for (const auto& [task, name] : kPoolingTasks) {
+    if (pooler_->supports(task))
+      tasks.emplace(task == pooler_->usual_task() ? tasks.begin() : tasks.end(), name);
+  }
+  return tasks;
+}
+
 const Pooler& AsyncLLM::pooler() const {
   if (!pooler_) refuse_task("embed, classify or score");
   return *pooler_;

@@ -60,6 +60,9 @@ class AsyncLLM {
   bool pools() const { return pooler_.has_value(); }
   bool transcribes() const { return transcriber_.has_value(); }
 
+  // By vLLM's names, such as "generate" and "embed". The usual one is first.
+  std::vector<std::string> supported_tasks() const;
+
   std::unique_ptr<RequestStream> submit(const GenerateRequest& request, SubmitOptions options = {});
   // Both throw RequestError if the model has another task.
   const Pooler& pooler() const;

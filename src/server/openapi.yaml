@@ -1037,6 +1037,8 @@ components:
         root!: *string
         parent!: *text
         max_model_len!: *count
+        supported_tasks!: {type: array, items: *string}
+        input_modalities!: {type: array, items: {enum: [text, image, audio]}}
         permission!: *none
         type!: {const: model}
         display_name!: *string

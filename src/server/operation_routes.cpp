@@ -53,6 +53,10 @@ json::object model_card(const Serving& serving, const std::string& name) {
   const std::vector known = adapters != nullptr ? adapters->list() : std::vector<llm::LoraAdapter>();
   const auto adapter = std::ranges::find(known, name, &llm::LoraAdapter::name);
   const bool is_adapter = adapter != known.end();
+  const std::vector<std::string> tasks = serving.async_llm().supported_tasks();
+  json::array modalities;
+  modalities.emplace_back(serving.async_llm().transcribes() ? "audio" : "text");
+  if (serving.async_llm().inputs().images() != nullptr) modalities.emplace_back("image");
   return {{"id", name},
           {"object", "model"},
           {"created", created},
@@ -60,6 +64,8 @@ json::object model_card(const Serving& serving, const std::string& name) {
           {"root", is_adapter ? adapter->source : serving.async_llm().args().model.model},
           {"parent", is_adapter ? json::value(serving.options().model_names.front()) : json::value()},
           {"max_model_len", serving.async_llm().inputs().max_model_len()},
+          {"supported_tasks", json::array(tasks.begin(), tasks.end())},
+          {"input_modalities", std::move(modalities)},
           {"permission", json::array()},
           {"type", "model"},
           {"display_name", name},

@@ -1,6 +1,7 @@
 """Shared fixtures. GPT-2 is always at hand; a mirror of the hub may refuse SmolLM2, whose tests then skip."""
 
 import os
+import re
 import subprocess
 from pathlib import Path
 
@@ -8,6 +9,17 @@ import pytest
 from support.server import GPT2, SMOLLM2, run
 
 REFUSED = 3
+# Anything else that a test needs is installed by `make test`, so its absence is a fault.
+GOOD_REASONS_TO_SKIP = re.compile("the hub refused|no GPU|this CPU has no|needs root")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    report = yield
+    skipped = report.skipped and not hasattr(report, "wasxfail") and "slow" not in item.keywords
+    if skipped and not GOOD_REASONS_TO_SKIP.search(report.longrepr[2]):
+        report.outcome, report.longrepr = "failed", f"a test may not skip for this: {report.longrepr[2]}"
+    return report
 
 
 def download(name):

@@ -6,9 +6,9 @@ import random
 import socket
 
 import pytest
-from support import tiny
+from support import templates, tiny
 from support.disk_cache import wait_until_quiet
-from support.server import ROOT, serve, wait_for
+from support.server import serve, wait_for
 
 TEMPLATES = {"qwen3.5": "qwen3.5-2b.jinja", "gemma4": "gemma-4-31b-it.jinja", "gpt-oss": "gpt-oss.jinja"}
 SLACK = 64
@@ -74,10 +74,7 @@ def model(request, tmp_path_factory):
 
 @pytest.fixture
 def template(model):
-    path = ROOT.parent / "shared" / "templates" / TEMPLATES[model.name]
-    if not path.exists():
-        pytest.skip("../shared/templates is absent")
-    return ["--chat-template", path]
+    return ["--chat-template", templates.TEMPLATES / TEMPLATES[model.name]]
 
 
 def test_each_turn_computes_only_its_changed_suffix(model, template):

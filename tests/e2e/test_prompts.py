@@ -8,10 +8,11 @@ import os
 import pytest
 from jinja2 import TemplateError
 from support import vocabularies
-from support.probe import TEMPLATES, Probe, calling, function, needs_templates, said, template
+from support.probe import Probe, calling, function, said
 from support.server import ROOT
+from support.templates import TEMPLATES, template
 
-NAMES = sorted(path.stem for path in TEMPLATES.glob("*.jinja")) or ["absent"]
+NAMES = sorted(path.stem for path in TEMPLATES.glob("*.jinja"))
 CORE = [
     "gemma-4-31b-it",
     "gemma-4-e2b-it",
@@ -159,7 +160,6 @@ def decoded(messages):
     return messages
 
 
-@needs_templates
 @pytest.mark.parametrize("name", NAMES)
 def test_renders_as_transformers_does(probe, tiny, name):
     from transformers.utils.chat_template_utils import render_jinja_template
@@ -200,7 +200,6 @@ def test_renders_as_transformers_does(probe, tiny, name):
     assert compared >= 9
 
 
-@needs_templates
 @pytest.mark.parametrize("name", NAMES)
 def test_an_unusual_message_order_loses_no_text(probe, tiny, name):
     probe("load", folder=tiny, template=template(name))
@@ -227,7 +226,6 @@ def test_an_unusual_message_order_loses_no_text(probe, tiny, name):
     assert places == sorted(places) or name not in CORE
 
 
-@needs_templates
 def test_a_late_system_message_opens_no_user_turn_after_a_result(probe, tiny):
     probe("load", folder=tiny, template=template("qwen3.5-4b"))
     prompt = probe("render", messages=[QUESTION, *LOOP, said("system", "Hurry.")], tools=TOOLS)
@@ -235,7 +233,6 @@ def test_a_late_system_message_opens_no_user_turn_after_a_result(probe, tiny):
     assert prompt["starts_in_reasoning"]
 
 
-@needs_templates
 @pytest.mark.parametrize("name", CORE[:3])
 @pytest.mark.parametrize("thinking", [False, True])
 def test_gemma_is_left_inside_a_model_turn(probe, tiny, name, thinking):
@@ -248,7 +245,6 @@ def test_gemma_is_left_inside_a_model_turn(probe, tiny, name, thinking):
         assert prompt["starts_in_reasoning"] == prompt["text"].endswith("<|channel>thought\n")
 
 
-@needs_templates
 @pytest.mark.parametrize("name", CORE)
 @pytest.mark.parametrize("thinking", [False, True])
 def test_each_turn_resumes_at_a_prompt_boundary(probe, tiny, name, thinking):
@@ -357,7 +353,6 @@ def test_harmony_matches_its_package(probe):
     assert [harmony.Message.from_dict(entry) for entry in json.loads(probe("harmony", **request))] == expected
 
 
-@needs_templates
 @pytest.mark.parametrize("name", NAMES)
 def test_five_thousand_messages_are_within_the_limit_of_steps(probe, tiny, name):
     call = {"id": "call00001", "type": "function", "function": {"name": "tides", "arguments": "{}"}}

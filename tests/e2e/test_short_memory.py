@@ -9,7 +9,7 @@ import subprocess
 import sys
 
 import pytest
-from support import tiny
+from support import templates, tiny
 from support.disk_cache import wait_until_quiet
 from support.server import ROOT, SLUICE, serve
 
@@ -107,9 +107,5 @@ def test_the_disk_cache_is_keyed_on_content(models, tmp_path):
 
 @pytest.mark.slow
 def test_hybrids_recompute_about_as_much_as_full_attention(models):
-    templates = ROOT.parent / "shared" / "templates"
-    chosen = [
-        f"{models / name}={templates / file}" if templates.exists() else models / name
-        for name, file in TEMPLATES.items()
-    ]
+    chosen = [f"{models / name}={templates.TEMPLATES / file}" for name, file in TEMPLATES.items()]
     subprocess.run([sys.executable, ROOT / "bench" / "agents.py", "--program", SLUICE, *chosen], check=True)

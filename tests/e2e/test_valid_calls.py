@@ -5,8 +5,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import jsonschema
 import pytest
-from support.probe import TEMPLATES, function, needs_templates, said
+from support.probe import function, said
 from support.server import serve
+from support.templates import TEMPLATES
 
 SCHEMAS = {
     "get_weather": {
@@ -36,7 +37,6 @@ OPENERS = {
 }
 
 
-@needs_templates
 @pytest.mark.parametrize("count", [12, pytest.param(200, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("name", OPENERS)
 def test_every_finished_call_validates(smollm2, name, count):

@@ -252,8 +252,7 @@ std::string tool_rounds(int count) {
 }
 
 TEST(Template, OfThePublishedTemplatesOnlyGemma4sAreRewritten) {
-  const std::filesystem::path folder = SLUICE_SOURCE_DIR "/../shared/templates";
-  if (!std::filesystem::is_directory(folder)) GTEST_SKIP() << "../shared/templates is absent";
+  const std::filesystem::path folder = SLUICE_SOURCE_DIR "/build/templates";  // `make test-build` fills it
   int rewritten = 0;
   for (const std::filesystem::path& file : std::filesystem::directory_iterator(folder)) {
     SCOPED_TRACE(file);

@@ -1,7 +1,5 @@
 #include "cli/python/model.h"
 
-#include <array>
-
 #include "api/chat_completions.h"
 #include "api/parameters.h"
 #include "api/pooling.h"
@@ -14,23 +12,6 @@
 
 namespace sluice::python {
 namespace {
-
-constexpr std::array<std::pair<PoolingTask, const char*>, 5> kPoolingTasks = {
-    {{PoolingTask::kEmbed, "embed"},
-     {PoolingTask::kClassify, "classify"},
-     {PoolingTask::kTokenEmbed, "token_embed"},
-     {PoolingTask::kTokenClassify, "token_classify"},
-     {PoolingTask::kScore, "score"}}};
-
-std::vector<std::string> tasks_of(const llm::AsyncLLM& model) {
-  if (!model.pools()) return {model.generates() ? "generate" : "transcription"};
-  std::vector<std::string> tasks;
-  for (const auto& [task, name] : kPoolingTasks) {
-    if (model.pooler().supports(task))
-      tasks.insert(task == model.pooler().usual_task() ? tasks.begin() : tasks.end(), name);
-  }
-  return tasks;
-}
 
 GenerateRequest read_request(const api::Field& body) {
   GenerateRequest request = api::read_parameters(body);
@@ -91,7 +72,7 @@ ModelInfo Model::info() const {
   return {.max_model_len = inputs.max_model_len(),
           .max_num_seqs = args_.scheduler.max_num_seqs,
           .vocab_size = inputs.vocab_size(),
-          .tasks = tasks_of(llm->impl()),
+          .tasks = llm->impl().supported_tasks(),
           .chat_template = inputs.chat().chat_template(),
           .special_tokens = llm->impl().special_tokens(),
           .stop_token_ids = {stops.begin(), stops.end()},
@@ -133,7 +114,7 @@ Pooling Model::pool(const std::string& task, const std::string& body, const Watc
   const auto read = task == "score" ? api::read_score : api::read_embeddings;
   const api::Context context;
   PoolingRequest request = read(api::Field(value), {context, pooler.usual_task(), pooler.labels()}).pooling;
-  for (const auto& [known, name] : kPoolingTasks) {
+  for (const auto& [known, name] : llm::kPoolingTasks) {
     if (task == name) request.task = known;
   }
   for (llm::PoolingPrompt& prompt : pooler.prompts_of(request))

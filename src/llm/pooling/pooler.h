@@ -2,6 +2,7 @@
 // others.
 #pragma once
 
+#include <array>
 #include <functional>
 #include <map>
 #include <memory>
@@ -15,6 +16,14 @@
 #include "sluice/pooling.h"
 
 namespace sluice::llm {
+
+// With vLLM's names, in the enum's order.
+inline constexpr std::array<std::pair<PoolingTask, std::string_view>, 5> kPoolingTasks = {
+    {{PoolingTask::kEmbed, "embed"},
+     {PoolingTask::kClassify, "classify"},
+     {PoolingTask::kScore, "score"},
+     {PoolingTask::kTokenEmbed, "token_embed"},
+     {PoolingTask::kTokenClassify, "token_classify"}}};
 
 struct PoolerOptions {
   models::PoolingRules rules;

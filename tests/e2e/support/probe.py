@@ -8,16 +8,7 @@ draws up to `max_tokens` at random from its masks, and may have a `schema` as it
 import json
 import subprocess
 
-import pytest
-
-from support.server import ROOT, SLUICE
-
-TEMPLATES = ROOT.parent / "shared" / "templates"
-needs_templates = pytest.mark.skipif(not TEMPLATES.is_dir(), reason="../shared/templates is absent")
-
-
-def template(name):
-    return (TEMPLATES / f"{name}.jinja").read_text()
+from support.server import SLUICE
 
 
 def function(name, parameters, description="A tool."):

@@ -8,11 +8,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import pytest
+from support.server import Server, serve
+from support.templates import TEMPLATES
 
-from support.server import ROOT, Server, serve
-
-PUBLISHED_TEMPLATES = ROOT.parent / "shared" / "templates"
 MODEL = "local-model"
 
 CHATML = ["<|im_end|>", "<|im_start|>", "<|endoftext|>"]
@@ -56,9 +54,7 @@ def write_model(folder: Path, name: str, published: bool) -> None:
     dialect = DIALECTS[name]
     template = PLAIN_TEMPLATE.replace("OPEN", dialect.special[1]).replace("CLOSE", dialect.special[0])
     if published:
-        if not PUBLISHED_TEMPLATES.is_dir():
-            pytest.skip("../shared/templates is absent")
-        template = (PUBLISHED_TEMPLATES / dialect.published_template).read_text()
+        template = (TEMPLATES / dialect.published_template).read_text()
     flags = dict.fromkeys(["single_word", "lstrip", "rstrip", "normalized"], False)
     added = [
         {"id": 256 + index, "content": text, "special": text in dialect.special, **flags}

@@ -1,0 +1,1 @@
+sluice_suite(base sluice_base)
