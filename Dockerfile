@@ -5,7 +5,7 @@ RUN make -C /source deb
 
 FROM debian:12-slim
 COPY --from=build /source/build/dist/*.deb /tmp/
-RUN apt-get update && apt-get install -y --no-install-recommends /tmp/*.deb && rm -rf /tmp/*.deb /var/lib/apt/lists/*
+RUN apt-get update && apt-get install -y --no-install-recommends /tmp/*.deb libavformat59 && rm -rf /tmp/*.deb /var/lib/apt/lists/*
 # With `docker run --gpus`, this has the NVIDIA runtime mount libcuda.so.1.
 ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility
 EXPOSE 8000

@@ -64,6 +64,7 @@ test-build: ggml
 	@scripts/setup build test mpi cuda cuda-emulator
 	cmake --preset test -DSLUICE_CUDA=ON $(WITH_PYTHON)
 	cmake --build --preset test
+	PYTHONPATH=tests/e2e "$(SLUICE_VENV)/bin/python" -m support.templates
 
 # The tests of equal bits are about the CPU, so a GPU is kept from them. Those of ggml name its folder themselves.
 test: test-build
@@ -80,6 +81,7 @@ test-sanitizers: test-build
 	ctest --preset address --parallel $$(nproc)
 	cmake --preset thread
 	cmake --build --preset thread
+	build-thread/tests/base/base_test --gtest_brief=1
 	build-thread/tests/engine/engine_test --gtest_brief=1
 
 soak: test-build

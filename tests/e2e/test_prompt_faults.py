@@ -7,9 +7,10 @@ import gguf
 import pytest
 from support import vocabularies
 from support.apis import APIS, TIDES, ask, prompt_text, request_body
-from support.probe import Probe, calling, function, needs_templates, said, template
+from support.probe import Probe, calling, function, said
 from support.replay import MODEL, byte_vocabulary, call_text, replay, write_script
 from support.server import run, serve
+from support.templates import template
 
 CHAT = "/v1/chat/completions"
 CHATML = (
@@ -60,7 +61,6 @@ def test_text_from_the_fallback_cannot_open_a_turn(probe, tiny):
     assert prompt["tokens"].count(opener) == 5 and prompt["text"].count(forged) == 8
 
 
-@needs_templates
 def test_no_published_template_loses_a_tool_a_call_or_a_result(probe, tiny):
     from test_prompts import NAMES
 
@@ -109,7 +109,6 @@ def test_a_template_gets_the_nearest_effort_that_it_takes(probe, tiny, source, p
     ] == prompts.split()
 
 
-@needs_templates
 def test_claude_code_finishes_a_turn_on_qwen_3_8():
     body = request_body("messages", "Lint it", [TIDES]) | {"thinking": {"type": "adaptive"}}
     body["output_config"] = {"effort": "high"}

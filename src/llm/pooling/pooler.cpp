@@ -21,10 +21,7 @@ using Output = models::PoolingRules::Output;
 // In one reply. As JSON they take some 400 MB.
 constexpr int64_t kMaxValues = int64_t{1} << 25;
 
-const char* task_name(PoolingTask task) {
-  constexpr std::array kNames = {"embed", "classify", "score", "token_embed", "token_classify"};
-  return kNames.at(static_cast<size_t>(task));
-}
+std::string_view task_name(PoolingTask task) { return kPoolingTasks.at(static_cast<size_t>(task)).second; }
 
 bool is_by_token(PoolingTask task) {
   return task == PoolingTask::kTokenEmbed || task == PoolingTask::kTokenClassify;

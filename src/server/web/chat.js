@@ -9,7 +9,7 @@ import { callTitle, drawTurn, followEnd } from "./turns.js";
 const WAITING = "Waiting for the first token…";
 const ENDINGS = {
   length: "Cut off at the limit of tokens",
-  tool_calls: "Waiting for tool results",
+  tool_calls: "Ended with tool calls",
   stop: "Done",
 };
 

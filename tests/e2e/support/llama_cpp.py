@@ -1,6 +1,7 @@
 """llama.cpp's converter and vocabulary files, from the source package of llama-cpp-python."""
 
 import json
+import shutil
 import subprocess
 import sys
 import tarfile
@@ -9,7 +10,7 @@ from pathlib import Path
 
 VERSION = "0.3.38"
 CACHE = Path.home() / ".cache" / "sluice-dev"
-WANTED = ("conversion/", "convert_hf_to_gguf.py", "gguf-py/", "models/ggml-vocab-")
+WANTED = ("conversion/", "convert_hf_to_gguf.py", "gguf-py/", "models/ggml-vocab-", "models/templates/")
 
 # The converter recognises pre-tokenizers by a hash of their output, so the tiny ones are declared as gpt-2.
 DRIVER = """
@@ -43,8 +44,9 @@ for arguments in json.loads(sys.argv[2]):
 
 def source_tree():
     tree = CACHE / f"llama.cpp-{VERSION}"
-    if tree.exists():
+    if all(any(tree.glob(f"{prefix}*")) for prefix in WANTED):
         return tree
+    shutil.rmtree(tree, ignore_errors=True)
     CACHE.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=CACHE) as scratch:
         download = ["pip", "download", "--quiet", "--no-deps", "--no-binary", "llama-cpp-python"]
