@@ -152,6 +152,8 @@ std::vector<std::string> find_remedies(const EngineArgs& args, const Checkpoint&
       remedies.push_back(fmt::format("more than {} of further memory on {}",
                                      bytes_text(device.peak() - device.available), device.name));
   }
+  if (remedies.empty())
+    remedies.emplace_back("a little more memory, or a larger share of it for the model or its KV cache");
   return remedies;
 }
 
