@@ -7,6 +7,7 @@
 #include "cli/commands.h"
 #include "cli/help.h"
 #include "cli/serve_flags.h"
+#include "cli/startup.h"
 #include "hub/hub.h"
 
 namespace sluice::cli {
@@ -80,6 +81,7 @@ std::vector<Subcommand> subcommands() {
 }
 
 int main(int count, char** values) {
+  exit_on_stop_signals();
   try {
     return dispatch(std::vector<std::string>(values + 1, values + count));
   } catch (const std::exception& error) {

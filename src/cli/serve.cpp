@@ -86,7 +86,6 @@ int print_settings(const Resolved& resolved) {
 
 int serve(const Command& command, const Settings& command_line) {
   const Clock::time_point start = Clock::now();
-  exit_on_stop_signals();
   const Resolved resolved = resolve_serve_settings(command, command_line);
   const Settings& settings = resolved.settings;
   if (settings.on("--dry-run")) return print_settings(resolved);
