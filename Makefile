@@ -94,7 +94,7 @@ fuzz: test-build
 	PYTHONPATH=tests/e2e "$(SLUICE_VENV)/bin/python" tests/fuzz/run.py $(ARGS)
 
 cuda-emulator:
-	@scripts/setup build test cuda cuda-emulator
+	@scripts/setup build cuda cuda-emulator
 	cmake --preset test -DSLUICE_CUDA=ON
 	cmake --build --preset test --target cuda_emulator sluice
 
