@@ -1,6 +1,6 @@
 sluice_suite(backend sluice_cpu)
 # The interpreter does real arithmetic, also under emulation.
-set_source_files_properties(interpreter.cpp harness.cpp PROPERTIES COMPILE_OPTIONS -O1)
+set_source_files_properties(interpreter.cpp harness.cpp PROPERTIES COMPILE_OPTIONS -O1 SKIP_PRECOMPILE_HEADERS ON)
 
 # A sanitizer maps more addresses than the emulator can.
 if(SLUICE_SANITIZER OR NOT CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")

@@ -3,7 +3,8 @@ set(shared ${PROJECT_SOURCE_DIR}/tests/backend/harness.cpp ${PROJECT_SOURCE_DIR}
 add_executable(cuda_test ${sources} ${shared})
 target_include_directories(cuda_test PRIVATE ${PROJECT_SOURCE_DIR}/tests)
 target_compile_options(cuda_test PRIVATE -O0)
-set_source_files_properties(${shared} PROPERTIES COMPILE_OPTIONS -O1)
+sluice_precompile(cuda_test <gmock/gmock.h>)
+set_source_files_properties(${shared} PROPERTIES COMPILE_OPTIONS -O1 SKIP_PRECOMPILE_HEADERS ON)
 target_link_libraries(cuda_test PRIVATE sluice_cuda sluice_cpu GTest::gmock GTest::gtest_main)
 set_target_properties(cuda_test PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests/cuda)
 

@@ -14,6 +14,7 @@ target_include_directories(cuda_emulator SYSTEM PRIVATE ${SLUICE_CUDA_INCLUDE})
 target_link_libraries(cuda_emulator PRIVATE sluice_options fmt::fmt PkgConfig::FATBIN_CODECS)
 
 # Whole models run on it. Registers and memory are read as whatever type an instruction names.
+sluice_precompile(cuda_emulator)
 target_compile_options(cuda_emulator PRIVATE -O2 -fno-math-errno -fno-strict-aliasing -Wno-psabi)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   target_compile_options(cuda_emulator PRIVATE -march=x86-64-v3)

@@ -3,7 +3,8 @@ set(shared ${PROJECT_SOURCE_DIR}/tests/backend/harness.cpp ${PROJECT_SOURCE_DIR}
 add_executable(ggml_test ${sources} ${shared})
 target_include_directories(ggml_test PRIVATE ${PROJECT_SOURCE_DIR}/tests)
 target_compile_options(ggml_test PRIVATE -O0)
-set_source_files_properties(${shared} PROPERTIES COMPILE_OPTIONS -O1)
+sluice_precompile(ggml_test <gmock/gmock.h>)
+set_source_files_properties(${shared} PROPERTIES COMPILE_OPTIONS -O1 SKIP_PRECOMPILE_HEADERS ON)
 target_link_libraries(ggml_test PRIVATE sluice_ggml sluice_cpu GTest::gmock GTest::gtest_main)
 add_dependencies(suites ggml_test)
 # Beside the link to ggml.
