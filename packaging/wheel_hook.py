@@ -32,13 +32,13 @@ class BuildHook(BuildHookInterface):  # type: ignore[type-arg]
         # auditwheel goes on to copy in the libraries that libsluice needs.
         (library,) = staged.glob("lib*/libsluice.so.*")
         notices = staged / "THIRD-PARTY-NOTICES"
-        with notices.open("w") as file:
+        with notices.open("w") as output:
             subprocess.run(
                 ["packaging/notices", "build", str(library)], cwd=self.root, check=True, stdout=file
             )
             for text in importlib.metadata.files("nanobind") or []:
                 if text.name == "LICENSE":
-                    file.write(f"\n==== nanobind: {text}\n\n{text.read_text()}")
+                    output.write(f"\n==== nanobind: {text}\n\n{text.read_text()}")
         build_data["extra_metadata"][str(notices)] = notices.name
         build_data["pure_python"] = False
         build_data["tag"] = f"cp310-abi3-{sysconfig.get_platform().replace('-', '_')}"
