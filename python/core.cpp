@@ -27,7 +27,8 @@ struct SharedReadyList {
 
 // A token, a log line or a message may hold part of a character.
 nb::str to_text(std::string_view text) {
-  return nb::steal<nb::str>(PyUnicode_DecodeUTF8(text.data(), std::ssize(text), "replace"));
+  return nb::steal<nb::str>(
+      PyUnicode_DecodeUTF8(text.data(), static_cast<Py_ssize_t>(text.size()), "replace"));
 }
 
 // For each position, the chosen token and then the likeliest ones.

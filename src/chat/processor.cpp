@@ -191,6 +191,8 @@ Prompt Processor::render(const Conversation& conversation, std::string_view imag
   return prompt;
 }
 
+bool Processor::supports_infill() const { return parts_->infill_format.is_supported(); }
+
 Prompt Processor::render_infill(const TextInput& input, size_t max_tokens) const {
   const std::string escaped = parts_->infill_format.render(input);
   tokenizer().reject_if_far_too_long(escaped, max_tokens);

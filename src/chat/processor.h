@@ -76,6 +76,7 @@ class Processor {
                 size_t max_tokens = SIZE_MAX) const;
   // For an input that has a `suffix`. Throws likewise.
   Prompt render_infill(const TextInput& input, size_t max_tokens = SIZE_MAX) const;
+  bool supports_infill() const;
 
   // Both may compile a grammar, so keep them off the I/O and engine threads. Call once for each of `n`
   // choices. The Processor must outlive the Reply.

@@ -38,7 +38,8 @@ std::vector<Route> listed_routes(const Serving& serving) {
   std::vector<Route> routes = all_routes();
   std::erase_if(routes, [&](const Route& route) {
     return (route.access_level == AccessLevel::kControl && !serving.options().control_routes) ||
-           !serves(serving, route);
+           !serves(serving, route) ||
+           (route.path == "/infill" && !serving.async_llm().inputs().chat().supports_infill());
   });
   return routes;
 }

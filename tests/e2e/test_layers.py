@@ -20,7 +20,7 @@ READS_A_FLAG = re.compile(
 
 
 def sources(folder):
-    return sorted((ROOT / folder).rglob("*.[ch]*"))
+    return sorted(file for file in (ROOT / folder).rglob("*") if file.suffix in (".h", ".cpp", ".cu", ".cuh"))
 
 
 def matches(pattern, files):
@@ -44,7 +44,7 @@ def test_each_layer_includes_only_what_its_row_names():
         f"{file.relative_to(ROOT)} includes {used}"
         for layer, uses in allowed.items()
         if "all" not in uses
-        for file in (ROOT / "src" / layer).rglob("*.[ch]*")
+        for file in sources(f"src/{layer}")
         for used in re.findall(r'^#include "(\w+)/', file.read_text(), re.M)
         if used not in uses
     ]

@@ -158,7 +158,11 @@ def test_rerank_gives_the_best_first(reranker, route):
         ("/v1/embeddings", {"input": ["a", TOO_LONG]}, "input[1] is too long"),
         ("/v1/embeddings", {"input": "a", "dimensions": 385}, "at most 384, but is 385"),
         ("/v1/embeddings", {"input": "a", "truncate_prompt_tokens": 257}, "from 3 to 256, but is 257"),
-        ("/v1/embeddings", {"input": "a", "encoding_format": "hex"}, 'float, base64, but is "hex"'),
+        (
+            "/v1/embeddings",
+            {"input": "a", "encoding_format": "hex"},
+            'float, base64, bytes, bytes_only, but is "hex"',
+        ),
         ("/pooling", {"input": "a", "task": "classify"}, "one of embed, token_embed"),
         ("/score", {"text_1": ["a", "b"], "text_2": ["a", "b", "c"]}, "as many as text_2"),
         ("/rerank", {"query": "a"}, "documents is required"),

@@ -252,6 +252,7 @@ def test_infill_answers_as_llama_cpp_does(tiny, tmp_path):
         ]:
             reply = server.post("/infill", **body, **more)
             assert (reply["content"], reply["stop"], reply["stop_type"]) == (content, True, kind)
+        assert "/infill" in server.http.get("/openapi.json").json()["paths"]
         lines = server.http.post("/infill", json=body | {"stream": True}).text.split("\n\n")[:-1]
     *parts, last = [json.loads(line.removeprefix("data: ")) for line in lines]
     assert "".join(part["content"] for part in parts) == "urn 2" and not any(part["stop"] for part in parts)

@@ -45,6 +45,7 @@ DIALECTS = {
     "qwen3-coder": "qwen3_coder",
     "qwen3.": "qwen3_coder",
     "seed": "seed_oss",
+    "smollm3-unsloth": "none",
     "": "hermes",
 }
 
@@ -160,6 +161,19 @@ def decoded(messages):
     return messages
 
 
+def one_call_each(messages):
+    """For a template that shows only a message's first call, and so would lose the others."""
+    split, rest = [], list(messages)
+    while rest:
+        message = rest.pop(0)
+        if not message.get("tool_calls"):
+            split.append(message)
+        for call in message.get("tool_calls", []):
+            split += [message | {"tool_calls": [call]}, rest.pop(0)]
+            message = {"role": "assistant", "content": ""}
+    return split
+
+
 @pytest.mark.parametrize("name", NAMES)
 def test_renders_as_transformers_does(probe, tiny, name):
     from transformers.utils.chat_template_utils import render_jinja_template
@@ -184,6 +198,7 @@ def test_renders_as_transformers_does(probe, tiny, name):
                 **switches,
             }
             given = messages if name.startswith("deepseek") else decoded(messages)
+            given = one_call_each(given) if name.startswith("gigachat") else given
             try:
                 expected = render_jinja_template([given], chat_template=source, **variables)[0][0]
             except (TemplateError, TypeError, RecursionError):

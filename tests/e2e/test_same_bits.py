@@ -88,7 +88,9 @@ def test_after_preemption(reference, caching):
     """One call carries all the prompts, so they compete for the pool whatever the machine's speed."""
     greedy = reference.requests[::2]
     together = greedy[0] | {"prompt": [request["prompt"] for request in greedy], "max_tokens": 128}
-    with serve(reference.model, *CONTEXT, caching, "--num-gpu-blocks-override", 24) as server:
+    # Sliding-window layers give their old blocks back, so it takes a smaller cache to preempt them.
+    blocks = 12 if "sliding_attention" in (reference.model / "config.json").read_text() else 24
+    with serve(reference.model, *CONTEXT, caching, "--num-gpu-blocks-override", blocks) as server:
         choices = server.post("/v1/completions", **together)["choices"]
         assert server.metric("vllm:num_preemptions_total") > 0
         alone = [complete(server, request | {"max_tokens": 128, "cache_salt": "cold"}) for request in greedy]

@@ -18,6 +18,8 @@ FAMILIES = ["qwen3", "qwen3.5", "gemma4", "gpt-oss"]
 CACHES = {21: "vllm:num_preemptions_total", 100: "vllm:prefix_cache_hits_total"}
 REQUESTS = int(os.environ.get("SLUICE_SOAK_REQUESTS", 2400)) // (len(FAMILIES) * len(CACHES))
 CLIENTS = 16
+# Sliding-window layers give their old blocks back, so the other requests seldom fill the smallest cache.
+OUTGROWS_THE_CACHE = {"prompt": "The", "n": 6, "max_tokens": 200, "ignore_eos": True, "seed": 0}
 WORDS = tiny.PASSAGE.split()
 JUNK = [None, True, -1, 2**63, 1e300, "", "\u0000\ud83d", [], [[]], {}, {"type": 7}, [{"role": 1}]]
 # The allocator still finds new peaks now and then. A leak of 3 kB a request exceeds this in `make soak`.
@@ -26,10 +28,12 @@ GROWTH_BYTES = 5 << 20
 
 def question(seed):
     draw = random.Random(seed)
-    shared = random.Random(draw.randrange(4)).choices(WORDS, k=draw.choice([0, 30, 90]))
+    # The tools' definitions are a long shared prefix too, and the context has room for only one.
+    tools = [TIDES] if draw.random() < 0.3 else None
+    shared = random.Random(draw.randrange(4)).choices(WORDS, k=0 if tools else draw.choice([0, 30, 90]))
     prompt = " ".join(shared + draw.choices(WORDS, k=draw.randint(1, 40)))
     api = draw.choice(APIS)
-    body = request_body(api, prompt, [TIDES] if draw.random() < 0.3 else None, draw.randint(4, 160))
+    body = request_body(api, prompt, tools, draw.randint(4, 160))
     body |= {"seed": seed, "temperature": draw.choice([0, 1]), "top_k": draw.choice([5, 200])}
     if draw.random() < 0.2:
         body["structured_outputs"] = {"json": TIDES["parameters"]}
@@ -70,7 +74,7 @@ def resident_bytes(server):
     return int(Path(f"/proc/{server.process.pid}/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
 
 
-def soak(folder, family, pages, requests, rounds, repeats=False):
+def soak(folder, family, blocks, requests, rounds, repeats=False):
     """Returns the server's size after each round."""
     tiny.write_checkpoint(folder, family)
     flags = ["--max-model-len", 512, "--tool-call-parser", "hermes"]
@@ -80,26 +84,28 @@ def soak(folder, family, pages, requests, rounds, repeats=False):
 
     fates = collections.Counter()
     with (
-        serve(folder, *flags, "--num-gpu-blocks-override", pages) as server,
+        serve(folder, *flags, "--num-gpu-blocks-override", blocks) as server,
         ThreadPoolExecutor(CLIENTS) as clients,
     ):
         sizes = []
         for number in range(rounds):
             seeds = range(requests // rounds) if repeats else range(number, requests, rounds)
+            crowding = clients.submit(server.post, "/v1/completions", **OUTGROWS_THE_CACHE)
             fates.update(clients.map(lambda seed: send(server, seed, solo_turns), seeds))
+            assert crowding.result()["usage"]["completion_tokens"] == 6 * 200
             wait_for(lambda: server.http.get("/load").json()["server_load"] == 0)
             wait_for(lambda: server.metric("vllm:kv_cache_usage_perc") == 0)
             sizes.append(resident_bytes(server))
-        provoked = server.metric(CACHES[pages])
-    print(family, dict(fates), CACHES[pages], provoked, "KiB:", *(size >> 10 for size in sizes))
+        provoked = server.metric(CACHES[blocks])
+    print(family, dict(fates), CACHES[blocks], provoked, "KiB:", *(size >> 10 for size in sizes))
     assert provoked > 0 and fates["dropped"] > 0 and fates["refused"] > 0
     return sizes
 
 
-@pytest.mark.parametrize("pages", CACHES)
+@pytest.mark.parametrize("blocks", CACHES)
 @pytest.mark.parametrize("family", FAMILIES)
-def test_replies_equal_their_solo_runs_and_nothing_leaks(tmp_path, family, pages):
-    sizes = soak(tmp_path, family, pages, REQUESTS, rounds=4)
+def test_replies_equal_their_solo_runs_and_nothing_leaks(tmp_path, family, blocks):
+    sizes = soak(tmp_path, family, blocks, REQUESTS, rounds=4)
     assert sizes[-1] - sizes[0] < GROWTH_BYTES
 
 

@@ -16,6 +16,7 @@ class InfillFormat {
  public:
   InfillFormat(const text::Tokenizer& tokenizer, const Dialect& dialect, bool escapes);
 
+  bool is_supported() const { return suffix_token_.has_value(); }
   // The result contains the Escaper's marks. Throws RequestError if the model has no FIM tokens.
   std::string render(const TextInput& input) const;
   // The tokens that end the output. Empty unless `prompt` is a FIM prompt, whoever wrote it.

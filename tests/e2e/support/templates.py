@@ -44,7 +44,7 @@ IN_LLAMA_CPP = {
     "ministral-3-reasoning-2512": "mistralai-Ministral-3-14B-Reasoning-2512",
     "mistral-nemo-2407": "mistralai-Mistral-Nemo-Instruct-2407",
     "seed-oss": "ByteDance-Seed-OSS",
-    "smollm3": "HuggingFaceTB-SmolLM3-3B",
+    "smollm3-unsloth": "HuggingFaceTB-SmolLM3-3B",  # an edit with no place for tools
 }
 
 
