@@ -16,10 +16,10 @@ install(DIRECTORY ${PROJECT_SOURCE_DIR}/docs DESTINATION share/doc/sluice)
 
 # The program writes these from its tables of flags.
 function(install_output_of arguments name destination)
-  set(file ${CMAKE_CURRENT_BINARY_DIR}/${name})
+  set(file ${CMAKE_CURRENT_BINARY_DIR}/${name}.out)  # bash's file has the name of the program beside it
   install(CODE "execute_process(COMMAND \"$<TARGET_FILE:sluice>\" ${arguments} OUTPUT_FILE \"${file}\"
                                 COMMAND_ERROR_IS_FATAL ANY)")
-  install(FILES ${file} DESTINATION ${destination})
+  install(FILES ${file} DESTINATION ${destination} RENAME ${name})
 endfunction()
 install_output_of(man sluice.1 share/man/man1)
 install_output_of("completion bash" sluice share/bash-completion/completions)

@@ -30,7 +30,7 @@ def newest(pattern):
 
 
 def megabytes(folder):
-    return sum(file.stat().st_size for file in folder.rglob("*") if file.is_file()) / 1e6
+    return sum(file.lstat().st_size for file in folder.rglob("*") if file.is_file()) / 1e6
 
 
 def uses_an_installed_ggml():
@@ -74,6 +74,8 @@ def answers_in_python(environment, model):
 def test_cmake_install(tmp_path, answers):
     call("cmake", "--install", "build", "--prefix", tmp_path)
     assert megabytes(tmp_path) < 50
+    assert "complete" in (tmp_path / "share/bash-completion/completions/sluice").read_text()
+    assert (tmp_path / "share/man/man1/sluice.1").read_text().startswith(".TH")
     assert "Apache License" in (tmp_path / "share/doc/sluice/LICENSE").read_text()
     notices = (tmp_path / "share/doc/sluice/THIRD-PARTY-NOTICES").read_text()
     assert all(f"==== {name}" in notices for name in ("llguidance", "marked", "libboost"))

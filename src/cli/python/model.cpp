@@ -41,8 +41,13 @@ void Model::load() {
   const std::lock_guard lock(mutex_);
   if (llm_) return;
   try {
-    // The deleter keeps the metrics alive for as long as the engine reports to them.
-    llm_.reset(new LLM(llm::load(args_, {metrics_.get()})), [metrics = metrics_](LLM* llm) { delete llm; });
+    // A request may outlive this object, and its engine still reports to the metrics.
+    struct Loaded {
+      std::shared_ptr<server::Metrics> metrics;
+      LLM llm;
+    };
+    const auto loaded = std::make_shared<Loaded>(Loaded{metrics_, llm::load(args_, {metrics_.get()})});
+    llm_ = {loaded, &loaded->llm};
   } catch (const hub::ModelUnavailable& error) {
     throw ConfigError(error.what());
   }
