@@ -34,7 +34,7 @@ class BuildHook(BuildHookInterface):  # type: ignore[type-arg]
         notices = staged / "THIRD-PARTY-NOTICES"
         with notices.open("w") as output:
             subprocess.run(
-                ["packaging/notices", "build", str(library)], cwd=self.root, check=True, stdout=file
+                ["packaging/notices", "build", str(library)], cwd=self.root, check=True, stdout=output
             )
             for text in importlib.metadata.files("nanobind") or []:
                 if text.name == "LICENSE":

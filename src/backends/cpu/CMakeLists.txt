@@ -9,6 +9,10 @@ function(sluice_kernels name)
   target_compile_definitions(sluice_kernels_${name} PRIVATE SLUICE_ISA=${name})
   # Vectors wider than the target's registers never leave the file, so their calling convention is moot.
   target_compile_options(sluice_kernels_${name} PRIVATE -Wno-psabi ${ARGN})
+  # UBSan takes minutes to instrument each copy, so it checks the source in the portable one. ASan is in all.
+  if(NOT name STREQUAL "portable")
+    target_compile_options(sluice_kernels_${name} PRIVATE $<$<STREQUAL:${SLUICE_SANITIZER},address>:-fno-sanitize=undefined>)
+  endif()
   target_sources(sluice_cpu PRIVATE $<TARGET_OBJECTS:sluice_kernels_${name}>)
 endfunction()
 
