@@ -108,6 +108,7 @@ std::vector<DevicePlan> device_plans(const Measurement& measured, size_t runtime
                   .activations = measured.vision_bytes - measured.vision_weight_bytes,
                   .available = available_memory()};
   std::vector<DevicePlan> devices;
+  devices.reserve(target.devices.size());
   for (const DeviceMemory& device : target.devices) {
     devices.push_back(
         {.name = device.name,

@@ -214,7 +214,7 @@ void append_entries(std::string_view digits, std::initializer_list<int8_t> level
   const int bits = 16 / codebook.width;
   for (; !digits.empty(); digits.remove_prefix(4)) {
     unsigned fields = 0;
-    std::from_chars(digits.data(), digits.data() + 4, fields, 16);
+    std::from_chars(digits.begin(), digits.begin() + 4, fields, 16);
     for (int i = 0; i < codebook.width; ++i, fields >>= bits)
       codebook.values.push_back(levels.begin()[fields & ((1U << bits) - 1)]);
   }

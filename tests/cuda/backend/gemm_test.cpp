@@ -1,4 +1,5 @@
 // GEMMs and embedding tables, in every encoding and every tile.
+#include <algorithm>
 #include <cmath>
 #include <numeric>
 
