@@ -19,6 +19,7 @@ const SamplingParams kSeeded{.seed = 5, .ignore_eos = true, .max_tokens = 12, .l
 
 std::vector<std::pair<int32_t, float>> bits(const CompletionOutput& output) {
   std::vector<std::pair<int32_t, float>> all;
+  all.reserve(output.logprobs.size());
   for (const ScoredPosition& position : output.logprobs)
     all.emplace_back(position.chosen.token, position.chosen.logprob);
   EXPECT_FALSE(all.empty());
