@@ -5,12 +5,11 @@ import json
 import math
 import random
 import sys
-from pathlib import Path
 from unittest import mock
 
 import torch
 
-from support.server import serve
+from support.server import run, serve
 from support.tiny import VOCABULARY_SIZE
 
 # A sliding window that is one token too long gives an error of 0.2 or more.
@@ -98,7 +97,7 @@ def assert_as_close_as_bf16(folder, model):
     levels = torch.tensor([0.5, 0.9])
     allowed = (reference_logprobs(rounded, tokens) - exact).abs().quantile(levels)
     # Without bf16 instructions, only the KV cache is rounded.
-    factor = 2 if "bf16" in Path("/proc/cpuinfo").read_text() else 1 / 8
+    factor = 2 if "avx512_bf16" in run("devices").stdout else 1 / 8
     found = (served_logprobs(folder, tokens, "--max-num-batched-tokens", 44) - exact).abs().quantile(levels)
     summary = f"median and 90th percentile: {found.numpy()}, and {allowed.numpy()} in transformers' bf16"
     print(summary)
