@@ -73,12 +73,16 @@ struct DeviceConfig {
   // 0 takes what the affinity mask and the cgroup allow. A process has one pool of compute threads, so this
   // has no effect while another LLM exists.
   int threads = 0;
+  // GiB of each GPU's experts that run on the CPU. Unset: as many as make a model fit that otherwise would
+  // not.
+  std::optional<double> cpu_offload_gb;
 };
 
 struct ParallelConfig {
   int tensor_parallel_size = 1;
   int pipeline_parallel_size = 1;
   double distributed_timeout_seconds = 60;
+  bool enable_expert_parallel = false;  // each tensor-parallel rank has whole experts
 };
 
 struct SpeculativeConfig {

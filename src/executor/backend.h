@@ -37,6 +37,7 @@ struct MemoryProfile {
   std::vector<DeviceMemory> devices;  // if any, these hold the model, and `available_bytes` does not count
   std::vector<std::string> notes;     // for the log: the placement, and any slower or less exact path
   size_t working_bytes = 0;           // of host memory, for the activations of the largest step
+  size_t offloaded_bytes = 0;         // of host memory, for weights that `devices` leave to the CPU
 };
 
 // The model has an op, or the request a feature, that the backend cannot run. The message names it.

@@ -69,6 +69,10 @@ namespace op {
 struct Embed {
   MatrixPtr table;
   bool by_position = false;
+  // If `vocab_size` is set, the table is one rank's rows of that many, from `first_token`. Other tokens give
+  // zeros.
+  int first_token = 0;
+  int vocab_size = 0;
 };
 
 // (x)
@@ -303,6 +307,10 @@ struct Experts {
   std::vector<Expert> experts;  // alike in shapes and encodings
   Gating gating;
   bool weight_on_input = false;  // an expert's weight multiplies x, not its result. There are no biases then.
+  // If `total_experts` is set, the router chooses among that many, and these are those from `first_expert`.
+  // The others add nothing.
+  int first_expert = 0;
+  int total_experts = 0;
 };
 
 // (x)
