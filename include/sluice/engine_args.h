@@ -9,6 +9,7 @@
 #include <string>
 #include <vector>
 
+#include "sluice/kv_transfer.h"
 #include "sluice/sampling_params.h"
 
 namespace sluice {
@@ -82,6 +83,9 @@ struct ParallelConfig {
   int tensor_parallel_size = 1;
   int pipeline_parallel_size = 1;
   double distributed_timeout_seconds = 60;
+  int data_parallel_size = 1;
+  bool enable_elastic_ep = false;  // lets data_parallel_size change while requests run
+  std::optional<int> elastic_ep_max_dp_size;
   bool enable_expert_parallel = false;  // each tensor-parallel rank has whole experts
 };
 
@@ -175,6 +179,7 @@ struct EngineArgs {
   MultiModalConfig multimodal;
   PoolerConfig pooler;
   ObservabilityConfig observability;
+  KvTransferConfig kv_transfer;
 };
 
 }  // namespace sluice

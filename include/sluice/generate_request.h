@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "sluice/conversation.h"
+#include "sluice/kv_transfer.h"
 #include "sluice/sampling_params.h"
 
 namespace sluice {
@@ -49,6 +50,8 @@ struct GenerateRequest {
   // The choices are then the `n` best beams, best first, and come only when the search has ended.
   bool use_beam_search = false;
   float length_penalty = 1;  // as in BeamSearchParams
+  KvTransferParams kv_transfer_params;
+  std::optional<int> data_parallel_rank;  // unset: the engine that has its prefix, or the least to do
 };
 
 }  // namespace sluice

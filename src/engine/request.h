@@ -13,6 +13,7 @@
 #include "engine/guide.h"
 #include "executor/step_input.h"
 #include "executor/step_output.h"
+#include "sluice/kv_transfer.h"
 #include "sluice/sampling_params.h"
 
 namespace sluice::engine {
@@ -79,6 +80,8 @@ struct Request {
   Outputs outputs;                         // if there are any, nothing is generated
   // Its place among the sequences that one client submitted together. Such batches take turns.
   int batch_index = 0;
+  KvTransferParams kv_transfer_params;
+  std::optional<int> data_parallel_rank;  // for whatever chooses among several engines
 };
 
 using RequestId = uint64_t;
