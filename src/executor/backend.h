@@ -38,6 +38,7 @@ struct MemoryProfile {
   std::vector<std::string> notes;     // for the log: the placement, and any slower or less exact path
   size_t working_bytes = 0;           // of host memory, for the activations of the largest step
   size_t offloaded_bytes = 0;         // of host memory, for weights that `devices` leave to the CPU
+  bool has_draft_head = false;        // the graph has one, the backend runs it, and all of the above count it
 };
 
 // The model has an op, or the request a feature, that the backend cannot run. The message names it.

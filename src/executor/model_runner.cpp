@@ -1,6 +1,15 @@
 #include "executor/model_runner.h"
 
+#include <algorithm>
+
 namespace sluice {
+
+Limits draft_head_limits(Limits target) {
+  constexpr int kMaxRows = 64;
+  target.max_batch_tokens = target.max_logit_rows = target.max_sequences =
+      std::min(target.max_sequences, kMaxRows);
+  return target;
+}
 
 CachePlacement place_pools(const CacheLayout& layout, const Limits& limits) {
   if (limits.shared_bytes > 0) return {std::vector<size_t>(layout.groups.size() + 1), limits.shared_bytes};

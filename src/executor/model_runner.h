@@ -44,6 +44,9 @@ struct Limits {
   size_t shared_bytes = 0;
 };
 
+// A draft head's steps have one row for each sequence, and few sequences, since a large batch gains nothing.
+Limits draft_head_limits(Limits target);
+
 // Where the pools lie in one zeroed buffer. Block `i` of group `g` starts at `offsets[g] + i * block_bytes`,
 // and state slot `s` at `offsets.back() + s * state_bytes`.
 struct CachePlacement {
@@ -64,6 +67,9 @@ class ModelRunner {
   virtual int vocab_size() const = 0;  // the width of the main output
   virtual const CacheLayout& cache_layout() const = 0;
   virtual const Limits& limits() const = 0;
+  // Runs Graph::draft_head on this runner's KV cache, in order with this runner's calls. Null if there is
+  // none.
+  virtual ModelRunner* draft_head() { return nullptr; }
 
   // Runs the model, which writes keys, values and states to the cache. It may return before the pass has
   // ended, and the pass's failure is then thrown by whatever reads its outputs. These stay with the runner,

@@ -34,6 +34,8 @@ struct StepSequence {
   // All of the sequence's, in order. Those outside the chunk may have no values.
   std::vector<InputEmbeds> inputs_embeds;
   std::shared_ptr<const Adapter> adapter;  // may be null
+  // kDraftHiddenStates of the position before the first row, for op::PreviousRow. Null reads as zeros.
+  std::shared_ptr<const std::vector<float>> previous_hidden_states;
 };
 
 struct StepInput {

@@ -38,6 +38,7 @@ void check_inputs_embeds(const StepSequence& sequence) {
 StepValidator::StepValidator(const Graph& graph, CacheLayout layout, Limits limits)
     : layout_(std::move(layout)), limits_(std::move(limits)) {
   for (const Node& node : graph.nodes()) {
+    if (std::holds_alternative<op::PreviousRow>(node.op)) previous_width_ = node.width;
     if (const auto* embed = std::get_if<op::Embed>(&node.op)) {
       int& end = embed->by_position ? end_position_ : end_token_;
       end = std::min(end, embed->table->rows());
@@ -62,6 +63,9 @@ void StepValidator::check(const StepInput& input) const {
     require_below("position", int64_t{sequence.position} + sequence.rows - 1, end_position_);
     check_cache(sequence);
     check_inputs_embeds(sequence);
+    if (const auto& previous = sequence.previous_hidden_states)
+      require_within("width of the previous hidden states", std::ssize(*previous), previous_width_,
+                     previous_width_);
   }
   require_within("total row count", next_row, rows, rows);
 }

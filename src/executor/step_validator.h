@@ -28,6 +28,7 @@ class StepValidator {
   Limits limits_;
   int end_token_ = INT_MAX;  // the row counts of the embedding tables
   int end_position_ = INT_MAX;
+  int previous_width_ = 0;  // of op::PreviousRow
 };
 
 }  // namespace sluice

@@ -5,6 +5,7 @@
 #include <string>
 #include <utility>
 
+#include "graph/op_info.h"
 #include "graph/op_width.h"
 #include "graph/output_names.h"
 
@@ -34,6 +35,13 @@ void Graph::end_encoder() {
     throw std::invalid_argument("the output '" + outputs_.begin()->first +
                                 "' is an encoder's, which has no logit rows");
   encoder_nodes_ = static_cast<int>(nodes_.size());
+}
+
+void Graph::set_draft_head(Graph head) {
+  const auto has_state = [](const Node& node) { return info(node.op).has_state_slot(); };
+  if (head.caches_.size() != caches_.size() || std::ranges::any_of(head.nodes_, has_state))
+    throw std::invalid_argument("a draft head must have its target's KV caches, and no recurrent state");
+  draft_head_ = std::make_shared<const Graph>(std::move(head));
 }
 
 int Graph::add_cache(const KvCache& cache) {

@@ -3,6 +3,7 @@
 
 #include <functional>
 #include <map>
+#include <memory>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -41,6 +42,11 @@ class Graph {
   // all other rows. Only caches pass from the one part to the other.
   void end_encoder();
 
+  // An MTP or EAGLE head: a second entry point, over the same caches, that has no recurrent state. A pass
+  // that records a graph anew leaves it out.
+  void set_draft_head(Graph head);
+
+  const Graph* draft_head() const { return draft_head_.get(); }  // may be null
   int encoder_nodes() const { return encoder_nodes_; }
   const std::vector<Node>& nodes() const { return nodes_; }
   const std::vector<KvCache>& caches() const { return caches_; }
@@ -51,6 +57,7 @@ class Graph {
   std::vector<KvCache> caches_;
   std::map<std::string, Value, std::less<>> outputs_;
   int encoder_nodes_ = 0;
+  std::shared_ptr<const Graph> draft_head_;
 };
 
 }  // namespace sluice

@@ -47,6 +47,7 @@ OpInfo describe(const op::MixStreams&) { return {"MixStreams", kNone, kUnsupport
 OpInfo describe(const op::Sinkhorn&) { return {"Sinkhorn", kNone, kUnsupported}; }
 OpInfo describe(const op::Indexer&) { return {"Indexer", kKvRead, kUnsupported}; }
 OpInfo describe(const op::SparseAttention&) { return {"SparseAttention", kKvRead, kUnsupported}; }
+OpInfo describe(const op::PreviousRow&) { return {"PreviousRow", kCarried, kUnsupported}; }
 OpInfo describe(const op::AllReduce&) { return {"AllReduce", kNone, kUnsupported}; }
 
 // Worker ranks are sent neither input embeddings nor LoRA adapters.

@@ -17,6 +17,7 @@ struct OpInfo {
     kKvRead,
     kConv,       // keeps its latest inputs: vLLM's conv_state
     kRecurrent,  // keeps a matrix for each head: vLLM's ssm_state
+    kCarried,    // the caller keeps its last input row, and gives it to the next step
   };
 
   // How tensor parallelism divides it (graph/sharding.h).
@@ -41,7 +42,9 @@ struct OpInfo {
 
   bool has_state_slot() const { return state == State::kConv || state == State::kRecurrent; }
   // Then it must run for every token, even where no logits are wanted.
-  bool writes_state() const { return state == State::kKvWrite || has_state_slot(); }
+  bool writes_state() const {
+    return state == State::kKvWrite || state == State::kCarried || has_state_slot();
+  }
   // No row of its result depends on another token's, so rows may run in any order or be left out.
   bool is_row_wise() const { return state == State::kNone || state == State::kKvWrite; }
 };

@@ -160,6 +160,7 @@ class WidthRule {
     multiple("query width", width(0), shape.head_dim);
     if (inputs_.size() == 2) equal("weight count", width(1), width(0) / shape.head_dim);
     within("top_k", op.top_k, 1, INT_MAX / 4);
+    within("first entry", op.first_entry, 0, INT_MAX / 4);
     return op.top_k;
   }
 
@@ -281,6 +282,11 @@ class WidthRule {
     within("first column", op.first, 0, INT_MAX);
     within("width", op.width, 1, INT_MAX - op.first);
     return op.width;
+  }
+
+  int operator()(const op::PreviousRow&) {
+    begin("previous_row", 1);
+    return width(0);
   }
 
   int operator()(const op::MergeEmbeddings&) {

@@ -195,6 +195,7 @@ struct Attention {
 struct Indexer {
   int cache = 0;
   int top_k = 0;
+  int first_entry = 0;  // those before it are never chosen
 };
 
 // (queries, indices) As Attention, over the entries that an Indexer chose. With (queries) alone it is over
@@ -313,6 +314,10 @@ struct Experts {
   int total_experts = 0;
 };
 
+// (x) -> x at the position before. It keeps nothing: the first row of a chunk takes
+// StepSequence::previous_hidden_states.
+struct PreviousRow {};
+
 // (x)
 struct Clamp {
   float low = 0;
@@ -373,6 +378,6 @@ using Op =
                  op::TopKRouter, op::Experts, op::Clamp, op::InputEmbeds, op::MergeEmbeddings, op::MRope,
                  op::MaskedAttention, op::Lora, op::AllReduce, op::GroupedLinear, op::Concat, op::Affine,
                  op::PositionScale, op::Sum, op::MixStreams, op::Sinkhorn, op::Indexer, op::SparseAttention,
-                 op::Compress, op::NgramEmbed, op::SelectiveScan>;
+                 op::Compress, op::NgramEmbed, op::SelectiveScan, op::PreviousRow>;
 
 }  // namespace sluice

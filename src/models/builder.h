@@ -84,6 +84,8 @@ class Builder {
   bool is_multimodal = false;
   int image_embeds_width = 0;  // of what the vision tower gives for each image token
   std::vector<std::pair<int, LoraTarget>> lora_targets;  // keyed by the linear layer's node
+  // The residual stream before each layer and after the last, if the family offers it to draft heads.
+  std::vector<Value> layer_inputs;
 
   int num_layers() const;
   AttentionHeads heads(const Config& overrides) const;

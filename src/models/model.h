@@ -3,6 +3,7 @@
 
 #include <filesystem>
 #include <memory>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -21,6 +22,12 @@ struct LoraTarget {
 
 struct Vision;
 
+struct DraftHead {
+  Graph graph;            // the model's own graph, with the head added
+  std::string name;       // for messages, such as "MTP head"
+  bool has_cache = true;  // false if it only reads the model's keys and values
+};
+
 struct Model {
   Graph graph;       // its matrices keep the checkpoint's files mapped
   std::string type;  // config.json's "model_type", such as "qwen3"
@@ -31,12 +38,19 @@ struct Model {
   std::vector<LoraTarget> adapter_sites;  // indexed by op::Lora
   std::shared_ptr<const Vision> vision;   // null unless it takes images
   std::vector<std::string> warnings;      // for the log
+  std::optional<DraftHead> draft_head;    // if one was asked for and found
+  std::string draft_head_error;           // why one that was found cannot be used
 };
 
 enum class WeightSource {
   kFiles,
   kHeaders,  // the files have their headers and lengths but no values, so the graph is only for measuring
   kDummy,    // random values, in the format that the config states
+};
+
+struct DraftHeadOptions {
+  std::filesystem::path path;  // a folder or a GGUF file; empty for the MTP head in the model's checkpoint
+  WeightSource source = WeightSource::kFiles;  // of `path`
 };
 
 struct LoadOptions {
@@ -47,6 +61,7 @@ struct LoadOptions {
   bool images = false;           // the graph takes images, if the checkpoint does
   std::string image_settings;    // vLLM's --mm-processor-kwargs: a JSON object, or empty
   WeightSource source = WeightSource::kFiles;
+  std::optional<DraftHeadOptions> draft_head;
 };
 
 enum class RunnerType { kGenerate, kPooling, kTranscription };
@@ -56,6 +71,9 @@ RunnerType runner_type_of(const std::filesystem::path& path, const LoadOptions& 
 
 // As Model::quantization, from the configs alone.
 std::string quantization_of(const std::filesystem::path& path, const LoadOptions& options);
+
+// Whether the checkpoint at `path` is a head for another model, and not a model itself.
+bool is_draft_head(const std::filesystem::path& path);
 
 // `path` is a folder or a GGUF file. Matrices are checked but not read, so this takes milliseconds. Throws
 // std::runtime_error with one line that names the cause and the remedy.

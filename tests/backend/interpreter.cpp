@@ -220,6 +220,10 @@ class Interpreter {
     return generate(node_->width, [&](int i) { return embeds()->values->at(start + i); });
   }
 
+  Vector operator()(const op::PreviousRow&) {
+    return row_ > 0 ? values_[node_->inputs[0].node][row_ - 1] : Vector(node_->width);
+  }
+
   Vector operator()(const op::MergeEmbeddings&) {
     return embeds() != nullptr ? (*this)(op::InputEmbeds{}) : input(0);
   }

@@ -42,8 +42,8 @@ Vector attend(const op::Attention& op, const KvCache& shape, const Vector& queri
 // `weights` may be null.
 inline Vector choose_entries(const op::Indexer& op, const Cache& cache, int readable, const Vector& queries,
                              const Vector* weights) {
-  const Vector scores = generate(readable, [&](int entry) {
-    const Vector& key = cache.at(entry).keys;
+  const Vector scores = generate(std::max(0, readable - op.first_entry), [&](int entry) {
+    const Vector& key = cache.at(op.first_entry + entry).keys;
     double total = 0;
     for (size_t head = 0; head * key.size() < queries.size(); ++head)
       total += (weights != nullptr ? (*weights)[head] : 1) *
@@ -51,6 +51,7 @@ inline Vector choose_entries(const op::Indexer& op, const Cache& cache, int read
     return total;
   });
   std::vector<int> chosen = best_of(scores, op.top_k);
+  for (int& entry : chosen) entry += op.first_entry;
   std::ranges::sort(chosen);
   chosen.resize(op.top_k, -1);
   return {chosen.begin(), chosen.end()};

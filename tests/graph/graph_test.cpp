@@ -140,16 +140,17 @@ std::vector<std::string_view> ops_where(const std::variant<Ops...>&, bool (*prop
 
 TEST(OpInfo, SaysWhichOpsKeepStateOrMixRows) {
   EXPECT_THAT(ops_where(Op(), [](const OpInfo& op) { return op.writes_state(); }),
-              ElementsAre("KvWrite", "CausalConv", "GatedDelta", "Compress", "NgramEmbed", "SelectiveScan"));
+              ElementsAre("KvWrite", "CausalConv", "GatedDelta", "Compress", "NgramEmbed", "SelectiveScan",
+                          "PreviousRow"));
   EXPECT_THAT(ops_where(Op(), [](const OpInfo& op) { return !op.is_row_wise(); }),
               ElementsAre("Attention", "CausalConv", "GatedDelta", "MaskedAttention", "Indexer",
-                          "SparseAttention", "Compress", "NgramEmbed", "SelectiveScan"));
+                          "SparseAttention", "Compress", "NgramEmbed", "SelectiveScan", "PreviousRow"));
   EXPECT_THAT(ops_where(Op(), [](const OpInfo& op) { return op.in_place && !op.is_row_wise(); }),
               testing::IsEmpty());
   EXPECT_THAT(ops_where(Op(), [](const OpInfo& op) { return op.sharding == OpInfo::Sharding::kUnsupported; }),
               ElementsAre("InputEmbeds", "MergeEmbeddings", "MRope", "MaskedAttention", "Lora", "AllReduce",
                           "GroupedLinear", "Concat", "Sum", "MixStreams", "Sinkhorn", "Indexer",
-                          "SparseAttention", "Compress", "NgramEmbed", "SelectiveScan"));
+                          "SparseAttention", "Compress", "NgramEmbed", "SelectiveScan", "PreviousRow"));
 }
 
 TEST(Extensions, ThoseNotImplementedAreRefusedByName) {

@@ -10,6 +10,8 @@
 
 namespace sluice::models {
 
+class HeadBuilder;
+struct MtpModules;
 struct VisionCheckpoint;
 
 struct Family {
@@ -25,6 +27,8 @@ struct Family {
   Renames renames;  // from the names in published safetensors to those that `build` reads
   // Gives published or older keys the form that `build` reads. The defaults are applied after it.
   void (*standardize_config)(Config& config) = nullptr;
+  // Records the head for multi-token prediction (heads/mtp.h).
+  void (*build_mtp)(HeadBuilder& builder, const MtpModules& modules) = nullptr;
 };
 
 std::vector<Family> all_families();
