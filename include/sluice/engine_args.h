@@ -90,15 +90,21 @@ struct ParallelConfig {
 };
 
 struct SpeculativeConfig {
-  enum class Method { kNone, kNgram, kDraftModel };
+  // kAuto is kSuffix, and the checkpoint's MTP head if it has one. kNone is --no-speculation. Suffix lookup
+  // also runs beside kDraftModel, kMtp and kEagle3.
+  enum class Method { kNone, kNgram, kDraftModel, kAuto, kSuffix, kMtp, kEagle3 };
 
-  Method method = Method::kNone;
-  std::string model;  // with kDraftModel
+  Method method = Method::kAuto;
+  std::string model;  // with kDraftModel and kEagle3, and with kMtp for a head that is not in the checkpoint
   std::string revision = "main";
-  int num_speculative_tokens = 5;
-  // The n-gram lengths that are looked up: 2 to 5, or as near to that as the one that is set allows.
-  std::optional<int> prompt_lookup_min;
-  std::optional<int> prompt_lookup_max;
+  std::optional<int>
+      num_speculative_tokens;               // the longest draft; unset: 31 for kSuffix, and 5 for the others
+  std::optional<int> prompt_lookup_min;     // the shortest match; unset: 2 for kNgram, and else 1
+  std::optional<int> prompt_lookup_max;     // 0 turns lookup off; otherwise it caps that default
+  int suffix_decoding_max_tree_depth = 64;  // the most tokens that a match is compared over
+  // The bounds on the earlier replies that are kept. With either at 0, a request is looked up only in itself.
+  int suffix_decoding_max_cached_requests = 10000;
+  int suffix_decoding_corpus_tokens = 1 << 20;
 };
 
 struct StructuredOutputsConfig {

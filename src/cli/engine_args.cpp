@@ -5,7 +5,7 @@
 #include <algorithm>
 
 #include "api/field.h"
-#include "base/log.h"
+#include "cli/speculative_config.h"
 #include "cli/values.h"
 
 namespace sluice::cli {
@@ -91,34 +91,6 @@ ParallelConfig parallel_config(const Settings& settings) {
   return {.tensor_parallel_size = settings.integer("--tensor-parallel-size"),
           .pipeline_parallel_size = settings.integer("--pipeline-parallel-size"),
           .distributed_timeout_seconds = settings.number("--distributed-timeout-seconds")};
-}
-
-SpeculativeConfig speculative_config(const Settings& settings) {
-  const json::value value = settings.value("--speculative-config");
-  const api::Field given(value, "--speculative-config");
-  if (!given) return {};
-  const std::string_view model = given["model"].text();
-  const bool names_model = !model.empty() && model != "ngram" && model != "[ngram]";
-  const std::string_view method = given["method"] ? given["method"].text()
-                                  : names_model   ? "draft_model"
-                                                  : "ngram";
-  if (method != "draft_model" && !method.starts_with("ngram")) {
-    log::info(fmt::format(
-        "--speculative-config: no effect. The method {} is not supported; ngram and draft_model are.",
-        method));
-    return {};
-  }
-  SpeculativeConfig config{.method = SpeculativeConfig::Method::kNgram};
-  config.num_speculative_tokens =
-      given["num_speculative_tokens"].integer(1, 64).value_or(config.num_speculative_tokens);
-  config.prompt_lookup_min = given["prompt_lookup_min"].integer(1, 64);
-  config.prompt_lookup_max = given["prompt_lookup_max"].integer(config.prompt_lookup_min.value_or(1), 64);
-  if (method == "draft_model") {
-    config.method = SpeculativeConfig::Method::kDraftModel;
-    config.model = given["model"].required().text();
-    if (given["revision"]) config.revision = given["revision"].text();
-  }
-  return config;
 }
 
 StructuredOutputsConfig structured_outputs_config(const Settings& settings) {

@@ -84,9 +84,12 @@ FlagSection engine_flags() {
            "turboquant_4bit_nc turboquant_k3v4_nc turboquant_k8v4 ultraquant_4bit"},
           {"--kv-cache-dir", kText, "", "A folder that keeps prefixes across restarts."},
           {"--kv-cache-dir-max-bytes", kSize, "16G", "The cap on that folder.", kBytes},
+          {"--speculation", kSwitch, "on",
+           "Drafts tokens by lookup, and with the checkpoint's MTP head. Replies stay the same."},
           {"--speculative-config -sc", kJson, "",
-           "`method` (ngram or draft_model), `model`, `num_speculative_tokens`, `prompt_lookup_min`, "
-           "`prompt_lookup_max`."},
+           "`method` (suffix, ngram, mtp, eagle3 or draft_model), `model`, `num_speculative_tokens`, and the "
+           "other "
+           "keys in docs/speculation.md."},
       }};
 }
 

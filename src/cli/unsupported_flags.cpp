@@ -19,7 +19,8 @@ constexpr std::string_view kOwnFlags =
     "--mamba-cache-mode --max-audio-seconds --max-body-bytes --max-connections --max-tool-calls "
     "--metrics-need-api-key --ngram-prompt-lookup-max --ngram-prompt-lookup-min --num-speculative-tokens "
     "--prefix-cache-per-api-key --record --replay --response-store --response-store-max-age "
-    "--response-store-max-bytes --rope-scaling --rope-theta --speculative-model --threads --tool-timeout "
+    "--response-store-max-bytes --rope-scaling --rope-theta --speculation --speculative-model "
+    "--threads --tool-timeout "
     "--task --override-pooler-config --guided-decoding-disable-any-whitespace "
     "--guided-decoding-disable-additional-properties";
 

@@ -9,8 +9,9 @@
 namespace sluice::engine {
 namespace {
 
-// Also sets each sequence's `first_logit`.
-StepInput make_step_input(const Cache& cache, std::span<ScheduledSequence> batch) {
+// Also sets each sequence's `first_row` and `first_logit`. With `rolls_back`, drafts leave the states as they
+// are.
+StepInput make_step_input(const Cache& cache, std::span<ScheduledSequence> batch, bool rolls_back) {
   StepInput input;
   for (ScheduledSequence& scheduled : batch) {
     const Sequence& sequence = *scheduled.sequence;
@@ -22,6 +23,8 @@ StepInput make_step_input(const Cache& cache, std::span<ScheduledSequence> batch
     input.sequences.push_back(cache.step_sequence(sequence.blocks, first_row, scheduled.rows + drafted));
     input.sequences.back().inputs_embeds = sequence.media.inputs_embeds;
     input.sequences.back().adapter = sequence.adapter;
+    input.sequences.back().draft_rows = rolls_back ? drafted : 0;
+    scheduled.first_row = first_row;
     scheduled.first_logit = static_cast<int>(input.logit_rows.size());
     for (int row = 0; row < scheduled.logit_rows() + drafted; ++row)
       input.logit_rows.push_back(first_row + scheduled.first_logit_row() + row);
@@ -35,6 +38,10 @@ std::shared_ptr<KvConnector> make_connector(const Options& options) {
   return std::make_shared<DiskConnector>(options.disk_cache);
 }
 
+bool rolls_back(const ModelRunner& runner) {
+  return runner.cache_layout().state_bytes > 0 && runner.max_draft_rows() > 0;
+}
+
 bool has_failed(const Sequence& sequence) {
   return sequence.outcome && sequence.outcome->finish == Finish::kFailed;
 }
@@ -44,7 +51,6 @@ bool has_failed(const Sequence& sequence) {
 EngineCore::EngineCore(ModelRunner& runner, const Options& options, ModelRunner* draft,
                        std::function<double()> clock, const std::function<void()>& wake)
     : runner_(runner),
-      max_draft_(std::max(0, options.speculation.num_speculative_tokens)),
       hints_(options.hints),
       clock_(std::move(clock)),
       jobs_(wake),
@@ -54,15 +60,17 @@ EngineCore::EngineCore(ModelRunner& runner, const Options& options, ModelRunner*
              {connector_.get(), options.disk_cache.fingerprint, &jobs_}, options.cache_observer),
       prefill_budget_(hints_.max_pause_seconds),
       scheduler_(cache_, encoder_, prefill_budget_, runner.limits()),
+      speculator_(runner, cache_, options, make_drafter(options, draft), clock_),
       sampler_(runner, wake) {
-  if (hints_.max_pause_seconds <= 0 || hints_.first_draft_length <= 0)
+  if (hints_.max_pause_seconds <= 0)
     throw std::invalid_argument("the engine needs its backend's scheduler hints");
-  stats_.speculation.accepted_per_position.resize(max_draft_);
-  if (max_draft_ == 0) return;
-  drafter_ = draft == nullptr
-                 ? make_ngram_drafter(options.speculation)
-                 : make_model_drafter(*draft, runner.vocab_size(), options.enable_prefix_caching,
-                                      {connector_.get(), options.disk_cache.draft_fingerprint, &jobs_});
+}
+
+std::unique_ptr<Drafter> EngineCore::make_drafter(const Options& options, ModelRunner* draft) {
+  if (options.speculation.make_head) return options.speculation.make_head(runner_, cache_);
+  if (draft == nullptr || options.speculation.num_speculative_tokens <= 0) return nullptr;
+  return make_model_drafter(*draft, runner_.vocab_size(), options.enable_prefix_caching,
+                            {connector_.get(), options.disk_cache.draft_fingerprint, &jobs_});
 }
 
 void EngineCore::cancel(RequestId id) {
@@ -82,7 +90,7 @@ void EngineCore::fail_all(const std::string& error) {
     sampler_.forget(*sequence);
     finished_.push_back(std::move(sequence));
   }
-  if (drafter_) drafter_->discard_all();
+  speculator_.discard_all();
   cache_.discard_all();
 }
 
@@ -92,6 +100,7 @@ void EngineCore::resume(RequestId id) {
 
 void EngineCore::reset_prefix_cache(bool stored_too) {
   cache_.reset(stored_too);
+  speculator_.forget_replies();
   if (Cache* draft = draft_cache()) draft->reset(stored_too);
 }
 
@@ -104,7 +113,7 @@ bool EngineCore::step(bool admit_new, const std::function<void()>& on_scheduled)
   const std::vector<Sequence*> late = sampler_.sample_late();
   end_step(late);
 
-  std::vector<ScheduledSequence> batch = scheduler_.schedule(admit_new, drafter_.get());
+  std::vector<ScheduledSequence> batch = scheduler_.schedule(admit_new, drafter());
   for (Sequence* sequence : scheduler_.take_failed()) finish(*sequence);
   if (batch.empty()) return !late.empty();
   std::vector<Sequence*> sequences;
@@ -131,7 +140,7 @@ bool EngineCore::step(bool admit_new, const std::function<void()>& on_scheduled)
   ++stats_.steps_by_size.at(std::bit_width(std::max<size_t>(tokens, 1) - 1));
   for (const ScheduledSequence& scheduled : batch) commit(scheduled);
   end_step(sequences);
-  if (succeeded) prefill_budget_.record(clock_() - start, has_decodes, prefill);
+  if (succeeded) prefill_budget_.record((clock_() - start) / speculator_.slowdown(), has_decodes, prefill);
   return true;
 }
 
@@ -152,6 +161,7 @@ void EngineCore::notify_finished() {
 
 Stats EngineCore::stats() const {
   Stats stats = stats_;
+  stats.speculation = speculator_.stats();
   scheduler_.report(stats);
   return stats;
 }
@@ -159,16 +169,21 @@ Stats EngineCore::stats() const {
 // False if a model failed, which fails every sequence in the step.
 bool EngineCore::execute(std::span<ScheduledSequence> batch) {
   try {
+    speculator_.propose(batch);
     sampler_.request_masks(batch);
-    if (drafter_) add_drafts(batch);
     const double start = clock_();
-    const StepId step = runner_.forward(make_step_input(cache_, batch));
+    StepInput input = make_step_input(cache_, batch, rolls_back(runner_));
+    if (drafter() != nullptr) drafter()->before_forward(batch, input);
+    const StepId step = runner_.forward(std::move(input));
     const double end = clock_();
     for (const ScheduledSequence& scheduled : batch) {
       if (scheduled.logit_rows() > 0)
         scheduled.sequence->burst_end = std::min(scheduled.sequence->burst_end, end);
     }
     sampler_.process(step, batch, end - start);
+    if (rolls_back(runner_)) accept_drafts(batch);
+    if (drafter() != nullptr) drafter()->observe(step, batch);
+    speculator_.record(batch, clock_() - start);
     return true;
   } catch (...) {
     const Outcome failure{Finish::kFailed, current_error()};
@@ -177,56 +192,22 @@ bool EngineCore::execute(std::span<ScheduledSequence> batch) {
   }
 }
 
-void EngineCore::add_drafts(std::span<ScheduledSequence> batch) {
-  int rows_left = runner_.limits().max_batch_tokens;
-  int logits_left = runner_.limits().max_logit_rows;
-  for (const ScheduledSequence& scheduled : batch) {
-    rows_left -= scheduled.rows;
-    logits_left -= scheduled.logit_rows();
-  }
-  const int cheap_rows = std::max(max_draft_, hints_.memory_bound_rows - static_cast<int>(batch.size()));
-  int room = std::min({rows_left, logits_left, cheap_rows});
-  for (ScheduledSequence& scheduled : batch) {
-    Sequence& sequence = *scheduled.sequence;
-    if (room == 0 || !sequence.is_decoding() || !scheduled.reaches_end()) continue;
-    // After a rejection, recurrent layers recompute the accepted tokens. A second one would add to those.
-    if (cache_.spec().has_state() && scheduled.rows > 1) continue;
-    const int length = sequence.draft_length.next(hints_.first_draft_length);
-    scheduled.max_draft_tokens = std::min({length, max_draft_, sequence.tokens_left() - 1, room});
-    room -= scheduled.max_draft_tokens;
-  }
-  drafter_->propose(batch);
-  for (ScheduledSequence& scheduled : batch) {
-    std::vector<Token>& draft = scheduled.draft;
-    // An n-gram match may continue into input embeddings, which are no tokens.
-    draft.erase(std::ranges::find_if(draft, [](Token token) { return token < 0; }), draft.end());
-    if (draft.empty()) continue;
-    SequenceBlocks& blocks = scheduled.sequence->blocks;
-    draft.resize(cache_.grow(blocks, scheduled.rows + static_cast<int>(draft.size())) - scheduled.rows);
-    if (!draft.empty() && !cache_.save_state(blocks)) draft.clear();
-  }
+void EngineCore::accept_drafts(std::span<const ScheduledSequence> batch) {
+  std::vector<int> accepted(batch.size());
+  std::ranges::transform(batch, accepted.begin(), &ScheduledSequence::accepted);
+  if (std::ranges::max(accepted) > 0) runner_.accept_drafts(accepted);
 }
 
 // Keeps the computed positions whose tokens are confirmed.
 void EngineCore::commit(const ScheduledSequence& scheduled) {
   Sequence& sequence = *scheduled.sequence;
   if (has_failed(sequence)) return;
-  const auto drafted = static_cast<int>(scheduled.draft.size());
-  if (drafted > 0) record_draft(sequence, drafted, scheduled.accepted);
-  const bool state_is_ahead = cache_.spec().has_state() && scheduled.accepted < drafted;
+  const bool state_is_ahead =
+      sequence.blocks.saved_state != kNoId && scheduled.accepted < std::ssize(scheduled.draft);
   cache_.end_saved_state(sequence.blocks, state_is_ahead);
   if (!state_is_ahead)
     cache_.commit(sequence.blocks, sequence.tokens,
                   sequence.blocks.position + scheduled.rows + scheduled.accepted);
-}
-
-void EngineCore::record_draft(Sequence& sequence, int drafted, int accepted) {
-  sequence.draft_length.record(drafted, accepted);
-  SpeculationStats& stats = stats_.speculation;
-  ++stats.drafts;
-  stats.draft_tokens += drafted;
-  stats.accepted_tokens += accepted;
-  for (int position = 0; position < accepted; ++position) ++stats.accepted_per_position[position];
 }
 
 void EngineCore::end_step(const std::vector<Sequence*>& sequences) {
@@ -240,7 +221,7 @@ void EngineCore::end_step(const std::vector<Sequence*>& sequences) {
 void EngineCore::finish(Sequence& sequence) {
   const bool cache_prefix = !has_failed(sequence);
   sampler_.forget(sequence);
-  if (drafter_) drafter_->forget(sequence, cache_prefix);
+  speculator_.forget(sequence, cache_prefix);
   finished_.push_back(scheduler_.remove(sequence, cache_prefix));
 }
 

@@ -10,7 +10,7 @@
 #include "engine/batch_sampler.h"
 #include "engine/clock.h"
 #include "engine/scheduler.h"
-#include "engine/spec_decode/drafter.h"
+#include "engine/spec_decode/speculator.h"
 
 namespace sluice::engine {
 
@@ -53,16 +53,16 @@ class EngineCore {
   void audit() const { scheduler_.audit(); }
 
  private:
-  Cache* draft_cache() const { return drafter_ ? drafter_->cache() : nullptr; }
+  Drafter* drafter() const { return speculator_.drafter(); }
+  Cache* draft_cache() const { return drafter() != nullptr ? drafter()->cache() : nullptr; }
+  std::unique_ptr<Drafter> make_drafter(const Options& options, ModelRunner* draft);
   bool execute(std::span<ScheduledSequence> batch);
-  void add_drafts(std::span<ScheduledSequence> batch);
+  void accept_drafts(std::span<const ScheduledSequence> batch);
   void commit(const ScheduledSequence& scheduled);
-  void record_draft(Sequence& sequence, int drafted, int accepted);
   void end_step(const std::vector<Sequence*>& sequences);
   void finish(Sequence& sequence);
 
   ModelRunner& runner_;
-  const int max_draft_;
   const SchedulerHints hints_;
   const std::function<double()> clock_;
   BackgroundJobs jobs_;
@@ -71,7 +71,7 @@ class EngineCore {
   Cache cache_;
   PrefillBudget prefill_budget_;
   Scheduler scheduler_;
-  std::unique_ptr<Drafter> drafter_;  // may be null
+  Speculator speculator_;
   std::vector<std::unique_ptr<Sequence>> finished_;
   Stats stats_;
   BatchSampler sampler_;  // last, so that its workers end before the sequences that they use

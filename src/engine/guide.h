@@ -22,6 +22,10 @@ class Guide {
   // Whether the next `mask` runs a grammar. It is then called on a worker thread, during the forward pass.
   virtual bool mask_is_costly() const { return false; }
 
+  // How many of these next tokens the grammar allows. It changes nothing, and may be called before or after
+  // `mask`. Too high a count only wastes the rows of a draft.
+  virtual size_t validate(std::span<const int32_t> draft) const { return draft.size(); }
+
   // A logits processor, called between `mask` and `accept`. On a GPU it costs a copy of the row to the host,
   // so it is only called if `adjusts_logits` says so.
   virtual void adjust(std::span<float> /*logits*/) {}

@@ -10,15 +10,30 @@
 #include "engine/kv_cache/observer.h"
 #include "executor/scheduler_hints.h"
 
+namespace sluice {
+class ModelRunner;
+}
+
 namespace sluice::engine {
 
+class Cache;
+class Drafter;
 class KvConnector;
 
-// Drafts come from the draft model if the engine was given one, and else from n-gram lookup.
+struct LookupOptions {
+  int max_tokens = 0;  // the longest draft; 0 turns lookup off
+  int min_match = 1;
+  int max_match = 64;
+  // The bounds on the finished replies that are kept.
+  int corpus_tokens = 0;
+  int max_cached_requests = 0;
+};
+
 struct SpeculationOptions {
-  int num_speculative_tokens = 0;  // the most drafted in one step; 0 turns speculation off
-  int prompt_lookup_min = 2;
-  int prompt_lookup_max = 5;
+  int num_speculative_tokens = 0;  // the longest draft of a draft model or a head; 0 uses neither
+  LookupOptions lookup;
+  // Makes the drafter of an MTP or EAGLE head, from the target's runner and cache. May be empty.
+  std::function<std::unique_ptr<Drafter>(ModelRunner&, Cache&)> make_head;
 };
 
 struct DiskCacheOptions {

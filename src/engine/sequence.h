@@ -9,7 +9,6 @@
 #include "engine/kv_cache/cache.h"
 #include "engine/media_encoder.h"
 #include "engine/request.h"
-#include "engine/spec_decode/draft_length.h"
 
 namespace sluice::engine {
 
@@ -97,7 +96,6 @@ class Sequence {
   int preemptions = 0;
   RequestId leader = 0;  // a running request that is computing this one's first `leader_length` tokens
   int leader_length = 0;
-  DraftLength draft_length;
 
  private:
   void hash_inputs_embeds();
@@ -128,10 +126,11 @@ void guarded(Sequence& sequence, const Action& action) {
 // One sequence's part in a step.
 struct ScheduledSequence {
   Sequence* sequence = nullptr;
-  int rows = 0;           // of its known tokens
-  bool is_first = false;  // this is the first step that it is in
-  int max_draft_tokens = 0;
+  int rows = 0;              // of its known tokens
+  bool is_first = false;     // this is the first step that it is in
+  int max_draft_tokens = 0;  // that the Drafter is asked for
   std::vector<Token> draft;  // computed after the known tokens
+  int first_row = 0;         // index into StepInput::tokens
   int first_logit = 0;       // index into StepInput::logit_rows
   int accepted = 0;          // draft tokens, once the step is sampled
 

@@ -11,7 +11,7 @@ struct SpeculationStats {
   uint64_t drafts = 0;
   uint64_t draft_tokens = 0;
   uint64_t accepted_tokens = 0;
-  std::vector<uint64_t> accepted_per_position;  // one for each of num_speculative_tokens
+  std::vector<uint64_t> accepted_per_position;  // one for each token of the longest draft
 };
 
 struct Stats {

@@ -80,6 +80,13 @@ class ModelRunner {
   // [logit_rows, width] of one of the graph's outputs, on the host. For pooling and encoders.
   virtual std::span<const float> read_output(StepId step, std::string_view name) = 0;
 
+  // The most StepSequence::draft_rows that one step may have in all. With 0, the engine copies a recurrent
+  // state before a draft instead, and computes the accepted tokens again after a miss.
+  virtual int max_draft_rows() const { return 0; }
+  // Advances the states of the last step's sequences over this many of the draft rows of each. Only the
+  // recurrent ops run again, on inputs that the step kept, and its outputs stay as they are.
+  virtual void accept_drafts(std::span<const int> /*accepted*/) {}
+
   // Keeps one row of logits through later steps, for a request whose grammar mask is late. The result names a
   // step with that one row, and lasts until it is released.
   virtual StepId retain(StepId step, int row) = 0;

@@ -36,6 +36,8 @@ struct StepSequence {
   std::shared_ptr<const Adapter> adapter;  // may be null
   // kDraftHiddenStates of the position before the first row, for op::PreviousRow. Null reads as zeros.
   std::shared_ptr<const std::vector<float>> previous_hidden_states;
+  // The last rows, but never all, may be a draft. They change the state only in ModelRunner::accept_drafts.
+  int draft_rows = 0;
 };
 
 struct StepInput {

@@ -63,8 +63,7 @@ Reply expected_reply(const CacheLayout& layout, const Request& request);
 class Rig {
  public:
   static constexpr size_t kRoomy = 200'000;
-  static constexpr SchedulerHints kHints{
-      .max_pause_seconds = 0.35, .memory_bound_rows = 32, .first_draft_length = 2};
+  static constexpr SchedulerHints kHints{.max_pause_seconds = 0.35, .memory_bound_rows = 32};
   static Options options();  // 1,024 tokens of context, in chunks of 128
 
   explicit Rig(const CacheLayout& layout, const Options& options = Rig::options(),

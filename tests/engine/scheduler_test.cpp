@@ -220,7 +220,9 @@ TEST(Failures, TheEngineOutlivesAStepThatThrows) {
 }
 
 TEST_P(EveryFamily, LookupDraftsSaveStepsAndChangeNothing) {
-  Rig rig(layout(), speculating());
+  Options options = Rig::options();
+  options.speculation.lookup.max_tokens = 5;
+  Rig rig(layout(), options);
   Request request = make_request(counting(), 300);
   request.sampling.temperature = 0;
   rig.complete(request);

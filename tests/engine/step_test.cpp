@@ -78,7 +78,7 @@ TEST_P(EveryFamily, LateMasksChangeNoReplyUnderDraftsAndPreemption) {
   Options options = Rig::options();
   options.max_model_len = 256;
   options.max_num_seqs = 3;
-  options.speculation.num_speculative_tokens = 4;
+  options.speculation.lookup.max_tokens = 4;
   Rig rig(layout(), options, 2 * min_cache_bytes(layout(), options));
   std::vector<std::pair<Request, std::shared_ptr<Reply>>> open;
   for (int seed = 0; seed < 12; ++seed) {

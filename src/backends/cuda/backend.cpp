@@ -55,7 +55,7 @@ class CudaBackend final : public Backend {
             .max_step_tokens = 16384,
             .max_pause_seconds = 0.2,
             .memory_bound_rows = 64,
-            .first_draft_length = 3};
+            .is_batch_invariant = true};
   }
 
   MemoryProfile profile(const Graph& graph, const Limits& limits) const override {

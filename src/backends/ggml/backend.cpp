@@ -38,7 +38,7 @@ SchedulerHints GgmlBackend::hints() const {
           .max_step_tokens = 4096,
           .max_pause_seconds = 0.35,
           .memory_bound_rows = 32,
-          .first_draft_length = 2};
+          .is_batch_invariant = false};
 }
 
 MemoryProfile GgmlBackend::profile(const Graph& graph, const Limits& limits) const {

@@ -39,6 +39,20 @@ bool GrammarConstraint::fill_bitmask(std::span<uint32_t> mask) {
   return may_end;
 }
 
+size_t GrammarConstraint::validate(std::span<const text::Token> tokens) const {
+  size_t most = active() ? 0 : tokens.size();
+  for (const Branch& branch : branches_) {
+    text::GrammarMatcher matcher = branch.matcher;
+    size_t count = 0;
+    while (count < tokens.size() && matcher.accept(tokens[count])) {
+      ++count;
+      if (matcher.is_terminated() && branch.kind != Kind::kFormat) return tokens.size();
+    }
+    most = std::max(most, count);
+  }
+  return most;
+}
+
 bool GrammarConstraint::release_call() {
   if (branches_.size() != 1 || branches_[0].kind != Kind::kCalls) return false;
   branches_.clear();

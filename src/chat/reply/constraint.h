@@ -35,6 +35,8 @@ class GrammarConstraint {
   bool awaits_call() const;
   // ORs the allowed tokens into `mask`. Returns true if a stop token is allowed too.
   bool fill_bitmask(std::span<uint32_t> mask);
+  // How many of these next tokens some grammar allows. What follows a complete opener or call is not checked.
+  size_t validate(std::span<const text::Token> tokens) const;
   // Drops a tool call grammar that has become too costly. Returns false if any other grammar is active.
   bool release_call();
 

@@ -27,6 +27,7 @@ class GuidedReply final : public Reply {
 
   bool mask(std::span<uint32_t> allowed) override;
   bool mask_is_costly() const override { return forced_closer_.empty() && constraint_.active(); }
+  size_t validate(std::span<const Token> draft) const override;
   Verdict accept(Token token) override;
   std::vector<Event> take_events() override { return std::exchange(detokenizer_.events(), {}); }
   void finish(FinishReason reason, std::string error) override;
@@ -124,6 +125,12 @@ bool GuidedReply::mask(std::span<uint32_t> allowed) {
   if (bans_opener) set_bits(allowed, {&*markers.reasoning_opener, 1}, false);
   if (plan_.bans_calls) set_bits(allowed, markers.call_openers, false);
   return true;
+}
+
+size_t GuidedReply::validate(std::span<const Token> draft) const {
+  if (forced_closer_.empty()) return constraint_.validate(draft);
+  const auto [in_draft, in_closer] = std::ranges::mismatch(draft, forced_closer_);
+  return in_closer == forced_closer_.end() ? draft.size() : in_draft - draft.begin();
 }
 
 Verdict GuidedReply::accept(Token token) {

@@ -1,6 +1,5 @@
 #include <algorithm>
 #include <map>
-#include <stdexcept>
 
 #include "engine/spec_decode/drafter.h"
 
@@ -131,7 +130,7 @@ class ModelDrafter final : public Drafter {
       cache_.commit(blocks(*chunks[i].scheduled), chunks[i].scheduled->sequence->tokens,
                     read.position + read.rows);
     }
-    draw(ending, step);
+    draw_drafts(runner_, step, ending, vocab_size_);
     drafting.insert(drafting.end(), ending.begin(), ending.end());
     std::erase_if(chunks, [](const Chunk& chunk) { return chunk.rows == 0; });
   }
@@ -150,25 +149,7 @@ class ModelDrafter final : public Drafter {
       input.sequences.back().position += static_cast<int>(scheduled->draft.size()) - 1;
       input.logit_rows.push_back(row);
     }
-    draw(batch, runner_.forward(std::move(input)));
-  }
-
-  // With the sequence's own random numbers, so that two models that agree draw the same token.
-  void draw(const std::vector<ScheduledSequence*>& batch, StepId step) {
-    std::vector<SampleRow> rows;
-    rows.reserve(batch.size());
-    for (const ScheduledSequence* scheduled : batch) {
-      rows.push_back({.mode = SampleRow::Mode::kDraft,
-                      .row = static_cast<int>(rows.size()),
-                      .position = scheduled->sequence->length() + static_cast<int>(scheduled->draft.size()),
-                      .params = &scheduled->sequence->params,
-                      .vocab_size = vocab_size_});
-    }
-    const StepOutput samples = runner_.sample(step, rows).get();
-    for (size_t i = 0; i < batch.size(); ++i) {
-      if (samples[i].error) throw std::runtime_error("the draft model failed: " + *samples[i].error);
-      batch[i]->draft.push_back(samples[i].token);
-    }
+    draw_drafts(runner_, runner_.forward(std::move(input)), batch, vocab_size_);
   }
 
   ModelRunner& runner_;

@@ -38,6 +38,7 @@ class FilteredReply final : public chat::Reply {
   }
 
   bool mask_is_costly() const override { return inner_->mask_is_costly(); }
+  size_t validate(std::span<const Token> draft) const override { return inner_->validate(draft); }
   void finish(FinishReason reason, std::string error) override { inner_->finish(reason, std::move(error)); }
   const std::string& raw() const override { return inner_->raw(); }
   std::optional<Forced> forced() const override { return inner_->forced(); }

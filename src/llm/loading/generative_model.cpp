@@ -11,6 +11,7 @@
 #include "llm/loading/fingerprint.h"
 #include "llm/loading/memory_plan.h"
 #include "llm/loading/model_files.h"
+#include "llm/loading/speculation.h"
 #include "llm/lora/loader.h"
 #include "llm/validation/checks.h"
 #include "models/model.h"
@@ -117,17 +118,6 @@ std::unique_ptr<ImageProcessor> make_image_processor(const EngineArgs& args, con
                    static_cast<size_t>(config.mm_processor_cache_gb * (1 << 30))});
 }
 
-engine::SpeculationOptions speculation_options(const SpeculativeConfig& config) {
-  engine::SpeculationOptions options;
-  if (config.method == SpeculativeConfig::Method::kNone) return options;
-  options.num_speculative_tokens = config.num_speculative_tokens;
-  options.prompt_lookup_max = config.prompt_lookup_max.value_or(
-      std::max(options.prompt_lookup_max, config.prompt_lookup_min.value_or(1)));
-  options.prompt_lookup_min =
-      config.prompt_lookup_min.value_or(std::min(options.prompt_lookup_min, options.prompt_lookup_max));
-  return options;
-}
-
 bool uses_disk_cache(const EngineArgs& args) {
   return !args.cache.kv_cache_dir.empty() && args.cache.enable_prefix_caching;
 }
@@ -166,7 +156,7 @@ LoadedModel load_generative_model(const EngineArgs& args, const std::filesystem:
   const std::shared_ptr<const Backend> backend = std::move(chosen.backend);
   if (args.lora.enable_lora) loaded.loras = load_loras(args, model, backend);
   engine::Options& options = chosen.options;
-  options.speculation = speculation_options(args.speculative);
+  options.speculation = speculation_options(args.speculative, options.hints);
   if (hooks.make_cache_observer) options.cache_observer = hooks.make_cache_observer();
 
   const MemoryPlan plan = plan_memory(chosen.profiles, args.cache, options, !args.model.max_model_len,
@@ -217,7 +207,7 @@ Measurement measure_generative_model(const EngineArgs& args, const std::filesyst
   const models::Model& model = models.target;
   ChosenBackend chosen = choose_backend(
       args, models.graphs(), args.model.max_model_len.value_or(model.max_context), min_step_tokens(model));
-  chosen.options.speculation = speculation_options(args.speculative);
+  chosen.options.speculation = speculation_options(args.speculative, chosen.options.hints);
   size_t vision_weight_bytes = 0;
   size_t vision_bytes = 0;
   if (std::vector<DeviceMemory>& devices = chosen.profiles.front().devices;

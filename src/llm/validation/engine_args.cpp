@@ -56,16 +56,25 @@ void validate_parallel(const ParallelConfig& parallel) {
 
 void validate_speculative(const SpeculativeConfig& speculative) {
   constexpr int kMaxTokens = 64;
-  const bool needs_model = speculative.method == SpeculativeConfig::Method::kDraftModel;
-  if (needs_model == speculative.model.empty()) {
+  using enum SpeculativeConfig::Method;
+  const bool needs_model = speculative.method == kDraftModel || speculative.method == kEagle3;
+  if (speculative.method != kMtp && needs_model == speculative.model.empty()) {
     refuse("speculative.model",
-           needs_model ? "given with kDraftModel" : "empty unless the method is kDraftModel",
+           needs_model ? "given with kDraftModel and kEagle3"
+                       : "empty unless the method is kDraftModel, kMtp or kEagle3",
            quote(speculative.model));
   }
   check_integer("speculative.num_speculative_tokens", speculative.num_speculative_tokens, 1, kMaxTokens);
   check_integer("speculative.prompt_lookup_min", speculative.prompt_lookup_min, 1, kMaxTokens);
+  const bool is_lookup = speculative.method == kNgram || speculative.method == kSuffix;
   check_integer("speculative.prompt_lookup_max", speculative.prompt_lookup_max,
-                speculative.prompt_lookup_min.value_or(1), kMaxTokens);
+                speculative.prompt_lookup_min.value_or(is_lookup ? 1 : 0), kMaxTokens);
+  check_integer("speculative.suffix_decoding_max_tree_depth", speculative.suffix_decoding_max_tree_depth, 1,
+                1024);
+  check_integer("speculative.suffix_decoding_max_cached_requests",
+                speculative.suffix_decoding_max_cached_requests, 0);
+  check_integer("speculative.suffix_decoding_corpus_tokens", speculative.suffix_decoding_corpus_tokens, 0,
+                1 << 26);
 }
 
 void validate_chat(const ChatConfig& chat) {
