@@ -29,7 +29,7 @@ def main() -> None:
 
     setting = Setting(model, len(os.sched_getaffinity(0)), clients=8, context=8192)
     start = time.monotonic()
-    with Engine("sluice", str(BUILD / "sluice")).serve(setting, *flags) as url:
+    with Engine("sluice", str(BUILD / "sluice")).serve(setting, "--no-speculation", *flags) as url:
         print(f"ready after {time.monotonic() - start:.2f} s, with a peak of {peak_megabytes():.0f} MB")
         for name in ["decode", "prefill", "clients8"]:
             figures = load(url, WORKS[name])

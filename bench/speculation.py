@@ -1,38 +1,52 @@
-"""Measures what speculation gains on a reply that repeats a file, and what it costs on replies that do not.
+"""Measures what speculation gains on an edit of a file, and what it costs on new prose.
 
-    python bench/speculation.py --config '{"method": "ngram", "num_speculative_tokens": 16}'
+    python bench/speculation.py --model HuggingFaceTB/SmolLM2-1.7B-Instruct
+    python bench/speculation.py --model MODEL --config '{"model": "DRAFT_MODEL", "prompt_lookup_max": 0}'
 
-Use real weights: random ones loop, which flatters n-gram lookup. Two servers take turns, request by
-request, and each request counts with its fastest round. The run fails if speculation changes any reply.
+Use real weights that read ChatML: random ones loop, which flatters lookup. Two servers take turns, and each
+piece of work counts with its fastest round. Only decoding is timed. The run fails if a reply changes.
 """
 
 import argparse
+import json
 import os
-import textwrap
-from inspect import getsource
+import time
+import uuid
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from completions import OPENER, PROGRAM, complete
+from completions import OPENER, PROGRAM, post
+from conversation import message
+from conversation_turns import INVENTORY
 from engines import Engine, Setting
 
-FILE = getsource(textwrap.dedent) + "\n\n" + getsource(textwrap.indent)
-TOPICS = ["a story about a lighthouse keeper", "an essay on why bridges fail", "a guide to baking bread"]
+TOPICS = ["a lighthouse keeper", "a bridge that failed", "baking bread", "the first frost"]
+FORMS = ["a story", "an essay", "a letter to a friend", "a speech"]
 
+
+def prompt(question: str, opening: str = "") -> str:
+    return f"{message('user', question)}<|im_start|>assistant\n{opening}"
+
+
+PROSE = [prompt(f"Write {form} about {topic}.") for form in FORMS for topic in TOPICS]
+EDIT = prompt(
+    f"```python\n{INVENTORY}```\nRename qty to quantity, and give the whole file.", "```python\nfrom"
+)
+
+# Prose is sampled, as chat is. A small model that decodes greedily soon repeats itself.
+SAMPLED = {"temperature": 0.7, "seed": 1}
 WORK: dict[str, list[dict[str, Any]]] = {
-    "repeats a file": [
-        {
-            "prompt": f"Here is text.py:\n```python\n{FILE}```\nHere it is again, in full:\n```python\ndef",
-            "max_tokens": 400,
-            "temperature": 0,
-        }
-    ],
-    # Sampled, because a small model that decodes greedily soon repeats itself.
-    "writes new text": [
-        {"prompt": f"What follows is {topic}.\n\n", "max_tokens": 200, "temperature": 1, "seed": 1}
-        for topic in TOPICS
-    ],
+    "edit": [{"prompt": [EDIT], "max_tokens": 200, "temperature": 0}],
+    "prose": [{"prompt": [one], "max_tokens": 64, **SAMPLED} for one in PROSE[::5][:2]],
+    "prose16": [{"prompt": PROSE, "max_tokens": 48, **SAMPLED}],
 }
+
+
+@dataclass(frozen=True)
+class Run:
+    texts: tuple[str, ...]
+    seconds: float
 
 
 def counter(url: str, name: str) -> float:
@@ -43,20 +57,28 @@ def counter(url: str, name: str) -> float:
     )
 
 
+def decode(url: str, request: dict[str, Any]) -> Run:
+    # A new salt keeps the replies of earlier rounds from being looked up.
+    request = request | {"ignore_eos": True, "cache_salt": uuid.uuid4().hex}
+    post(f"{url}/v1/completions", request | {"max_tokens": 1}).close()  # caches the prompts
+    start = time.perf_counter()
+    with post(f"{url}/v1/completions", request) as answer:
+        choices = json.load(answer)["choices"]
+    return Run(tuple(choice["text"] for choice in choices), time.perf_counter() - start)
+
+
 def measure(plain: str, drafting: str, requests: list[dict[str, Any]], rounds: int) -> str:
     drafted, accepted = counter(drafting, "draft_tokens"), counter(drafting, "accepted_tokens")
     seconds = dict.fromkeys([plain, drafting], 0.0)
     for request in requests:
-        for url in seconds:
-            complete(url, request | {"max_tokens": 1})  # caches the prompt, so that decoding alone is timed
-        turns = [{url: complete(url, request) for url in seconds} for _ in range(rounds)]
-        if len({reply.text for turn in turns for reply in turn.values()}) != 1:
+        turns = [{url: decode(url, request) for url in seconds} for _ in range(rounds)]
+        if len({run.texts for turn in turns for run in turn.values()}) != 1:
             raise SystemExit("speculation changed a reply")
         for url in seconds:
             seconds[url] += min(turn[url].seconds for turn in turns)
     drafted = (counter(drafting, "draft_tokens") - drafted) / rounds
     accepted = (counter(drafting, "accepted_tokens") - accepted) / rounds
-    tokens = sum(request["max_tokens"] for request in requests)
+    tokens = sum(request["max_tokens"] * len(request["prompt"]) for request in requests)
     return (
         f"{tokens / seconds[plain]:.1f} | {tokens / seconds[drafting]:.1f} | "
         f"{seconds[plain] / seconds[drafting]:.2f}x | {accepted:.0f} of {drafted:.0f}"
@@ -66,7 +88,8 @@ def measure(plain: str, drafting: str, requests: list[dict[str, Any]], rounds: i
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--model", type=Path, default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--config", default='{"method": "ngram"}', help="the --speculative-config to measure")
+    parser.add_argument("--config", help="a --speculative-config to measure, in place of the default")
+    parser.add_argument("--work", nargs="+", choices=WORK, default=list(WORK))
     parser.add_argument("--program", default=str(PROGRAM))
     parser.add_argument("--threads", type=int, default=len(os.sched_getaffinity(0)))
     parser.add_argument("--rounds", type=int, default=3)
@@ -74,14 +97,12 @@ def main() -> None:
 
     engine = Engine("sluice", arguments.program)
     setting = Setting(arguments.model, arguments.threads, clients=1, context=2048)
-    with (
-        engine.serve(setting) as plain,
-        engine.serve(setting, "--speculative-config", arguments.config) as drafting,
-    ):
-        print("| Reply | Plain, tokens/s | With drafts | Ratio | Drafted tokens accepted |")
+    config = ["--speculative-config", arguments.config] if arguments.config else []
+    with engine.serve(setting, "--no-speculation") as plain, engine.serve(setting, *config) as drafting:
+        print("| Work | Plain, tokens/s | With drafts | Ratio | Drafted tokens accepted |")
         print("| --- | --- | --- | --- | --- |")
-        for label, requests in WORK.items():
-            print(f"| {label} | {measure(plain, drafting, requests, arguments.rounds)} |", flush=True)
+        for name in arguments.work:
+            print(f"| {name} | {measure(plain, drafting, WORK[name], arguments.rounds)} |", flush=True)
 
 
 if __name__ == "__main__":

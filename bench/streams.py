@@ -62,7 +62,7 @@ def main() -> None:
     arguments = parser.parse_args()
 
     setting = Setting(arguments.model, arguments.threads, clients=2, context=arguments.prefill + 128)
-    with Engine("sluice", arguments.program).serve(setting) as url:
+    with Engine("sluice", arguments.program).serve(setting, "--no-speculation") as url:
         report_pauses(url, arguments.prefill)
         report_grammar(url, arguments.rounds)
 

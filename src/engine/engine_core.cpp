@@ -132,7 +132,7 @@ bool EngineCore::step(bool admit_new, const std::function<void()>& on_scheduled)
   ++stats_.steps;
   size_t tokens = 0;
   for (const ScheduledSequence& scheduled : batch) {
-    tokens += scheduled.rows + scheduled.draft.size();
+    tokens += scheduled.rows + scheduled.accepted;  // vLLM counts no rejected draft token either
     const Sequence& sequence = *scheduled.sequence;
     stats_.prefill_tokens += std::clamp(sequence.prompt_length - sequence.blocks.position, 0, scheduled.rows);
   }

@@ -273,6 +273,18 @@ TEST_F(ReplyTest, StructuredOutputTakesRegexesAndGrammars) {
   expect_rejection("limit of 1048576");
 }
 
+TEST_F(ReplyTest, ADraftIsValidUpToItsFirstForbiddenToken) {
+  const auto valid = [&](const Reply& reply, std::string_view draft) {
+    return reply.validate(processor->tokenizer().encode(draft, false));
+  };
+  EXPECT_EQ(valid(*start(), "anything"), 8);
+  options.format = {.kind = Kind::kRegex, .definition = "a\\d+b"};
+  const std::shared_ptr<Reply> reply = start();
+  EXPECT_EQ(valid(*reply, "a12x3"), 3);
+  EXPECT_EQ(valid(*reply, "1"), 0);
+  EXPECT_EQ(replay("a7b", reply), turn("", "a7b"));
+}
+
 TEST_F(ReplyTest, HarmonyCannotCallAToolThatWasNotOffered) {
   use_harmony();
   const std::string thought = "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant";

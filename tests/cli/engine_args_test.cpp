@@ -50,5 +50,16 @@ TEST(EngineArgsFromFlags, VllmsOtherSpellingsBecomeOneValue) {
   EXPECT_EQ(args.speculative.model, "");
 }
 
+TEST(EngineArgsFromFlags, TheSpeculativeMethodsHaveVllmsNames) {
+  using enum SpeculativeConfig::Method;
+  const auto method = [](const char* config) { return args_of({"model", "-sc", config}).speculative.method; };
+  EXPECT_EQ(method(R"({"method": "qwen3_next_mtp"})"), kMtp);
+  EXPECT_EQ(method(R"({"method": "eagle3", "model": "head"})"), kEagle3);
+  EXPECT_EQ(method(R"({"model": "small"})"), kDraftModel);
+  EXPECT_EQ(method(R"({"method": "suffix"})"), kSuffix);
+  EXPECT_EQ(method(R"({"method": "medusa", "model": "heads"})"), kAuto);
+  EXPECT_EQ(args_of({"model", "--spec-method", "mtp", "--no-speculation"}).speculative.method, kNone);
+}
+
 }  // namespace
 }  // namespace sluice::cli

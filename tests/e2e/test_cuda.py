@@ -11,7 +11,7 @@ import torch
 import transformers
 from support import mixed_batches
 from support.adapters import write_adapter
-from support.disk_cache import drafted_before_and_after_restart
+from support.disk_cache import NO_LOOKUP, drafted_before_and_after_restart
 from support.emulator import LIBRARY, needs_emulator
 from support.families import ALL_VARIANTS, MORE_VARIANTS
 from support.mixed_batches import FLAGS
@@ -173,7 +173,7 @@ def test_a_pooling_model_matches_transformers(tmp_path, env):
 
 def test_a_draft_model_and_the_disk_cache(checkpoint, env, tmp_path):
     folder, _ = checkpoint("qwen3.5")
-    flags = ["--kv-cache-dir", tmp_path, "--speculative-config.model", folder]
+    flags = ["--kv-cache-dir", tmp_path, "--speculative-config.model", folder, *NO_LOOKUP]
     cold, warm = drafted_before_and_after_restart(
         lambda: serve(folder, *CUDA, *FLAGS, *flags, env=env), tmp_path
     )

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 import torch
 from support import mixed_batches
-from support.disk_cache import drafted_before_and_after_restart
+from support.disk_cache import NO_LOOKUP, drafted_before_and_after_restart
 from support.families import MORE_VARIANTS
 from support.mixed_batches import FLAGS, distances, within_f16_rounding, within_f32_rounding
 from support.server import ROOT, SLUICE, run, serve
@@ -122,6 +122,7 @@ def test_a_draft_model_and_the_disk_cache(checkpoint, tmp_path):
         tmp_path,
         "--speculative-config.model",
         model,
+        *NO_LOOKUP,
     ]
     replies = drafted_before_and_after_restart(lambda: serve(model, *FLAGS, *flags, env=NO_GPU), tmp_path)
     cold, warm = (reply["choices"][0]["logprobs"]["token_logprobs"] for reply in replies)

@@ -27,7 +27,9 @@ def test_same_bits_in_a_batch_from_the_cache_and_with_drafts(tmp_path, name):
     tokens = random_tokens()
     # They diverge inside a compressor's group, and end in a repeat so that n-gram lookup finds drafts.
     prompts = [tokens[:shared] + tokens[shared - 9 : shared - 2] * 3 for shared in (141, 131, 70, 33)]
-    with serve(tmp_path, *CONTEXT, "--no-enable-prefix-caching", "--threads", 1) as server:
+    with serve(
+        tmp_path, *CONTEXT, "--no-enable-prefix-caching", "--no-speculation", "--threads", 1
+    ) as server:
         expected = [complete(server, prompt) for prompt in prompts]
     drafts = json.dumps({"method": "ngram", "num_speculative_tokens": 3})
     flags = ["--threads", 2, "--max-num-batched-tokens", 37, "--speculative-config", drafts]

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 from support import mixed_batches
-from support.disk_cache import drafted_before_and_after_restart
+from support.disk_cache import NO_LOOKUP, drafted_before_and_after_restart
 from support.families import MORE_VARIANTS
 from support.mixed_batches import FLAGS, distances, within_f32_rounding
 from support.server import SLUICE, Server, free_port, serve
@@ -154,6 +154,7 @@ def test_a_draft_model_and_the_disk_cache(hybrid, tmp_path):
         tmp_path,
         "--speculative-config.model",
         hybrid,
+        *NO_LOOKUP,
     ]
     replies = drafted_before_and_after_restart(lambda: ranks(2, hybrid, *flags), tmp_path)
     assert replies[0]["choices"] == replies[1]["choices"]

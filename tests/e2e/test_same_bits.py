@@ -55,14 +55,14 @@ SLOW = [pytest.param(name, marks=pytest.mark.slow) for name in ("smollm2", "gpt2
     params=["qwen3", "qwen3.5", "gemma4-e2b", "gpt-oss", *SLOW],
 )
 def reference(request, tmp_path_factory):
-    """Each reply computed alone and cold, on one thread."""
+    """Each reply computed alone and cold, on one thread and with no drafts. The tests leave lookup on."""
     if request.param in ("smollm2", "gpt2"):
         model = request.getfixturevalue(request.param)
     else:
         model = tmp_path_factory.mktemp("model")
         tiny.write_checkpoint(model, request.param)
     requests = make_requests(16)
-    with serve(model, *CONTEXT, "--no-enable-prefix-caching", "--threads", 1) as server:
+    with serve(model, *CONTEXT, "--no-enable-prefix-caching", "--no-speculation", "--threads", 1) as server:
         replies = [complete(server, one) for one in requests]
     assert all(len(reply["token_logprobs"]) == 40 for reply in replies)
     return Reference(model, requests, replies)
@@ -85,12 +85,17 @@ def test_at_any_chunk_size_and_thread_count(reference, chunk, threads):
 
 @pytest.mark.parametrize("caching", ["--enable-prefix-caching", "--no-enable-prefix-caching"])
 def test_after_preemption(reference, caching):
-    """One call carries all the prompts, so they compete for the pool whatever the machine's speed."""
+    """One call carries all the prompts, so they compete for the pool whatever the machine's speed.
+
+    Drafts would let some end before the others need room; test_speculation.py preempts with drafts.
+    """
     greedy = reference.requests[::2]
     together = greedy[0] | {"prompt": [request["prompt"] for request in greedy], "max_tokens": 128}
     # Sliding-window layers give their old blocks back, so it takes a smaller cache to preempt them.
     blocks = 12 if "sliding_attention" in (reference.model / "config.json").read_text() else 24
-    with serve(reference.model, *CONTEXT, caching, "--num-gpu-blocks-override", blocks) as server:
+    with serve(
+        reference.model, *CONTEXT, caching, "--num-gpu-blocks-override", blocks, "--no-speculation"
+    ) as server:
         choices = server.post("/v1/completions", **together)["choices"]
         assert server.metric("vllm:num_preemptions_total") > 0
         alone = [complete(server, request | {"max_tokens": 128, "cache_salt": "cold"}) for request in greedy]
@@ -127,7 +132,11 @@ def test_the_disk_cache_keeps_its_size_limit_when_a_prefix_exceeds_it(reference,
 @pytest.mark.parametrize("method", ["ngram", "draft_model"])
 def test_with_speculation(reference, method):
     config = {"method": method, "num_speculative_tokens": 4}
-    config |= {"model": str(reference.model)} if method == "draft_model" else {"prompt_lookup_min": 1}
+    config |= (
+        {"model": str(reference.model), "prompt_lookup_max": 0}
+        if method == "draft_model"
+        else {"prompt_lookup_min": 1}
+    )
     with serve(reference.model, *CONTEXT, "--speculative-config", json.dumps(config)) as server:
         assert complete_together(server, reference.requests) == reference.replies
         drafted = server.metric("vllm:spec_decode_num_draft_tokens_total")

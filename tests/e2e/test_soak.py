@@ -78,7 +78,9 @@ def soak(folder, family, blocks, requests, rounds, repeats=False):
     """Returns the server's size after each round."""
     tiny.write_checkpoint(folder, family)
     flags = ["--max-model-len", 512, "--tool-call-parser", "hermes"]
-    with serve(folder, *flags, "--no-enable-prefix-caching") as server:
+    # The earlier replies that drafts come from must reach their bound in the first round.
+    flags += ["--speculative-config.suffix_decoding_corpus_tokens", 4096]
+    with serve(folder, *flags, "--no-enable-prefix-caching", "--no-speculation") as server:
         solo_turns = [ask(server, *question(number), streamed=False) for number in range(REQUESTS // 10)]
     assert len({turn.text for turn in solo_turns}) > len(solo_turns) / 2
 

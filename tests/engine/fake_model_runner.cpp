@@ -49,14 +49,19 @@ std::span<float> FakeModelRunner::execute(const StepInput& batch) {
   EXPECT_LE(std::ssize(batch.tokens), limits_.max_batch_tokens);
   EXPECT_LE(std::ssize(batch.sequences), limits_.max_sequences);
   EXPECT_LE(std::ssize(batch.logit_rows), limits_.max_logit_rows);
+  drafts_.assign(batch, draft_rows);
   std::vector<uint64_t> outputs;
   for (const StepSequence& sequence : batch.sequences) {
     EXPECT_EQ(sequence.first_row, std::ssize(outputs));
     EXPECT_GT(sequence.rows, 0);
     EXPECT_LE(sequence.position + sequence.rows, limits_.max_context);
+    std::vector<uint64_t> confirmed;
+    const auto state = [&] { return words(static_cast<int>(layout_.groups.size()), sequence.state_slot); };
     for (int row = 0; row < sequence.rows; ++row) {
+      if (row == sequence.rows - sequence.draft_rows) confirmed.assign(state().begin(), state().end());
       outputs.push_back(step(sequence, sequence.position + row, batch.tokens.at(sequence.first_row + row)));
     }
+    if (sequence.draft_rows > 0) std::ranges::copy(confirmed, state().begin());
   }
   EXPECT_EQ(outputs.size(), batch.tokens.size());
   rows_computed += static_cast<int>(outputs.size());
@@ -74,13 +79,26 @@ std::span<float> FakeModelRunner::execute(const StepInput& batch) {
   return logits_;
 }
 
-uint64_t FakeModelRunner::step(const StepSequence& sequence, int position, Token token) {
+void FakeModelRunner::accept_drafts(std::span<const int> accepted) {
+  const StepInput drafts = drafts_.take(accepted);
+  for (const StepSequence& sequence : drafts.sequences) {
+    for (int row = 0; row < sequence.rows - sequence.draft_rows; ++row)
+      recur(sequence, sequence.position + row, drafts.tokens[sequence.first_row + row]);
+  }
+}
+
+uint64_t FakeModelRunner::recur(const StepSequence& sequence, int position, Token token) {
   uint64_t value = hash(hash(weights_, token), position);
   if (layout_.state_bytes > 0) {
     const std::span<uint64_t> state = words(static_cast<int>(layout_.groups.size()), sequence.state_slot);
     if (position > 0) value = hash(std::accumulate(state.begin(), state.end(), uint64_t{0}), value);
     std::fill(state.begin(), state.end(), tagged(value, layout_.groups.size()));
   }
+  return value;
+}
+
+uint64_t FakeModelRunner::step(const StepSequence& sequence, int position, Token token) {
+  uint64_t value = recur(sequence, position, token);
   for (int group = 0; group < std::ssize(layout_.groups); ++group) {
     const int window = layout_.groups[group].window;
     const int first = window == 0 ? 0 : std::max(0, position - window + 1);

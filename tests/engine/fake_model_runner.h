@@ -7,6 +7,7 @@
 #include <utility>
 #include <vector>
 
+#include "executor/draft_rows.h"
 #include "executor/host_model_runner.h"
 
 namespace sluice::engine {
@@ -31,6 +32,8 @@ class FakeModelRunner final : public HostModelRunner {
   const Limits& limits() const override { return limits_; }
   // Fails the test if the batch is malformed or beyond the limits.
   std::span<float> execute(const StepInput& batch) override;
+  int max_draft_rows() const override { return draft_rows; }
+  void accept_drafts(std::span<const int> accepted) override;
   void read_block(int group, BlockId block, std::span<std::byte> out) const override;
   void write_block(int group, BlockId block, std::span<const std::byte> in) override;
   void copy_block(int group, BlockId from, BlockId to) override;
@@ -38,6 +41,7 @@ class FakeModelRunner final : public HostModelRunner {
   void write_state(StateSlot slot, std::span<const std::byte> in) override;
   void copy_state(StateSlot from, StateSlot to) override;
 
+  int draft_rows = 0;  // with 0, the engine copies states to roll them back
   int rows_computed = 0;
   int highest_block = 0;
   int copies = 0;
@@ -46,6 +50,7 @@ class FakeModelRunner final : public HostModelRunner {
 
  private:
   std::span<uint64_t> words(int pool, int address) const;
+  uint64_t recur(const StepSequence& sequence, int position, Token token);
   uint64_t step(const StepSequence& sequence, int position, Token token);
 
   CacheLayout layout_;
@@ -54,6 +59,7 @@ class FakeModelRunner final : public HostModelRunner {
   CachePlacement placement_;
   mutable std::vector<uint64_t> memory_;
   std::vector<float> logits_;
+  DraftRows drafts_;
 };
 
 }  // namespace sluice::engine

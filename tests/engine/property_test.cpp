@@ -19,6 +19,7 @@ class Traffic {
                     .max_num_batched_tokens = std::array{5, 33, 64, 200}[below(4)],
                     .enable_prefix_caching = below(8) != 0,
                     .speculation = {.num_speculative_tokens = below(2) * (1 + below(6))}};
+    if (below(3) != 0) options.speculation.lookup = {1 + below(31), 1, 64, 100 << below(6), below(20)};
     options.hints = Rig::kHints;
     if (below(3) == 0) options.disk_cache = {.directory = folder_.path(), .max_bytes = 3'000U << below(5)};
     std::unique_ptr<FakeModelRunner> draft;
@@ -29,8 +30,9 @@ class Traffic {
     }
     const size_t bytes = min_cache_bytes(layout, options) * (2 + below(6)) / 2;
     rig_ = std::make_unique<Rig>(layout, options, bytes, std::move(draft));
+    rig_->runner.draft_rows = below(3) * 7;
     rig_->runner.after_run = [this](const StepInput& batch, auto) {
-      rig_->now += 0.01 * std::ssize(batch.tokens);
+      rig_->now += 0.1 + 0.01 * std::ssize(batch.tokens);
     };
   }
 

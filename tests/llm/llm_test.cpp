@@ -176,6 +176,7 @@ TEST_F(Library, ChatSeparatesReasoningTextAndToolCalls) {
 }
 
 TEST_F(Library, SpeculationChangesNoBit) {
+  args.speculative.method = SpeculativeConfig::Method::kNone;
   LLM plain(args);
   const TemporaryFolder other;
   args.speculative = {.method = SpeculativeConfig::Method::kDraftModel,

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 #include <numeric>
+#include <tuple>
 
 namespace sluice::engine {
 namespace {
@@ -24,7 +25,7 @@ double choose_lengths(std::span<const DraftChances> sequences, const DraftCost& 
       expected += chance;
     }
   }
-  std::ranges::stable_sort(rows, std::ranges::greater(), &Row::gain);
+  std::ranges::sort(rows, {}, [](const Row& row) { return std::tuple(-row.gain, row.length, row.sequence); });
 
   double gain = 0;
   double best = 0;

@@ -12,6 +12,8 @@ from support.server import Server
 PROMISED_SECONDS = 5
 QUIET_SECONDS = 0.4
 
+NO_LOOKUP = ["--speculative-config.prompt_lookup_max", 0]  # so that every draft is the draft model's
+
 
 def wait_until_quiet(folder: Path) -> None:
     """Returns once the server has stopped writing, or when the time that it promises to take is up."""
