@@ -42,6 +42,8 @@ struct ModelConfig {
   int max_logprobs = 20;                       // -1 for no limit
   std::vector<std::string> served_model_name;  // empty: `model`. No LoRA adapter may have one of these names.
   LoadFormat load_format = LoadFormat::kAuto;  // kDummy makes up the weights, and needs only config.json
+  std::filesystem::path weight_cache_dir;      // keeps the CPU backend's packed weights across restarts
+  int64_t weight_cache_dir_max_bytes = int64_t{64} << 30;
 };
 
 struct CacheConfig {
@@ -77,6 +79,14 @@ struct DeviceConfig {
   // GiB of each GPU's experts that run on the CPU. Unset: as many as make a model fit that otherwise would
   // not.
   std::optional<double> cpu_offload_gb;
+  // "auto", "nobind", or the CPUs to run one thread on each, such as "0-15,32", with "|" between ranks.
+  std::string cpu_bind = "auto";
+  std::optional<bool> numa_bind;  // unset: where the threads take at least half of the cores
+  std::vector<int> numa_bind_nodes;
+  std::vector<std::string> numa_bind_cpus;
+  // This engine takes one of `cpu_ranks` equal shares of the cores, and its entries of the lists above.
+  int cpu_rank = 0;
+  int cpu_ranks = 1;
 };
 
 struct ParallelConfig {
