@@ -8,3 +8,7 @@ endif()
 find_package(spdlog REQUIRED)
 add_library(sluice_base STATIC error_stream.cpp log.cpp worker_pool.cpp)
 target_link_libraries(sluice_base PUBLIC sluice_threads PRIVATE spdlog::spdlog_header_only)
+
+find_library(HWLOC hwloc REQUIRED)
+target_sources(sluice_base PRIVATE cpu_binding.cpp topology.cpp)
+target_link_libraries(sluice_base PRIVATE ${HWLOC})

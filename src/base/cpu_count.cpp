@@ -35,6 +35,8 @@ int quota_in_cores(long quota, long period) {
   return quota > 0 && period > 0 ? static_cast<int>(std::min<long>(quota / period, INT_MAX)) : INT_MAX;
 }
 
+}  // namespace
+
 int cgroup_quota(const fs::path& root) {
   const fs::path mount = root / "sys/fs/cgroup";
   long quota = 0;
@@ -54,8 +56,6 @@ int cgroup_quota(const fs::path& root) {
     if (!group.has_relative_path()) return cores;
   }
 }
-
-}  // namespace
 
 int usable_cores(const fs::path& root) {
   return std::max(1, std::min(allowed_cores(root), cgroup_quota(root)));
