@@ -35,7 +35,9 @@ std::vector<std::string> split(const std::string& text, char separator) {
   return parts;
 }
 
-bool is_word(const std::string& text, const std::string& word) { return split(text, '|') == std::vector{word}; }
+bool is_word(const std::string& text, const std::string& word) {
+  return split(text, '|') == std::vector{word};
+}
 
 Numbers parse_cpus(const std::vector<std::string>& lists, std::string_view flag) {
   Numbers cpus;
@@ -48,8 +50,8 @@ Numbers parse_cpus(const std::vector<std::string>& lists, std::string_view flag)
         ends.push_back(std::from_chars(digits.data(), end, cpu).ptr == end ? cpu : -1);
       }
       if (ends.size() > 2 || ends.front() < 0 || ends.front() > ends.back() || ends.back() >= CPU_SETSIZE) {
-        throw std::invalid_argument(fmt::format("{} has '{}', which is not a list of CPUs below {}, such as 0-7,16",
-                                                flag, list, CPU_SETSIZE));
+        throw std::invalid_argument(fmt::format(
+            "{} has '{}', which is not a list of CPUs below {}, such as 0-7,16", flag, list, CPU_SETSIZE));
       }
       for (int cpu = ends.front(); cpu <= ends.back(); ++cpu) cpus.insert(cpu);
     }
@@ -120,8 +122,8 @@ std::vector<Core> listed_cores(std::vector<Core> cores, const CpuBinding& bindin
     return cores;
   }
   const std::string_view flag = by_cpu ? kCpuBind : "--numa-bind-cpus";
-  const Numbers cpus =
-      parse_cpus(own_entries(by_cpu ? split(binding.cpu_bind, '|') : binding.numa_bind_cpus, binding, flag), flag);
+  const Numbers cpus = parse_cpus(
+      own_entries(by_cpu ? split(binding.cpu_bind, '|') : binding.numa_bind_cpus, binding, flag), flag);
   check_allowed(cpus, cpus_of(cores), flag, "CPUs", warnings);
   if (by_cpu && !(binding.numa_bind_cpus.empty() && binding.numa_bind_nodes.empty()))
     warnings.push_back(fmt::format("{} takes the place of --numa-bind-nodes and --numa-bind-cpus", flag));
@@ -187,7 +189,8 @@ void CpuBinding::check() const {
   if (names_cpus(*this)) parse_cpus(split(cpu_bind, '|'), kCpuBind);
   parse_cpus(numa_bind_cpus, "--numa-bind-cpus");
   for (const int node : numa_bind_nodes) {
-    if (node < 0) throw std::invalid_argument(fmt::format("--numa-bind-nodes has {}, which is below 0", node));
+    if (node < 0)
+      throw std::invalid_argument(fmt::format("--numa-bind-nodes has {}, which is below 0", node));
   }
   if (numa_bind == false && !(numa_bind_nodes.empty() && numa_bind_cpus.empty()))
     throw std::invalid_argument("--numa-bind-nodes and --numa-bind-cpus cannot be used with --no-numa-bind");
@@ -207,7 +210,8 @@ ThreadPlacement place_threads(const Topology& topology, const CpuBinding& bindin
   const bool is_confined = binding.has_lists() || binding.ranks > 1;
   const bool pins = names_cpus(binding) || (threads == count && (is_confined || threads >= kLeastPinned) &&
                                             !is_word(binding.cpu_bind, "nobind"));
-  const bool by_node = topology.can_place_memory && binding.numa_bind.value_or(is_confined || 2 * threads >= count);
+  const bool by_node =
+      topology.can_place_memory && binding.numa_bind.value_or(is_confined || 2 * threads >= count);
   if (!pins && !by_node && !is_confined) return placement;
 
   std::map<int, std::vector<Core>> neighbours;

@@ -5,8 +5,8 @@
 
 namespace sluice {
 
-// The tightest CPU quota of the process's cgroup and those above it, in whole cores, or INT_MAX. `root` is where
-// /proc and /sys are found.
+// The tightest CPU quota of the process's cgroup and those above it, in whole cores, or INT_MAX. `root` is
+// where /proc and /sys are found.
 int cgroup_quota(const std::filesystem::path& root = "/");
 
 // The physical cores that the affinity mask allows, held to that quota.

@@ -179,10 +179,11 @@ void ThreadPool::offer(const Job& job, const std::vector<WorkRange>& left) {
   least_.store(job.claim.least, std::memory_order_relaxed);
   most_.store(job.claim.most, std::memory_order_relaxed);
   for (int worker = 0; worker < size_; ++worker) {
-    const WorkRange range = !left.empty()  ? left[worker]
-                            : job.is_dealt ? WorkRange::dealt(job.count, worker, size_)
-                                           : WorkRange::share(job.count, speeds_before_[worker],
-                                                              speeds_before_[worker + 1], speeds_before_.back());
+    const WorkRange range = !left.empty() ? left[worker]
+                            : job.is_dealt
+                                ? WorkRange::dealt(job.count, worker, size_)
+                                : WorkRange::share(job.count, speeds_before_[worker],
+                                                   speeds_before_[worker + 1], speeds_before_.back());
     if (range.size() == 0) continue;
     shares_[worker].unfinished.value.store(range.size(), std::memory_order_relaxed);
     shares_[worker].unclaimed.store(range, std::memory_order_release);

@@ -88,8 +88,8 @@ class ThreadPool {
     });
   }
 
-  // For benchmarks, while no job runs: size() becomes `threads`, and `recorder` gets the jobs. Null undoes it.
-  // A model must have been compiled at the largest size.
+  // For benchmarks, while no job runs: size() becomes `threads`, and `recorder` gets the jobs. Null undoes
+  // it. A model must have been compiled at the largest size.
   void record(Recorder* recorder, int threads = 0);
   // An item says how much it streams from memory.
   void count_bytes(size_t bytes) const {
@@ -143,8 +143,8 @@ class ThreadPool {
   ThreadPlacement placement_;
   int size_;
   std::vector<Node> nodes_;
-  std::vector<int> speeds_before_;        // for each worker, and then the total
-  std::vector<WorkRange> node_workers_;   // for each worker
+  std::vector<int> speeds_before_;       // for each worker, and then the total
+  std::vector<WorkRange> node_workers_;  // for each worker
   std::vector<Share> shares_;
   Recorder* recorder_ = nullptr;
   std::vector<std::thread> threads_;

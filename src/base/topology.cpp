@@ -76,7 +76,8 @@ Topology read_topology() {
                                       !has_memory_policy(topology)};
   const Bitmap slow = slow_cpus(topology);
   hwloc_obj_t last_core = nullptr;
-  for (hwloc_obj_t cpu = nullptr; (cpu = hwloc_get_next_obj_by_type(topology, HWLOC_OBJ_PU, cpu)) != nullptr;) {
+  for (hwloc_obj_t cpu = nullptr;
+       (cpu = hwloc_get_next_obj_by_type(topology, HWLOC_OBJ_PU, cpu)) != nullptr;) {
     if (hwloc_bitmap_isset(allowed.get(), cpu->os_index) == 0) continue;
     hwloc_obj_t core = hwloc_get_ancestor_obj_by_type(topology, HWLOC_OBJ_CORE, cpu);
     if (core == nullptr || core != last_core) {
@@ -87,7 +88,8 @@ Topology read_topology() {
     last_core = core;
   }
   if (result.cores.empty())
-    throw std::runtime_error("hwloc finds none of the CPUs that this process may use; check the HWLOC_ variables");
+    throw std::runtime_error(
+        "hwloc finds none of the CPUs that this process may use; check the HWLOC_ variables");
   return result;
 }
 

@@ -25,8 +25,8 @@ const std::vector<FlagGroup> kIgnoredFlags = {
      "--enable-ep-weight-filter,--enable-shm-tensor-arena,--enable-fault-tolerance,"
      "--fault-tolerance-config=,--max-parallel-loading-workers=,--ray-workers-use-nsight,"
      "--disable-custom-all-reduce,--pp-microbatch-min-tokens=,--disable-frontend-multiprocessing,"
-     "--headless-client-handshake-address=,--renderer-num-workers=,--numa-bind,--numa-bind-nodes*,"
-     "--numa-bind-cpus*,--all2all-timeout-seconds=,--watchdog-config="},
+     "--headless-client-handshake-address=,--renderer-num-workers=,"
+     "--all2all-timeout-seconds=,--watchdog-config="},
     {"They tune PyTorch and vLLM's kernels, which sluice does not use.",
      "--enforce-eager,--cudagraph-capture-sizes*,--max-cudagraph-capture-size=,"
      "--compilation-config -cc=,--optimization-level -o=,--performance-mode=,--attention-backend=,"
@@ -45,20 +45,29 @@ const std::vector<FlagGroup> kIgnoredFlags = {
 
 FlagSection device_flags() {
   using enum FlagType;
-  return {"Devices and replicas",
-          {{"--device", kText, "auto",
-            "auto, cpu, a driver such as cuda or vulkan, or names from `sluice devices` with commas between. "
-            "auto takes a GPU if there is one."},
-           {"--device-ids", kText, "", "The GPUs to use, by their numbers from 0, with commas between."},
-           {"--tensor-parallel-size -tp", kInteger, "1",
-            "The number of GPUs to spread the layers over; with fewer present, those are used. Under mpirun, "
-            "the number of ranks.",
-            "1 1024"},
-           {"--pipeline-parallel-size -pp", kInteger, "1", "Multiplies that number.", "1 1024"},
-           {"--distributed-timeout-seconds", kNumber, "60",
-            "Under mpirun, a rank that is silent for this long ends the server.", "1"},
-           {"--kv-events-config", kJson, "",
-            "With enable_kv_cache_events, publishes what the cache holds over ZeroMQ, for routers."}}};
+  return {
+      "Devices and replicas",
+      {{"--device", kText, "auto",
+        "auto, cpu, a driver such as cuda or vulkan, or names from `sluice devices` with commas between. "
+        "auto takes a GPU if there is one."},
+       {"--device-ids", kText, "", "The GPUs to use, by their numbers from 0, with commas between."},
+       {"--tensor-parallel-size -tp", kInteger, "1",
+        "The number of GPUs to spread the layers over; with fewer present, those are used. Under mpirun, "
+        "the number of ranks.",
+        "1 1024"},
+       {"--pipeline-parallel-size -pp", kInteger, "1", "Multiplies that number.", "1 1024"},
+       {"--distributed-timeout-seconds", kNumber, "60",
+        "Under mpirun, a rank that is silent for this long ends the server.", "1"},
+       {"--cpu-bind", kText, "auto",
+        "The CPUs to pin a compute thread to each of, such as 0-15,32, with a bar between ranks. auto pins "
+        "threads that fill the cores, and nobind pins none."},
+       {"--numa-bind", kSwitch, "",
+        "Keeps each compute thread and its weights on one NUMA node. Unset, it is on where the threads take "
+        "at least half of the cores."},
+       {"--numa-bind-nodes", kList, "", "The NUMA node of each rank's compute threads and weights."},
+       {"--numa-bind-cpus", kList, "", "The CPUs of each rank's compute threads, such as 0-15 16-31."},
+       {"--kv-events-config", kJson, "",
+        "With enable_kv_cache_events, publishes what the cache holds over ZeroMQ, for routers."}}};
 }
 
 }  // namespace

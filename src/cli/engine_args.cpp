@@ -55,6 +55,8 @@ ModelConfig model_config(const Settings& settings) {
   config.served_model_name = settings.list("--served-model-name");
   if (lower_case(settings.text("--load-format")) == "dummy")
     config.load_format = ModelConfig::LoadFormat::kDummy;
+  config.weight_cache_dir = settings.text("--weight-cache-dir");
+  config.weight_cache_dir_max_bytes = settings.size("--weight-cache-dir-max-bytes");
   return config;
 }
 
@@ -80,11 +82,30 @@ SchedulerConfig scheduler_config(const Settings& settings) {
           .stream_interval = settings.integer("--stream-interval")};
 }
 
+// They may come as one JSON list, as from a config file or Python.
+std::vector<int> numa_nodes(const Settings& settings) {
+  std::vector<int> nodes;
+  for (const std::string& text : settings.list("--numa-bind-nodes")) {
+    const json::value value = read_loose_json(text);
+    for (const json::value& node : value.is_array() ? value.get_array() : json::array(1, value)) {
+      if (!node.is_int64() || node.get_int64() < 0 || node.get_int64() > INT_MAX)
+        throw UsageError(fmt::format("--numa-bind-nodes must be numbers from 0, but has '{}'", text));
+      nodes.push_back(static_cast<int>(node.get_int64()));
+    }
+  }
+  return nodes;
+}
+
 DeviceConfig device_config(const Settings& settings) {
   std::string list = settings.text("--device-ids");
   std::erase(list, ' ');
   const std::vector<std::string_view> ids = words(list, ',');
-  return {settings.text("--device"), {ids.begin(), ids.end()}, settings.integer("--threads")};
+  DeviceConfig config{settings.text("--device"), {ids.begin(), ids.end()}, settings.integer("--threads")};
+  config.cpu_bind = settings.text("--cpu-bind");
+  if (settings.given("--numa-bind")) config.numa_bind = settings.on("--numa-bind");
+  config.numa_bind_nodes = numa_nodes(settings);
+  config.numa_bind_cpus = settings.list("--numa-bind-cpus");
+  return config;
 }
 
 ParallelConfig parallel_config(const Settings& settings) {

@@ -8,6 +8,7 @@
 
 #include "backends/backends.h"
 #include "base/available_memory.h"
+#include "base/cpu_binding.h"
 #include "base/cpu_count.h"
 #include "cli/commands.h"
 #include "llm/loading/devices.h"
@@ -30,12 +31,15 @@ std::string cpu_name() { return read_entry("/proc/cpuinfo", "model name", ':'); 
 
 std::string cpu_kernels() { return make_cpu_backend({}, std::make_shared<ThreadPool>(1))->kernels(); }
 
+size_t default_threads() { return place_threads(read_topology(), {}, cgroup_quota()).threads.size(); }
+
 std::string device_table() {
   const auto row = [](std::string_view name, std::string_view memory, std::string_view description) {
     return fmt::format("{:<10} {:<28} {}\n", name, memory, description);
   };
-  std::string table = row("cpu", bytes_text(available_memory()) + " free",
-                          fmt::format("sluice's own kernels: {}, {} threads", cpu_kernels(), usable_cores()));
+  std::string table =
+      row("cpu", bytes_text(available_memory()) + " free",
+          fmt::format("sluice's own kernels: {}, {} threads", cpu_kernels(), default_threads()));
   std::string taken;
   std::string missing_parts;
   try {
@@ -72,8 +76,8 @@ int collect_env(const Command& /*command*/, const Settings& /*settings*/) {
   fmt::print("sluice: {}\ncompiler: {}\nsystem: {}, {} {} {}\n", SLUICE_VERSION, __VERSION__,
              read_entry("/etc/os-release", "PRETTY_NAME", '='), system.sysname, system.release,
              system.machine);
-  fmt::print("cpu: {}\nthreads: {}\ninstruction sets: {}\navailable memory: {}\n", cpu_name(), usable_cores(),
-             fmt::join(cpu_instruction_sets(), ", "), bytes_text(available_memory()));
+  fmt::print("cpu: {}\nthreads: {}\ninstruction sets: {}\navailable memory: {}\n", cpu_name(),
+             default_threads(), fmt::join(cpu_instruction_sets(), ", "), bytes_text(available_memory()));
   fmt::print("devices:\n{}", device_table());
   for (char** entry = environ; *entry != nullptr; ++entry) {
     const std::string_view text = *entry;

@@ -27,6 +27,7 @@ const std::vector<Variable> kVariables = {
     {"VLLM_LOGGING_LEVEL", "--log-level"},
     {"VLLM_LOG_STATS_INTERVAL", "--log-stats-interval"},
     {"VLLM_CPU_KVCACHE_SPACE", "--kv-cache-memory-bytes", "G"},
+    {"VLLM_CPU_OMP_THREADS_BIND", "--cpu-bind"},
     {"VLLM_HTTP_MAX_REQUEST_BODY_SIZE", "--max-body-bytes"},
     {"VLLM_SKIP_MODEL_NAME_VALIDATION", "--any-model-name"},
     {"VLLM_ALLOW_LONG_MAX_MODEL_LEN", "--allow-long-max-model-len"},
@@ -50,7 +51,8 @@ void read_variables(Resolved& resolved) {
     if (!name.starts_with("VLLM_") || value.empty()) continue;
     const auto variable = std::ranges::find(kVariables, name, &Variable::name);
     const bool off = value == "0" || lower_case(value) == "false";
-    if (variable == kVariables.end() || (off && name != "VLLM_API_KEY")) {
+    if (variable == kVariables.end() ||
+        (off && name != "VLLM_API_KEY" && name != "VLLM_CPU_OMP_THREADS_BIND")) {
       noted.push_back(name);
     } else if (variable->flag.empty()) {
       throw UsageError(

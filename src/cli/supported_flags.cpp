@@ -58,7 +58,8 @@ FlagSection engine_flags() {
       "Engine and cache",
       {
           {"--threads", kInteger, "0",
-           "Compute threads; 0 takes what the affinity mask and the cgroup allow.", "0 1024"},
+           "Compute threads; 0 takes the physical cores that the affinity mask and the cgroup allow.",
+           "0 1024"},
           {"--max-num-seqs", kSize, "256", "The most sequences that run at once.", "1 4096"},
           {"--max-num-active-seqs", kSize, "", "Lowers that number.", "1"},
           {"--max-num-batched-tokens", kSize, "512",
@@ -82,6 +83,9 @@ FlagSection engine_flags() {
            "int4_per_token_head int8_per_token_head mxfp4_mla nvfp4 nvfp4_4over6 nvfp4_4over6_swa_fp8 "
            "nvfp4_ds_mla nvfp4_swa_fp8 octave_k3v3 octave_k3v3_compact octave_k3v4 turboquant_3bit_nc "
            "turboquant_4bit_nc turboquant_k3v4_nc turboquant_k8v4 ultraquant_4bit"},
+          {"--weight-cache-dir", kText, "",
+           "A folder that keeps the CPU's packed weights, for a fast start."},
+          {"--weight-cache-dir-max-bytes", kSize, "64G", "The cap on that folder.", kBytes},
           {"--kv-cache-dir", kText, "", "A folder that keeps prefixes across restarts."},
           {"--kv-cache-dir-max-bytes", kSize, "16G", "The cap on that folder.", kBytes},
           {"--speculation", kSwitch, "on",

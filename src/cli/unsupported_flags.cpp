@@ -21,6 +21,7 @@ constexpr std::string_view kOwnFlags =
     "--prefix-cache-per-api-key --record --replay --response-store --response-store-max-age "
     "--response-store-max-bytes --rope-scaling --rope-theta --speculation --speculative-model "
     "--threads --tool-timeout "
+    "--cpu-bind --weight-cache-dir --weight-cache-dir-max-bytes "
     "--task --override-pooler-config --guided-decoding-disable-any-whitespace "
     "--guided-decoding-disable-additional-properties";
 

@@ -47,6 +47,8 @@ class Unsupported : public std::runtime_error {
   using std::runtime_error::runtime_error;
 };
 
+class WeightCache;
+
 class Backend {
  public:
   virtual ~Backend() = default;
@@ -60,6 +62,8 @@ class Backend {
   virtual MemoryProfile profile(const Graph& graph, const Limits& limits) const = 0;
   // Loads the weights. The runner does not refer to the graph, and may outlive the backend.
   virtual std::unique_ptr<ModelRunner> compile(const Graph& graph, const Limits& limits) const = 0;
+  // Later calls of `compile` go through it. False if this backend has no use for one.
+  virtual bool use_weight_cache(const std::shared_ptr<WeightCache>& /*cache*/) { return false; }
   // For this backend's runners. `sites` is indexed by op::Lora::site. Any thread may call it.
   virtual std::shared_ptr<const Adapter> pack_adapter(const std::vector<LowRank>& /*sites*/) const {
     throw Unsupported("LoRA adapters cannot run " + summary());

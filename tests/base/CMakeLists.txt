@@ -1,1 +1,1 @@
-sluice_suite(base sluice_base)
+sluice_suite(base sluice_base ${HWLOC})

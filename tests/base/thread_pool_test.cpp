@@ -2,9 +2,11 @@
 #include "base/thread_pool.h"
 
 #include <gmock/gmock.h>
+#include <sched.h>
 #include <unistd.h>
 
 #include <atomic>
+#include <latch>
 #include <stdexcept>
 #include <thread>
 #include <vector>
@@ -24,6 +26,63 @@ TEST(ThreadPool, RunsEachItemOnceWhetherThreadsSpinOrSleep) {
     });
     for (const auto& item : runs) ASSERT_EQ(item, 1);
   }
+}
+
+// No worker can steal, since each waits in its first claim until all have made theirs.
+TEST(ThreadPool, EachWorkerStartsOnItsOwnRangeAndASlowOneHasHalf) {
+  ThreadPool pool(ThreadPlacement{{{.node = 0}, {.node = 0}, {.node = 1}, {.node = 1, .speed = 1}}});
+  std::vector<int> starts(4, -1);
+  std::latch all_started(4);
+  pool.run(70, {}, [&](int first, int, int worker) {
+    if (starts[worker] >= 0) return;
+    starts[worker] = first;
+    all_started.arrive_and_wait();
+  });
+  EXPECT_THAT(starts, testing::ElementsAre(0, 20, 40, 60));
+  ASSERT_EQ(pool.nodes().size(), 2);
+  EXPECT_EQ(pool.nodes()[1].speed, 3);
+}
+
+TEST(ThreadPool, OthersStealAllThatAStalledWorkerHasNotClaimed) {
+  ThreadPool pool(3);
+  std::atomic<int> done = 0;
+  std::atomic<bool> has_stalled = false;
+  pool.run(90, {.most = 1}, [&](int, int, int) {
+    if (!has_stalled.exchange(true)) {
+      while (done < 89) std::this_thread::yield();
+    }
+    ++done;
+  });
+  EXPECT_EQ(done, 90);
+}
+
+TEST(ThreadPool, StealsFromItsOwnNodeFirst) {
+  std::vector<int> order(8);
+  for (int turn = 0; turn < 8; ++turn) order[turn] = range_at_turn(turn, 4, {3, 6}, 8);
+  EXPECT_THAT(order, testing::ElementsAre(4, 5, 3, 6, 7, 0, 1, 2));
+}
+
+std::vector<int> own_cpus() {
+  cpu_set_t mask;
+  sched_getaffinity(0, sizeof mask, &mask);
+  std::vector<int> cpus;
+  for (int cpu = 0; cpu < CPU_SETSIZE; ++cpu) {
+    if (CPU_ISSET(cpu, &mask)) cpus.push_back(cpu);
+  }
+  return cpus;
+}
+
+TEST(ThreadPool, PinsWorkersWithinTheMaskAndLeavesTheCallersAlone) {
+  const std::vector<int> allowed = own_cpus();
+  const int outside = allowed.back() + 1;
+  ThreadPool pool(ThreadPlacement{{{{allowed.front()}}, {{allowed.back(), outside}}, {{outside}}}});
+  std::vector<std::vector<int>> masks(3);
+  std::latch all_started(3);
+  pool.run_each(3, [&](int, int worker) {
+    masks[worker] = own_cpus();
+    all_started.arrive_and_wait();
+  });
+  EXPECT_THAT(masks, testing::ElementsAre(allowed, std::vector{allowed.back()}, allowed));
 }
 
 TEST(ThreadPool, PassesOnAnExceptionAndGoesOn) {

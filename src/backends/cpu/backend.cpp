@@ -44,9 +44,7 @@ CpuBackend::CpuBackend(const Precision& precision, std::shared_ptr<ThreadPool> p
       instruction_set_(instruction_set.empty() ? default_instruction_set() : std::move(instruction_set)),
       kernels_(kernels_named(instruction_set_)) {}
 
-std::string CpuBackend::summary() const {
-  return std::to_string(pool_->size()) + " threads, " + instruction_set_ + " kernels";
-}
+std::string CpuBackend::summary() const { return pool_->summary() + ", " + instruction_set_ + " kernels"; }
 
 SchedulerHints CpuBackend::hints() const {
   return {.step_tokens = 512,
@@ -63,7 +61,12 @@ MemoryProfile CpuBackend::profile(const Graph& graph, const Limits& limits) cons
 }
 
 std::unique_ptr<ModelRunner> CpuBackend::compile(const Graph& graph, const Limits& limits) const {
-  return make_model_runner(graph, limits, precision_, kernels_, pool_);
+  return make_model_runner(graph, limits, precision_, kernels_, pool_, weight_cache_.get());
+}
+
+bool CpuBackend::use_weight_cache(const std::shared_ptr<WeightCache>& cache) {
+  weight_cache_ = cache;
+  return true;
 }
 
 std::shared_ptr<const Adapter> CpuBackend::pack_adapter(const std::vector<LowRank>& sites) const {

@@ -29,11 +29,13 @@ class CpuBackend final : public Backend {
   MemoryProfile profile(const Graph& graph, const Limits& limits) const override;
   // Packs the weights, on all threads.
   std::unique_ptr<ModelRunner> compile(const Graph& graph, const Limits& limits) const override;
+  bool use_weight_cache(const std::shared_ptr<WeightCache>& cache) override;
   std::shared_ptr<const Adapter> pack_adapter(const std::vector<LowRank>& sites) const override;
 
  private:
   Precision precision_;
   std::shared_ptr<ThreadPool> pool_;
+  std::shared_ptr<WeightCache> weight_cache_;
   std::string instruction_set_;
   const Kernels& kernels_;
 };

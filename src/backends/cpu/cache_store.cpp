@@ -65,10 +65,10 @@ CacheStore::CacheStore(const Graph& graph, const Precision& precision, const Ker
   }
 }
 
-void CacheStore::reserve(const Limits& limits) {
+void CacheStore::reserve(const Limits& limits, std::span<const ThreadPool::Node> nodes) {
   const CachePlacement placement = place_pools(layout_, limits);
   offsets_ = placement.offsets;
-  memory_ = Memory(placement.bytes);
+  memory_ = Memory(placement.bytes, nodes);
 }
 
 }  // namespace sluice::cpu

@@ -51,7 +51,8 @@ class CacheStore {
   // Lays blocks and slots out, and reserves nothing.
   CacheStore(const Graph& graph, const Precision& precision, const Kernels& kernels);
 
-  void reserve(const Limits& limits);
+  // Any thread may read any block, so they are spread over all the nodes.
+  void reserve(const Limits& limits, std::span<const ThreadPool::Node> nodes);
 
   const CacheLayout& layout() const { return layout_; }
   const KvLayerLayout& kv_layout(int cache) const { return kv_layouts_.at(cache); }

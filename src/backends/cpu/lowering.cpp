@@ -28,6 +28,17 @@ std::vector<RowSpace> row_spaces(const std::vector<Node>& nodes) {
   return spaces;
 }
 
+// It also picks the logit rows out of a value that has a row for each token.
+RowOp conversion(const Buffer* source, const Buffer* copy, InputFormat form, int width,
+                 const Kernels& kernels) {
+  RowOp op(input_parts(form, width), [=, &kernels](int index, const Row& row, Slice slice, int) {
+    const float* x = source->floats(source->space == kTokenRows ? row.token_row : index);
+    convert_slice(form, kernels, x, width, slice, copy->bytes(index));
+  });
+  op.accesses = {{source, width * sizeof(float)}, {copy, form.row_bytes(width), true}};
+  return op;
+}
+
 class Lowering {
  public:
   Lowering(const Graph& graph, std::array<int, 2> max_rows, const Weights& weights, Workspace& workspace,
@@ -108,7 +119,7 @@ class Lowering {
     } else if (const auto* reduce = std::get_if<op::AllReduce>(&node.op)) {
       append(all_reduce_stage(*reduce, node.width, operands, workspace_, max_rows_[space_]));
     } else {
-      append(row_function(node, operands, workspace_));
+      append(row_op(node, operands, workspace_));
     }
     return index + 1;
   }
@@ -151,10 +162,7 @@ class Lowering {
     activations_.use(source);
     copy = activations_.define(
         space_, is_plain ? stride_for(value.width) : padded_stride(form.row_bytes(value.width)));
-    append([source, copy, form, value, &kernels = workspace_.kernels](int index, const Row& row, int) {
-      const float* x = source->floats(source->space == kTokenRows ? row.token_row : index);
-      form.convert(kernels, x, value.width, copy->bytes(index));
-    });
+    append(conversion(source, copy, form, value.width, workspace_.kernels));
     return copy;
   }
 
@@ -163,13 +171,13 @@ class Lowering {
     open_stage_ = nullptr;
   }
 
-  void append(RowFunction function) {
+  void append(RowOp op) {
     if (open_stage_ == nullptr || schedule_.entries.back().space != space_) {
       auto stage = std::make_unique<RowwiseStage>(workspace_);
       open_stage_ = stage.get();
       schedule_.entries.push_back({space_, std::move(stage)});
     }
-    open_stage_->append(std::move(function));
+    open_stage_->append(std::move(op));
   }
 
   const Graph& graph_;

@@ -4,6 +4,9 @@
 #include <cstddef>
 #include <cstdint>
 #include <memory>
+#include <span>
+
+#include "base/thread_pool.h"
 
 namespace sluice::cpu {
 
@@ -22,8 +25,9 @@ constexpr Integer round_up(Integer value, Integer unit) {
 class Memory {
  public:
   Memory() = default;
-  // Throws std::runtime_error when the address space is refused.
-  explicit Memory(size_t bytes);
+  // Its pages are interleaved over `nodes`, for as long as those have room. Throws std::runtime_error when
+  // the address space is refused.
+  explicit Memory(size_t bytes, std::span<const ThreadPool::Node> nodes = {});
 
   uint8_t* data() const { return data_; }
 

@@ -14,14 +14,14 @@ namespace {
 class CpuModelRunner final : public HostModelRunner {
  public:
   CpuModelRunner(const Graph& graph, const Limits& limits, const Precision& precision, const Kernels& kernels,
-                 std::shared_ptr<ThreadPool> threads)
+                 std::shared_ptr<ThreadPool> threads, WeightCache* weight_cache)
       : HostModelRunner(std::move(threads)),
         limits_(limits),
         has_encoder_(graph.encoder_nodes() > 0),
         vocab_size_(graph.nodes().back().width),
         workspace_(kernels, pool(), CacheStore(graph, precision, kernels)),
         validator_(graph, workspace_.cache.layout(), limits),
-        weights_(graph, precision, kernels) {
+        weights_(graph, precision, kernels, pool()) {
     const std::array max_rows = {limits.max_batch_tokens, limits.max_logit_rows};
     schedule_ = lower(graph, max_rows, weights_, workspace_, activations_);
     for (const RowSpace space : {kTokenRows, kLogitRows}) rows_[space].reserve(max_rows[space]);
@@ -29,8 +29,8 @@ class CpuModelRunner final : public HostModelRunner {
     activations_.allocate(max_rows);
     workspace_.need_scratch(weights_.scratch_bytes());
     workspace_.allocate();
-    workspace_.cache.reserve(limits);
-    weights_.pack(pool());
+    workspace_.cache.reserve(limits, pool().nodes());
+    weights_.load(weight_cache);
   }
 
   int vocab_size() const override { return vocab_size_; }
@@ -66,6 +66,7 @@ class CpuModelRunner final : public HostModelRunner {
       const std::vector<Row>& rows = encodes ? encoder_rows_ : rows_[space];
       if (!rows.empty()) stage->run(batch, rows);
     }
+    weights_.check_unchanged();
     return {schedule_.logits->floats(0), batch.logit_rows.size() * vocab_size_};
   }
 
@@ -127,13 +128,13 @@ class CpuModelRunner final : public HostModelRunner {
 
 std::unique_ptr<ModelRunner> make_model_runner(const Graph& graph, const Limits& limits,
                                                const Precision& precision, const Kernels& kernels,
-                                               std::shared_ptr<ThreadPool> pool) {
-  return std::make_unique<CpuModelRunner>(graph, limits, precision, kernels, std::move(pool));
+                                               std::shared_ptr<ThreadPool> pool, WeightCache* weight_cache) {
+  return std::make_unique<CpuModelRunner>(graph, limits, precision, kernels, std::move(pool), weight_cache);
 }
 
 MemoryProfile profile_model_runner(const Graph& graph, const Limits& limits, const Precision& precision,
                                    const Kernels& kernels, ThreadPool& pool) {
-  const Weights weights(graph, precision, kernels);
+  const Weights weights(graph, precision, kernels, pool);
   Workspace workspace(kernels, pool, CacheStore(graph, precision, kernels));
   MemoryProfile profile{.layout = workspace.cache.layout(), .weight_bytes = weights.bytes()};
   if (limits.max_batch_tokens == 0) return profile;

@@ -11,7 +11,7 @@ namespace sluice::cpu {
 
 std::unique_ptr<ModelRunner> make_model_runner(const Graph& graph, const Limits& limits,
                                                const Precision& precision, const Kernels& kernels,
-                                               std::shared_ptr<ThreadPool> pool);
+                                               std::shared_ptr<ThreadPool> pool, WeightCache* weight_cache);
 
 // What that runner would need. It reads no weight.
 MemoryProfile profile_model_runner(const Graph& graph, const Limits& limits, const Precision& precision,

@@ -3,28 +3,38 @@
 
 #include <deque>
 #include <map>
+#include <string>
 #include <vector>
 
 #include "backends/cpu/memory.h"
 #include "backends/cpu/packing.h"
 #include "base/thread_pool.h"
 #include "executor/backend.h"
+#include "executor/weight_cache.h"
 
 namespace sluice::cpu {
 
 struct PackedProjection {
-  PackedMatrix matrix;
+  // The outputs that one NUMA node holds, and its threads compute.
+  struct Shard {
+    PackedMatrix matrix;
+    int first_row = 0;
+    size_t node = 0;  // in ThreadPool::nodes
+  };
+
+  PackedMatrix matrix;  // the layout of the whole, with no data
   InputFormat input;
   std::vector<float> bias;
   MatrixPtr source;  // until it is packed
+  std::vector<Shard> shards;
 };
 
 class Weights {
  public:
   // Chooses each projection's format and place, and reads no weight.
-  Weights(const Graph& graph, const Precision& precision, const Kernels& kernels);
+  Weights(const Graph& graph, const Precision& precision, const Kernels& kernels, ThreadPool& pool);
 
-  size_t bytes() const { return bytes_; }
+  size_t bytes() const;
   // The most that Kernels::matmul needs for any of them.
   size_t scratch_bytes() const { return scratch_bytes_; }
 
@@ -32,17 +42,29 @@ class Weights {
   // does.
   const PackedProjection& of(const Projection& projection) const { return *by_projection_.at(&projection); }
 
-  void pack(ThreadPool& pool);
+  // Packs them, unless `cache`, which may be null, has them.
+  void load(WeightCache* cache);
+  // Throws std::runtime_error if they are mapped from a file that has been overwritten.
+  void check_unchanged() const;
 
  private:
   void add(const Projection& projection, int quantization_bits, bool float32);
+  void add_shards(PackedProjection& projection);
+  void point_to(std::vector<uint8_t*> starts);
+  WeightCache::Parts allocate();
+  WeightCache::Parts pack();
+  std::string layout() const;
+  void map(const Tensor& entry);
+  void copy(const Tensor& entry);
 
   const Kernels& kernels_;
+  ThreadPool& pool_;
   std::deque<PackedProjection> projections_;
   std::map<const Projection*, const PackedProjection*> by_projection_;
-  size_t bytes_ = 0;
   size_t scratch_bytes_ = 0;
-  Memory memory_;
+  std::vector<size_t> node_bytes_;
+  std::vector<Memory> memory_;  // for each node, unless the next is set
+  std::shared_ptr<const Storage> mapped_;
 };
 
 }  // namespace sluice::cpu

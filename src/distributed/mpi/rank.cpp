@@ -24,6 +24,8 @@ int mpirun_variable(const char* name, int otherwise) {
 
 int world_rank() { return mpirun_variable("OMPI_COMM_WORLD_RANK", 0); }
 int world_size() { return mpirun_variable("OMPI_COMM_WORLD_SIZE", 1); }
+int local_rank() { return mpirun_variable("OMPI_COMM_WORLD_LOCAL_RANK", 0); }
+int local_size() { return mpirun_variable("OMPI_COMM_WORLD_LOCAL_SIZE", 1); }
 
 std::unique_ptr<Communicator> join_world() {
   return open_mpi_communicator([](const std::string& reason) {

@@ -15,6 +15,9 @@ namespace sluice::mpi {
 // As mpirun gives them in the environment. Without it, they are 0 and 1.
 int world_rank();
 int world_size();
+// Among the ranks on this machine.
+int local_rank();
+int local_size();
 
 // Each rank gives its own.
 struct TensorParallelConfig {

@@ -3,30 +3,18 @@
 #include <fmt/core.h>
 
 #include <algorithm>
-#include <mutex>
 
 #include "backends/backends.h"
 #include "backends/cuda/backend.h"
-#include "base/cpu_count.h"
 #include "base/log.h"
 #include "engine/engine.h"
+#include "llm/loading/compute_threads.h"
 #include "llm/loading/devices.h"
 #include "llm/validation/checks.h"
 #include "sluice/error.h"
 
 namespace sluice::llm {
 namespace {
-
-// Idle workers spin, so a second pool would take cores from the first.
-std::shared_ptr<ThreadPool> compute_threads(const DeviceConfig& config) {
-  static std::mutex mutex;
-  static std::weak_ptr<ThreadPool> shared;
-  const std::lock_guard lock(mutex);
-  std::shared_ptr<ThreadPool> pool = shared.lock();
-  if (!pool)
-    shared = pool = std::make_shared<ThreadPool>(config.threads > 0 ? config.threads : usable_cores());
-  return pool;
-}
 
 // Only the device "auto" may give way to the CPU.
 void fall_back(const EngineArgs& args, const Unsupported& unsupported) {

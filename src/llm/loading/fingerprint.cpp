@@ -30,7 +30,12 @@ constexpr std::array kConfigFiles = {"config.json",           "preprocessor_conf
                                      "processor_config.json", "hf_quant_config.json",
                                      "quantize_config.json",  "quant_config.json"};
 
-std::vector<fs::path> files_of(const fs::path& location, const models::Model& model, bool has_weights) {
+// Raised when the same request's keys and values change by a rounding, so that older entries are misses.
+constexpr int kArithmeticRevision = 2;
+
+}  // namespace
+
+std::vector<fs::path> checkpoint_files(const fs::path& location, bool has_weights, bool has_vision) {
   std::set<fs::path> files;
   if (fs::is_directory(location)) {
     for (const char* name : kConfigFiles) {
@@ -41,7 +46,7 @@ std::vector<fs::path> files_of(const fs::path& location, const models::Model& mo
       files.insert(checkpoint::file_of(tensor));
     return {files.begin(), files.end()};
   }
-  if (model.vision) {
+  if (has_vision) {
     for (const fs::directory_entry& entry : fs::directory_iterator(fs::absolute(location).parent_path())) {
       const fs::path& file = entry.path();
       if (file.extension() == ".gguf" && file.filename().string().find("mmproj") != std::string::npos)
@@ -73,16 +78,16 @@ Digest hash_file(const fs::path& file) {
   return extend(Digest{}, pieces);
 }
 
-}  // namespace
-
 std::string content_fingerprint(const EngineArgs& args, const fs::path& location, const models::Model& model,
                                 const Backend& backend) {
   const bool is_dummy = args.model.load_format == ModelConfig::LoadFormat::kDummy;
   const Precision precision = precision_of(args);
   Digest id = extend(Digest{}, fmt::format("{} {} {} {} {}", backend.kernels(), is_dummy, precision.float32,
                                            precision.quantization_bits, precision.fp8_cache));
+  id = extend(id, std::array{kArithmeticRevision});
   id = extend(extend(id, args.model.hf_overrides), args.multimodal.mm_processor_kwargs);
-  for (const fs::path& file : files_of(location, model, !is_dummy)) id = extend(id, hash_file(file));
+  for (const fs::path& file : checkpoint_files(location, !is_dummy, model.vision != nullptr))
+    id = extend(id, hash_file(file));
   for (const Node& node : model.graph.nodes()) {
     const auto* mrope = std::get_if<op::MRope>(&node.op);
     if (const auto* rope = mrope != nullptr ? &mrope->angles : std::get_if<op::RopeCosSin>(&node.op))

@@ -12,6 +12,7 @@
 #include "llm/loading/memory_plan.h"
 #include "llm/loading/model_files.h"
 #include "llm/loading/speculation.h"
+#include "llm/loading/weight_cache.h"
 #include "llm/lora/loader.h"
 #include "llm/validation/checks.h"
 #include "models/model.h"
@@ -147,12 +148,14 @@ engine::DiskCacheOptions disk_cache_options(const EngineArgs& args, const std::f
 LoadedModel load_generative_model(const EngineArgs& args, const std::filesystem::path& location,
                                   const Hooks& hooks) {
   const std::string stamp = files_stamp(args, location);
+  const std::string weights_stamp = weight_cache_stamp(args, location);
   const Models models = load_models(args, location);
   const models::Model& model = models.target;
   ChosenBackend chosen = choose_backend(
       args, models.graphs(), args.model.max_model_len.value_or(model.max_context), min_step_tokens(model));
   LoadedModel loaded{.stop_tokens = model.stop_tokens,
                      .images = make_image_processor(args, model, chosen.profiles.front())};
+  use_weight_cache(*chosen.backend, args, {location, models.draft_location}, weights_stamp);
   const std::shared_ptr<const Backend> backend = std::move(chosen.backend);
   if (args.lora.enable_lora) loaded.loras = load_loras(args, model, backend);
   engine::Options& options = chosen.options;

@@ -66,6 +66,8 @@ LoadedModel start_engine(const EngineArgs& args, const models::Model& model, int
   log::info(fmt::format("model: {}, {} of weights, {}, at most {} tokens for each input", model.type,
                         bytes_text(profile.weight_bytes), backend->summary(), max_model_len));
 
+  if (!args.model.weight_cache_dir.empty())
+    log::info("--weight-cache-dir: no effect. It is for models that generate text.");
   std::unique_ptr<ModelRunner> runner = backend->compile(model.graph, limits);
   const int vocab_size = runner->vocab_size();
   return {.engine = make_engine_client(std::make_unique<engine::Engine>(std::move(runner), options)),

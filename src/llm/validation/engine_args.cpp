@@ -6,6 +6,7 @@
 
 #include "chat/dialects/dialect_file.h"
 #include "chat/parse.h"
+#include "llm/loading/compute_threads.h"
 #include "llm/validation/checks.h"
 #include "llm/validation/requests.h"
 #include "sluice/error.h"
@@ -39,6 +40,17 @@ void validate_cache(const CacheConfig& cache) {
   check_integer("cache.kv_cache_memory_bytes", cache.kv_cache_memory_bytes, 1);
   check_double("cache.gpu_memory_utilization", cache.gpu_memory_utilization, 1e-6, 1);
   check_integer("cache.kv_cache_dir_max_bytes", cache.kv_cache_dir_max_bytes, 1);
+}
+
+void validate_device(const DeviceConfig& device) {
+  check_integer("device.threads", device.threads, 0, 1024);
+  check_integer("device.cpu_ranks", device.cpu_ranks, 1, 1024);
+  check_integer("device.cpu_rank", device.cpu_rank, 0, device.cpu_ranks - 1);
+  try {
+    cpu_binding(device).check();
+  } catch (const std::invalid_argument& error) {
+    throw ConfigError(error.what());
+  }
 }
 
 void validate_scheduler(const SchedulerConfig& scheduler) {
@@ -100,7 +112,8 @@ void validate(const EngineArgs& args) {
     validate_model(args.model);
     validate_cache(args.cache);
     validate_scheduler(args.scheduler);
-    check_integer("device.threads", args.device.threads, 0, 1024);
+    validate_device(args.device);
+    check_integer("model.weight_cache_dir_max_bytes", args.model.weight_cache_dir_max_bytes, 1);
     validate_parallel(args.parallel);
     validate_speculative(args.speculative);
     validate_chat(args.chat);

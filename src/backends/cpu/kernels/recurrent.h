@@ -18,10 +18,13 @@ inline void causal_conv(const float* const* inputs, const float* const* weights,
   activate(activation, out, count, out);
 }
 
+// A step may be given only some of a head's columns. It goes on to the end of their padding.
+SLUICE_INLINE int padded_columns(int columns) { return (columns + kMaxLanes - 1) / kMaxLanes * kMaxLanes; }
+
 // The state's columns are independent, so a strip of them is read twice while it is in L1.
 template <int kVectors, bool kChannelDecay>
 SLUICE_INLINE void delta_strips(const DeltaStep step, int column) {
-  for (; column + kVectors * kLanes <= step.padded_dim; column += kVectors * kLanes) {
+  for (; column + kVectors * kLanes <= padded_columns(step.value_dim); column += kVectors * kLanes) {
     const auto lanes = [&](int v) {
       return greater(0, lesser(kLanes, step.value_dim - column - v * kLanes));
     };
@@ -52,7 +55,7 @@ SLUICE_INLINE void delta_strips(const DeltaStep step, int column) {
     SLUICE_UNROLL for (int v = 0; v < kVectors; ++v)
         store(step.output + column + v * kLanes, output[v], lanes(v));
   }
-  if constexpr (kVectors > 1) delta_strips<1, kChannelDecay>(step, column);
+  if constexpr (kVectors > 1) delta_strips<kVectors / 2, kChannelDecay>(step, column);
 }
 
 inline void delta_step(const DeltaStep& step) {
@@ -62,7 +65,7 @@ inline void delta_step(const DeltaStep& step) {
 
 template <int kVectors>
 SLUICE_INLINE void scan_strips(const ScanStep step, int column) {
-  for (; column + kVectors * kLanes <= step.padded_dim; column += kVectors * kLanes) {
+  for (; column + kVectors * kLanes <= padded_columns(step.head_dim); column += kVectors * kLanes) {
     const auto lanes = [&](int v) { return greater(0, lesser(kLanes, step.head_dim - column - v * kLanes)); };
     const bool is_whole = lanes(kVectors - 1) == kLanes;
     const Floats decay = splat(step.decay);
@@ -89,7 +92,7 @@ SLUICE_INLINE void scan_strips(const ScanStep step, int column) {
       is_whole ? store(target, output[v]) : store(target, output[v], lanes(v));
     }
   }
-  if constexpr (kVectors > 1) scan_strips<1>(step, column);
+  if constexpr (kVectors > 1) scan_strips<kVectors / 2>(step, column);
 }
 
 // Four vectors are the most that divide the usual head of 64 on every instruction set.

@@ -1,5 +1,6 @@
 #include "backends/cpu/stages/attention.h"
 
+#include <bit>
 #include <numbers>
 #include <numeric>
 
@@ -9,21 +10,25 @@
 namespace sluice::cpu {
 namespace {
 
-// Split-KV, as in flash-decoding: a query takes a softmax over each partition of this many blocks, and merges
-// them in order. Partitions are fixed, so the bits are the same whether they run on one thread or on many.
-constexpr int kPartitionBlocks = 32;
+// Split-KV, as in flash-decoding: a query takes a softmax over each partition, and merges them in order.
+// Partitions are fixed, so the bits are the same whether they run on one thread or on many. They are short in
+// a sliding window and at a sequence's start, where there would be too few, and longer beyond, to save
+// merging.
+constexpr int kShortPartitionBlocks = 8;
+constexpr int kLongPartitionBlocks = 32;
+constexpr int kLongestShortWindow = 4096;
 // Queries that are run over a KV block while it is in L1.
 constexpr int kTileQueries = 48;
-// Room for the softmaxes of partitions that run on threads of their own.
+// Room for the softmaxes of partitions that run on threads of their own. When it is full, they are merged.
 constexpr size_t kSharedFloats = size_t{4} << 20;
-constexpr size_t kMaxSplitPartitions = 1024;
+// For each thread, so that all end at about the same time.
+constexpr int kWorkItemsWanted = 8;
 
-// A latent cache has a single head, so its work is divided more finely: by shorter partitions, and by giving
-// each thread only some of the query heads. More queries in a tile spread the cost of gathering a block.
+// A latent cache has a single head, so its work is divided more finely: by giving each thread only some of
+// the query heads. More queries in a tile spread the cost of gathering a block.
 constexpr int kGatheredPartitionBlocks = 16;
 constexpr int kGatheredGroupSize = 32;
 constexpr int kGatheredTileQueries = 96;
-constexpr size_t kGatheredSplitPartitions = 256;
 
 constexpr float kLog2E = std::numbers::log2e_v<float>;
 
@@ -46,15 +51,16 @@ class AttentionStage final : public Stage {
         query_heads_(node.width / layout_.shape.value_dim),
         group_size_(group_size(layout_, query_heads_)),
         groups_(query_heads_ / group_size_),
-        partition_blocks_(layout_.is_gathered ? kGatheredPartitionBlocks : kPartitionBlocks),
         tile_rows_(
             keys_.is_by_position()
                 ? std::max(1, (layout_.is_gathered ? kGatheredTileQueries : kTileQueries) / group_size_)
                 : 1),
         max_queries_(padded_length(tile_rows_ * group_size_)),
         stride_(layout_.padded_value_dim + kSoftmaxExtra),
-        shared_floats_(std::max(
-            kSharedFloats, layout_.is_gathered ? kGatheredSplitPartitions * query_heads_ * stride_ : 0)) {
+        carry_floats_(groups_ * max_queries_ * stride_),
+        shared_floats_(
+            std::max(kSharedFloats,
+                     carry_floats_ * (2 + divide_up(kWorkItemsWanted * workspace.pool.size(), groups_)))) {
     if (const auto* masked = std::get_if<op::MaskedAttention>(&node.op))
       position_bias_ = masked->position_bias;
     for (float& bias : position_bias_) bias *= kLog2E;
@@ -62,25 +68,32 @@ class AttentionStage final : public Stage {
                            (layout_.is_gathered ? entries_bytes() + gathered_block_bytes(layout_) : 0));
     workspace.need_shared(shared_floats_ * sizeof(float));
     tiles_.reserve(max_rows);
-    work_items_.reserve(max_rows + kMaxSplitPartitions);
-    split_tiles_.reserve(max_rows);
   }
 
   void run(const StepInput&, std::span<const Row> rows) override {
     rows_ = rows;
-    make_tiles();
-    make_work_items();
-    // A thread that goes on to the next head finds its first blocks prefetched.
-    workspace_.pool.run(groups_ * static_cast<int>(work_items_.size()), {.most = groups_},
-                        [&](int first, int end, int worker) {
-                          for (int item = first; item < end; ++item)
-                            run_work_item(work_items_[item / groups_], item % groups_, worker);
-                        });
-    workspace_.pool.run_each(groups_ * static_cast<int>(split_tiles_.size()), [&](int item, int worker) {
-      const Tile& tile = *split_tiles_[item / groups_];
-      combine(tile, item % groups_, worker,
-              [&](int partition) { return shared_softmaxes(tile, item % groups_, partition); });
-    });
+    work_items_.clear();
+    merges_.clear();
+    shared_end_ = 2 * carry_floats_;
+    // A short prompt gets tiles of fewer rows. That reads its keys more often, so splitting them comes first.
+    const int threads = workspace_.pool.size();
+    int height = tile_rows_;
+    make_tiles(height);
+    while (threads > 1 && height > 1 && tiles_.size() < rows.size() && !has_partitions(2 * threads))
+      make_tiles(height /= 2);
+
+    const int64_t total =
+        groups_ * std::transform_reduce(tiles_.begin(), tiles_.end(), int64_t{0}, std::plus(),
+                                        [](const Tile& tile) { return tile.cost(); });
+    for (const Tile& tile : tiles_) {
+      if (threads > 1 && partition_end(tile, tile.first_block()) < tile.end_block() &&
+          tile.cost() * kWorkItemsWanted * threads > total) {
+        add_partitions(tile);
+      } else {
+        work_items_.push_back({&tile, tile.first_block(), tile.end_block(), nullptr});
+      }
+    }
+    run_work_items();
   }
 
  private:
@@ -89,82 +102,118 @@ class AttentionStage final : public Stage {
     int first_row = 0;
     int rows = 0;
     KvRange keys;
-    int partition_blocks = 0;
-    size_t shared_at = 0;
 
     int first_block() const { return keys.first / kBlockTokens; }
     int end_block() const { return keys.last / kBlockTokens + 1; }
-    int first_partition() const { return first_block() / partition_blocks; }
-    int partitions() const { return divide_up(end_block(), partition_blocks) - first_partition(); }
-    int block_of(int partition) const {
-      return std::clamp((first_partition() + partition) * partition_blocks, first_block(), end_block());
-    }
+    int64_t cost() const { return int64_t{rows} * (end_block() - first_block()); }
   };
 
+  // For every group: either a whole tile, or one partition, whose softmaxes go to [group][query].
   struct WorkItem {
-    static constexpr int kAllPartitions = -1;
     const Tile* tile;
-    int partition;  // counted from the tile's first
+    int first_block;
+    int end_block;
+    float* softmaxes;
+  };
+
+  // Consecutive partitions of a tile. If they are not all, a total is carried from one merge to the next.
+  struct Merge {
+    const Tile* tile;
+    const float* softmaxes;
+    int partitions;
+    const float* carry_in;
+    float* carry_out;
+    int end_query;  // counted over all groups and merges
   };
 
   KvRange kv_range(int index) const { return keys_.range(rows_[index], index); }
 
-  void make_tiles() {
+  int partition_end(const Tile& tile, int block) const {
+    const int window = layout_.shape.window;
+    const int blocks = layout_.is_gathered ? kGatheredPartitionBlocks
+                       : window > 0 && window <= kLongestShortWindow
+                           ? kShortPartitionBlocks
+                           : std::clamp<int>(std::bit_floor<unsigned>(block / 8), kShortPartitionBlocks,
+                                             kLongPartitionBlocks);
+    return std::min((block / blocks + 1) * blocks, tile.end_block());
+  }
+
+  void make_tiles(int height) {
     tiles_.clear();
     for (int index = 0; index < std::ssize(rows_); ++index) {
       const KvRange range = kv_range(index);
-      if (index == 0 || rows_[index].sequence != rows_[index - 1].sequence ||
-          tiles_.back().rows == tile_rows_ || range.first > tiles_.back().keys.last) {
-        tiles_.push_back({.first_row = index, .keys = range, .partition_blocks = partition_blocks_});
+      if (index == 0 || rows_[index].sequence != rows_[index - 1].sequence || tiles_.back().rows == height ||
+          range.first > tiles_.back().keys.last) {
+        tiles_.push_back({.first_row = index, .keys = range});
       }
       ++tiles_.back().rows;
       tiles_.back().keys.last = range.last;
     }
   }
 
-  // A tile that would be a large part of one thread's work is split into a work item for each partition.
-  void make_work_items() {
-    work_items_.clear();
-    split_tiles_.clear();
-    const auto cost = [](const Tile& tile) {
-      return int64_t{tile.rows} * (tile.end_block() - tile.first_block());
-    };
-    const int64_t total =
-        groups_ * std::transform_reduce(tiles_.begin(), tiles_.end(), int64_t{0}, std::plus(), cost);
-    size_t shared_floats = 0;
-    size_t split_partitions = 0;
-    // Later rows have longer contexts, and the longest work items should start first.
-    for (auto tile = tiles_.rbegin(); tile != tiles_.rend(); ++tile) {
-      const size_t floats = tile->partitions() * groups_ * softmax_floats(*tile);
-      const bool is_large = workspace_.pool.size() > 1 && tile->partitions() > 1 &&
-                            cost(*tile) * 16 * workspace_.pool.size() > total;
-      if (!is_large || shared_floats + floats > shared_floats_ ||
-          split_partitions + tile->partitions() > kMaxSplitPartitions) {
-        work_items_.push_back({&*tile, WorkItem::kAllPartitions});
-        continue;
+  // At least `wanted`, over all tiles and groups.
+  bool has_partitions(int wanted) const {
+    for (const Tile& tile : tiles_) {
+      for (int block = tile.first_block(); block < tile.end_block(); block = partition_end(tile, block)) {
+        wanted -= groups_;
+        if (wanted <= 0) return true;
       }
-      tile->shared_at = shared_floats;
-      shared_floats += floats;
-      split_partitions += tile->partitions();
-      split_tiles_.push_back(&*tile);
-      for (int partition = 0; partition < tile->partitions(); ++partition)
-        work_items_.push_back({&*tile, partition});
+    }
+    return false;
+  }
+
+  // Whenever the shared memory is full, it runs what has been added so far.
+  void add_partitions(const Tile& tile) {
+    const size_t floats = groups_ * softmax_floats(tile);
+    const float* carry = nullptr;
+    for (int block = tile.first_block(); block < tile.end_block();) {
+      if (shared_end_ + floats > shared_floats_) run_work_items();
+      Merge merge{&tile,   workspace_.shared() + shared_end_,          0, carry,
+                  nullptr, merged_queries() + tile.rows * query_heads_};
+      for (; block < tile.end_block() && shared_end_ + floats <= shared_floats_; shared_end_ += floats) {
+        work_items_.push_back({&tile, block, partition_end(tile, block), workspace_.shared() + shared_end_});
+        block = work_items_.back().end_block;
+        ++merge.partitions;
+      }
+      // One job may read one tile's total and write another's, so they take turns between two places.
+      if (block < tile.end_block()) {
+        uses_second_carry_ = !uses_second_carry_;
+        carry = merge.carry_out = workspace_.shared() + (uses_second_carry_ ? carry_floats_ : 0);
+      }
+      merges_.push_back(merge);
     }
   }
 
-  size_t softmax_floats(const Tile& tile) const { return stride_ * tile.rows * group_size_; }
+  int merged_queries() const { return merges_.empty() ? 0 : merges_.back().end_query; }
 
-  float* shared_softmaxes(const Tile& tile, int group, int partition) const {
-    return workspace_.shared() + tile.shared_at +
-           (group * tile.partitions() + partition) * softmax_floats(tile);
+  void run_work_items() {
+    // A thread that goes on to the next head finds its first blocks prefetched.
+    workspace_.pool.run(groups_ * static_cast<int>(work_items_.size()), {.most = 1},
+                        [&](int first, int end, int worker) {
+                          for (int item = first; item < end; ++item)
+                            run_work_item(work_items_[item / groups_], item % groups_, worker);
+                        });
+    const size_t bytes = (shared_end_ - 2 * carry_floats_) * sizeof(float);
+    const int least = divide_up(merged_queries(), useful_items(bytes, workspace_.pool.size()));
+    workspace_.pool.run(merged_queries(), {.least = least}, [&](int first, int end, int worker) {
+      for (int item = first; item < end; ++item) {
+        const Merge& merge = *std::ranges::upper_bound(merges_, item, {}, &Merge::end_query);
+        merge_query(merge, item - merge.end_query + merge.tile->rows * query_heads_, worker);
+      }
+    });
+    work_items_.clear();
+    merges_.clear();
+    shared_end_ = 2 * carry_floats_;
   }
+
+  size_t softmax_floats(const Tile& tile) const { return stride_ * tile.rows * group_size_; }
 
   // A worker's scratch is its total softmaxes, one partition's, the queries, four numbers for each of those,
   // and for a gathered cache a partition's entries and one block.
   float* total_softmaxes(int worker) const { return workspace_.scratch<float>(worker); }
   float* partition_softmaxes(int worker) const { return total_softmaxes(worker) + max_queries_ * stride_; }
   size_t entries_at() const { return max_queries_ * (2 * stride_ + layout_.padded_dim + 4) * sizeof(float); }
-  size_t entries_bytes() const { return sizeof(uint8_t*) * partition_blocks_ * kBlockTokens; }
+  size_t entries_bytes() const { return sizeof(uint8_t*) * kGatheredPartitionBlocks * kBlockTokens; }
 
   int row_of(const Tile& tile, int query) const { return tile.first_row + query / group_size_; }
   int query_head(int group, int query) const { return group * group_size_ + query % group_size_; }
@@ -200,8 +249,6 @@ class AttentionStage final : public Stage {
             .format = layout_.format,
             .padded_dim = layout_.padded_dim,
             .padded_value_dim = layout_.padded_value_dim,
-            .first_block = tile.first_block(),
-            .end_block = tile.end_block(),
             .count = count,
             .queries = queries,
             .firsts = firsts,
@@ -213,10 +260,10 @@ class AttentionStage final : public Stage {
             .bias_distance = bias_length / 2};
   }
 
-  void run_partition(const Tile& tile, int partition, int group, int worker, AttentionTile& queries,
+  void run_partition(const Tile& tile, int first, int group, int worker, AttentionTile& queries,
                      float* softmaxes) const {
-    const int first = tile.block_of(partition);
-    const int end = tile.block_of(partition + 1);
+    const int end = partition_end(tile, first);
+    workspace_.pool.count_bytes((end - first) * layout_.head_bytes());
     if (layout_.is_gathered) {
       uint8_t* scratch = workspace_.scratch<uint8_t>(worker) + entries_at();
       const std::span entries(reinterpret_cast<const uint8_t**>(scratch), (end - first) * kBlockTokens);
@@ -230,42 +277,57 @@ class AttentionStage final : public Stage {
   void run_work_item(const WorkItem& work, int group, int worker) const {
     const Tile& tile = *work.tile;
     AttentionTile queries = gather_queries(tile, group, worker);
-    if (work.partition != WorkItem::kAllPartitions) {
-      queries.first_block = tile.block_of(work.partition);
-      queries.end_block = tile.block_of(work.partition + 1);
-      return run_partition(tile, work.partition, group, worker, queries,
-                           shared_softmaxes(tile, group, work.partition));
+    queries.first_block = work.first_block;
+    queries.end_block = work.end_block;
+    if (work.softmaxes != nullptr)
+      return run_partition(tile, work.first_block, group, worker, queries,
+                           work.softmaxes + group * softmax_floats(tile));
+
+    float* totals = total_softmaxes(worker);
+    float* parts = partition_softmaxes(worker);
+    for (int query = 0; query < queries.count; ++query) start_total(group, query, totals + query * stride_);
+    for (int block = work.first_block; block < work.end_block; block = partition_end(tile, block)) {
+      run_partition(tile, block, group, worker, queries, parts);
+      for (size_t at = 0; at < softmax_floats(tile); at += stride_)
+        workspace_.kernels.merge_softmax(parts + at, layout_.padded_value_dim, totals + at);
     }
-    combine(tile, group, worker, [&](int partition) {
-      run_partition(tile, partition, group, worker, queries, partition_softmaxes(worker));
-      return partition_softmaxes(worker);
-    });
+    for (int query = 0; query < queries.count; ++query)
+      write_output(tile, group, query, totals + query * stride_);
   }
 
-  template <typename SoftmaxesOfPartition>
-  void combine(const Tile& tile, int group, int worker, SoftmaxesOfPartition softmaxes_of_partition) const {
-    const int count = tile.rows * group_size_;
-    const int padded_dim = layout_.padded_value_dim;
-    float* totals = total_softmaxes(worker);
-    std::fill_n(totals, softmax_floats(tile), 0.0F);
-    for (int query = 0; query < count; ++query) {
-      float* sums = totals + query * stride_ + padded_dim;
-      sums[0] = op_.sinks.empty() ? 0 : 1;
-      sums[kMaxLanes] = op_.sinks.empty() ? kNoScore : op_.sinks[query_head(group, query)] * kLog2E;
+  // `index` counts the tile's queries, group after group.
+  void merge_query(const Merge& merge, int index, int worker) const {
+    const Tile& tile = *merge.tile;
+    const int group = index / (tile.rows * group_size_);
+    const int query = index % (tile.rows * group_size_);
+    const size_t at = index * stride_;
+    float* total = total_softmaxes(worker);
+    if (merge.carry_in == nullptr) {
+      start_total(group, query, total);
+    } else {
+      std::copy_n(merge.carry_in + at, stride_, total);
     }
-    for (int partition = 0; partition < tile.partitions(); ++partition) {
-      const float* parts = softmaxes_of_partition(partition);
-      for (int query = 0; query < count; ++query) {
-        workspace_.kernels.merge_softmax(parts + query * stride_, padded_dim, totals + query * stride_);
-      }
+    for (size_t partition = 0; partition < static_cast<size_t>(merge.partitions); ++partition) {
+      workspace_.kernels.merge_softmax(merge.softmaxes + partition * groups_ * softmax_floats(tile) + at,
+                                       layout_.padded_value_dim, total);
     }
-    for (int query = 0; query < count; ++query) {
-      const float* total = totals + query * stride_;
-      const float sum = std::accumulate(total + padded_dim, total + padded_dim + kMaxLanes, 0.0F);
-      workspace_.kernels.scale(
-          total, e4m3_correction(layout_) / sum, layout_.shape.value_dim,
-          operands_.output->floats(row_of(tile, query)) + query_head(group, query) * layout_.shape.value_dim);
-    }
+    if (merge.carry_out == nullptr) return write_output(tile, group, query, total);
+    std::copy_n(total, stride_, merge.carry_out + at);
+  }
+
+  void start_total(int group, int query, float* total) const {
+    std::fill_n(total, stride_, 0.0F);
+    float* sums = total + layout_.padded_value_dim;
+    sums[0] = op_.sinks.empty() ? 0 : 1;
+    sums[kMaxLanes] = op_.sinks.empty() ? kNoScore : op_.sinks[query_head(group, query)] * kLog2E;
+  }
+
+  void write_output(const Tile& tile, int group, int query, const float* total) const {
+    const float* sums = total + layout_.padded_value_dim;
+    const float sum = std::accumulate(sums, sums + kMaxLanes, 0.0F);
+    workspace_.kernels.scale(
+        total, e4m3_correction(layout_) / sum, layout_.shape.value_dim,
+        operands_.output->floats(row_of(tile, query)) + query_head(group, query) * layout_.shape.value_dim);
   }
 
   KeySelection keys_;
@@ -277,15 +339,17 @@ class AttentionStage final : public Stage {
   int query_heads_;
   int group_size_;
   int groups_;
-  int partition_blocks_;
   int tile_rows_;
   size_t max_queries_;
-  size_t stride_;  // floats in a softmax
+  size_t stride_;        // floats in a softmax
+  size_t carry_floats_;  // the shared memory starts with two carried totals of this size
   size_t shared_floats_;
+  size_t shared_end_ = 0;
+  bool uses_second_carry_ = false;
   std::span<const Row> rows_;
   std::vector<Tile> tiles_;
   std::vector<WorkItem> work_items_;
-  std::vector<const Tile*> split_tiles_;
+  std::vector<Merge> merges_;
 };
 
 }  // namespace

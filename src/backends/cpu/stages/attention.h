@@ -7,7 +7,7 @@
 
 namespace sluice::cpu {
 
-RowFunction kv_write_function(const op::KvWrite& op, const Operands& operands, Workspace& workspace);
+RowOp kv_write_op(const op::KvWrite& op, const Operands& operands, Workspace& workspace);
 
 // For Attention, MaskedAttention and SparseAttention.
 std::unique_ptr<Stage> attention_stage(const Node& node, const Operands& operands, Workspace& workspace,

@@ -96,24 +96,28 @@ RowFunction entry_write_function(const KvLayerLayout& layer, const Operands& ope
 
 }  // namespace
 
-RowFunction kv_write_function(const op::KvWrite& op, const Operands& operands, Workspace& workspace) {
+RowOp kv_write_op(const op::KvWrite& op, const Operands& operands, Workspace& workspace) {
   const KvLayerLayout& layer = workspace.cache.kv_layout(op.cache);
   if (layer.is_gathered) return entry_write_function(layer, operands, workspace);
   const auto write = layer.format == KvFormat::kInt16  ? write_int16
                      : layer.format == KvFormat::kE4M3 ? write_floats<uint8_t>
                                                        : write_floats<uint16_t>;
   workspace.need_scratch((std::max(layer.shape.head_dim, layer.shape.value_dim) + 1) * layer.element_bytes());
-  return [&layer, &workspace, write, inputs = operands.inputs](int index, const Row& row, int worker) {
+  RowOp result(layer.shape.heads, [&layer, &workspace, write, inputs = operands.inputs](
+                                      int index, const Row& row, Slice slice, int worker) {
     uint8_t* block = workspace.cache.block(
         layer.group, row.sequence->block_tables[layer.group][row.position / kBlockTokens]);
-    for (int head = 0; head < layer.shape.heads; ++head) {
+    const int first = slice.start(layer.shape.heads);
+    for (int head = first; head < first + slice.size(layer.shape.heads); ++head) {
       write(workspace.kernels, {layer, inputs[0]->floats(index) + head * layer.shape.head_dim,
                                 inputs[1]->floats(index) + head * layer.shape.value_dim,
                                 block + layer.offset + head * layer.head_bytes(),
                                 block + layer.scales_offset + head * kBlockScaleBytes,
                                 row.position % kBlockTokens, workspace.scratch<uint8_t>(worker)});
     }
-  };
+  });
+  result.scattered_bytes = layer.shape.heads * layer.key_bytes();
+  return result;
 }
 
 }  // namespace sluice::cpu

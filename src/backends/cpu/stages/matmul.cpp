@@ -83,8 +83,9 @@ class GroupedLinearStage final : public Stage {
 
 }  // namespace
 
-MatMulJob::MatMulJob(Workspace& workspace, int max_matmuls, int max_rows) : workspace_(workspace) {
-  strips_.reserve(max_matmuls + max_rows / kLeastStripRows);
+MatMulJob::MatMulJob(Workspace& workspace, int max_matmuls, int max_rows)
+    : workspace_(workspace), nodes_(workspace.pool.nodes().size()) {
+  for (NodeStrips& node : nodes_) node.strips.reserve(max_matmuls + max_rows / kLeastStripRows);
 }
 
 void MatMulJob::add(const PackedProjection& projection, std::span<const uint8_t* const> inputs, float* output,
@@ -95,22 +96,51 @@ void MatMulJob::add(const PackedProjection& projection, std::span<const uint8_t*
   const size_t stride = output_stride / sizeof(float);
   for (int first = 0, height = 0; first < rows; first += height) {
     height = std::min(rows - first, round_up(divide_up(rows, strips), kStripRowUnit));
-    const MatMul matmul{&projection.matrix, &inputs[first], height, output + first * stride, stride};
-    strips_.push_back({matmul, (strips_.empty() ? 0 : strips_.back().end_item) + projection.matrix.panels});
+    for (const PackedProjection::Shard& shard : projection.shards) {
+      const MatMul matmul{&shard.matrix, &inputs[first], height, output + first * stride + shard.first_row,
+                          stride};
+      NodeStrips& node = nodes_[shard.node];
+      node.strips.push_back({matmul, node.items() + shard.matrix.panels});
+    }
   }
 }
 
 void MatMulJob::run() {
-  workspace_.pool.run(strips_.back().end_item, {}, [&](int first, int end, int worker) {
-    for (auto strip = std::ranges::upper_bound(strips_, first, {}, &Strip::end_item); first < end; ++strip) {
-      const int first_item = strip->end_item - strip->matmul.matrix->panels;
-      const int last = std::min(end, strip->end_item);
-      workspace_.kernels.matmul(strip->matmul, first - first_item, last - first_item,
-                                workspace_.scratch<uint8_t>(worker));
-      first = last;
+  int items = 0;
+  for (const NodeStrips& node : nodes_) items += node.items();
+  workspace_.pool.run(items, {}, [&](int first, int end, int worker) {
+    for (const NodeStrips& node : nodes_) {
+      run_items(node.strips, std::max(first, 0), std::min(end, node.items()), worker);
+      first -= node.items();
+      end -= node.items();
     }
   });
-  strips_.clear();
+  for (NodeStrips& node : nodes_) node.strips.clear();
+}
+
+void MatMulJob::run_items(const std::vector<Strip>& strips, int first, int end, int worker) const {
+  if (first >= end) return;
+  for (auto strip = std::ranges::upper_bound(strips, first, {}, &Strip::end_item); first < end; ++strip) {
+    const PackedMatrix& matrix = *strip->matmul.matrix;
+    const int first_item = strip->end_item - matrix.panels;
+    const int last = std::min(end, strip->end_item);
+    workspace_.pool.count_bytes((last - first) * (matrix.header_bytes + matrix.streams * matrix.panel_bytes));
+    workspace_.kernels.matmul(strip->matmul, first - first_item, last - first_item,
+                              workspace_.scratch<uint8_t>(worker));
+    first = last;
+  }
+}
+
+// A format with one scale for the whole row cannot be sliced.
+int input_parts(InputFormat form, int columns) {
+  using enum InputFormat::Kind;
+  return form.kind == kF32 || form.kind == kBF16 || form.kind == kBlocks ? column_parts(columns) : 1;
+}
+
+void convert_slice(InputFormat form, const Kernels& kernels, const float* row, int columns, Slice slice,
+                   uint8_t* out) {
+  const int first = slice.start(columns);
+  form.convert(kernels, row + first, slice.size(columns), out + (first == 0 ? 0 : form.row_bytes(first)));
 }
 
 std::unique_ptr<Stage> linear_stage(std::vector<LinearPart> parts, Workspace& workspace, int max_rows) {

@@ -3,6 +3,7 @@
 
 #include <memory>
 
+#include "backends/cpu/stages/slice.h"
 #include "backends/cpu/stages/stage.h"
 #include "backends/cpu/weights.h"
 
@@ -26,9 +27,23 @@ class MatMulJob {
     int end_item;
   };
 
+  // The strips whose weights are on one NUMA node. Nodes follow each other in the job as their threads do.
+  struct NodeStrips {
+    std::vector<Strip> strips;
+    int items() const { return strips.empty() ? 0 : strips.back().end_item; }
+  };
+
+  void run_items(const std::vector<Strip>& strips, int first, int end, int worker) const;
+
   Workspace& workspace_;
-  std::vector<Strip> strips_;
+  std::vector<NodeStrips> nodes_;
 };
+
+// How many parts of a row can be converted to `form` independently.
+int input_parts(InputFormat form, int columns);
+// `row` and `out` are the whole row's.
+void convert_slice(InputFormat form, const Kernels& kernels, const float* row, int columns, Slice slice,
+                   uint8_t* out);
 
 // A projection, with its input already in the form that it takes.
 struct LinearPart {

@@ -49,14 +49,13 @@ class MoeStage final : public Stage {
     if (has_gate()) add_matmuls(&Expert::gate, gate_inputs_, 0);
     add_matmuls(&Expert::up, up_inputs_, inner_bytes_);
     job_.run();
-    workspace_.pool.run(count * top_k_, {}, [&](int first, int end, int) {
-      for (int choice = first; choice < end; ++choice) gate(choice);
-    });
+    const PackedProjection& down = *experts_.front().down;
+    for_slices(count * top_k_, input_parts(down.input, down.matrix.columns), 5 * inner_bytes_,
+               [&](int choice, Slice slice) { gate(choice, slice); });
     add_matmuls(&Expert::down, down_inputs_, 0);
     job_.run();
-    workspace_.pool.run(count, {}, [&](int first, int end, int) {
-      for (int row = first; row < end; ++row) mix(row);
-    });
+    for_slices(count, column_parts(down.matrix.rows), (top_k_ + 1) * sizeof(float) * down.matrix.rows,
+               [&](int row, Slice slice) { mix(row, slice); });
   }
 
  private:
@@ -101,13 +100,23 @@ class MoeStage final : public Stage {
     }
   }
 
-  void gate(int choice) const {
+  // Calls body(row, slice) over rows that have `parts`, and that each take `bytes` of reading and writing.
+  template <typename Body>
+  void for_slices(int rows, int parts, size_t bytes, const Body& body) const {
+    const int wanted = useful_items(rows * bytes, workspace_.pool.size());
+    const int slices = std::min(parts, divide_up(wanted, rows));
+    workspace_.pool.run(rows * slices, {.least = wanted == 1 ? rows : 1}, [&](int first, int end, int) {
+      for (int item = first; item < end; ++item) body(item / slices, Slice::of(item % slices, slices, parts));
+    });
+  }
+
+  void gate(int choice, Slice slice) const {
     const Kernels& kernels = workspace_.kernels;
     const int pair = pairs_[choice];
     const PackedProjection& down = *experts_.front().down;
-    float* inner = floats(pair, 0);
-    float* up = floats(pair, inner_bytes_);
-    const int count = down.matrix.columns;
+    float* inner = floats(pair, 0) + slice.start(down.matrix.columns);
+    float* up = floats(pair, inner_bytes_) + slice.start(down.matrix.columns);
+    const int count = slice.size(down.matrix.columns);
     if (weight_on_input_) {
       const float weight = route(choice / top_k_)[top_k_ + choice % top_k_];
       kernels.scale(up, weight, count, up);
@@ -115,15 +124,17 @@ class MoeStage final : public Stage {
     }
     has_gate() ? kernels.glu(gating_, inner, up, count, inner)
                : kernels.activate(gating_.activation, up, count, inner);
-    down.input.convert(kernels, inner, count, bytes(pair, down_input_at_));
+    convert_slice(down.input, kernels, floats(pair, 0), down.matrix.columns, slice,
+                  bytes(pair, down_input_at_));
   }
 
-  void mix(int row) const {
-    const int width = experts_.front().down->matrix.rows;
-    float* out = operands_.output->floats(row);
+  void mix(int row, Slice slice) const {
+    const int first = slice.start(experts_.front().down->matrix.rows);
+    const int width = slice.size(experts_.front().down->matrix.rows);
+    float* out = operands_.output->floats(row) + first;
     std::fill_n(out, width, 0.0F);
     for (int rank = 0; rank < top_k_; ++rank) {
-      workspace_.kernels.add_scaled(floats(pairs_[row * top_k_ + rank], 0),
+      workspace_.kernels.add_scaled(floats(pairs_[row * top_k_ + rank], 0) + first,
                                     weight_on_input_ ? 1 : route(row)[top_k_ + rank], width, out);
     }
   }

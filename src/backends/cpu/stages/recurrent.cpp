@@ -3,6 +3,7 @@
 #include <cmath>
 #include <cstring>
 
+#include "backends/cpu/stages/slice.h"
 #include "backends/cpu/stages/table_reader.h"
 #include "graph/op_info.h"
 
@@ -13,28 +14,60 @@ constexpr int kPartChannels = 512;
 
 float softplus(float x) { return x > 20 ? x : std::log1p(std::exp(x)); }
 
-// A work item takes one head, or one range of channels, through all the rows of one sequence.
+// Zeroes a slice of a head's state, with any padding after it.
+void clear_state(float* state, int lines, int padded_dim, int columns) {
+  for (int line = 0; line < lines; ++line)
+    std::fill_n(state + line * padded_dim, padded_length(columns), 0.0F);
+}
+
+// A work item takes one head, or one range of channels, through all the rows of one sequence. Their columns
+// are independent, so where that leaves threads idle, an item takes only a slice of them.
 class RecurrentStage : public Stage {
  public:
-  RecurrentStage(int parts, size_t state_offset, Operands operands, Workspace& workspace)
-      : operands_(std::move(operands)), workspace_(workspace), parts_(parts), state_offset_(state_offset) {}
+  // The state has `parts`, each of which can be sliced into `part_parts`.
+  RecurrentStage(int parts, int part_parts, size_t state_offset, Operands operands, Workspace& workspace)
+      : operands_(std::move(operands)),
+        workspace_(workspace),
+        parts_(parts),
+        part_parts_(part_parts),
+        state_offset_(state_offset) {}
 
-  void run(const StepInput& batch, std::span<const Row>) final {
-    workspace_.pool.run_each(static_cast<int>(batch.sequences.size()) * parts_, [&](int item, int worker) {
-      const StepSequence& sequence = batch.sequences[item / parts_];
+  void run(const StepInput& batch, std::span<const Row> rows) final {
+    const int slices = slice_count(batch, static_cast<int>(rows.size()));
+    const int each = parts_ * slices;
+    workspace_.pool.run_each(static_cast<int>(batch.sequences.size()) * each, [&](int item, int worker) {
+      const StepSequence& sequence = batch.sequences[item / each];
       auto* state = reinterpret_cast<float*>(workspace_.cache.slot(sequence.state_slot) + state_offset_);
-      run_part(sequence, item % parts_, state, worker);
+      run_part(sequence, item % parts_, Slice::of(item % each / parts_, slices, part_parts_), state, worker);
     });
   }
 
  protected:
-  virtual void run_part(const StepSequence& sequence, int part, float* state, int worker) const = 0;
+  virtual void run_part(const StepSequence& sequence, int part, Slice slice, float* state,
+                        int worker) const = 0;
 
   Operands operands_;
   Workspace& workspace_;
 
  private:
+  // The count that ends soonest. The longest sequence decides, since its rows must be taken in order.
+  int slice_count(const StepInput& batch, int rows) const {
+    constexpr double kRepeatedWork = 0.1;  // of a whole part's, which every slice does again
+    int longest = 1;
+    for (const StepSequence& sequence : batch.sequences) longest = std::max(longest, sequence.rows);
+    const int items = parts_ * std::max(1, rows / longest);
+    const auto time = [&](int slices) {
+      return divide_up(items * slices, workspace_.pool.size()) * (1.0 / slices + kRepeatedWork);
+    };
+    int best = 1;
+    for (int slices = 2; part_parts_ % slices == 0; slices *= 2) {
+      if (time(slices) < time(best)) best = slices;
+    }
+    return best;
+  }
+
   int parts_;
+  int part_parts_;
   size_t state_offset_;
 };
 
@@ -43,7 +76,8 @@ class CausalConvStage final : public RecurrentStage {
  public:
   CausalConvStage(const op::CausalConv& op, int channels, size_t state_offset, const Operands& operands,
                   Workspace& workspace)
-      : RecurrentStage(divide_up(channels, kPartChannels), state_offset, operands, workspace),
+      : RecurrentStage(divide_up(channels, kPartChannels), column_parts(kPartChannels), state_offset,
+                       operands, workspace),
         taps_(op.taps),
         dilation_(op.dilation),
         channels_(channels),
@@ -54,10 +88,12 @@ class CausalConvStage final : public RecurrentStage {
   }
 
  private:
-  void run_part(const StepSequence& sequence, int part, float* state, int) const override {
-    const int first = part * kPartChannels;
-    const int count = std::min(kPartChannels, channels_ - first);
+  void run_part(const StepSequence& sequence, int part, Slice slice, float* state, int) const override {
+    const int first = part * kPartChannels + slice.start(kPartChannels);
+    const int count = std::min(slice.size(kPartChannels), channels_ - first);
+    if (count <= 0) return;
     const int kept = (taps_ - 1) * dilation_;
+    workspace_.pool.count_bytes(2 * sizeof(float) * kept * count);
     // Rows before the sequence's first are in the state.
     const auto input = [&](int row) {
       return first + (row < 0 ? state + (row + kept) * channels_
@@ -90,7 +126,8 @@ class GatedDeltaStage final : public RecurrentStage {
  public:
   GatedDeltaStage(const op::GatedDelta& op, size_t state_offset, const Operands& operands,
                   Workspace& workspace)
-      : RecurrentStage(op.value_heads, state_offset, operands, workspace), op_(op) {
+      : RecurrentStage(op.value_heads, column_parts(op.value_dim), state_offset, operands, workspace),
+        op_(op) {
     workspace.need_scratch(3 * sizeof(float) * op.key_dim);
   }
 
@@ -111,13 +148,20 @@ class GatedDeltaStage final : public RecurrentStage {
     return out;
   }
 
-  void run_part(const StepSequence& sequence, int head, float* state, int worker) const override {
+  void run_part(const StepSequence& sequence, int head, Slice slice, float* state,
+                int worker) const override {
     auto* query = workspace_.scratch<float>(worker);
     float* key = query + op_.key_dim;
     const int padded_dim = padded_length(op_.value_dim);
-    const int state_floats = op_.key_dim * padded_dim;
-    DeltaStep step{state + head * state_floats, op_.key_dim, op_.value_dim, padded_dim, query, key};
-    if (sequence.position == 0) std::fill_n(step.state, state_floats, 0.0F);
+    const int first = slice.start(op_.value_dim);
+    DeltaStep step{state + head * op_.key_dim * padded_dim + first,
+                   op_.key_dim,
+                   slice.size(op_.value_dim),
+                   padded_dim,
+                   query,
+                   key};
+    if (sequence.position == 0) clear_state(step.state, op_.key_dim, padded_dim, step.value_dim);
+    workspace_.pool.count_bytes(2 * sizeof(float) * op_.key_dim * step.value_dim);
 
     const int keys_width = op_.key_heads * op_.key_dim;
     const int key_column = head / (op_.value_heads / op_.key_heads) * op_.key_dim;
@@ -125,7 +169,7 @@ class GatedDeltaStage final : public RecurrentStage {
       const float* qkv = operands_.inputs[0]->floats(row);
       normalize(qkv + key_column, 1 / std::sqrt(static_cast<float>(op_.key_dim)), query);
       normalize(qkv + keys_width + key_column, 1, key);
-      step.value = qkv + 2 * keys_width + head * op_.value_dim;
+      step.value = qkv + 2 * keys_width + head * op_.value_dim + first;
       const float* a = operands_.inputs[1]->floats(row);
       if (op_.channel_decay) {
         step.channel_decays = channel_decays(a, head, key + op_.key_dim);
@@ -133,7 +177,7 @@ class GatedDeltaStage final : public RecurrentStage {
         step.decay = std::exp(-op_.decay_rate[head] * softplus(a[head] + op_.dt_bias[head]));
       }
       step.beta = 1 / (1 + std::exp(-operands_.inputs[2]->floats(row)[head]));
-      step.output = operands_.output->floats(row) + head * op_.value_dim;
+      step.output = operands_.output->floats(row) + head * op_.value_dim + first;
       workspace_.kernels.delta_step(step);
     }
   }
@@ -145,27 +189,29 @@ class SelectiveScanStage final : public RecurrentStage {
  public:
   SelectiveScanStage(const op::SelectiveScan& op, size_t state_offset, const Operands& operands,
                      Workspace& workspace)
-      : RecurrentStage(op.heads, state_offset, operands, workspace), op_(op) {}
+      : RecurrentStage(op.heads, column_parts(op.head_dim), state_offset, operands, workspace), op_(op) {}
 
  private:
-  void run_part(const StepSequence& sequence, int head, float* state, int) const override {
+  void run_part(const StepSequence& sequence, int head, Slice slice, float* state, int) const override {
     const int padded_dim = padded_length(op_.head_dim);
-    const int state_floats = op_.state_dim * padded_dim;
-    ScanStep step{state + head * state_floats, op_.state_dim, op_.head_dim, padded_dim};
-    if (sequence.position == 0) std::fill_n(step.state, state_floats, 0.0F);
+    const int first = slice.start(op_.head_dim);
+    ScanStep step{state + head * op_.state_dim * padded_dim + first, op_.state_dim, slice.size(op_.head_dim),
+                  padded_dim};
+    if (sequence.position == 0) clear_state(step.state, op_.state_dim, padded_dim, step.head_dim);
+    workspace_.pool.count_bytes(2 * sizeof(float) * op_.state_dim * step.head_dim);
 
     const int b_column = op_.heads * op_.head_dim + head / (op_.heads / op_.groups) * op_.state_dim;
     step.skip = op_.skip[head];
     for (int row = sequence.first_row; row < sequence.first_row + sequence.rows; ++row) {
       const float* xbc = operands_.inputs[0]->floats(row);
-      step.x = xbc + head * op_.head_dim;
+      step.x = xbc + head * op_.head_dim + first;
       step.b = xbc + b_column;
       step.c = step.b + op_.groups * op_.state_dim;
       step.dt =
           std::min(std::max(softplus(operands_.inputs[1]->floats(row)[head] + op_.dt_bias[head]), op_.dt_min),
                    op_.dt_max);
       step.decay = std::exp(-op_.decay_rate[head] * step.dt);
-      step.output = operands_.output->floats(row) + head * op_.head_dim;
+      step.output = operands_.output->floats(row) + head * op_.head_dim + first;
       workspace_.kernels.scan_step(step);
     }
   }
@@ -178,7 +224,7 @@ class SelectiveScanStage final : public RecurrentStage {
 class CompressStage final : public RecurrentStage {
  public:
   CompressStage(const op::Compress& op, size_t state_offset, const Operands& operands, Workspace& workspace)
-      : RecurrentStage(divide_up(op.width, kPartColumns), state_offset, operands, workspace),
+      : RecurrentStage(divide_up(op.width, kPartColumns), 1, state_offset, operands, workspace),
         op_(op),
         halves_(op.overlap ? 2 : 1),
         input_width_(halves_ * op.width),
@@ -189,7 +235,7 @@ class CompressStage final : public RecurrentStage {
  private:
   static constexpr int kPartColumns = 64;
 
-  void run_part(const StepSequence& sequence, int part, float* state, int worker) const override {
+  void run_part(const StepSequence& sequence, int part, Slice, float* state, int worker) const override {
     const Kernels& kernels = workspace_.kernels;
     const int first = part * kPartColumns;
     const int count = std::min(kPartColumns, op_.width - first);

@@ -90,9 +90,9 @@ class Lowering {
     });
   }
 
-  RowFunction operator()(const op::Norm& op) const {
-    return unary([op, norm = kernels_.norm, width = width_](const float* x, float* out) {
-      for (int i = 0; i < width; i += op.width) {
+  RowOp operator()(const op::Norm& op) const {
+    return sliced(width_ / op.width, [op, norm = kernels_.norm](const float* x, int count, float* out) {
+      for (int i = 0; i < count; i += op.width) {
         norm(x + i, op.width, op.epsilon, op.centre, data_or_null(op.weight), data_or_null(op.bias), out + i);
       }
     });
@@ -128,33 +128,38 @@ class Lowering {
     };
   }
 
-  RowFunction operator()(const op::Clamp& op) const {
-    return unary([op, width = width_](const float* x, float* out) {
-      for (int i = 0; i < width; ++i) out[i] = std::min(std::max(x[i], op.low), op.high);
+  RowOp operator()(const op::Clamp& op) const {
+    return sliced(column_parts(width_), [op](const float* x, int count, float* out) {
+      for (int i = 0; i < count; ++i) out[i] = std::min(std::max(x[i], op.low), op.high);
     });
   }
 
-  RowFunction operator()(const op::Rope& op) const {
-    const int pairs = node_.inputs[1].width / 2;
-    return binary(
-        [op, pairs, rope = kernels_.rope, width = width_](const float* x, const float* angles, float* out) {
-          if (out != x) std::memcpy(out, x, width * sizeof(float));
-          for (int i = op.first; i < width; i += op.head_dim)
-            op.interleaved ? interleaved_rope(out + i, angles, pairs)
-                           : rope(out + i, out + i + op.pair_distance, angles, pairs);
-        });
+  RowOp operator()(const op::Rope& op) const {
+    return {width_ / op.head_dim,
+            [op, pairs = node_.inputs[1].width / 2, rope = kernels_.rope, width = width_,
+             operands = operands_](int index, const Row&, Slice slice, int) {
+              const float* x = operands.inputs[0]->floats(index) + slice.start(width);
+              const float* angles = operands.inputs[1]->floats(index);
+              float* out = operands.output->floats(index) + slice.start(width);
+              const int count = slice.size(width);
+              if (out != x) std::memcpy(out, x, count * sizeof(float));
+              for (int i = op.first; i < count; i += op.head_dim)
+                op.interleaved ? interleaved_rope(out + i, angles, pairs)
+                               : rope(out + i, out + i + op.pair_distance, angles, pairs);
+            }};
   }
 
-  RowFunction operator()(const op::Activate& op) const {
-    return unary([op, activate = kernels_.activate, width = width_](const float* x, float* out) {
-      activate(op.activation, x, width, out);
-    });
+  RowOp operator()(const op::Activate& op) const {
+    return sliced(column_parts(width_),
+                  [op, activate = kernels_.activate](const float* x, int count, float* out) {
+                    activate(op.activation, x, count, out);
+                  });
   }
 
-  RowFunction operator()(const op::Glu& op) const {
+  RowOp operator()(const op::Glu& op) const {
     if (node_.inputs[0].width == width_) {
-      return binary([op, glu = kernels_.glu, width = width_](const float* gate, const float* up, float* out) {
-        glu(op.gating, gate, up, width, out);
+      return elementwise([op, glu = kernels_.glu](const float* gate, const float* up, int count, float* out) {
+        glu(op.gating, gate, up, count, out);
       });
     }
     const int run = width_ / node_.inputs[0].width;
@@ -228,19 +233,15 @@ class Lowering {
     return unary([op](const float* logits, float* out) { sinkhorn(op, logits, out); });
   }
 
-  RowFunction operator()(const op::Add&) const {
-    return binary([add = kernels_.add, width = width_](const float* a, const float* b, float* out) {
-      add(a, b, width, out);
+  RowOp operator()(const op::Add&) const { return elementwise(kernels_.add); }
+
+  RowOp operator()(const op::Scale& op) const {
+    return sliced(column_parts(width_), [op, scale = kernels_.scale](const float* x, int count, float* out) {
+      scale(x, op.factor, count, out);
     });
   }
 
-  RowFunction operator()(const op::Scale& op) const {
-    return unary([op, scale = kernels_.scale, width = width_](const float* x, float* out) {
-      scale(x, op.factor, width, out);
-    });
-  }
-
-  RowFunction operator()(const op::KvWrite& op) const { return kv_write_function(op, operands_, workspace_); }
+  RowOp operator()(const op::KvWrite& op) const { return kv_write_op(op, operands_, workspace_); }
 
   RowFunction operator()(const op::TopKRouter& op) const {
     return router_function(op, node_.inputs[0].width, operands_, workspace_);
@@ -265,6 +266,28 @@ class Lowering {
             int index, const Row&, int) { function(a->floats(index), b->floats(index), out->floats(index)); };
   }
 
+  // For function(x, count, out), over the columns of any of the row's `parts`.
+  template <typename Function>
+  RowOp sliced(int parts, Function body) const {
+    return {parts, [function = std::move(body), x = operands_.inputs[0], out = operands_.output,
+                    width = width_](int index, const Row&, Slice slice, int) {
+              const int first = slice.start(width);
+              function(x->floats(index) + first, slice.size(width), out->floats(index) + first);
+            }};
+  }
+
+  // For function(a, b, count, out).
+  template <typename Function>
+  RowOp elementwise(Function function) const {
+    return {column_parts(width_),
+            [function, a = operands_.inputs[0], b = operands_.inputs[1], out = operands_.output,
+             width = width_](int index, const Row&, Slice slice, int) {
+              const int first = slice.start(width);
+              function(a->floats(index) + first, b->floats(index) + first, slice.size(width),
+                       out->floats(index) + first);
+            }};
+  }
+
   const Node& node_;
   const Operands& operands_;
   Workspace& workspace_;
@@ -274,16 +297,17 @@ class Lowering {
 
 }  // namespace
 
-void RowwiseStage::run(const StepInput&, std::span<const Row> rows) {
-  workspace_.pool.run(static_cast<int>(rows.size()), {}, [&](int first, int end, int worker) {
-    for (int index = first; index < end; ++index) {
-      for (const RowFunction& function : functions_) function(index, rows[index], worker);
-    }
-  });
-}
-
-RowFunction row_function(const Node& node, const Operands& operands, Workspace& workspace) {
-  return std::visit(Lowering(node, operands, workspace), node.op);
+RowOp row_op(const Node& node, const Operands& operands, Workspace& workspace) {
+  RowOp result =
+      std::visit([&](const auto& op) { return RowOp(Lowering(node, operands, workspace)(op)); }, node.op);
+  for (size_t input = 0; input < node.inputs.size(); ++input) {
+    const bool is_angles = input == 1 && std::holds_alternative<op::Rope>(node.op);
+    result.accesses.push_back(
+        {operands.inputs[input], node.inputs[input].width * sizeof(float), false, !is_angles});
+  }
+  if (operands.output != nullptr)
+    result.accesses.push_back({operands.output, node.width * sizeof(float), true});
+  return result;
 }
 
 }  // namespace sluice::cpu

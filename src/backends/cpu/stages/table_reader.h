@@ -2,7 +2,6 @@
 #pragma once
 
 #include <algorithm>
-#include <atomic>
 #include <vector>
 
 #include "graph/matrix.h"
@@ -23,16 +22,12 @@ class TableReader {
     table.read_row(static_cast<int>(row - starts_[shard]), rows_[worker]);
     table.check_unchanged();
     decode_row(table.encoding(), rows_[worker], {out, static_cast<size_t>(table.columns())});
-    // Each read maps many neighbouring rows, which would add up to the whole table.
-    if (++reads_ % kReadsBetweenReleases == 0) table.release_rows(0, table.rows());
   }
 
  private:
-  static constexpr unsigned kReadsBetweenReleases = 256;
   std::vector<MatrixPtr> shards_;
   std::vector<int64_t> starts_ = {0};
   std::vector<EncodedRow> rows_;
-  std::atomic<unsigned> reads_ = 0;
 };
 
 }  // namespace sluice::cpu
