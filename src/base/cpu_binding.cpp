@@ -10,6 +10,7 @@
 #include <set>
 #include <stdexcept>
 #include <string_view>
+#include <utility>
 
 namespace sluice {
 namespace {
@@ -200,7 +201,7 @@ ThreadPlacement place_threads(const Topology& topology, const CpuBinding& bindin
   binding.check();
   ThreadPlacement placement;
   std::vector<Core> cores = own_cores(topology.cores, binding, placement.warnings);
-  std::ranges::stable_sort(cores, {}, &Core::node);
+  std::ranges::sort(cores, {}, [](const Core& core) { return std::pair(core.node, core.cpus.front()); });
   const int count = static_cast<int>(cores.size());
   const int threads = binding.threads > 0 ? binding.threads : std::clamp(quota / binding.ranks, 1, count);
   placement.threads.resize(threads);

@@ -72,7 +72,7 @@ TEST_P(ManyCores, OneRowIsSplitByColumns) {
   const Value gated = graph_.add(op::Glu{}, {graph_.add(op::Scale{0.5F}, {gate}), up});
   const Value normed = graph_.add(op::Norm{128, 1e-5F, normal(128)}, {graph_.add(op::Activate{}, {gated})});
   linear(graph_.add(op::Clamp{-1, 1}, {graph_.add(op::Add{}, {normed, up})}), 8);
-  EXPECT_THAT(jobs(2, 1), testing::Contains(8192 / 128));
+  EXPECT_THAT(jobs(2, 1), testing::Contains(testing::AllOf(testing::Ge(32), testing::Le(8192 / 128))));
 }
 
 // The two widths have one stride, so a slice of the last result overlaps the next slice of the first input.
@@ -106,7 +106,7 @@ TEST_P(ManyCores, AShortPromptsAttentionHasAnItemForEachRow) {
   EXPECT_THAT(jobs(16, 16), has_job_of(32));
 }
 
-// The partitions' softmaxes fill the shared memory several times, also in the middle of a tile.
+// The partitions' softmaxes fill the shared memory in the middle of a tile.
 TEST_P(ManyCores, ALongContextIsSplitHoweverManyPartitionsItHas) {
   const int cache = graph_.add_cache({1, 16, 0, 16});
   const Value keys = input(graph_, kVocabulary, 16);

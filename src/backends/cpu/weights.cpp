@@ -150,16 +150,18 @@ WeightCache::Parts Weights::pack() {
     int end;
   };
   WeightCache::Parts parts = allocate();
+  // In the order of their threads, so that the first write places a page even where mbind is forbidden.
   std::vector<WorkItem> items;
-  for (const PackedProjection& projection : projections_) {
-    for (const PackedProjection::Shard& shard : projection.shards) {
-      const PackedMatrix& matrix = shard.matrix;
+  for (size_t node = 0; node < node_bytes_.size(); ++node) {
+    for (const PackedProjection& projection : projections_) {
+      const auto shard = std::ranges::find(projection.shards, node, &PackedProjection::Shard::node);
+      if (shard == projection.shards.end()) continue;
+      const PackedMatrix& matrix = shard->matrix;
       const int panels = static_cast<int>(divide_up(kWorkItemBytes * matrix.panels, packed_bytes(matrix)));
       for (int first = 0; first < matrix.panels; first += panels)
-        items.push_back({&projection, &shard, first, std::min(first + panels, matrix.panels)});
+        items.push_back({&projection, &*shard, first, std::min(first + panels, matrix.panels)});
     }
   }
-  std::ranges::stable_sort(items, {}, [](const WorkItem& item) { return item.shard->node; });
 
   // Small claims, since a job can be preempted only between them, and other models may be serving.
   pool_.run(static_cast<int>(items.size()), {.most = 8}, [&](int first, int end, int) {
