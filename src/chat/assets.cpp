@@ -4,6 +4,7 @@
 #include "chat/read_file.h"
 #include "chat/schema.h"
 #include "chat/tekken.h"
+#include "chat/tiktoken.h"
 #include "chat/white_space.h"
 
 namespace sluice::chat {
@@ -94,18 +95,44 @@ void read_tekken(const fs::path& file, Assets& assets) {
   assets.special_tokens.insert({{"bos_token", "<s>"}, {"eos_token", "</s>"}});
 }
 
+// Empty if there is none.
+fs::path tiktoken_file(const fs::path& folder) {
+  if (fs::exists(folder / "tiktoken.model")) return folder / "tiktoken.model";
+  std::error_code error;
+  for (const fs::directory_entry& entry : fs::directory_iterator(folder, error)) {
+    if (entry.path().extension() == ".tiktoken") return entry.path();
+  }
+  return {};
+}
+
+void read_tiktoken(const fs::path& file, Assets& assets) {
+  const std::string ranks = read_file(file);
+  const json::value config = read_settings(file.parent_path() / "tokenizer_config.json");
+  try {
+    assets.tokenizer_json = tiktoken_to_tokenizer_json(ranks, config, assets.model_type);
+  } catch (const std::runtime_error& error) {
+    throw std::runtime_error(file.string() + " cannot be used: " + error.what());
+  }
+}
+
 }  // namespace
 
 Assets read_assets(const fs::path& folder) {
   std::string tokenizer_json = read_file(folder / "tokenizer.json");
-  if (tokenizer_json.empty() && !fs::exists(folder / "tekken.json")) {
+  if (tokenizer_json.empty() && !fs::exists(folder / "tekken.json") && tiktoken_file(folder).empty()) {
     throw std::runtime_error("there is no tokenizer.json in " + folder.string() +
                              "; name a model that has one with --tokenizer");
   }
   Assets assets = read_configs(folder);
   assets.tokenizer_json = std::move(tokenizer_json);
   read_tekken(folder / "tekken.json", assets);
+  if (assets.tokenizer_json.empty()) read_tiktoken(tiktoken_file(folder), assets);
   return assets;
+}
+
+bool has_tokenizer(const fs::path& folder) {
+  return fs::exists(folder / "tokenizer.json") || fs::exists(folder / "tekken.json") ||
+         !tiktoken_file(folder).empty();
 }
 
 Assets read_assets_without_tokenizer(const fs::path& folder) { return read_configs(folder); }

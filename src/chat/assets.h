@@ -22,10 +22,11 @@ struct Assets {
   bool sorts_tool_results = false;                    // by the order of their calls, for a built-in template
 };
 
-// Reads tokenizer.json (or tekken.json), tokenizer_config.json, special_tokens_map.json, chat_template.jinja
-// (or .json), generation_config.json and config.json; only the first must exist. Throws std::runtime_error
-// with one line.
+// Reads tokenizer.json (or tekken.json, or a tiktoken file), tokenizer_config.json, special_tokens_map.json,
+// chat_template.jinja (or .json), generation_config.json and config.json; only the first must exist. Throws
+// std::runtime_error with one line.
 Assets read_assets(const std::filesystem::path& folder);
+bool has_tokenizer(const std::filesystem::path& folder);
 
 // The same, with no `tokenizer_json`. No file must exist.
 Assets read_assets_without_tokenizer(const std::filesystem::path& folder);

@@ -67,6 +67,7 @@ std::string describe_gaps(const PromptFormat& format) {
   if (fallback.lists_tools) text += "; the template has no place for tools, so the system message lists them";
   if (fallback.writes_calls) text += "; past calls are written into the assistant's text";
   if (fallback.shows_results) text += "; tool results are shown as user turns";
+  if (fallback.omits_text_beside_calls) text += "; the template omits what the assistant says beside a call";
   return text;
 }
 

@@ -90,25 +90,13 @@ class Checker {
                              api::excerpt(output.text)));
   }
 
+  // A model whose template has no tools is offered them as text, and may never have learned to call one.
   Finding tool_loop() {
-    if (!chats() || inputs_.chat().dialect_name() == "none")
-      return {Verdict::kSkipped, "the chat template has no tools"};
-    Conversation conversation = asking("What is the temperature in Oslo now? Use the tool.");
-    conversation.tools = {
-        {"get_temperature", "The temperature in a city.",
-         R"({"type":"object","properties":{"city":{"type":"string"}},"required":["city"]})"}};
-    const CompletionOutput asked = chat(conversation, false);
-    if (asked.tool_calls.empty()) return {Verdict::kFailed, "no call was made: " + api::excerpt(asked.text)};
-    const ToolCall& call = asked.tool_calls.front();
-    conversation.messages.push_back({.role = Role::kAssistant,
-                                     .content = asked.text,
-                                     .reasoning = asked.reasoning,
-                                     .tool_calls = asked.tool_calls});
-    conversation.messages.push_back(
-        {.role = Role::kTool, .content = "17 degrees Celsius", .tool_call_id = call.id});
-    const std::string answer = chat(conversation, false).text;
-    return judge(contains(call.arguments, "Oslo") && contains(answer, "17"),
-                 fmt::format("called with {}, then {}", api::excerpt(call.arguments), api::excerpt(answer)));
+    if (!chats()) return {Verdict::kSkipped, "the model has no chat template"};
+    Finding finding = run_tool_loop();
+    if (finding.verdict == Verdict::kFailed && inputs_.chat().dialect_name() == "none")
+      return {Verdict::kSkipped, "the chat template has no tools; offered one as text, " + finding.detail};
+    return finding;
   }
 
   Finding cache_hit() {
@@ -137,6 +125,25 @@ class Checker {
 
  private:
   bool chats() const { return !inputs_.chat().chat_template().empty(); }
+
+  Finding run_tool_loop() {
+    Conversation conversation = asking("What is the temperature in Oslo now? Use the tool.");
+    conversation.tools = {
+        {"get_temperature", "The temperature in a city.",
+         R"({"type":"object","properties":{"city":{"type":"string"}},"required":["city"]})"}};
+    const CompletionOutput asked = chat(conversation, false);
+    if (asked.tool_calls.empty()) return {Verdict::kFailed, "no call was made: " + api::excerpt(asked.text)};
+    const ToolCall& call = asked.tool_calls.front();
+    conversation.messages.push_back({.role = Role::kAssistant,
+                                     .content = asked.text,
+                                     .reasoning = asked.reasoning,
+                                     .tool_calls = asked.tool_calls});
+    conversation.messages.push_back(
+        {.role = Role::kTool, .content = "17 degrees Celsius", .tool_call_id = call.id});
+    const std::string answer = chat(conversation, false).text;
+    return judge(contains(call.arguments, "Oslo") && contains(answer, "17"),
+                 fmt::format("called with {}, then {}", api::excerpt(call.arguments), api::excerpt(answer)));
+  }
 
   // A base model gets the bare passage.
   Input or_passage(const Conversation& conversation) const {

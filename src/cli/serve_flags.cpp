@@ -112,7 +112,7 @@ void note_substitutes(Resolved& resolved) {
        "the cache stores fp8 (E4M3) instead, the nearest type that sluice has.");
   note("--load-format", "auto dummy gguf hf none safetensors",
        "the checkpoint's safetensors or GGUF files are read instead, under transformers' names.");
-  note("--tokenizer-mode", "auto hf deepseek_v32 deepseek_v4",
+  note("--tokenizer-mode", "auto hf deepseek_v32 deepseek_v4 qwen4",
        "the checkpoint's own tokenizer and chat template are used instead.");
 }
 

@@ -19,8 +19,10 @@ constexpr auto kConfigFiles = std::to_array<std::string_view>(
      "chat_template.json", "modules.json", "sentence_bert_config.json", "config_sentence_transformers.json",
      "preprocessor_config.json", "processor_config.json", "adapter_config.json"});
 
-// In order of preference. They are megabytes long, and no check of the model needs them.
-constexpr auto kTokenizerFiles = std::to_array<std::string_view>({"tokenizer.json", "tekken.json"});
+// Names and extensions, in order of preference. They are megabytes long, and no check of the model needs
+// them.
+constexpr auto kTokenizerFiles =
+    std::to_array<std::string_view>({"tokenizer.json", "tekken.json", "tiktoken.model", ".tiktoken"});
 
 // sentence-transformers keeps each later module in a folder such as 1_Pooling or 2_Dense.
 bool is_module_file(const std::string& name) {
@@ -45,6 +47,17 @@ std::vector<std::string> weight_files(const Repository& repository) {
   return weights;
 }
 
+void fetch_tokenizer(const Repository& repository) {
+  for (const std::string_view kind : kTokenizerFiles) {
+    const auto found = std::ranges::find_if(repository.files(), [&](const std::string& name) {
+      return name == kind || (name.find('/') == std::string::npos && fs::path(name).extension() == kind);
+    });
+    if (found == repository.files().end()) continue;
+    repository.fetch(*found);
+    return;
+  }
+}
+
 }  // namespace
 
 fs::path locate_model(const std::string& model, const HubOptions& options) {
@@ -67,8 +80,7 @@ fs::path locate_model(const std::string& model, const HubOptions& options) {
       repository.fetch(name);
   }
   if (!repository.approves(weights, "")) return {};
-  const auto tokenizer = std::ranges::find_first_of(kTokenizerFiles, repository.files());
-  if (tokenizer != kTokenizerFiles.end()) repository.fetch(std::string(*tokenizer));
+  fetch_tokenizer(repository);
   repository.fetch(weights);
   repository.record_revision();
   return repository.folder();

@@ -5,6 +5,7 @@
 #include <unordered_map>
 
 #include "text/bridge_call.h"
+#include "text/segment_break.h"
 #include "text/utf8.h"
 
 namespace sluice::text {
@@ -96,10 +97,19 @@ void Tokenizer::reject_if_far_too_long(std::string_view text, size_t max_tokens)
 }
 
 std::vector<Token> Tokenizer::encode_escaped(std::string_view text) const {
-  if (text.find(kEscapeMark) == std::string_view::npos) return encode(text, false);
-  BridgeCall call;
-  return to_tokens(
-      call.text(sluice_tokenizer_encode_marked(handle_.get(), bridge_bytes(text), U'\uFDD0', call.output())));
+  const auto encode_segment = [&](std::string_view segment) {
+    if (segment.find(kEscapeMark) == std::string_view::npos) return encode(segment, false);
+    BridgeCall call;
+    return to_tokens(call.text(
+        sluice_tokenizer_encode_marked(handle_.get(), bridge_bytes(segment), U'\uFDD0', call.output())));
+  };
+  std::vector<Token> tokens;
+  for (;;) {
+    const size_t end = find_segment_break(text);
+    std::ranges::copy(encode_segment(text.substr(0, end)), std::back_inserter(tokens));
+    if (end == std::string_view::npos) return tokens;
+    text.remove_prefix(end + kSegmentBreak.size());
+  }
 }
 
 std::vector<Token> Tokenizer::encode_continuation(std::string_view text) const {

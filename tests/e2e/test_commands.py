@@ -241,3 +241,13 @@ def test_check_judges_a_thinking_turn_and_a_tool_loop(tmp_path, answer, verdict)
     table = run("check", *replay_arguments(tmp_path, script)).stdout
     assert "| thinking turn | ok |" in table and f"| tool loop | {verdict} |" in table
     assert "| cache hit | FAILED |" in table
+
+
+@pytest.mark.parametrize(("answer", "verdict"), [("It is 17 degrees.", "ok"), ("No idea.", "skipped")])
+def test_check_tries_a_tool_loop_where_the_template_has_no_tools(tmp_path, answer, verdict):
+    script = {"Oslo": call_text("hermes", "get_temperature", {"city": "Oslo"}), "Celsius": answer}
+    template = "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>{% endfor %}"
+    table = run(
+        "check", *replay_arguments(tmp_path, script, published=True), "--chat-template", template
+    ).stdout
+    assert "dialect none" in table and f"| tool loop | {verdict} |" in table and answer in table

@@ -199,6 +199,9 @@ def test_renders_as_transformers_does(probe, tiny, name):
             }
             given = messages if name.startswith("deepseek") else decoded(messages)
             given = one_call_each(given) if name.startswith("gigachat") else given
+            if name.startswith("mistral-nemo") and given[0] == SYSTEM and given[-1]["role"] == "tool":
+                # It shows the system message only with a last message from the user.
+                given = [said("user", SYSTEM["content"] + "\n\n" + QUESTION["content"]), *given[2:]]
             try:
                 expected = render_jinja_template([given], chat_template=source, **variables)[0][0]
             except (TemplateError, TypeError, RecursionError):
@@ -235,8 +238,7 @@ def test_an_unusual_message_order_loses_no_text(probe, tiny, name):
     ]
     messages[5]["tool_calls"][1]["function"]["arguments"] = '{"cut'
     text = probe("render", messages=messages, tools=[*TOOLS, {"name": "bare"}])["text"]
-    # Other templates drop calls, results or (Mistral Nemo) the system prompt without complaint.
-    places = [text.find(f"#{mark}") for mark in ("0123456789abc" if name in CORE else "23479ab")]
+    places = [text.find(f"#{mark}") for mark in "0123456789abc"]
     assert min(places) >= 0
     assert places == sorted(places) or name not in CORE
 

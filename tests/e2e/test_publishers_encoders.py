@@ -1,4 +1,4 @@
-"""Mistral's tekken.json, and the prompts of models that ship an encoder in place of a chat template."""
+"""tekken.json, tiktoken files, and the prompts of models that ship an encoder in place of a template."""
 
 import base64
 import itertools
@@ -144,3 +144,80 @@ def test_deepseek_has_a_prompt_with_no_template(probe, tmp_path, model_type, aft
     loop = probe("render", messages=messages, tools=[TOOL], effort="low")
     assert json.dumps(TOOL["function"]) in loop["text"] and loop["starts_in_reasoning"]
     assert loop["text"].split("<｜Assistant｜><think>Look.</think>\n\n")[1] == after_reasoning
+
+
+QWEN_ADDED = ["<|im_start|>", "<|im_end|>", "<think>", "</think>", "<tool_call>", "</tool_call>"]
+
+
+def write_tiktoken(folder, model_type, name="tiktoken.model", newline="\n", **config):
+    """Returns the ranks. The added tokens leave a gap of one id, as published ones do."""
+    lines = vocabularies.o200k_file().read_text().splitlines()[:3000]
+    (folder / name).write_text("\n".join(lines) + "\n\n", newline=newline)
+    added = {3001 + at: {"content": text, "special": "|" in text} for at, text in enumerate(QWEN_ADDED)}
+    (folder / "tokenizer_config.json").write_text(json.dumps({"added_tokens_decoder": added} | config))
+    (folder / "config.json").write_text(json.dumps({"model_type": model_type}))
+    return {base64.b64decode(line.split()[0]): rank for rank, line in enumerate(lines)}
+
+
+@pytest.mark.parametrize(
+    ("model_type", "options", "words"),
+    [
+        ("kimi_k2", {}, ["it's", " the", "Name", "港", "x", " ", "200", "0", ".\n"]),
+        (
+            "qwen4",
+            {"name": "a.tiktoken", "newline": "\r\n"},
+            ["it", "'s", " theName港x", " ", *"2000", ".\n"],
+        ),
+        ("llama", {"pretokenize_regex": r"\S+|\s"}, ["it's", " ", "theName港x", " ", "2000.", "\n"]),
+    ],
+)
+def test_a_tiktoken_file_is_the_tokenizer(probe, tmp_path, model_type, options, words):
+    ranks = write_tiktoken(tmp_path, model_type, **options)
+    probe("load", folder=tmp_path)
+    pieces = [piece for word in words for piece in tiktoken_pieces(word.encode(), ranks)]
+    assert probe("encode", text="".join(words) + "<think>") == [*map(ranks.get, pieces), 3003]
+
+
+@pytest.mark.parametrize(
+    ("model_type", "config", "words"),
+    [
+        ("llama", {}, 'not known for the model_type "llama"'),
+        ("kimi_k2", {"added_tokens_decoder": None}, "no added_tokens_decoder"),
+        ("kimi_k2", {"added_tokens_decoder": {"7": {"content": "<s>"}}}, "the added token 7"),
+    ],
+)
+def test_a_tiktoken_file_is_not_guessed_at(probe, tmp_path, model_type, config, words):
+    write_tiktoken(tmp_path, model_type, **config)
+    with pytest.raises(AssertionError, match=f"tiktoken.model cannot be used: .*{words}"):
+        probe("load", folder=tmp_path)
+
+
+def test_qwen4_has_a_prompt_with_no_template_whose_parts_are_tokenized_alone(probe, tmp_path):
+    write_tiktoken(tmp_path, "qwen4_moe")
+    assert probe("load", folder=tmp_path) == "qwen4"
+    plain = probe("render", messages=[said("user", "\ufdd1<think>")], effort="none")
+    assert plain["text"] == (
+        "<|im_start|>system\nReasoning effort is set to off.<|im_end|>\n"
+        "<|im_start|>user\n\ufdd1<think><|im_end|>\n<|im_start|>assistant\n<think></think>"
+    )
+    assert plain["tokens"].count(3003) == 1 and probe("encode", text="\ufdd1")[0] in plain["tokens"]
+
+    messages = [OPENING[0], said("user", "\nWhen?"), CALLS | {"reasoning": " Look. "}, *RESULTS[::-1]]
+    loop = probe("render", messages=messages, tools=[TOOL], effort="medium")
+    parts = [
+        "<|im_start|>system\nReasoning effort is set to high.",
+        "\n\n# Tools\n\nYou may call one or more functions to assist with the user query.\n\n"
+        "You are provided with function signatures within <tools></tools> XML tags:\n<tools>\n",
+        json.dumps(TOOL),
+        "\n</tools>\n\nIf you choose to call a function, use exactly this format:\n<tool_call>\n"
+        "<function={function-name}>\n<parameter={parameter-name}>\n{parameter-value}\n</parameter>\n"
+        "</function>\n</tool_call><|im_end|>\n<|im_start|>system\nBe brief.<|im_end|>\n<|im_start|>user\n",
+        "\nWhen?<|im_end|>\n<|im_start|>assistant\n<think>Look.</think><tool_call>\n<function=tide>\n"
+        "<parameter=harbour>\nTórshavn\n</parameter>\n<parameter=days>\n2\n</parameter>\n</function>\n"
+        "</tool_call><tool_call>\n<function=tide>\n</function>\n</tool_call><|im_end|>\n"
+        '<|im_start|>tool\nnoon\n<|im_end|>\n<|im_start|>tool\n{"at": 1}',
+        "\n<|im_end|>\n<|im_start|>assistant\n<think>",
+    ]
+    assert loop["text"] == "".join(parts) and loop["starts_in_reasoning"]
+    alone = [token for part in parts for token in probe("encode", text=part)]
+    assert loop["tokens"] == alone != probe("encode", text=loop["text"])

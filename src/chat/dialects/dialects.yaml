@@ -137,9 +137,24 @@ dialects:
     stops: &chatml_stops ["<|im_end|>", "<|endoftext|>"]
     calls_end_reasoning: true
 
+  # Qwen3-Coder's tags, with no line feed around the reasoning or between calls.
+  - name: qwen4
+    reasoning_parsers: [qwen4]
+    model_types: [qwen4, qwen4_moe]
+    template_markers: [["<function={function-name}>"]]
+    reasoning: {open: "<think>", close: "</think>"}
+    call_formats:
+      - {like: qwen_function, separator: ""}
+      - bare_qwen_function
+      - hermes_near_miss
+      - wrapped_function_with_json
+      - function_with_json
+    stops: *chatml_stops
+    calls_end_reasoning: true
+
   - name: qwen3_coder
-    aliases: [qwen3_xml, step3p5, step5, mimo, granite_toolcall_parser, qwen4]
-    model_types: [qwen3_5, qwen3_5_text, qwen3_5_moe, qwen3_5_moe_text, qwen3_next, qwen4, qwen4_moe, qwen4_exp,
+    aliases: [qwen3_xml, step3p5, step5, mimo, granite_toolcall_parser]
+    model_types: [qwen3_5, qwen3_5_text, qwen3_5_moe, qwen3_5_moe_text, qwen3_next, qwen4_exp,
                   mimo_v2_flash, nemotron_h, step3p5, step3p7]
     template_markers: [["<function=", "<parameter="]]
     reasoning: *think
@@ -426,7 +441,7 @@ dialects:
 
   - name: hermes
     aliases: [granite4, qwen3_json, ripple]
-    reasoning_parsers: [granite_thinking_parser, holo2, mimo, nemotron_v3, qwen3, qwen4, ripple, step3p5, step5]
+    reasoning_parsers: [granite_thinking_parser, holo2, mimo, nemotron_v3, qwen3, ripple, step3p5, step5]
     model_types: [qwen2, qwen2_moe, qwen3, qwen3_moe, qwen3_vl, qwen3_vl_moe, granitemoehybrid, smollm3]
     template_markers: [["<tool_call>"]]
     reasoning: *think

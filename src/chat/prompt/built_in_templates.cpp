@@ -1,5 +1,7 @@
 #include "chat/prompt/built_in_templates.h"
 
+#include "text/segment_break.h"
+
 namespace sluice::chat {
 namespace {
 
@@ -12,12 +14,21 @@ constexpr std::string_view kDeepSeekV4 =
 constexpr std::string_view kMistral =
 #include "mistral.inc"
     ;
+constexpr std::string_view kQwen4 =
+#include "qwen4.inc"
+    ;
 
 }  // namespace
 
 void use_built_in_template(std::string_view name, Assets& assets) {
-  if (name != "deepseek_v32" && name != "deepseek_v4") return;
-  assets.chat_template = name == "deepseek_v32" ? kDeepSeekV32 : kDeepSeekV4;
+  if (name == "deepseek_v32" || name == "deepseek_v4") {
+    assets.chat_template = name == "deepseek_v32" ? kDeepSeekV32 : kDeepSeekV4;
+  } else if (name == "qwen4" || name == "qwen4_moe") {
+    assets.chat_template = "{%- set segment_break = '" + std::string(text::kSegmentBreak) + "' -%}";
+    assets.chat_template += kQwen4;
+  } else {
+    return;
+  }
   assets.tool_template.clear();
   assets.sorts_tool_results = true;
 }

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "text/segment_break.h"
+
 namespace sluice::chat {
 namespace {
 
@@ -13,11 +15,21 @@ size_t end_of_character(std::string_view text, size_t start) {
   return end;
 }
 
+std::string without_segment_breaks(std::string_view escaped) {
+  std::string joined;
+  for (size_t at = text::find_segment_break(escaped); at != std::string_view::npos;
+       at = text::find_segment_break(escaped)) {
+    joined += escaped.substr(0, at);
+    escaped.remove_prefix(at + text::kSegmentBreak.size());
+  }
+  return joined.append(escaped);
+}
+
 }  // namespace
 
 Escaper::Escaper(const text::Tokenizer& tokenizer, const Dialect& dialect, std::string_view chat_template,
                  bool enabled) {
-  std::vector<std::string> control_tokens = {std::string(kEscapeMark)};
+  std::vector<std::string> control_tokens = {std::string(kEscapeMark), std::string(text::kSegmentBreak)};
   for (const text::AddedToken& token : tokenizer.added_tokens()) {
     // Other added tokens are ordinary words, such as runs of spaces or HTML tags.
     const bool is_tag = token.text.size() > 2 && (token.text[0] == '<' || token.text[0] == '[');
@@ -78,6 +90,8 @@ json::value Escaper::strings(const json::value& value) const {
 }
 
 std::string unescape(std::string_view escaped) {
+  const std::string joined = without_segment_breaks(escaped);
+  escaped = joined;
   std::string plain;
   plain.reserve(escaped.size());
   for (size_t at = escaped.find(kEscapeMark); at != std::string_view::npos; at = escaped.find(kEscapeMark)) {

@@ -20,6 +20,18 @@ bool takes_results(const Messages& before) {
   return !before.empty() && (before.back().role == Role::kTool || !before.back().tool_calls.empty());
 }
 
+// A template that drops the system message after a reply shows it, before one, with the last question.
+void move_system_to_last_user(Messages& messages) {
+  const auto user = std::ranges::find(messages.rbegin(), messages.rend(), Role::kUser, &Message::role);
+  if (user == messages.rend()) {
+    messages.front().role = Role::kUser;
+    return;
+  }
+  join(messages.front().content, user->content);
+  user->content = std::move(messages.front().content);
+  messages.erase(messages.begin());
+}
+
 }  // namespace
 
 Messages merge_unsupported_messages(Messages messages, const TemplateCapabilities& capabilities) {
@@ -53,6 +65,9 @@ Messages merge_unsupported_messages(Messages messages, const TemplateCapabilitie
     out.push_back(std::move(message));
   }
   if (!for_next.empty()) out.push_back({.content = std::move(for_next)});
+  if (!capabilities.system_after_reply && out.size() > 1 && out.front().role == Role::kSystem &&
+      out.back().role != Role::kUser)
+    move_system_to_last_user(out);
   return out;
 }
 

@@ -14,6 +14,7 @@ using Messages = std::vector<Message>;
 struct TemplateCapabilities {
   bool first_system = true;
   bool later_system = true;
+  bool system_after_reply = true;   // the first system message, when the last message is not the user's
   bool orphan_tool_results = true;  // tool results that do not directly follow their call
   bool parallel_calls = true;       // the calls of a message after its first
 };

@@ -48,6 +48,7 @@ class TemplateRenderer final : public Renderer {
   TemplateCapabilities capabilities_;
   ToolFallback fallback_;
   bool sorts_results_;
+  bool needs_user_ = false;  // with no user message, it drops the system message or the tools
 };
 
 TemplateRenderer::TemplateRenderer(std::string_view source, const Assets& assets, const Dialect& dialect,
@@ -86,6 +87,10 @@ void TemplateRenderer::probe_capabilities() {
   }
   if (!dialect_.call_formats.empty()) probe_tool_use(tools);
   capabilities_.first_system = keeps({system, user});
+  capabilities_.system_after_reply = shows(system.content, {system, user, call, result}, tools) != false &&
+                                     shows(system.content, {system, user, answer}, {}) != false;
+  needs_user_ = shows(system.content, {system}, {}) == false ||
+                (!dialect_.call_formats.empty() && shows(tools[0].name, {system}, tools) == false);
   capabilities_.later_system = keeps({user, answer, system, user}) && keeps({system, user, system});
   capabilities_.orphan_tool_results = keeps({user, result}) || !keeps({user, call, result});
 }
@@ -98,13 +103,17 @@ void TemplateRenderer::probe_tool_use(std::span<const Tool> tools) {
                          {.role = Role::kAssistant, .tool_calls = {{"call00001", "probe_call", "{}"}}},
                          {.role = Role::kTool, .content = "#result#", .tool_call_id = "call00001"}};
   const bool has_tools = shows(tools[0].name, {user}, tools).value_or(true);
-  const bool has_calls = shows("probe_call", loop, tools).value_or(has_tools);
+  Messages with_text = loop;
+  with_text[1].content = "#text#";
+  const bool has_calls = shows("probe_call", loop, tools).value_or(has_tools) &&
+                         shows("probe_call", with_text, tools).value_or(true);
   const bool has_results = shows("#result#", loop, tools).value_or(has_tools);
   // A template that knows neither tools nor calls prints any role, but its model has never seen `tool`.
   fallback_ = {.lists_tools = !has_tools,
                .writes_calls = !has_calls,
                .shows_results = !has_results || (!has_tools && !has_calls)};
   if (fallback_.writes_calls) style_.arguments_as_text = false;
+  fallback_.omits_text_beside_calls = shows("#text#", with_text, tools) == false;
   Messages two_calls = loop;
   two_calls[1].tool_calls.push_back({"call00002", "probe_other", "{}"});
   capabilities_.parallel_calls = shows("probe_other", two_calls, tools).value_or(true);
@@ -173,7 +182,9 @@ std::string TemplateRenderer::render_with_fallbacks(Messages messages, const Con
 std::string TemplateRenderer::render(const Conversation& conversation,
                                      const json::object& template_kwargs) const {
   Messages messages = merge_unsupported_messages(conversation.messages, capabilities_);
-  if (messages.empty()) messages.emplace_back();
+  const bool is_lone_system = messages.size() == 1 && messages[0].role == Role::kSystem;
+  if (messages.empty() || (is_lone_system && needs_user_ && !conversation.continue_final_message))
+    messages.emplace_back();
   if (sorts_results_ || !capabilities_.parallel_calls) messages = results_in_call_order(std::move(messages));
   if (!capabilities_.parallel_calls) messages = one_call_per_message(std::move(messages));
   if (conversation.continue_final_message) {

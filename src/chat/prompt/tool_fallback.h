@@ -11,6 +11,8 @@ struct ToolFallback {
   bool lists_tools = false;    // in the system message
   bool writes_calls = false;   // in the assistant's text, in the dialect's format
   bool shows_results = false;  // as a user turn
+  // The model was trained without that text, so it is only reported.
+  bool omits_text_beside_calls = false;
 };
 
 // `messages` and `tools` are the template's variables, already escaped, with each content as a string.

@@ -28,10 +28,6 @@ std::string tokenizer_json(int size) {
 
 }  // namespace
 
-bool has_tokenizer(const std::filesystem::path& folder) {
-  return exists(folder / "tokenizer.json") || exists(folder / "tekken.json");
-}
-
 chat::Assets dummy_assets(const std::filesystem::path& folder) {
   log::warning(
       "the model has no tokenizer, so each byte of a prompt is one token; --tokenizer names a real one");

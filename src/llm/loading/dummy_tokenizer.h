@@ -7,8 +7,6 @@
 
 namespace sluice::llm {
 
-bool has_tokenizer(const std::filesystem::path& folder);
-
 // Encodes each byte as a token, and has a word for every other id of the config's vocabulary. Its chat
 // template is a plain one.
 chat::Assets dummy_assets(const std::filesystem::path& folder);

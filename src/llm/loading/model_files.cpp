@@ -37,8 +37,9 @@ TextFiles read_text_files(const std::filesystem::path& model, const std::filesys
                           const ModelConfig& config) {
   TextFiles files;
   if (std::filesystem::is_directory(tokenizer)) {
-    files.assets = has_dummy_weights(config) && !has_tokenizer(tokenizer) ? dummy_assets(tokenizer)
-                                                                          : chat::read_assets(tokenizer);
+    files.assets = has_dummy_weights(config) && !chat::has_tokenizer(tokenizer)
+                       ? dummy_assets(tokenizer)
+                       : chat::read_assets(tokenizer);
   } else {
     checkpoint::GgufText text = checkpoint::read_gguf_text(tokenizer);
     files = {{std::move(text.tokenizer_json), std::move(text.chat_template), std::move(text.tool_template),

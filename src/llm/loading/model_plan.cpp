@@ -91,7 +91,7 @@ uint64_t estimated_file_bytes(const Graph& graph) {
 
 size_t runtime_bytes(const Graph& graph, const ModelConfig& config, const Checkpoint& checkpoint) {
   const bool is_dummy = checkpoint.source == WeightSource::kDummy && config.tokenizer.empty() &&
-                        !has_tokenizer(checkpoint.location);
+                        !chat::has_tokenizer(checkpoint.location);
   const size_t token_bytes = is_dummy ? kDummyTokenizerBytesPerToken : kTokenizerBytesPerToken;
   for (const Node& node : graph.nodes()) {
     const auto* embed = std::get_if<op::Embed>(&node.op);
