@@ -74,7 +74,8 @@ nb::list take_outputs(Generation& generation) {
     for (const Event& event : output.events) events.append(std::visit(EventToTuple(), event));
     nb::object prompt = nb::none();
     if (output.prompt)
-      prompt = nb::make_tuple(output.prompt->cached_tokens, to_python(output.prompt->scores));
+      prompt = nb::make_tuple(output.prompt->cached_tokens, output.prompt->cache_creation_tokens,
+                              to_python(output.prompt->scores));
     outputs.append(nb::make_tuple(output.choice, prompt, output.tokens, to_python(output.scores), events));
   }
   return outputs;

@@ -181,6 +181,8 @@ struct ObservabilityConfig {
   std::optional<int> max_log_len;
   std::filesystem::path record;  // each raw output is appended to this JSON Lines file
   std::filesystem::path replay;  // outputs come from such a file, and no weights are loaded
+  bool kv_cache_metrics = false;
+  double kv_cache_metrics_sample = 0.01;  // the share of blocks that those metrics follow
 };
 
 struct EngineArgs {

@@ -39,13 +39,15 @@ struct PromptResult {
   int cached_tokens = 0;
   // When asked for, one for each prompt token. Nothing predicts the first, so it has only its id and bytes.
   std::vector<ScoredPosition> scores;
+  int cache_creation_tokens = 0;  // those computed, and added to the prefix cache as whole blocks
 };
 
 // A choice's times, in seconds.
 struct RequestMetrics {
-  double queue_time = 0;    // from arrival to the start of work
-  double prefill_time = 0;  // from there to the first token
-  double decode_time = 0;   // from the first token to the end
+  double queue_time = 0;                     // from arrival to the start of work
+  double prefill_time = 0;                   // from there to the first token
+  double decode_time = 0;                    // from the first token to the end
+  std::optional<double> first_content_time;  // in a stream, from the start of work to the answer's first text
 };
 
 // What one choice has added since its last output.

@@ -5,8 +5,9 @@ __version__: str
 
 # For each position: the id, logprob, rank and text of the chosen token, and then of the likeliest ones.
 Scores: TypeAlias = list[list[tuple[int, float, int, str]]]
-# The choice, its cached tokens and prompt scores (once), and its new tokens, their scores and its events.
-Output: TypeAlias = tuple[int, tuple[int, Scores] | None, list[int], Scores, list[tuple[Any, ...]]]
+# The choice, its tokens read from and added to the cache with its prompt scores (once), and its new tokens,
+# their scores and its events.
+Output: TypeAlias = tuple[int, tuple[int, int, Scores] | None, list[int], Scores, list[tuple[Any, ...]]]
 
 def flags() -> list[tuple[str, str, str]]: ...
 def take_log() -> list[tuple[str, str]]: ...

@@ -81,6 +81,7 @@ class GenerateRequest:
         self._prompt_token_ids: list[int] = []
         self._prompt_logprobs: list[dict[int, Logprob] | None] | None = None
         self._cached_tokens: int | None = None
+        self._cache_creation_tokens: int | None = None
         self._choices: list[_Choice] = []
         self.sequences = 1
 
@@ -104,7 +105,7 @@ class GenerateRequest:
         assert self._generation is not None
         for index, prompt, tokens, scores, events in self._generation.take():
             if prompt is not None and self._cached_tokens is None:
-                self._cached_tokens, prompt_scores = prompt
+                self._cached_tokens, self._cache_creation_tokens, prompt_scores = prompt
                 if self._params.prompt_logprobs is not None:
                     self._prompt_logprobs = [None, *map(self._by_token, prompt_scores[1:])]
             choice = self._choices[index]
@@ -157,6 +158,7 @@ class GenerateRequest:
             all(choice.finish_reason is not None for choice in self._choices),
             lora_request=self._lora_request,
             num_cached_tokens=self._cached_tokens,
+            num_cache_creation_tokens=self._cache_creation_tokens,
         )
 
     def take_delta(self) -> RequestOutput:

@@ -71,6 +71,7 @@ class RequestOutput:
     encoder_prompt: None = None
     encoder_prompt_token_ids: None = None
     num_cached_tokens: int | None = None
+    num_cache_creation_tokens: int | None = None
 
 
 @dataclass(slots=True)

@@ -42,7 +42,8 @@ json::object usage_object(const Usage& usage) {
   return {{"prompt_tokens", usage.prompt},
           {"completion_tokens", usage.output},
           {"total_tokens", usage.prompt + usage.output},
-          {"prompt_tokens_details", json::object{{"cached_tokens", usage.cached}}},
+          {"prompt_tokens_details",
+           json::object{{"cached_tokens", usage.cached}, {"created_cache_tokens", usage.cache_creation}}},
           {"completion_tokens_details", json::object{{"reasoning_tokens", usage.reasoning}}}};
 }
 

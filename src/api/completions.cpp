@@ -35,6 +35,11 @@ std::vector<Input> read_prompts(const Field& body) {
   return inputs;
 }
 
+// As in vLLM, a prompt that goes back as token ids is not repeated in `text` or `logprobs`.
+bool echoes_text(const Field& body) {
+  return body["echo"].boolean().value_or(false) && !body["return_token_ids"].boolean().value_or(false);
+}
+
 // The columns of a completion's `logprobs`.
 struct LogprobTable {
   json::array text_offset;
@@ -47,7 +52,7 @@ class CompletionWriter final : public ChoicesWriter {
  public:
   CompletionWriter(const Field& body, const Context& context)
       : ChoicesWriter(body, context, {"cmpl-", "text_completion", "text_completion"}),
-        echo_(body["echo"].boolean().value_or(false)) {
+        echo_(echoes_text(body)) {
     wants_logprobs_ = body["logprobs"] || lists_tokens_;
   }
 
@@ -167,13 +172,13 @@ Call read_completion(const Field& body, const Context& context) {
   }
   if (body["best_of"].integer(1) > request.n) body["best_of"].refuse("at most n, as choices are not ranked");
   const bool echo = body["echo"].boolean().value_or(false);
-  request.wants_transcript = echo;
+  request.wants_transcript = echoes_text(body);
   SamplingParams& sampling = request.sampling;
   // An explicit null lifts the limit, as in vLLM.
   sampling.max_tokens = body["max_tokens"].integer(echo || sampling.prompt_logprobs ? 0 : 1);
   if (!body.value().as_object().contains("max_tokens")) sampling.max_tokens = kDefaultMaxTokens;
   sampling.logprobs = body["logprobs"].integer(-1);
-  if (echo && !sampling.prompt_logprobs) sampling.prompt_logprobs = sampling.logprobs;
+  if (echoes_text(body) && !sampling.prompt_logprobs) sampling.prompt_logprobs = sampling.logprobs;
   return call;
 }
 

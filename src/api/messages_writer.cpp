@@ -49,8 +49,10 @@ std::string block_text(const Block& block, const Toolsets& toolsets) {
 
 class MessagesWriter final : public Writer {
  public:
-  MessagesWriter(const Field& body, std::string model)
-      : Writer(body["stream"].boolean().value_or(false)), model_(std::move(model)) {
+  MessagesWriter(const Field& body, const Context& context)
+      : Writer(body["stream"].boolean().value_or(false)),
+        model_(context.model),
+        counts_cache_creation_(context.prompt_tokens_details) {
     for (const Field& tool : body["tools"].items()) {
       if (const std::string_view name = toolset_name(tool["type"].text()); !name.empty())
         toolsets_.emplace(name);
@@ -78,8 +80,9 @@ class MessagesWriter final : public Writer {
 
  private:
   json::object usage_object() const {
-    return {{"input_tokens", usage().prompt - usage().cached},
-            {"cache_creation_input_tokens", 0},
+    const int64_t created = counts_cache_creation_ ? usage().cache_creation : 0;
+    return {{"input_tokens", usage().prompt - usage().cached - created},
+            {"cache_creation_input_tokens", created},
             {"cache_read_input_tokens", usage().cached},
             {"output_tokens", usage().output},
             {"output_tokens_details", json::object{{"thinking_tokens", usage().reasoning}}}};
@@ -152,6 +155,7 @@ class MessagesWriter final : public Writer {
 
   std::string id_ = "msg_" + random_id();
   std::string model_;
+  bool counts_cache_creation_;  // only on request, since it takes those tokens out of `input_tokens`
   Toolsets toolsets_;
   bool has_started_ = false;
 };
@@ -159,7 +163,7 @@ class MessagesWriter final : public Writer {
 }  // namespace
 
 std::unique_ptr<Writer> make_messages_writer(const Field& body, const Context& context) {
-  return std::make_unique<MessagesWriter>(body, context.model);
+  return std::make_unique<MessagesWriter>(body, context);
 }
 
 }  // namespace sluice::api

@@ -131,12 +131,12 @@ class ResponseWriter final : public Writer {
       reply["error"] = {{"code", failure()->status < 500 ? "invalid_prompt" : "server_error"},
                         {"message", failure()->message}};
     if (status() == "incomplete") reply["incomplete_details"] = json::object{{"reason", "max_output_tokens"}};
-    reply["usage"] = {
-        {"input_tokens", usage().prompt},
-        {"input_tokens_details", {{"cached_tokens", usage().cached}, {"cache_write_tokens", 0}}},
-        {"output_tokens", usage().output},
-        {"output_tokens_details", json::object{{"reasoning_tokens", usage().reasoning}}},
-        {"total_tokens", usage().prompt + usage().output}};
+    reply["usage"] = {{"input_tokens", usage().prompt},
+                      {"input_tokens_details",
+                       {{"cached_tokens", usage().cached}, {"cache_write_tokens", usage().cache_creation}}},
+                      {"output_tokens", usage().output},
+                      {"output_tokens_details", json::object{{"reasoning_tokens", usage().reasoning}}},
+                      {"total_tokens", usage().prompt + usage().output}};
     note_reasoning_cut(choice(), reply);
     if (wants_metrics_) reply["metrics"] = request_metrics();
     if (wants_messages_) {

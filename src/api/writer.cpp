@@ -30,7 +30,10 @@ void Writer::add(RequestOutput output) {
   Choice& choice = choices_.at(output.choice);
   if (output.prompt) {
     choice.prompt = std::move(*output.prompt);
-    if (choice.index % n_ == 0) usage_.cached += choice.prompt.cached_tokens;
+    if (choice.index % n_ == 0) {
+      usage_.cached += choice.prompt.cached_tokens;
+      usage_.cache_creation += choice.prompt.cache_creation_tokens;
+    }
   }
   if (output.transcript) choice.transcript = std::move(*output.transcript);
   if (output.metrics) choice.metrics = output.metrics;
@@ -134,6 +137,8 @@ json::value Writer::request_metrics() const {
   const auto tokens = static_cast<double>(choices_.front().tokens.size());
   const double busy = times.prefill_time + times.decode_time;
   return {{"time_to_first_token_ms", 1000 * times.prefill_time},
+          {"time_to_first_content_token_ms",
+           streams_ && times.first_content_time ? json::value(1000 * *times.first_content_time) : nullptr},
           {"generation_time_ms", 1000 * times.decode_time},
           {"queue_time_ms", 1000 * times.queue_time},
           {"mean_itl_ms", tokens > 1 ? json::value(1000 * times.decode_time / (tokens - 1)) : nullptr},

@@ -50,6 +50,7 @@ struct Choice {
 struct Usage {
   int64_t prompt = 0;
   int64_t cached = 0;
+  int64_t cache_creation = 0;
   int64_t output = 0;
   int64_t reasoning = 0;
 };
@@ -60,6 +61,7 @@ struct Context {
   std::string request_id;  // from the client's header; may be empty
   bool force_usage = false;
   bool tokens_as_ids = false;
+  bool prompt_tokens_details = false;
   bool takes_images = false;
   std::span<const Tool> hosted_tools;  // those that this server can run
   std::string_view chat_template;

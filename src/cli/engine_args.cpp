@@ -223,7 +223,9 @@ ObservabilityConfig observability_config(const Settings& settings) {
           .enable_log_outputs = settings.on("--enable-log-outputs"),
           .max_log_len = if_given<int>(settings, "--max-log-len"),
           .record = settings.text("--record"),
-          .replay = settings.text("--replay")};
+          .replay = settings.text("--replay"),
+          .kv_cache_metrics = settings.on("--kv-cache-metrics"),
+          .kv_cache_metrics_sample = settings.number("--kv-cache-metrics-sample")};
 }
 
 }  // namespace

@@ -96,6 +96,7 @@ server::Options app_options(const Settings& settings) {
       .force_usage = settings.on("--enable-force-include-usage"),
       .tokens_as_ids = settings.on("--return-tokens-as-token-ids"),
       .per_request_metrics = settings.on("--enable-per-request-metrics"),
+      .prompt_tokens_details = settings.on("--enable-prompt-tokens-details"),
       .access_log = !settings.on("--disable-uvicorn-access-log") &&
                     (level == "info" || level == "debug" || level == "trace"),
       .unlogged_paths = {unlogged_paths.begin(), unlogged_paths.end()},

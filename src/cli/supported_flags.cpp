@@ -25,9 +25,8 @@ FlagSection model_flags() {
           {"--tokenizer", kText, "", "A hub id or folder to take the tokenizer and template from."},
           {"--tokenizer-revision", kText, "main", "The revision of --tokenizer."},
           {"--tokenizer-mode", kText, "auto",
-           "deepseek_v32 and deepseek_v4 write prompts in that format, in place of the checkpoint's "
-           "template. "
-           "Any other mode is auto."},
+           "deepseek_v32, deepseek_v4 and qwen4 write prompts in that format, in place of the checkpoint's "
+           "template. Any other mode is auto."},
           {"--load-format", kText, "auto",
            "dummy makes up the weights. Every other format reads the checkpoint's safetensors or GGUF "
            "files."},
@@ -199,6 +198,8 @@ FlagSection api_flags() {
            "Seconds of silence before a stream gets a keep-alive; 0 for never."},
           {"--enable-force-include-usage", kSwitch, "",
            "Streams carry usage whether or not it is asked for."},
+          {"--enable-prompt-tokens-details", kSwitch, "",
+           "Messages counts the tokens that it adds to the cache apart from `input_tokens`."},
           {"--enable-per-request-metrics", kSwitch, "", "Replies carry their request's times in `metrics`."},
           {"--return-tokens-as-token-ids", kSwitch, "", "Logprobs name tokens as `token_id:N`."},
           {"--enable-request-id-headers", kSwitch, "",
@@ -263,6 +264,8 @@ FlagSection log_flags() {
            "Paths that get no such line, with commas between."},
           {"--disable-log-stats", kSwitch, "", "Turns off the periodic line on throughput and the cache."},
           {"--log-stats-interval", kNumber, "10", "Seconds between those lines.", "0.1"},
+          {"--kv-cache-metrics", kSwitch, "", "Adds histograms of how long cached blocks live and lie idle."},
+          {"--kv-cache-metrics-sample", kNumber, "0.01", "The share of blocks that they follow.", "0 1"},
           {"--enable-log-requests", kSwitch, "", "Logs each rendered prompt."},
           {"--enable-log-outputs", kSwitch, "", "Logs each raw output."},
           {"--max-log-len", kSize, "", "The most bytes of either that are logged."},

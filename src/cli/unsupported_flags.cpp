@@ -50,7 +50,7 @@ const std::vector<FlagGroup> kIgnoredFlags = {
      "--pt-load-map-location=,--allow-deprecated-quantization,--model-share-config=,"
      "--release-weight-page-cache"},
     {"What they turn on is always on.",
-     "--enable-auto-tool-choice,--enable-prompt-tokens-details,--enable-server-load-tracking,"
+     "--enable-auto-tool-choice,--enable-server-load-tracking,"
      "--enable-tokenizer-info-endpoint,--enable-scale-out,--enable-offline-docs,--disable-log-requests,"
      "--interleave-mm-strings"},
     {"The tokenizer is always loaded, so replies have text, and the routes for text stay open.",
@@ -77,7 +77,7 @@ const std::vector<FlagGroup> kIgnoredFlags = {
     {"sluice has its own log, metrics and traces.",
      "--log-config-file=,--logging-config=,--log-error-stack,--enable-log-deltas,"
      "--aggregate-engine-logging,--enable-logging-iteration-details,--show-hidden-metrics-for-version=,"
-     "--collect-detailed-traces*,--kv-cache-metrics,--kv-cache-metrics-sample=,"
+     "--collect-detailed-traces*,"
      "--enable-mfu-metrics,--per-request-spec-decode-metrics?,"
      "--custom-histogram-buckets=,--ec-events-config=,--fail-on-environ-validation"},
     {"sluice has its own limits on requests, and refuses the request fields that these allow.",

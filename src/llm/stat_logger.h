@@ -30,6 +30,9 @@ struct FinishedRequestStats {
   bool is_corrupted = false;  // its logits were not finite
 };
 
+// Of a block of the prefix cache: from storing to eviction, from the last use to eviction, and between uses.
+enum class KvBlockTime { kLifetime, kIdleBeforeEviction, kReuseGap };
+
 // Called mostly on the engine thread, so it must be quick.
 class StatLogger {
  public:
@@ -41,6 +44,9 @@ class StatLogger {
   virtual void on_finish(const FinishedRequestStats& stats) = 0;
   // A request has found the queue full.
   virtual void on_rejection() {}
+  // The first is called once at start-up, if the second is to be called.
+  virtual void enable_kv_block_times() {}
+  virtual void on_kv_block_time(KvBlockTime /*kind*/, double /*seconds*/) {}
   // Counts a waiting or running sequence of this LoRA adapter until the result is released.
   virtual std::shared_ptr<void> track_adapter(const std::string& /*name*/, bool /*running*/) {
     return nullptr;

@@ -33,6 +33,8 @@ const std::vector<double> kRequestSeconds = {0.3, 0.5, 0.8, 1,  1.5, 2,   2.5, 5
                                              30,  40,  50,  60, 120, 240, 480, 960, 1920, 7680};
 const std::vector<double> kTokenCounts = {1,    2,    5,    10,    20,    50,    100,    200,    500,
                                           1000, 2000, 5000, 10000, 20000, 50000, 100000, 200000, 500000};
+const std::vector<double> kKvBlockSeconds = {0.001, 0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5,  1,   2,
+                                             5,     10,    20,    30,   60,   120,  300, 600, 1200, 1800};
 const std::vector<double> kPreemptionCounts = {1, 2, 3, 4, 5, 10, 20};
 const std::vector<double> kChoiceCounts = {1, 2, 5, 10, 20};
 
@@ -40,7 +42,7 @@ struct HistogramRow {
   const char* name;
   const char* help;
   const std::vector<double>& buckets;
-  double (*of)(const FinishedRequestStats&);  // null for the two that are observed for each token
+  double (*of)(const FinishedRequestStats&);  // null for those that are observed as things happen
 };
 
 enum { kFirstTokenRow, kInterTokenRow };
@@ -76,6 +78,14 @@ const std::vector<HistogramRow> kHistograms = {
      [](Report r) -> double { return r.preemptions; }},
 };
 
+// In the order of KvBlockTime.
+const std::vector<HistogramRow> kKvBlockHistograms = {
+    {"vllm:kv_block_lifetime_seconds", "From a block's caching to its eviction.", kKvBlockSeconds, nullptr},
+    {"vllm:kv_block_idle_before_evict_seconds", "From its last use to its eviction.", kKvBlockSeconds,
+     nullptr},
+    {"vllm:kv_block_reuse_gap_seconds", "From one use of it to the next.", kKvBlockSeconds, nullptr},
+};
+
 // In the order of FinishReason and of ReasoningCut. The first entry of each is not reported.
 constexpr std::array kFinishLabels = {"", "stop", "length", "repetition", "abort", "error"};
 constexpr std::array kCutLabels = {"", "budget", "loop", "room"};
@@ -93,6 +103,8 @@ struct Metrics::Totals {
   std::array<Counter, kFinishLabels.size()> finished{};
   std::array<Counter, kCutLabels.size()> cuts{};
   std::deque<prometheus::Histogram> histograms;
+  std::deque<prometheus::Histogram> kv_block_histograms;
+  std::atomic<bool> has_kv_block_times = false;
   mutable std::mutex adapters_mutex;
   std::array<std::multiset<std::string>, 2> adapters;  // of each waiting sequence, and of each running one
 
@@ -243,6 +255,7 @@ std::vector<Family> families(const Stats& stats, const Metrics::Totals& totals, 
 Metrics::Metrics(std::string model_name)
     : model_name_(std::move(model_name)), totals_(std::make_unique<Totals>()) {
   for (const HistogramRow& row : kHistograms) totals_->histograms.emplace_back(row.buckets);
+  for (const HistogramRow& row : kKvBlockHistograms) totals_->kv_block_histograms.emplace_back(row.buckets);
 }
 
 Metrics::~Metrics() = default;
@@ -259,6 +272,12 @@ void Metrics::on_token(double seconds, bool first) {
 }
 
 void Metrics::on_rejection() { ++totals_->rejections; }
+
+void Metrics::enable_kv_block_times() { totals_->has_kv_block_times = true; }
+
+void Metrics::on_kv_block_time(llm::KvBlockTime kind, double seconds) {
+  totals_->kv_block_histograms[static_cast<size_t>(kind)].Observe(seconds);
+}
 
 std::shared_ptr<void> Metrics::track_adapter(const std::string& name, bool running) {
   const std::lock_guard lock(totals_->adapters_mutex);
@@ -293,12 +312,15 @@ std::string Metrics::scrape(const Stats& stats, const CacheInfo& cache) const {
       metric.counter.value = metric.gauge.value = sample.value;
     }
   }
-  for (size_t row = 0; row < kHistograms.size(); ++row) {
-    prometheus::ClientMetric metric = totals_->histograms[row].Collect();
-    metric.label = common;
-    collected.push_back(
-        {kHistograms[row].name, kHistograms[row].help, MetricType::Histogram, {std::move(metric)}});
-  }
+  const auto collect = [&](const std::vector<HistogramRow>& rows, const auto& histograms) {
+    for (size_t row = 0; row < rows.size(); ++row) {
+      prometheus::ClientMetric metric = histograms[row].Collect();
+      metric.label = common;
+      collected.push_back({rows[row].name, rows[row].help, MetricType::Histogram, {std::move(metric)}});
+    }
+  };
+  collect(kHistograms, totals_->histograms);
+  if (totals_->has_kv_block_times) collect(kKvBlockHistograms, totals_->kv_block_histograms);
   collected.push_back(
       {"vllm:iteration_tokens_total", "Tokens in a step.", MetricType::Histogram, {step_sizes(stats)}});
   collected.back().metric.front().label = common;

@@ -31,6 +31,8 @@ class Metrics final : public llm::StatLogger {
   void on_token(double seconds, bool first) override;
   void on_finish(const llm::FinishedRequestStats& report) override;
   void on_rejection() override;
+  void enable_kv_block_times() override;
+  void on_kv_block_time(llm::KvBlockTime kind, double seconds) override;
   std::shared_ptr<void> track_adapter(const std::string& name, bool running) override;
 
   HttpMetrics& http() { return http_; }

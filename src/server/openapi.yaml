@@ -523,7 +523,7 @@ components:
         prompt_tokens!: *count
         completion_tokens!: *count
         total_tokens!: *count
-        prompt_tokens_details: {members: {cached_tokens!: *count}}
+        prompt_tokens_details: {members: {cached_tokens!: *count, created_cache_tokens!: *count}}
         completion_tokens_details: {members: {reasoning_tokens!: *count}}
     Choice:
       members:
@@ -545,6 +545,7 @@ components:
       type: [object, "null"]
       members:
         time_to_first_token_ms!: *number
+        time_to_first_content_token_ms!: {type: [number, "null"]}
         generation_time_ms!: *number
         queue_time_ms!: *number
         mean_itl_ms!: {type: [number, "null"]}

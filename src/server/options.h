@@ -24,6 +24,7 @@ struct Options {
   bool force_usage = false;
   bool tokens_as_ids = false;
   bool per_request_metrics = false;
+  bool prompt_tokens_details = false;
   bool access_log = true;
   std::vector<std::string> unlogged_paths;
   std::string cache_dtype;  // as the operator spelled it, for a label of /metrics

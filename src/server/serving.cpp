@@ -45,6 +45,7 @@ SelectedModel Serving::select_model(const api::Field& body) const {
   SelectedModel selected{{.model = std::string(model.empty() ? names.front() : model.substr(0, 1024)),
                           .force_usage = options_.force_usage,
                           .tokens_as_ids = options_.tokens_as_ids,
+                          .prompt_tokens_details = options_.prompt_tokens_details,
                           .takes_images = async_llm().inputs().images() != nullptr,
                           .chat_template = async_llm().inputs().chat().chat_template(),
                           .per_request_metrics = options_.per_request_metrics}};

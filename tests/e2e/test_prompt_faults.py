@@ -1,12 +1,12 @@
 """Templates that lack tools or efforts, wrong end tokens, and fill-in-the-middle."""
 
 import json
-import shutil
 
 import gguf
 import pytest
-from support import vocabularies
+from support import fault_models, vocabularies
 from support.apis import APIS, TIDES, ask, prompt_text, request_body
+from support.fault_models import FIM
 from support.probe import Probe, calling, function, said
 from support.replay import MODEL, byte_vocabulary, call_text, replay, write_script
 from support.server import run, serve
@@ -25,7 +25,6 @@ LOOP = [
     said("tool", "noon", tool_call_id="call00001"),
     said("tool", "one", tool_call_id="call00002"),
 ]
-FIM = ["<|fim_prefix|>", "<|fim_suffix|>", "<|fim_middle|>", "<|fim_pad|>", "<|repo_name|>", "<|file_sep|>"]
 
 
 @pytest.fixture(scope="module")
@@ -61,13 +60,22 @@ def test_text_from_the_fallback_cannot_open_a_turn(probe, tiny):
     assert prompt["tokens"].count(opener) == 5 and prompt["text"].count(forged) == 8
 
 
-def test_no_published_template_loses_a_tool_a_call_or_a_result(probe, tiny):
+def test_no_published_template_loses_a_message_a_tool_or_a_call(probe, tiny):
     from test_prompts import NAMES
 
     for name in NAMES:
         probe("load", folder=tiny, template=template(name))
         text = probe("render", messages=LOOP, tools=[TOOL])["text"]
-        assert [word for word in ("Tide times.", "Oban", "Mull", "noon") if word not in text] == [], name
+        words = ("Be brief.", "When?", "Tide times.", "Oban", "Mull", "noon")
+        assert [word for word in words if word not in text] == [], name
+        prefilled = probe("render", messages=[*LOOP[:2], said("assistant", "At")], continues=True)["text"]
+        assert prefilled.count("Be brief.") == 1, name
+        alone = probe("render", messages=LOOP[:1], tools=[TOOL])["text"]
+        assert "Be brief." in alone and "Tide times." in alone, name
+        talking = probe(
+            "render", messages=[*LOOP[:2], LOOP[2] | {"content": "Wait."}, *LOOP[3:]], tools=[TOOL]
+        )
+        assert ("Wait." in talking["text"]) != ("beside a call" in probe("describe")), name
 
 
 def test_calls_come_back_through_the_fallback_in_either_form(tiny, tmp_path):
@@ -140,18 +148,7 @@ def test_a_map_of_an_unknown_effort_stops_the_start(tiny, tmp_path):
 
 
 def test_a_fine_tune_stops_at_the_token_that_closes_a_turn(smollm2, tmp_path):
-    shutil.copytree(
-        smollm2, tmp_path, dirs_exist_ok=True, copy_function=lambda a, b: (tmp_path / b).symlink_to(a)
-    )
-    for name, change in [
-        ("config.json", {"eos_token_id": 0}),
-        ("generation_config.json", {"eos_token_id": 0}),
-        ("tokenizer_config.json", {"eos_token": "<|endoftext|>"}),
-        ("special_tokens_map.json", {"eos_token": "<|endoftext|>"}),
-    ]:
-        (tmp_path / name).unlink()
-        (tmp_path / name).write_text(json.dumps(json.loads((smollm2 / name).read_text()) | change))
-    with serve(tmp_path, "--max-model-len", 256) as server:
+    with serve(fault_models.make("smollm2-wrong-eos", smollm2, tmp_path), "--max-model-len", 256) as server:
         question = [said("user", "What is the capital of France?")]
         choice = server.post(CHAT, messages=question, max_tokens=40, temperature=0)["choices"][0]
     assert (choice["message"]["content"], choice["finish_reason"]) == (

@@ -8,6 +8,7 @@ import subprocess
 
 import pytest
 from support.apis import stream
+from support.replay import replay, thought_text
 from support.server import serve, wait_for
 
 CHAT, PLAIN = "/v1/chat/completions", "/v1/completions"
@@ -21,6 +22,7 @@ BODY_LIMIT = 2 << 20
 @pytest.fixture(scope="module")
 def server(smollm2):
     flags = ["--max-logprobs", -1, "--enable-per-request-metrics", "--max-body-bytes", BODY_LIMIT]
+    flags += ["--enable-prompt-tokens-details"]
     with serve(smollm2, "--max-model-len", 1024, *flags) as running:
         yield running
 
@@ -205,6 +207,57 @@ def test_message_start_tells_what_was_cached(server):
     assert (
         start["message"]["usage"]["cache_read_input_tokens"] == end["usage"]["cache_read_input_tokens"] > 20
     )
+
+
+def test_a_prompt_that_goes_back_as_ids_is_not_echoed_as_text(server):
+    body = STORY | {"logprobs": 0, "return_token_ids": True}
+    plain = choice(server, PLAIN, **body)
+    assert choice(server, PLAIN, **body, echo=True) == plain
+    chunks = [chunk["choices"][0] for chunk in stream(server, PLAIN, **body, echo=True)[:-1]]
+    assert "".join(chunk["text"] for chunk in chunks) == plain["text"]
+    assert chunks[0]["prompt_token_ids"] == plain["prompt_token_ids"]
+
+
+def test_each_api_counts_the_tokens_that_it_adds_to_the_cache(server):
+    text = "Count the sheep. " * 12
+    body = GREEDY | {"messages": [{"role": "user", "content": text}]}
+    cold, warm = (server.post(CHAT, **body, cache_salt="chat")["usage"] for _ in range(2))
+    prompt = cold["prompt_tokens"]
+    whole = prompt // 32 * 32
+    assert cold["prompt_tokens_details"] == {"cached_tokens": 0, "created_cache_tokens": whole} and whole
+    assert warm["prompt_tokens_details"] == {"cached_tokens": prompt - 1, "created_cache_tokens": 0}
+    start = stream(server, "/v1/messages", **body, cache_salt="messages")[0]["message"]["usage"]
+    assert (start["cache_creation_input_tokens"], start["input_tokens"]) == (whole, prompt - whole)
+    usage = server.post("/v1/responses", input=text, max_output_tokens=1, cache_salt="responses")["usage"]
+    assert usage["input_tokens_details"] == {"cached_tokens": 0, "cache_write_tokens": whole}
+
+
+def test_a_stream_times_its_first_text_after_the_reasoning():
+    with replay([thought_text("hermes", "Hm.") + "Hi."], "--enable-per-request-metrics") as scripted:
+        times = stream(scripted, CHAT, messages=HI, stream_options={"include_usage": True})[-2]["metrics"]
+        first, content = times["time_to_first_token_ms"], times["time_to_first_content_token_ms"]
+        assert first < content < first + times["generation_time_ms"]
+        cut = stream(scripted, CHAT, messages=HI, max_tokens=3, stream_options={"include_usage": True})[-2]
+        for reply in (cut, scripted.post(CHAT, messages=HI)):
+            assert reply["metrics"]["time_to_first_content_token_ms"] is None
+
+
+def test_cached_blocks_are_timed_on_request(server, smollm2):
+    assert "vllm:kv_block" not in server.http.get("/metrics").text
+    flags = ["--kv-cache-metrics", "--kv-cache-metrics-sample", 1, "--num-gpu-blocks-override", 5]
+    names = [f"vllm:kv_block_{name}_seconds" for name in ("reuse_gap", "lifetime", "idle_before_evict")]
+    with serve(smollm2, "--max-model-len", 128, *flags) as small:
+
+        def counts_after(token, length):
+            small.post(PLAIN, prompt=[token] * length, max_tokens=1, cache_salt="salt")
+            return [small.metric(name + "_count") for name in names]
+
+        assert counts_after(100, 65) == [0, 0, 0]
+        assert counts_after(100, 65) == [2, 0, 0]
+        counts_after(200, 127)
+        assert counts_after(300, 127)[1] >= 2
+        gaps, lifetimes, idle = (small.metric(name + "_sum") for name in names)
+        assert gaps > 0 and lifetimes == pytest.approx(gaps + idle)
 
 
 def test_a_request_has_its_own_times_and_the_servers_load(server):

@@ -222,9 +222,8 @@ def test_what_is_relaxed_is_logged_once_and_what_is_wrong_is_named():
 
 
 def test_a_real_model_answers_within_the_schemas_that_were_refused(smollm2):
-    cases = [
-        json.loads(line) for line in (ROOT / "tests/e2e/cases/schema-faults.jsonl").read_text().splitlines()
-    ]
+    lines = (ROOT / "tests/e2e/cases/faults.jsonl").read_text().splitlines()
+    cases = [case for case in map(json.loads, lines) if case["id"].startswith("schema-")]
     compact = next(case["serve"][1:] for case in cases if case["id"] == "schema-disable-any-whitespace")
     with serve(smollm2, "--max-model-len", 512, *compact) as server:
         for case in cases:

@@ -136,6 +136,7 @@ SequenceBlocks Cache::open(const CacheRequest& request, const Match& match) {
   blocks.path.push_back(&trie_.root(match.root));
   blocks.path.insert(blocks.path.end(), whole.begin(), whole.end());
   trie_.pin(*blocks.path.back());
+  for (const Node* node : whole) trie_.report(BlockEvent::kReused, *node);
   plan_snapshots(blocks, request, match);
   take_over(blocks, request.tokens, match.source);
   fill(blocks, sources_of(match), static_cast<int>(request.tokens.size()));

@@ -9,6 +9,8 @@
 
 namespace sluice::engine {
 
+enum class BlockEvent { kStored, kReused, kEvicted };
+
 // It is told of full blocks only, parents first, and of none that has a cache salt. It is called on
 // the engine's thread, so it must not wait. A hash stands for all the tokens up to the end of its block.
 class CacheObserver {
@@ -18,6 +20,8 @@ class CacheObserver {
   virtual void on_stored(uint64_t hash, std::optional<uint64_t> parent, std::span<const Token> tokens) = 0;
   virtual void on_removed(uint64_t hash) = 0;
   virtual void on_cleared() = 0;
+  // For metrics. Unlike the others, it is called for blocks with a cache salt too.
+  virtual void on_block(BlockEvent /*event*/, uint64_t /*hash*/) {}
 };
 
 }  // namespace sluice::engine

@@ -82,6 +82,7 @@ Node& Trie::insert(Node& parent, TokenSpan tokens, std::vector<BlockRef> blocks)
   leaves_.erase({parent.used_at, &parent});
   leaves_.emplace(node.used_at, &node);
   const auto place = parent.children.emplace(node.tokens, std::move(owned)).first;
+  report(BlockEvent::kStored, node);
   if (is_announced(node)) {
     observer_->on_stored(short_hash(node), parent.end > 0 ? std::optional(short_hash(parent)) : std::nullopt,
                          tokens);
@@ -99,6 +100,10 @@ void Trie::set_snapshot(Node& node, std::vector<BlockRef> refs) {
   for (const BlockRef& ref : node.snapshot) pools_.keep(ref);
   if (!node.snapshot.empty()) leaves_.erase({node.used_at, &node});
   touch(node);
+}
+
+void Trie::report(BlockEvent event, const Node& node) const {
+  if (observer_ && node.tokens.size() == kBlockTokens) observer_->on_block(event, short_hash(node));
 }
 
 void Trie::pin(Node& node) {
@@ -231,6 +236,7 @@ void Trie::prune(Node* node) {
 
 // Returns the parent.
 Node* Trie::erase(Node& leaf) {
+  report(BlockEvent::kEvicted, leaf);
   if (is_announced(leaf)) observer_->on_removed(short_hash(leaf));
   for (const BlockRef& ref : leaf.blocks) pools_.unkeep(ref);
   leaves_.erase({leaf.used_at, &leaf});

@@ -77,6 +77,9 @@ class Trie {
   Node& insert(Node& parent, TokenSpan tokens, std::vector<BlockRef> blocks);
   void set_snapshot(Node& node, std::vector<BlockRef> refs);
 
+  // Tells the observer, if the node is a full block.
+  void report(BlockEvent event, const Node& node) const;
+
   void pin(Node& node);
   void unpin(Node& node);
   // Counts as a use of the node and its snapshot.

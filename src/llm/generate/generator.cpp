@@ -104,6 +104,7 @@ std::shared_ptr<RequestState> Generator::make_state(const GenerateRequest& reque
                        .on_finish = std::move(options.on_finish),
                        .wants_transcript = request.wants_transcript});
   state->adapter = request.adapter;
+  state->caches_prompts = args_.cache.enable_prefix_caching && args_.observability.replay.empty();
   // Logprobs are matched with the text of their tokens, which takes an output for each.
   state->tokens_per_output = options.streamed || request.sampling.logprobs
                                  ? request.stream_interval.value_or(args_.scheduler.stream_interval)

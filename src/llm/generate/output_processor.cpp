@@ -1,5 +1,6 @@
 #include "llm/generate/output_processor.h"
 
+#include <algorithm>
 #include <utility>
 
 #include "base/log.h"
@@ -66,6 +67,10 @@ ScoredPosition OutputProcessor::scored(const PositionLogprobs& logprobs) const {
 
 void OutputProcessor::on_prompt(int cached_tokens, std::vector<PositionLogprobs> logprobs) {
   PromptResult result{cached_tokens};
+  if (state_->caches_prompts) {
+    const int in_whole_blocks = stats_.prompt_tokens / kBlockTokens * kBlockTokens;
+    result.cache_creation_tokens = std::max(0, in_whole_blocks - cached_tokens);
+  }
   if (first_prompt_token_) result.scores.push_back(scored({{*first_prompt_token_}}));
   for (const PositionLogprobs& position : logprobs) result.scores.push_back(scored(position));
   output_.prompt = std::move(result);
@@ -87,6 +92,8 @@ bool OutputProcessor::on_token(Token token, std::optional<PositionLogprobs> logp
 RequestOutput OutputProcessor::take_output() {
   output_.events = reply_->take_events();
   merge_adjacent_deltas(output_.events);
+  const auto is_text = [](const Event& event) { return std::holds_alternative<TextDelta>(event); };
+  if (!first_content_ && std::ranges::any_of(output_.events, is_text)) first_content_ = last_token_;
   return std::exchange(output_, RequestOutput{output_.choice});
 }
 
@@ -109,6 +116,7 @@ void OutputProcessor::on_finish(const engine::Outcome& outcome) {
   stats_.preemptions = outcome.preemptions;
   stats_.is_corrupted = outcome.error == kNonFiniteLogits;
   output.metrics = {stats_.queued, stats_.prefill, stats_.decode};
+  if (first_content_ && started_) output.metrics->first_content_time = seconds(*first_content_ - *started_);
   adapter_use_.reset();
   state_->stat_logger.on_finish(stats_);
   if (state_->on_finish) state_->on_finish(stats_);

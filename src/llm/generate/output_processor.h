@@ -36,6 +36,7 @@ struct RequestState {
   std::optional<size_t> logged_output_bytes;
   OutputQueue outputs;
   std::string adapter;
+  bool caches_prompts = false;
 };
 
 class OutputProcessor final : public engine::Listener {
@@ -64,6 +65,7 @@ class OutputProcessor final : public engine::Listener {
   FinishedRequestStats stats_;
   std::optional<Clock::time_point> started_;
   std::optional<Clock::time_point> first_token_;
+  std::optional<Clock::time_point> first_content_;
   Clock::time_point last_token_;
 };
 

@@ -6,6 +6,7 @@
 
 #include "base/available_memory.h"
 #include "base/log.h"
+#include "llm/kv_block_timer.h"
 #include "llm/loading/backend_choice.h"
 #include "llm/loading/devices.h"
 #include "llm/loading/fingerprint.h"
@@ -161,6 +162,10 @@ LoadedModel load_generative_model(const EngineArgs& args, const std::filesystem:
   engine::Options& options = chosen.options;
   options.speculation = speculation_options(args.speculative, options.hints);
   if (hooks.make_cache_observer) options.cache_observer = hooks.make_cache_observer();
+  if (args.observability.kv_cache_metrics && hooks.stat_logger != nullptr) {
+    options.cache_observer = make_kv_block_timer(
+        *hooks.stat_logger, args.observability.kv_cache_metrics_sample, std::move(options.cache_observer));
+  }
 
   const MemoryPlan plan = plan_memory(chosen.profiles, args.cache, options, !args.model.max_model_len,
                                       image_encoder_bytes(args, model));

@@ -120,6 +120,7 @@ void validate(const EngineArgs& args) {
     validate_multimodal(args.multimodal);
     check_integer("pooler.dimensions", args.pooler.dimensions, 1);
     check_integer("observability.max_log_len", args.observability.max_log_len, 0);
+    check_double("observability.kv_cache_metrics_sample", args.observability.kv_cache_metrics_sample, 0, 1);
   } catch (const RequestError& error) {
     throw ConfigError(error.what());
   }
