@@ -1,6 +1,6 @@
 // Times single steps of a model with no server around them, for tuning and profiling the backend.
 //
-//   step_bench MODEL [--int8 | --int4] [--fp8-cache] SEQUENCESxROWS[@DEPTH]...
+//   step_bench MODEL [--int8 | --int4] [--fp8-cache] SEQUENCESxROWS[+DRAFT][@DEPTH]...
 //
 // The cache holds zeros, which cost what any values do.
 #include <algorithm>
@@ -37,6 +37,8 @@ void time_steps(ModelRunner& runner, const Shape& shape) {
     for (Token& token : batch.tokens) token = static_cast<Token>(random() % runner.vocab_size());
     const auto step_start = Clock::now();
     runner.run(batch);
+    if (batch.sequences.front().draft_rows > 0)
+      runner.accept_drafts(std::vector(shape.sequences, shape.draft_rows));
     times.push_back(seconds_since(step_start));
   }
   std::ranges::sort(times);

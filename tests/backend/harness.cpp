@@ -93,11 +93,15 @@ int Harness::rows_left(int sequence) const {
 void Harness::step(const std::vector<Chunk>& chunks, int logit_period) {
   StepInput batch;
   std::vector<std::pair<int, int>> wanted;
-  for (const auto [sequence, rows] : chunks) {
+  std::vector<int> accepted;
+  for (const auto [sequence, known, right, wrong] : chunks) {
+    const int rows = known + right;
     const int position = static_cast<int>(logits_[sequence].size());
     const std::vector<std::vector<BlockId>> tables(runner_->cache_layout().groups.size(), blocks_[sequence]);
     batch.sequences.push_back(
-        {static_cast<int>(batch.tokens.size()), rows, position, tables, slots_[sequence]});
+        {static_cast<int>(batch.tokens.size()), rows + wrong, position, tables, slots_[sequence]});
+    batch.sequences.back().draft_rows = right + wrong;
+    accepted.push_back(right);
     logits_[sequence].resize(position + rows);
     for (int at = position; at < position + rows; ++at) {
       if (at % logit_period == 0) {
@@ -106,8 +110,11 @@ void Harness::step(const std::vector<Chunk>& chunks, int logit_period) {
       }
       batch.tokens.push_back(sequences_[sequence][at]);
     }
+    for (int at = 0; at < wrong; ++at) batch.tokens.push_back(sequences_[sequence][at]);
   }
-  const std::span<const float> values = runner_->read_output(runner_->forward(batch), output_);
+  const StepId step = runner_->forward(batch);
+  if (std::ranges::any_of(accepted, [](int count) { return count > 0; })) runner_->accept_drafts(accepted);
+  const std::span<const float> values = runner_->read_output(step, output_);
   for (auto row = values.begin(); const auto& [sequence, at] : wanted) {
     const size_t width = values.size() / wanted.size();
     logits_[sequence][at].assign(row, row + width);
@@ -146,6 +153,31 @@ Graph up_to_output(const Graph& graph, const std::string& name) {
   for (const Node& node : std::span(graph.nodes()).first(graph.outputs().at(name).node + 1))
     prefix.add(node.op, node.inputs);
   return prefix;
+}
+
+void expect_exact_rollback(const std::function<Harness(std::vector<std::vector<Token>>)>& make_harness) {
+  std::mt19937 random(3);
+  const auto below = [&](int bound) { return static_cast<int>(random() % bound); };
+  std::vector<std::vector<Token>> sequences(3, std::vector<Token>(60));
+  for (std::vector<Token>& tokens : sequences) std::ranges::generate(tokens, [&] { return below(40); });
+  Harness drafting = make_harness(sequences);
+  constexpr int kLongestChunk = 12;
+  while (true) {
+    std::vector<Harness::Chunk> chunks;
+    for (int sequence = 0; sequence < 3; ++sequence) {
+      if (drafting.rows_left(sequence) < kLongestChunk) continue;
+      const int draft = below(4) == 0 ? 0 : 1 + below(10);
+      const int right = below(draft + 1);
+      chunks.push_back({sequence, 1 + below(2), right, below(2) == 0 ? 0 : draft - right});
+    }
+    if (chunks.empty()) break;
+    drafting.step(chunks);
+  }
+  Harness plain = make_harness(sequences);
+  for (int sequence = 0; sequence < 3; ++sequence) {
+    drafting.step({{sequence, drafting.rows_left(sequence)}});
+    EXPECT_EQ(largest_difference(drafting.logits(sequence), plain.run(sequence, 20)), 0) << sequence;
+  }
 }
 
 double largest_difference(const Table& a, const Table& b) {
@@ -222,6 +254,28 @@ Value WithRandomWeights::input(Graph& graph, int vocabulary, int width) {
   const std::vector<float> values = normal(vocabulary * width);
   return graph.add(op::Embed{
       matrix_of(vocabulary, width, [&](int row, int column) { return values[row * width + column]; })});
+}
+
+Graph WithRandomWeights::every_recurrent_op(int vocabulary) {
+  Graph graph;
+  const auto of = [&](int width) { return input(graph, vocabulary, width); };
+  const std::vector<Value> results = {
+      graph.add(op::CausalConv{4, normal(4 * 531)}, {of(531)}),
+      graph.add(op::CausalConv{3, normal(3 * 9), normal(9), Activation::kIdentity, 3}, {of(9)}),
+      graph.add(op::GatedDelta{1, 2, 12, 10, {0.01F, 0.3F}, normal(2)}, {of(44), of(2), of(2)}),
+      graph.add(op::GatedDelta{1, 1, 10, 70, {0.3F}, normal(10), true}, {of(90), of(10), of(1)}),
+      graph.add(op::SelectiveScan{2, 5, 1, 9, {0.01F, 0.3F}, normal(2), normal(2), 0.1F, 1.5F},
+                {of(28), of(2)}),
+      graph.add(op::Compress{3, 70}, {of(70)}),
+      graph.add(op::Compress{4, 5, true, normal(40)}, {of(10), of(10)}),
+      graph.add(op::NgramEmbed{{weights(21, 5), weights(19, 5)},
+                               {1000003, 998244353, 77777777777},
+                               2,
+                               {7, 11, 5, 17},
+                               {0, 7, 18, 23},
+                               3})};
+  graph.add(op::Concat{}, results);
+  return graph;
 }
 
 std::vector<std::string> all_instruction_sets() {

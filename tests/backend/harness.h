@@ -42,6 +42,9 @@ class Harness {
   struct Chunk {
     int sequence;
     int rows;
+    // A draft follows the rows: this many of the sequence's next tokens, and then some wrong ones.
+    int accepted = 0;
+    int rejected = 0;
   };
 
   // The limits that it is given have one pool's size, which is meant for all.
@@ -77,6 +80,10 @@ class Harness {
 // The graph that ends at one of the named outputs.
 Graph up_to_output(const Graph& graph, const std::string& name);
 
+// Three sequences go through the graph together, with drafts that miss at random positions.
+// Expects the same bits as each gives alone, without drafts.
+void expect_exact_rollback(const std::function<Harness(std::vector<std::vector<Token>>)>& make_harness);
+
 double largest_difference(const Table& a, const Table& b);
 
 // The parameter names where the test runs.
@@ -88,6 +95,9 @@ class WithRandomWeights : public testing::TestWithParam<std::string> {
   std::shared_ptr<RowsMatrix> weights(int rows, int columns, const Encoding& encoding = {});
   // A new embedding, whose rows are standard normal.
   Value input(Graph& graph, int vocabulary, int width);
+
+  // Each op that keeps a state, on an input of its own, with all their results side by side.
+  Graph every_recurrent_op(int vocabulary);
 
   std::mt19937 random_{7};
 };

@@ -309,6 +309,12 @@ TEST_P(Ops, NgramEmbed) {
   }
 }
 
+TEST_P(Ops, EveryStateRollsBackToAnyDraftPosition) {
+  const Graph graph = every_recurrent_op(kVocabulary);
+  expect_exact_rollback(
+      [&](auto sequences) { return Harness(graph, options(true, 3), std::move(sequences)); });
+}
+
 TEST_P(Ops, SelectiveScan) {
   for (const int head_dim : {10, 150}) {
     const op::SelectiveScan scan{4, head_dim, 2, 12, {0.01F, 0.3F, 1, 9}, normal(4), normal(4), 0.1F, 2};

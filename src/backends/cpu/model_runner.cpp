@@ -5,6 +5,7 @@
 #include <string>
 
 #include "backends/cpu/lowering.h"
+#include "executor/draft_rows.h"
 #include "executor/host_model_runner.h"
 #include "executor/step_validator.h"
 
@@ -37,6 +38,13 @@ class CpuModelRunner final : public HostModelRunner {
   const CacheLayout& cache_layout() const override { return workspace_.cache.layout(); }
   const Limits& limits() const override { return limits_; }
 
+  int max_draft_rows() const override { return kMaxDraftRows; }
+  void accept_drafts(std::span<const int> accepted) override {
+    const StepInput drafts = drafts_.take(accepted);
+    const ThreadPool::Lock lock(pool());
+    for (const Schedule::Entry& entry : schedule_.entries) entry.stage->accept_drafts(drafts);
+  }
+
   void read_block(int group, BlockId block, std::span<std::byte> out) const override {
     std::memmove(out.data(), block_data(group, block, out.size()), out.size());
   }
@@ -60,6 +68,7 @@ class CpuModelRunner final : public HostModelRunner {
  private:
   std::span<float> execute(const StepInput& batch) override {
     validator_.check(batch);
+    drafts_.assign(batch, kMaxDraftRows);
     list_rows(batch);
     const ThreadPool::Lock lock(pool());
     for (const auto& [space, stage, encodes] : schedule_.entries) {
@@ -119,6 +128,7 @@ class CpuModelRunner final : public HostModelRunner {
   StepValidator validator_;
   Weights weights_;
   Activations activations_;
+  DraftRows drafts_;
   Schedule schedule_;
   std::array<std::vector<Row>, 2> rows_;
   std::vector<Row> encoder_rows_;

@@ -3,7 +3,7 @@
 #include <cmath>
 #include <cstring>
 
-#include "backends/cpu/stages/slice.h"
+#include "backends/cpu/stages/recurrent_stage.h"
 #include "backends/cpu/stages/table_reader.h"
 #include "graph/op_info.h"
 
@@ -19,57 +19,6 @@ void clear_state(float* state, int lines, int padded_dim, int columns) {
   for (int line = 0; line < lines; ++line)
     std::fill_n(state + line * padded_dim, padded_length(columns), 0.0F);
 }
-
-// A work item takes one head, or one range of channels, through all the rows of one sequence. Their columns
-// are independent, so where that leaves threads idle, an item takes only a slice of them.
-class RecurrentStage : public Stage {
- public:
-  // The state has `parts`, each of which can be sliced into `part_parts`.
-  RecurrentStage(int parts, int part_parts, size_t state_offset, Operands operands, Workspace& workspace)
-      : operands_(std::move(operands)),
-        workspace_(workspace),
-        parts_(parts),
-        part_parts_(part_parts),
-        state_offset_(state_offset) {}
-
-  void run(const StepInput& batch, std::span<const Row> rows) final {
-    const int slices = slice_count(batch, static_cast<int>(rows.size()));
-    const int each = parts_ * slices;
-    workspace_.pool.run_each(static_cast<int>(batch.sequences.size()) * each, [&](int item, int worker) {
-      const StepSequence& sequence = batch.sequences[item / each];
-      auto* state = reinterpret_cast<float*>(workspace_.cache.slot(sequence.state_slot) + state_offset_);
-      run_part(sequence, item % parts_, Slice::of(item % each / parts_, slices, part_parts_), state, worker);
-    });
-  }
-
- protected:
-  virtual void run_part(const StepSequence& sequence, int part, Slice slice, float* state,
-                        int worker) const = 0;
-
-  Operands operands_;
-  Workspace& workspace_;
-
- private:
-  // The count that ends soonest. The longest sequence decides, since its rows must be taken in order.
-  int slice_count(const StepInput& batch, int rows) const {
-    constexpr double kRepeatedWork = 0.1;  // of a whole part's, which every slice does again
-    int longest = 1;
-    for (const StepSequence& sequence : batch.sequences) longest = std::max(longest, sequence.rows);
-    const int items = parts_ * std::max(1, rows / longest);
-    const auto time = [&](int slices) {
-      return divide_up(items * slices, workspace_.pool.size()) * (1.0 / slices + kRepeatedWork);
-    };
-    int best = 1;
-    for (int slices = 2; part_parts_ % slices == 0; slices *= 2) {
-      if (time(slices) < time(best)) best = slices;
-    }
-    return best;
-  }
-
-  int parts_;
-  int part_parts_;
-  size_t state_offset_;
-};
 
 // The state is the latest inputs, [(taps - 1) * dilation][channels], oldest first.
 class CausalConvStage final : public RecurrentStage {
@@ -88,11 +37,18 @@ class CausalConvStage final : public RecurrentStage {
   }
 
  private:
-  void run_part(const StepSequence& sequence, int part, Slice slice, float* state, int) const override {
+  Region region(int part, Slice slice) const override {
     const int first = part * kPartChannels + slice.start(kPartChannels);
-    const int count = std::min(slice.size(kPartChannels), channels_ - first);
+    return {first, std::min(slice.size(kPartChannels), channels_ - first), (taps_ - 1) * dilation_,
+            channels_};
+  }
+
+  void run_part(const StepSequence& sequence, int part, Slice slice, float* state, int) const override {
+    const Region own = region(part, slice);
+    const int first = own.first;
+    const int count = own.width;
+    const int kept = own.lines;
     if (count <= 0) return;
-    const int kept = (taps_ - 1) * dilation_;
     workspace_.pool.count_bytes(2 * sizeof(float) * kept * count);
     // Rows before the sequence's first are in the state.
     const auto input = [&](int row) {
@@ -148,6 +104,12 @@ class GatedDeltaStage final : public RecurrentStage {
     return out;
   }
 
+  Region region(int part, Slice slice) const override {
+    const int padded_dim = padded_length(op_.value_dim);
+    return {part * op_.key_dim * padded_dim + slice.start(op_.value_dim),
+            padded_length(slice.size(op_.value_dim)), op_.key_dim, padded_dim};
+  }
+
   void run_part(const StepSequence& sequence, int head, Slice slice, float* state,
                 int worker) const override {
     auto* query = workspace_.scratch<float>(worker);
@@ -192,6 +154,12 @@ class SelectiveScanStage final : public RecurrentStage {
       : RecurrentStage(op.heads, column_parts(op.head_dim), state_offset, operands, workspace), op_(op) {}
 
  private:
+  Region region(int part, Slice slice) const override {
+    const int padded_dim = padded_length(op_.head_dim);
+    return {part * op_.state_dim * padded_dim + slice.start(op_.head_dim),
+            padded_length(slice.size(op_.head_dim)), op_.state_dim, padded_dim};
+  }
+
   void run_part(const StepSequence& sequence, int head, Slice slice, float* state, int) const override {
     const int padded_dim = padded_length(op_.head_dim);
     const int first = slice.start(op_.head_dim);
@@ -234,6 +202,12 @@ class CompressStage final : public RecurrentStage {
 
  private:
   static constexpr int kPartColumns = 64;
+
+  Region region(int part, Slice) const override {
+    const int first = part * kPartColumns;
+    return {first, std::min(kPartColumns, op_.width - first),
+            static_cast<int>(halves_ * op_.ratio * ring_width_ / op_.width), op_.width};
+  }
 
   void run_part(const StepSequence& sequence, int part, Slice, float* state, int worker) const override {
     const Kernels& kernels = workspace_.kernels;
@@ -297,14 +271,20 @@ class NgramEmbedStage final : public Stage {
   void run(const StepInput& batch, std::span<const Row> rows) override {
     workspace_.pool.run_each(static_cast<int>(rows.size()),
                              [&](int index, int worker) { embed(batch, rows[index], index, worker); });
+    advance_states(batch);
+  }
+
+  void accept_drafts(const StepInput& drafts) override { advance_states(drafts); }
+
+ private:
+  void advance_states(const StepInput& batch) const {
     for (const StepSequence& sequence : batch.sequences) {
-      const int last = sequence.position + sequence.rows - 1;
+      const int last = sequence.position + sequence.rows - sequence.draft_rows - 1;
       for (int back = static_cast<int>(op_.multipliers.size()) - 2; back >= 0; --back)
         state(sequence)[back] = token_at(batch, sequence, last - back);
     }
   }
 
- private:
   Token* state(const StepSequence& sequence) const {
     return reinterpret_cast<Token*>(workspace_.cache.slot(sequence.state_slot) + state_offset_);
   }
@@ -339,10 +319,8 @@ class NgramEmbedStage final : public Stage {
   TableReader reader_;
 };
 
-}  // namespace
-
-std::unique_ptr<Stage> recurrent_stage(const Node& node, size_t state_offset, const Operands& operands,
-                                       Workspace& workspace) {
+std::unique_ptr<RecurrentStage> stage_in_parts(const Node& node, size_t state_offset,
+                                               const Operands& operands, Workspace& workspace) {
   if (const auto* conv = std::get_if<op::CausalConv>(&node.op))
     return std::make_unique<CausalConvStage>(*conv, node.width, state_offset, operands, workspace);
   if (const auto* delta = std::get_if<op::GatedDelta>(&node.op))
@@ -351,9 +329,18 @@ std::unique_ptr<Stage> recurrent_stage(const Node& node, size_t state_offset, co
     return std::make_unique<SelectiveScanStage>(*scan, state_offset, operands, workspace);
   if (const auto* compress = std::get_if<op::Compress>(&node.op))
     return std::make_unique<CompressStage>(*compress, state_offset, operands, workspace);
+  throw Unsupported("the CPU backend has no stage for the " + std::string(info(node.op).name) + " op");
+}
+
+}  // namespace
+
+std::unique_ptr<Stage> recurrent_stage(const Node& node, size_t state_offset, const Operands& operands,
+                                       Workspace& workspace) {
   if (const auto* ngram = std::get_if<op::NgramEmbed>(&node.op))
     return std::make_unique<NgramEmbedStage>(*ngram, state_offset, operands, workspace);
-  throw Unsupported("the CPU backend has no stage for the " + std::string(info(node.op).name) + " op");
+  std::unique_ptr<RecurrentStage> stage = stage_in_parts(node, state_offset, operands, workspace);
+  stage->reserve_for_drafts(node);
+  return stage;
 }
 
 }  // namespace sluice::cpu
