@@ -2,7 +2,7 @@ add_executable(step_bench step_bench.cpp)
 target_link_libraries(step_bench PRIVATE sluice_backends sluice_models)
 
 add_executable(projection projection.cpp)
-target_link_libraries(projection PRIVATE sluice_backends sluice_models)
+target_link_libraries(projection PRIVATE sluice_cpu sluice_models)
 
 add_executable(machine_limits machine_limits.cpp)
 target_link_libraries(machine_limits PRIVATE sluice_backends sluice_models)

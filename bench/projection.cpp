@@ -3,16 +3,15 @@
 // table.
 //
 //   projection MODEL [--dummy] [--fp8-cache] [--jobs] [--cores N] [--barrier-us N] [--bandwidth-gb N]
-//   SHAPE...
+//              [--layer-share FRACTION] SEQUENCESxROWS[@DEPTH]...
 #include <algorithm>
 #include <cstdio>
-#include <optional>
 #include <random>
 #include <stdexcept>
 #include <string>
 #include <vector>
 
-#include "backends/backends.h"
+#include "backends/cpu/backend.h"
 #include "command.h"
 #include "models/model.h"
 #include "replay.h"
@@ -32,6 +31,7 @@ struct Settings {
   Machine machine;
   Precision precision;
   models::LoadOptions load;
+  double layer_share = 1;  // of the whole model's layers, that this one has
   bool lists_jobs = false;
   std::vector<Shape> shapes;
 };
@@ -67,50 +67,49 @@ void clear_states(ModelRunner& runner, const StepInput& step) {
 
 void list_jobs(const Recording& recording, const Machine& machine) {
   for (const RecordedJob& job : recording.jobs()) {
-    RecordedJob::Item total;
-    for (const RecordedJob::Item& item : job.items)
-      total = {total.seconds + item.seconds, total.bytes + item.bytes};
     std::fprintf(stderr, "%8.1f us alone, then %6zu items of %8.2f MB: %9.1f us, ideally %9.1f\n",
-                 job.seconds_before * 1e6, job.items.size(), total.bytes / 1e6,
-                 replay_items(job, machine) * 1e6,
-                 std::max(total.seconds / machine.cores, total.bytes / machine.bytes_per_second) * 1e6);
+                 job.seconds_before * 1e6, job.items.size(), job.total().bytes / 1e6,
+                 replay_items(job, machine) * 1e6, ideal_seconds(job.total(), machine) * 1e6);
   }
 }
 
 void project(ModelRunner& runner, ThreadPool& pool, const Shape& shape, const Settings& settings) {
+  const Machine& machine = settings.machine;
   const StepInput step = prepare_step(runner, shape);
-  const auto record = [&](std::optional<Recording>& best, int cores) {
+  const auto record = [&](int cores) {
     clear_states(runner, step);
-    Recording recording(pool, cores, [&] { runner.run(step); });
-    if (best) recording.keep_best_times(*best);
-    best = std::move(recording);
+    return Recording(pool, cores, [&] { runner.run(step); });
   };
-  std::optional<Recording> pair;
-  std::optional<Recording> many;
-  double real = INFINITY;
+  std::vector<Recording> pair_runs;
+  std::vector<Recording> many_runs;
+  std::vector<double> real;
   const Clock::time_point start = Clock::now();
-  for (int round = 0; round == 0 || seconds_since(start) < (round < 3 ? 3 : 0.7); ++round) {
+  while (real.empty() || seconds_since(start) < (real.size() < 3 ? 1.2 : 0.4)) {
     clear_states(runner, step);
     const Clock::time_point step_start = Clock::now();
     runner.run(step);
-    real = std::min(real, seconds_since(step_start));
-    record(pair, 2);
-    record(many, settings.machine.cores);
+    real.push_back(seconds_since(step_start));
+    pair_runs.push_back(record(2));
+    many_runs.push_back(record(machine.cores));
   }
+  const Recording pair = Recording::median_of(pair_runs);
+  Recording many = Recording::median_of(many_runs);
+  many.scale_ends(settings.layer_share);
+  if (settings.lists_jobs) list_jobs(many, machine);
 
-  const Machine& machine = settings.machine;
   Machine two = machine;
   two.cores = 2;
   two.barrier_seconds = kPairBarrierSeconds;
-  const double alone = std::min(pair->seconds(), many->seconds());
-  const auto bytes = static_cast<double>(std::min(pair->bytes, many->bytes));
-  if (settings.lists_jobs) list_jobs(*many, machine);
+  // Work that is added by dividing it more finely is no part of the ideal.
+  const Recording& least = pair.seconds() < many.seconds() ? pair : many;
+  double by_job = least.serial_seconds() / machine.cores;
+  for (const RecordedJob& job : least.jobs()) by_job += ideal_seconds(job.total(), machine);
   std::printf(R"({"shape": "%s", "one_core": %g, "two_real": %g, "two_projected": %g, "ideal": %g, )"
-              R"("projected": %g, "serial": %g, "jobs": %zu, "bytes": %g})"
+              R"("ideal_by_job": %g, "projected": %g, "serial": %g, "jobs": %zu})"
               "\n",
-              shape.name.c_str(), alone, real, replay(pair->jobs(), two),
-              std::max(alone / machine.cores, bytes / machine.bytes_per_second),
-              replay(many->jobs(), machine), many->serial_seconds(), many->jobs().size() - 1, bytes);
+              shape.name.c_str(), least.seconds(), std::ranges::min(real), replay(pair.jobs(), two),
+              ideal_seconds({least.seconds(), static_cast<double>(least.bytes)}, machine), by_job,
+              replay(many.jobs(), machine), many.serial_seconds(), many.jobs().size() - 1);
   std::fflush(stdout);
 }
 
@@ -130,6 +129,8 @@ Settings read_settings(const std::vector<std::string>& arguments) {
       settings.precision.fp8_cache = true;
     } else if (word == "--jobs") {
       settings.lists_jobs = true;
+    } else if (word == "--layer-share") {
+      settings.layer_share = number(0);
     } else if (word == "--cores") {
       settings.machine.cores = static_cast<int>(number(2));
     } else if (word == "--barrier-us") {
@@ -155,11 +156,11 @@ void run(const std::vector<std::string>& arguments) {
   const Settings settings = read_settings(arguments);
   const models::Model model = models::load(arguments[0], settings.load);
   const auto pool = std::make_shared<ThreadPool>(2);
-  const std::unique_ptr<Backend> backend = make_cpu_backend(settings.precision, pool);
+  const cpu::CpuBackend backend(settings.precision, pool);
   InOrder in_order;
   pool->record(&in_order, settings.machine.cores);
   const auto runner =
-      backend->compile(model.graph, limits_for(settings.shapes, backend->profile(model.graph, {}).layout));
+      backend.compile(model.graph, limits_for(settings.shapes, backend.profile(model.graph, {}).layout));
   pool->record(nullptr);
   for (const Shape& shape : settings.shapes) project(*runner, *pool, shape, settings);
 }

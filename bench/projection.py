@@ -41,31 +41,29 @@ QWEN_MOE = MODELS["Qwen3.5-2B"].config | {
 }
 
 
-def cut(config: Config, layers: list[str]) -> Config:
-    vocabulary = config["vocab_size"] * len(layers) // len(config["layer_types"]) // 64 * 64
-    return config | {"layer_types": layers, "num_hidden_layers": len(layers), "vocab_size": vocabulary}
-
-
-# Full attention comes first, since prefill runs most of the last layer for one row only.
-CONFIGS = {
-    "Qwen3.5-2B": cut(MODELS["Qwen3.5-2B"].config, [FULL, LINEAR, LINEAR, LINEAR]),
-    "Qwen3.5-35B-A3B": cut(QWEN_MOE, [FULL, LINEAR, LINEAR, LINEAR]),
-    "gpt-oss-20b": cut(MODELS["gpt-oss-20b"].config, [FULL, SLIDING]),
-    "Gemma-4-31B-NVFP4": cut(MODELS["Gemma-4-31B-NVFP4"].config, [SLIDING, FULL]),
+# The layers that are kept. Prefill runs most of the last one for a single row.
+CUTS = {
+    "Qwen3.5-2B": (MODELS["Qwen3.5-2B"].config, [FULL, LINEAR, LINEAR, LINEAR]),
+    "Qwen3.5-35B-A3B": (QWEN_MOE, [FULL, LINEAR, LINEAR, LINEAR]),
+    "gpt-oss-20b": (MODELS["gpt-oss-20b"].config, [FULL, SLIDING]),
+    "Gemma-4-31B-NVFP4": (MODELS["Gemma-4-31B-NVFP4"].config, [SLIDING, FULL]),
 }
 
 
-def project(config: Config, arguments: list[str]) -> list[dict[str, float]]:
+def project(config: Config, layers: list[str], arguments: list[str]) -> list[dict[str, float]]:
+    share = len(layers) / len(config["layer_types"])
+    vocabulary = int(config["vocab_size"] * share) // 64 * 64
+    cut = config | {"layer_types": layers, "num_hidden_layers": len(layers), "vocab_size": vocabulary}
     with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "config.json").write_text(json.dumps(config))
-        command = [str(PROGRAM), folder, "--dummy", *arguments]
+        Path(folder, "config.json").write_text(json.dumps(cut))
+        command = [str(PROGRAM), folder, "--dummy", "--layer-share", str(share), *arguments]
         lines = subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout.splitlines()
     return [json.loads(line) for line in lines]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--models", nargs="+", choices=CONFIGS, default=list(CONFIGS))
+    parser.add_argument("--models", nargs="+", choices=CUTS, default=list(CUTS))
     parser.add_argument("--shapes", nargs="+", default=list(SHAPES), help="SEQUENCESxROWS[@DEPTH]")
     parser.add_argument("--cores", default="32")
     parser.add_argument("--barrier-us", default="3", help="the cost of starting and ending a job")
@@ -74,13 +72,14 @@ def main() -> None:
     given = parser.parse_args()
     flags = ["--cores", given.cores, "--barrier-us", given.barrier_us, "--bandwidth-gb", given.bandwidth_gb]
 
-    print("| Model | Step | 2 cores, real | 2 cores, projected | Ideal | Projected | Share of the ideal |")
+    print("| Model | Step | 2 cores, real | 2 cores, projected | Projected | Of the ideal | By job |")
     print("| --- | --- | --- | --- | --- | --- | --- |")
     for name in given.models:
-        rows = project(CONFIGS[name], [*flags, *["--jobs"] * given.jobs, *given.shapes])
+        rows = project(*CUTS[name], [*flags, *["--jobs"] * given.jobs, *given.shapes])
         for shape, row in zip(given.shapes, rows, strict=True):
-            times = [f"{row[key] * 1e3:,.2f}" for key in ("two_real", "two_projected", "ideal", "projected")]
-            cells = [name, SHAPES.get(shape, shape), *times, f"{row['ideal'] / row['projected']:.0%}"]
+            times = [f"{row[key] * 1e3:,.2f}" for key in ("two_real", "two_projected", "projected")]
+            shares = [f"{row[key] / row['projected']:.0%}" for key in ("ideal", "ideal_by_job")]
+            cells = [name, SHAPES.get(shape, shape), *times, *shares]
             print("| " + " | ".join(cells) + " |", flush=True)
 
 

@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <ctime>
 #include <stdexcept>
 #include <utility>
 #include <vector>
@@ -28,7 +29,23 @@ struct RecordedJob {
   bool is_dealt = false;
   double seconds_before = 0;  // that the caller works alone
   std::vector<Item> items;
+
+  Item total() const {
+    Item sum;
+    for (const Item& item : items) sum = {sum.seconds + item.seconds, sum.bytes + item.bytes};
+    return sum;
+  }
 };
+
+inline double median(std::vector<double> values) {
+  std::ranges::sort(values);
+  return values[(values.size() - 1) / 2];
+}
+
+// With perfect balance, and nothing spent on threads.
+inline double ideal_seconds(RecordedJob::Item work, const Machine& machine) {
+  return std::max(work.seconds / machine.cores, work.bytes / machine.bytes_per_second);
+}
 
 // The jobs of one step. The last has no items.
 class Recording final : public ThreadPool::Recorder {
@@ -53,16 +70,34 @@ class Recording final : public ThreadPool::Recorder {
     }
   }
 
-  // `other` is of the same step. An interrupt in one item would otherwise hold up all the replayed cores.
-  void keep_best_times(const Recording& other) {
+  // Each time is the median of several runs of one step. An interrupt in one item would otherwise hold up all
+  // the replayed cores.
+  static Recording median_of(const std::vector<Recording>& runs) {
+    Recording result = runs.front();
     const auto size = [](const RecordedJob& job) { return job.items.size(); };
-    if (!std::ranges::equal(jobs_, other.jobs_, {}, size, size))
-      throw std::runtime_error("two runs of one step had different work items");
-    for (size_t job = 0; job < jobs_.size(); ++job) {
-      jobs_[job].seconds_before = std::min(jobs_[job].seconds_before, other.jobs_[job].seconds_before);
-      for (size_t item = 0; RecordedJob::Item & own : jobs_[job].items)
-        own.seconds = std::min(own.seconds, other.jobs_[job].items[item++].seconds);
+    for (const Recording& run : runs) {
+      if (!std::ranges::equal(result.jobs_, run.jobs_, {}, size, size))
+        throw std::runtime_error("two runs of one step had different work items");
     }
+    const auto over_runs = [&](auto time) {
+      std::vector<double> times(runs.size());
+      std::ranges::transform(runs, times.begin(), time);
+      return median(std::move(times));
+    };
+    for (size_t job = 0; job < result.jobs_.size(); ++job) {
+      RecordedJob& own = result.jobs_[job];
+      own.seconds_before = over_runs([&](const Recording& run) { return run.jobs_[job].seconds_before; });
+      for (size_t item = 0; item < own.items.size(); ++item)
+        own.items[item].seconds =
+            over_runs([&](const Recording& run) { return run.jobs_[job].items[item].seconds; });
+    }
+    return result;
+  }
+
+  // What precedes the first job and follows the last, such as the embedding's lookup, is done once a step.
+  void scale_ends(double factor) {
+    jobs_.front().seconds_before *= factor;
+    if (jobs_.size() > 1) jobs_.back().seconds_before *= factor;
   }
 
   const std::vector<RecordedJob>& jobs() const { return jobs_; }
@@ -75,20 +110,32 @@ class Recording final : public ThreadPool::Recorder {
 
   double seconds() const {
     double total = serial_seconds();
-    for (const RecordedJob& job : jobs_) {
-      for (const RecordedJob::Item& item : job.items) total += item.seconds;
-    }
+    for (const RecordedJob& job : jobs_) total += job.total().seconds;
     return total;
   }
 
  private:
+  // It leaves out any time for which the thread was descheduled. Asking for that costs too much for short
+  // laps.
   double lap() {
+    constexpr double kLongLap = 2e-5;
     const Clock::time_point start = std::exchange(last_, Clock::now());
-    return std::chrono::duration<double>(last_ - start).count();
+    const double seconds = std::chrono::duration<double>(last_ - start).count();
+    if (seconds < kLongLap) return seconds;
+    const double earlier = std::exchange(seconds_away_, seconds_away());
+    last_ = Clock::now();
+    return std::max(kLongLap, seconds - std::max(0.0, seconds_away_ - earlier));
+  }
+
+  static double seconds_away() {
+    timespec busy{};
+    clock_gettime(CLOCK_THREAD_CPUTIME_ID, &busy);
+    return seconds_since({}) - static_cast<double>(busy.tv_sec) - static_cast<double>(busy.tv_nsec) * 1e-9;
   }
 
   std::vector<RecordedJob> jobs_;
   Clock::time_point last_;
+  double seconds_away_ = seconds_away();
 };
 
 // From the first claim to the end of the last. While the running claims ask for more than the bandwidth, all

@@ -88,19 +88,19 @@ MatMulJob::MatMulJob(Workspace& workspace, int max_matmuls, int max_rows)
   for (NodeStrips& node : nodes_) node.strips.reserve(max_matmuls + max_rows / kLeastStripRows);
 }
 
-void MatMulJob::add(const PackedProjection& projection, std::span<const uint8_t* const> inputs, float* output,
-                    size_t output_stride) {
+void MatMulJob::add_like(const PackedProjection& like, const PackedProjection& projection,
+                         std::span<const uint8_t* const> inputs, float* output, size_t output_stride) {
   const int rows = static_cast<int>(inputs.size());
-  const int fitting = static_cast<int>(kStripBytes / projection.input.row_bytes(projection.matrix.columns));
+  const int fitting = static_cast<int>(kStripBytes / like.input.row_bytes(like.matrix.columns));
   const int strips = divide_up(rows, std::max(fitting, kLeastStripRows));
   const size_t stride = output_stride / sizeof(float);
   for (int first = 0, height = 0; first < rows; first += height) {
     height = std::min(rows - first, round_up(divide_up(rows, strips), kStripRowUnit));
-    for (const PackedProjection::Shard& shard : projection.shards) {
-      const MatMul matmul{&shard.matrix, &inputs[first], height, output + first * stride + shard.first_row,
-                          stride};
+    for (size_t index = 0; index < like.shards.size(); ++index) {
+      const PackedProjection::Shard& shard = like.shards[index];
+      const MatMul matmul{nullptr, &inputs[first], height, output + first * stride + shard.first_row, stride};
       NodeStrips& node = nodes_[shard.node];
-      node.strips.push_back({matmul, node.items() + shard.matrix.panels});
+      node.strips.push_back({&projection, index, matmul, node.items() + shard.matrix.panels});
     }
   }
 }
@@ -121,11 +121,13 @@ void MatMulJob::run() {
 void MatMulJob::run_items(const std::vector<Strip>& strips, int first, int end, int worker) const {
   if (first >= end) return;
   for (auto strip = std::ranges::upper_bound(strips, first, {}, &Strip::end_item); first < end; ++strip) {
-    const PackedMatrix& matrix = *strip->matmul.matrix;
+    const PackedMatrix& matrix = strip->projection->shards[strip->shard].matrix;
+    MatMul matmul = strip->matmul;
+    matmul.matrix = &matrix;
     const int first_item = strip->end_item - matrix.panels;
     const int last = std::min(end, strip->end_item);
     workspace_.pool.count_bytes((last - first) * (matrix.header_bytes + matrix.streams * matrix.panel_bytes));
-    workspace_.kernels.matmul(strip->matmul, first - first_item, last - first_item,
+    workspace_.kernels.matmul(matmul, first - first_item, last - first_item,
                               workspace_.scratch<uint8_t>(worker));
     first = last;
   }

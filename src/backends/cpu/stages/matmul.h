@@ -16,14 +16,22 @@ class MatMulJob {
 
   // Row `r` of the result goes to `output + r * output_stride` bytes. `inputs` must last until run().
   void add(const PackedProjection& projection, std::span<const uint8_t* const> inputs, float* output,
-           size_t output_stride);
+           size_t output_stride) {
+    add_like(projection, projection, inputs, output, output_stride);
+  }
+  // Reads only `like`, which has the same shape and input format. Each of a layer's many experts would cost
+  // the caller cache misses, while all other threads wait.
+  void add_like(const PackedProjection& like, const PackedProjection& projection,
+                std::span<const uint8_t* const> inputs, float* output, size_t output_stride);
   // Runs what was added, and forgets it.
   void run();
 
  private:
   // Rows of a matmul, by all its panels. An item of the job is one panel of one strip.
   struct Strip {
-    MatMul matmul;
+    const PackedProjection* projection;
+    size_t shard;
+    MatMul matmul;  // but for its matrix
     int end_item;
   };
 

@@ -96,7 +96,8 @@ class MoeStage final : public Stage {
       const int first = first_pairs_[expert];
       const int count = first_pairs_[expert + 1] - first;
       if (count > 0)
-        job_.add(*(experts_[expert].*part), inputs.subspan(first, count), floats(first, output_at), stride_);
+        job_.add_like(*(experts_.front().*part), *(experts_[expert].*part), inputs.subspan(first, count),
+                      floats(first, output_at), stride_);
     }
   }
 
