@@ -240,6 +240,7 @@ class HttpConnection final : public Connection, public std::enable_shared_from_t
       if (response_.status != 200) response_.content_type = kJsonType;
       return send_whole();
     }
+    escape_line_separators(response_.body);
     append_body(response_.body);
     response_.body.clear();
     if (complete) end_stream();

@@ -2,6 +2,7 @@
 
 #include <fmt/core.h>
 
+#include <boost/algorithm/string/replace.hpp>
 #include <boost/beast/http/parser.hpp>
 #include <boost/beast/http/string_body.hpp>
 #include <cctype>
@@ -82,6 +83,14 @@ void append_head(std::string& out, const HttpResponse& response, Length length, 
   }
   if (length == Length::kChunked) out += "Transfer-Encoding: chunked\r\n";
   out += keep_alive ? "Connection: keep-alive\r\n\r\n" : "Connection: close\r\n\r\n";
+}
+
+void escape_line_separators(std::string& events) {
+  for (const auto& [raw, escaped] : {std::pair<std::string_view, std::string_view>{"\xC2\x85", "\\u0085"},
+                                     {"\xE2\x80\xA8", "\\u2028"},
+                                     {"\xE2\x80\xA9", "\\u2029"}}) {
+    if (events.find(raw) != std::string::npos) events = boost::replace_all_copy(events, raw, escaped);
+  }
 }
 
 void append_chunk(std::string& out, std::string_view bytes) {

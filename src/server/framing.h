@@ -44,6 +44,9 @@ class RequestParser {
 enum class Length { kKnown, kChunked, kUntilClose };
 
 void append_head(std::string& out, const HttpResponse& response, Length length, bool keep_alive);
+// JSON strings may hold U+0085, U+2028 and U+2029 as they are, but clients that read a stream with Python's
+// `splitlines`, as httpx does, would cut an event there. This writes them as escapes.
+void escape_line_separators(std::string& events);
 // An empty chunk ends the body.
 void append_chunk(std::string& out, std::string_view bytes);
 

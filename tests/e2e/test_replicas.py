@@ -14,6 +14,7 @@ from pathlib import Path
 
 import httpx
 import pytest
+from support.replay import replay
 from support.server import ROOT, Server, free_port, serve, wait_for
 from support.tiny import PASSAGE, write_checkpoint
 
@@ -230,6 +231,15 @@ def test_draining_a_replica_loses_nothing(cluster):
     print(len(streams), "streams")
     assert "POST /v1/chat/completions 503" in leaver.log()
     assert [stream for stream in streams if not stream.is_whole] == []
+
+
+def test_no_character_cuts_a_streams_line():
+    """A random model writes one of these now and then, and httpx ends a line at each."""
+    text = "a\x85b\u2028c\u2029d"
+    body = {"messages": [{"role": "user", "content": "Hi"}], "stream": True}
+    with replay([text]) as server, server.http.stream("POST", "/v1/chat/completions", json=body) as reply:
+        chunks = [json.loads(line[6:]) for line in reply.iter_lines() if line.startswith("data: {")]
+    assert "".join(chunk["choices"][0]["delta"].get("content") or "" for chunk in chunks) == text
 
 
 def test_the_elastic_expert_routes_point_at_replicas(model):
