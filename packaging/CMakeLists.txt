@@ -37,5 +37,5 @@ set(CPACK_DEBIAN_PACKAGE_SHLIBDEPS ON)
 set(CPACK_DEBIAN_PACKAGE_DEPENDS ca-certificates)
 # These are opened at run time, for the flags and the audio files that need them.
 set(CPACK_DEBIAN_PACKAGE_RECOMMENDS "libzmq5, libavformat59")
-set(CPACK_DEBIAN_PACKAGE_SUGGESTS "libggml0, openmpi-bin")
+set(CPACK_DEBIAN_PACKAGE_SUGGESTS "libggml0, openmpi-bin, libucx0")
 include(CPack)

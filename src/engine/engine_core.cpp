@@ -73,6 +73,11 @@ std::unique_ptr<Drafter> EngineCore::make_drafter(const Options& options, ModelR
                             {connector_.get(), options.disk_cache.draft_fingerprint, &jobs_});
 }
 
+void EngineCore::add(std::unique_ptr<Sequence> sequence) {
+  if (connector_) sequence->kv_connector = connector_->for_request(sequence->kv_transfer_params);
+  scheduler_.add(std::move(sequence));
+}
+
 void EngineCore::cancel(RequestId id) {
   Sequence* sequence = scheduler_.find(id);
   if (sequence == nullptr) return;
@@ -223,6 +228,8 @@ void EngineCore::finish(Sequence& sequence) {
   sampler_.forget(sequence);
   speculator_.forget(sequence, cache_prefix);
   finished_.push_back(scheduler_.remove(sequence, cache_prefix));
+  // A decode server asks for the blocks as soon as the router has this reply.
+  if (sequence.kv_transfer_params.do_remote_decode) submit_writes();
 }
 
 }  // namespace sluice::engine

@@ -24,7 +24,7 @@ class EngineCore {
              std::function<double()> clock = steady_seconds, const std::function<void()>& wake = {});
 
   // Ids must rise from 1: they give the order of arrival.
-  void add(std::unique_ptr<Sequence> sequence) { scheduler_.add(std::move(sequence)); }
+  void add(std::unique_ptr<Sequence> sequence);
   void cancel(RequestId id);
   void cancel_all();
   // Fails every request and empties the caches in memory, which an exception may have left inconsistent.

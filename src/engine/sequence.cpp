@@ -88,6 +88,7 @@ Sequence::Sequence(RequestId request_id, Request request, int vocab_size, int ma
       media(std::move(request.media)),
       adapter(std::move(request.adapter)),
       outputs(request.outputs),
+      kv_transfer_params(std::move(request.kv_transfer_params)),
       tokens(std::move(request.prompt)),
       mask(guide.get(), vocab_size),
       burst_end(now + kBurstSeconds),

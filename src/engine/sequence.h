@@ -44,7 +44,7 @@ class Sequence {
   int unsplit_rows(int rows) const;
   bool may_jump_forward() const;
   CacheRequest cache_request() const {
-    return {cache_salt, tokens, first_logit_position(), prompt_length, snapshot_hints};
+    return {cache_salt, tokens, first_logit_position(), prompt_length, snapshot_hints, kv_connector};
   }
 
   // The methods below call the guide and the listener, and throw what those throw. Those that return an
@@ -74,6 +74,8 @@ class Sequence {
   Media media;
   const std::shared_ptr<const Adapter> adapter;
   const Outputs outputs;
+  const KvTransferParams kv_transfer_params;
+  std::shared_ptr<KvConnector> kv_connector;  // for those, in place of the engine's; may be null
   // The prompt, then what was generated. Positions with input embeddings hold negative numbers made from
   // their hash, by which the prefix cache tells one image from another.
   std::vector<Token> tokens;

@@ -93,8 +93,8 @@ bool Cache::match_stored(const CacheRequest& request, Lookup& lookup, Match& mat
   if (!lookup.search) {
     std::vector<Digest> path = keys_of(match.blocks);
     path.insert(path.begin(), match.root);
-    lookup.search =
-        transfer_->search(std::move(path), request.tokens.first(request.reusable), match.position);
+    lookup.search = transfer_->search(std::move(path), request.tokens.first(request.reusable), match.position,
+                                      request.connector);
   }
   if (lookup.is_pending()) return false;
   if (lookup.search->position > match.position) {
@@ -131,7 +131,8 @@ bool Cache::has_room(const CacheRequest& request, const Match& match, int runnin
 }
 
 SequenceBlocks Cache::open(const CacheRequest& request, const Match& match) {
-  SequenceBlocks blocks{.position = match.position, .turn = ++last_turn_};
+  SequenceBlocks blocks{
+      .position = match.position, .load = {.connector = request.connector}, .turn = ++last_turn_};
   const std::span whole = whole_blocks(match);
   blocks.path.push_back(&trie_.root(match.root));
   blocks.path.insert(blocks.path.end(), whole.begin(), whole.end());
@@ -201,7 +202,7 @@ void Cache::commit(SequenceBlocks& blocks, TokenSpan tokens, int position) {
     if (node == nullptr) {
       node = &trie_.insert(parent, block_tokens(tokens, index),
                            with_ids(blocks, spec_.full_attention_refs(index)));
-      if (transfer_) transfer_->save_blocks(*node);
+      if (transfer_) transfer_->save_blocks(*node, blocks.load.connector);
     }
     // Where another sequence computed the same block first, this one's copy is freed.
     for (const BlockRef& ref : node->blocks) {
@@ -247,7 +248,7 @@ void Cache::close(SequenceBlocks& blocks, TokenSpan tokens, bool cache_prefix) {
     cache_prefix_at(blocks, tokens, blocks.position, SnapshotUse::kNextTurn, true);
     // From the end, so that the start of the prefix is the last to leave the store.
     for (auto node = blocks.path.rbegin(); transfer_ && node != blocks.path.rend(); ++node)
-      transfer_->save_blocks(**node);
+      transfer_->save_blocks(**node, blocks.load.connector);
   }
   for (const BlockRef& ref : held_by(blocks)) pools_.unuse(ref.pool, ref.id);
   trie_.unpin(*blocks.path.back());

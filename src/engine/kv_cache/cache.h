@@ -47,6 +47,7 @@ struct CacheRequest {
   int reusable = 0;  // the tokens that may be skipped, which are fewer than all
   int prompt_length = 0;
   std::span<const int> snapshot_hints;
+  std::shared_ptr<KvConnector> connector;  // in place of the cache's; may be null
 };
 
 // A waiting sequence's search of the connector, which is made once.

@@ -168,8 +168,8 @@ void Cache::cache_prefix_at(SequenceBlocks& blocks, TokenSpan tokens, int positi
   }
   rate(blocks, *node, use);
   if (!transfer_) return;
-  transfer_->save_snapshot(*node);
-  transfer_->save_blocks(*node);
+  transfer_->save_snapshot(*node, blocks.load.connector);
+  transfer_->save_blocks(*node, blocks.load.connector);
 }
 
 }  // namespace sluice::engine

@@ -4,9 +4,11 @@
 #include <cstddef>
 #include <cstdint>
 #include <functional>
+#include <memory>
 #include <vector>
 
 #include "engine/kv_cache/digest.h"
+#include "sluice/kv_transfer.h"
 
 namespace sluice::engine {
 
@@ -47,6 +49,9 @@ class KvConnector {
   virtual bool is_backed_up() const = 0;
   // Waits until all that was to be saved or discarded has been.
   virtual void flush() = 0;
+
+  // What takes its place for a request with these parameters, or null. It must not outlive this one.
+  virtual std::shared_ptr<KvConnector> for_request(const KvTransferParams& /*params*/) { return nullptr; }
 };
 
 }  // namespace sluice::engine

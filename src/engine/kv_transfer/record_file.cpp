@@ -15,11 +15,6 @@ constexpr std::string_view kHexDigits = "0123456789abcdef";
 constexpr std::string_view kExtension = ".kv";
 constexpr std::string_view kTemporarySuffix = ".tmp-XXXXXX";
 
-std::string header(const Digest& key, std::span<const std::byte> payload) {
-  const Digest checksum = digest(key, payload);
-  return std::string(kRecordMagic).append(reinterpret_cast<const char*>(checksum.data()), checksum.size());
-}
-
 bool write_all(int descriptor, std::span<const std::byte> bytes) {
   while (!bytes.empty()) {
     const ssize_t written = ::write(descriptor, bytes.data(), bytes.size());
@@ -42,6 +37,11 @@ ssize_t read_all(int descriptor, std::span<std::byte> bytes) {
 }
 
 }  // namespace
+
+std::string record_header(const Digest& key, std::span<const std::byte> payload) {
+  const Digest checksum = digest(key, payload);
+  return std::string(kRecordMagic).append(reinterpret_cast<const char*>(checksum.data()), checksum.size());
+}
 
 std::string record_name(const Digest& key) {
   std::string name;
@@ -67,7 +67,7 @@ std::optional<Digest> key_of_record(std::string_view name) {
 // No fsync: what a power cut leaves half written fails its checksum, and is a miss.
 std::error_code write_record(const std::filesystem::path& file, const Digest& key,
                              std::span<const std::byte> payload) {
-  const std::string head = header(key, payload);
+  const std::string head = record_header(key, payload);
   std::string temporary = file.string().append(kTemporarySuffix);
   const int descriptor = ::mkostemp(temporary.data(), O_CLOEXEC);
   if (descriptor < 0) return {errno, std::generic_category()};
@@ -91,7 +91,7 @@ KvConnector::Status read_record(const std::filesystem::path& file, const Digest&
   ::close(descriptor);
   if (std::ranges::min(counts) < 0) return Status::kUnavailable;
   const bool is_whole = counts == std::array<ssize_t, 3>{std::ssize(head), std::ssize(payload), 0};
-  return is_whole && head == header(key, payload) ? Status::kLoaded : Status::kDamaged;
+  return is_whole && head == record_header(key, payload) ? Status::kLoaded : Status::kDamaged;
 }
 
 }  // namespace sluice::engine

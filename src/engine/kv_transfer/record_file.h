@@ -15,6 +15,7 @@ namespace sluice::engine {
 inline constexpr std::string_view kRecordMagic = "sluice-kv 2\n";
 inline constexpr size_t kRecordHeaderBytes = kRecordMagic.size() + sizeof(Digest);
 
+std::string record_header(const Digest& key, std::span<const std::byte> payload);
 std::string record_name(const Digest& key);
 // The key of a record's file, or of the temporary file that was to become it.
 std::optional<Digest> key_of_record(std::string_view name);
