@@ -135,8 +135,8 @@ std::vector<std::string> ChoicesWriter::pieces(std::vector<JsonColumns> logprobs
   json::value reply = json::object();
   reply.get_object()["usage"] = usage_object(usage());
   reply.get_object()["metrics"] = wants_metrics_ ? request_metrics() : nullptr;
-  for (const char* key : {"service_tier", "system_fingerprint", "kv_transfer_params"})
-    reply.get_object()[key] = nullptr;
+  for (const char* key : {"service_tier", "system_fingerprint"}) reply.get_object()[key] = nullptr;
+  reply.get_object()["kv_transfer_params"] = kv_transfer_params;
   add_members(reply.get_object());
   std::string tail = to_json(reply);
   tail.front() = ',';

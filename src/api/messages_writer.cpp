@@ -69,6 +69,7 @@ class MessagesWriter final : public Writer {
     const Choice& choice = choices().front();
     json::object reply = message();
     for (auto& member : stop_members(choice)) reply[member.key()] = std::move(member.value());
+    if (!kv_transfer_params.is_null()) reply["kv_transfer_params"] = kv_transfer_params;
     std::string content;
     for (const Block& block : choice.blocks) {
       if (!block.truncated) content += (content.empty() ? "" : ",") + block_text(block, toolsets_);

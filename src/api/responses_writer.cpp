@@ -138,6 +138,7 @@ class ResponseWriter final : public Writer {
                       {"output_tokens_details", json::object{{"reasoning_tokens", usage().reasoning}}},
                       {"total_tokens", usage().prompt + usage().output}};
     note_reasoning_cut(choice(), reply);
+    if (!kv_transfer_params.is_null()) reply["kv_transfer_params"] = kv_transfer_params;
     if (wants_metrics_) reply["metrics"] = request_metrics();
     if (wants_messages_) {
       reply["input_messages"] = transcript_messages(prompts().front().transcript, prompts().front().tokens);

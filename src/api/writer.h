@@ -92,6 +92,8 @@ class Writer {
   // The same bytes, in one or more pieces. It may move them out, so it is the last call.
   virtual std::vector<std::string> take_pieces() { return {whole()}; }
 
+  json::value kv_transfer_params;  // for the whole response of a prefill server; else null
+
  protected:
   // Called only when streaming. The block in question is the choice's last.
   virtual void on_start() {}

@@ -7,13 +7,12 @@ namespace {
 // The formatter would break lines inside a flag, where a search could not find it.
 // clang-format off
 const std::vector<FlagGroup> kIgnoredFlags = {
-    {"One server runs one copy of the model. For more copies, run replicas behind a router.",
-     "--data-parallel-size -dp=,"
+    {"They arrange vLLM's processes. docs/scaling.md has sluice's ways to scale.",
      "--decode-context-parallel-size -dcp=,--prefill-context-parallel-size -pcp=,--api-server-count -asc=,"
      "--distributed-executor-backend=,--master-addr=,--master-port=,--nnodes -n=,--node-rank -r=,"
      "--dcp-kv-cache-interleave-size=,--cp-kv-cache-interleave-size=,--dcp-comm-backend=,"
-     "--dcp-q-replicate,--data-parallel-rank -dpn=,--data-parallel-start-rank -dpr=,"
-     "--data-parallel-size-local -dpl=,--data-parallel-address -dpa=,--data-parallel-rpc-port -dpp=,"
+     "--dcp-q-replicate,--data-parallel-start-rank -dpr=,"
+     "--data-parallel-address -dpa=,--data-parallel-rpc-port -dpp=,"
      "--data-parallel-backend -dpb=,--data-parallel-hybrid-lb -dph,--data-parallel-external-lb -dpe,"
      "--data-parallel-multi-port-external-lb -dpm,--data-parallel-coordinator-startup-timeout-seconds=,"
      "--data-parallel-supervisor-port=,--dp-supervisor-probe-interval-s=,--dp-supervisor-probe-timeout-s=,"
@@ -21,7 +20,7 @@ const std::vector<FlagGroup> kIgnoredFlags = {
      "--cpu-distributed-timeout-seconds=,--enable-expert-parallel -ep,--all2all-backend=,--enable-dbo,"
      "--dbo-decode-token-threshold=,--dbo-prefill-token-threshold=,--dbo-schedule=,--ubatch-size=,"
      "--disable-nccl-for-dp-synchronization,--enable-eplb,--eplb-config=,--expert-placement-strategy=,"
-     "--enable-elastic-ep,--elastic-ep-max-dp-size=,--enable-hc-sp,--enable-batch-sharded-sampling,"
+     "--enable-hc-sp,--enable-batch-sharded-sampling,"
      "--enable-ep-weight-filter,--enable-shm-tensor-arena,--enable-fault-tolerance,"
      "--fault-tolerance-config=,--max-parallel-loading-workers=,--ray-workers-use-nsight,"
      "--disable-custom-all-reduce,--pp-microbatch-min-tokens=,--disable-frontend-multiprocessing,"
@@ -66,6 +65,24 @@ FlagSection device_flags() {
         "at least half of the cores."},
        {"--numa-bind-nodes", kList, "", "The NUMA node of each rank's compute threads and weights."},
        {"--numa-bind-cpus", kList, "", "The CPUs of each rank's compute threads, such as 0-15 16-31."},
+       {"--data-parallel-size -dp", kInteger, "1",
+        "The number of engines, each with a copy of the model, on GPUs or a share of the cores of its own.",
+        "1 1024"},
+       {"--data-parallel-size-local -dpl", kInteger, "",
+        "Takes the place of --data-parallel-size, on one of several hosts behind a router.", "1 1024"},
+       {"--data-parallel-rank -dpn", kInteger, "",
+        "With any value, this server is one engine of a deployment behind a router.", "0"},
+       {"--enable-elastic-ep", kSwitch, "", "Lets POST /scale_elastic_ep change the number of engines."},
+       {"--elastic-ep-max-dp-size", kInteger, "",
+        "The most that it may ask for. Cores and memory are divided by this once, so that no engine is "
+        "reloaded.",
+        "1 1024"},
+       {"--kv-transfer-config", kJson, "",
+        "Moves KV blocks from prefill to decode servers (NixlConnector), or shares them through Valkey "
+        "(ValkeyConnector)."},
+       {"--kv-side-channel-host", kText, "localhost",
+        "The address at which decode servers fetch this server's KV blocks."},
+       {"--kv-side-channel-port", kInteger, "5600", "Its port.", "1 65535"},
        {"--kv-events-config", kJson, "",
         "With enable_kv_cache_events, publishes what the cache holds over ZeroMQ, for routers."}}};
 }

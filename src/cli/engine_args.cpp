@@ -5,6 +5,7 @@
 #include <algorithm>
 
 #include "api/field.h"
+#include "cli/kv_transfer_config.h"
 #include "cli/speculative_config.h"
 #include "cli/values.h"
 
@@ -108,10 +109,21 @@ DeviceConfig device_config(const Settings& settings) {
   return config;
 }
 
+// Of a deployment over several hosts, a process runs its own engines, and a router joins them.
+int local_data_parallel_size(const Settings& settings) {
+  if (settings.given("--data-parallel-size-local")) return settings.integer("--data-parallel-size-local");
+  return settings.given("--data-parallel-rank") ? 1 : settings.integer("--data-parallel-size");
+}
+
 ParallelConfig parallel_config(const Settings& settings) {
   return {.tensor_parallel_size = settings.integer("--tensor-parallel-size"),
           .pipeline_parallel_size = settings.integer("--pipeline-parallel-size"),
-          .distributed_timeout_seconds = settings.number("--distributed-timeout-seconds")};
+          .distributed_timeout_seconds = settings.number("--distributed-timeout-seconds"),
+          .data_parallel_size = local_data_parallel_size(settings),
+          .enable_elastic_ep = settings.on("--enable-elastic-ep"),
+          .elastic_ep_max_dp_size = settings.on("--enable-elastic-ep")
+                                        ? if_given<int>(settings, "--elastic-ep-max-dp-size")
+                                        : std::nullopt};
 }
 
 StructuredOutputsConfig structured_outputs_config(const Settings& settings) {
@@ -250,7 +262,8 @@ EngineArgs engine_args(const Settings& settings) {
           .lora = lora_config(settings),
           .multimodal = multimodal_config(settings),
           .pooler = pooler_config(settings),
-          .observability = observability_config(settings)};
+          .observability = observability_config(settings),
+          .kv_transfer = kv_transfer_config(settings)};
 }
 
 }  // namespace sluice::cli

@@ -72,7 +72,6 @@ int print_settings(const Resolved& resolved) {
   json::object values = resolved.settings.to_json(false);
   const std::vector<std::string> names = model_names(resolved.settings);
   values["served_model_name"] = json::array(names.begin(), names.end());
-  values["data_parallel_size"] = 1;
   values["notes"] = json::array(resolved.notes.begin(), resolved.notes.end());
   std::string_view before = "{";
   for (const auto& entry : values) {

@@ -32,6 +32,8 @@ const std::vector<Variable> kVariables = {
     {"VLLM_SKIP_MODEL_NAME_VALIDATION", "--any-model-name"},
     {"VLLM_ALLOW_LONG_MAX_MODEL_LEN", "--allow-long-max-model-len"},
     {"VLLM_MAX_AUDIO_DECODE_DURATION_S", "--max-audio-seconds"},
+    {"VLLM_NIXL_SIDE_CHANNEL_HOST", "--kv-side-channel-host"},
+    {"VLLM_NIXL_SIDE_CHANNEL_PORT", "--kv-side-channel-port"},
     {"VLLM_USE_MODELSCOPE"},
     {"VLLM_MODEL_REDIRECT_PATH"},
     {"VLLM_PLUGINS"},

@@ -196,7 +196,9 @@ json::object Settings::to_json(bool given_only) const {
       std::string key(name.substr(2));
       std::ranges::replace(key, '-', '_');
       const bool is_secret = name == "--api-key" || name == "--hf-token" || name == "--tool-server-headers";
-      values[key] = given(name) && is_secret ? "(hidden)" : value(name);
+      // A URL with a password is refused, but only after the settings have been logged.
+      const bool has_password = name == "--kv-transfer-config" && text(name).find('@') != std::string::npos;
+      values[key] = given(name) && (is_secret || has_password) ? "(hidden)" : value(name);
     }
   }
   return values;

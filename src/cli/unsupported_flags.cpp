@@ -115,7 +115,7 @@ const std::vector<FlagGroup> kRefused = {
     {"Serve diffusion models, and image encoders on their own, with another server.",
      "--mm-encoder-only,--diffusion-config -dc="},
     {"Run whole replicas behind a router, over HTTP.",
-     "--headless,--kv-transfer-config=,--ec-transfer-config=,--ec-manager-config=,"
+     "--headless,--ec-transfer-config=,--ec-manager-config=,"
      "--weight-transfer-config=,--grpc,--grpc-port="},
     {"Give MODEL as safetensors or GGUF, and change its settings with --hf-overrides or --quantization.",
      "--hf-config-path=,"

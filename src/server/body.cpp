@@ -1,5 +1,6 @@
 #include "server/body.h"
 
+#include "api/kv_transfer_params.h"
 #include "api/parameters.h"
 
 namespace sluice::server {
@@ -19,6 +20,18 @@ std::string Body::cache_salt() const { return cache_salt(api::read_cache_salt(fi
 
 std::string Body::cache_salt(std::string_view given) const {
   return http_.access.cache_salt(http_.request).append(given);
+}
+
+void Body::read_routing(api::Call& call) const {
+  if (const std::string_view rank = http_.request.header("x-data-parallel-rank"); !rank.empty())
+    call.request.data_parallel_rank = api::Field(api::json::value(rank), "X-data-parallel-rank").integer(0);
+  const KvTransferConfig& config = http_.serving.async_llm().args().kv_transfer;
+  if (config.kv_connector != KvTransferConfig::Connector::kNixl) return;
+  call.request.kv_transfer_params = api::read_kv_transfer_params(field);
+  if (!call.request.kv_transfer_params.do_remote_decode) return;
+  if (!config.serves_peers())
+    field["kv_transfer_params"]["do_remote_decode"].refuse("false on a server whose kv_role is kv_consumer");
+  call.writer->kv_transfer_params = api::kv_transfer_reply(config);
 }
 
 Origin Body::admit() const {

@@ -24,6 +24,9 @@ class Body {
   // Likewise, for a reader that has found the client's salt itself.
   std::string cache_salt(std::string_view given) const;
 
+  // Takes in what a router has added: `kv_transfer_params`, and the engine that its header names.
+  void read_routing(api::Call& call) const;
+
   // For a request that has been read, and is about to run. Logs the fields that it ignores.
   Origin admit() const;
 

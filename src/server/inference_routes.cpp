@@ -25,6 +25,7 @@ HttpResponse generate(const RouteContext& http) {
   api::Call call = kRead(body.field, body.context);
   call.request.adapter = body.adapter;
   call.request.cache_salt = body.cache_salt(call.request.cache_salt);
+  body.read_routing(call);
   return respond_with(std::make_shared<ReplyProducer>(http.serving, std::move(call), kProtocol, body.admit()),
                       body.streams());
 }
@@ -48,6 +49,7 @@ HttpResponse create_response(const RouteContext& http) {
   const Body body(http);
   api::ResponseCall read = read_response(http, body);
   read.call.request.cache_salt = body.cache_salt();
+  body.read_routing(read.call);
   return http.serving.responses().start(http.serving, std::move(read), body.streams(), body.admit());
 }
 

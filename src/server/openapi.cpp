@@ -102,7 +102,7 @@ json::object success(const json::object& entry) {
 
 json::object responses(const Route& route, const json::object& entry, bool keyed) {
   json::object all;
-  if (!entry.contains("refused")) all["200"] = success(entry);
+  all["200"] = success(entry);
   const std::string_view shape = route.path.starts_with("/v1/messages") ? "AnthropicError" : "Error";
   const auto add = [&](std::string_view group) {
     for (const auto& error : source().at("errors").at(group).as_object())

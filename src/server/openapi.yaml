@@ -267,8 +267,20 @@ routes:
   GET /is_paused: {reply: {members: {is_paused!: *boolean}}}
   GET /is_sleeping: {reply: {members: {is_sleeping!: *boolean}}}
   POST /reset_prefix_cache: {reply: {members: {success!: {const: true}}}}
-  POST /is_scaling_elastic_ep: {reply: {members: {is_scaling_elastic_ep!: {const: false}, phase!: {const: idle}}}}
-  POST /scale_elastic_ep: {refused: true}
+  POST /is_scaling_elastic_ep:
+    reply:
+      members:
+        is_scaling_elastic_ep!: *boolean
+        phase!: {enum: [idle, committing]}
+        requested_data_parallel_size!: {type: [integer, "null"]}
+        data_parallel_size!: *count
+        engines!: {type: array, items: {members: {placement!: *string, open_sequences!: *count, total_sequences!: *count}}}
+  POST /scale_elastic_ep:
+    body:
+      members:
+        new_data_parallel_size!: {type: [integer, string], pattern: *numeral, minimum: 1, maximum: 1024}
+        drain_timeout: {type: [integer, string, "null"], pattern: *numeral, minimum: 1, maximum: 86400}
+    reply: {members: {message!: *string}}
   GET /: &page {text: [text/html]}
   GET /docs: *page
   GET /redoc: *page
@@ -352,6 +364,7 @@ components:
         truncate_prompt_tokens: *from_minus_1
         truncation_side: *side
         cache_salt: *salt
+        kv_transfer_params: {description: "What a router adds for disaggregated prefill. Only a server with NixlConnector reads it."}
         priority: *any_int
         stream_interval: *from_1
         use_beam_search: *flag

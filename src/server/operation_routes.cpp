@@ -132,20 +132,6 @@ HttpResponse reset_prefix_cache(const RouteContext& http) {
   return json_response({{"success", true}});
 }
 
-HttpResponse is_scaling(const RouteContext& /*http*/) {
-  return json_response({{"is_scaling_elastic_ep", false},
-                        {"phase", "idle"},
-                        {"epoch", nullptr},
-                        {"error", nullptr},
-                        {"requested_data_parallel_size", nullptr}});
-}
-
-HttpResponse scale(const RouteContext& /*http*/) {
-  throw RequestError("new_data_parallel_size",
-                     "sluice has no expert parallelism to scale; run more replicas behind a router, as "
-                     "docs/replicas.md shows");
-}
-
 }  // namespace
 
 std::vector<Route> operation_routes() {
@@ -168,8 +154,6 @@ std::vector<Route> operation_routes() {
       {"POST", "/wake_up", kControl, true, resume, "The same as /resume"},
       {"GET", "/is_sleeping", kControl, true, is_paused, "The same as /is_paused"},
       {"POST", "/reset_prefix_cache", kControl, false, reset_prefix_cache, "Forget every cached prefix"},
-      {"POST", "/is_scaling_elastic_ep", kUser, true, is_scaling, "Always false"},
-      {"POST", "/scale_elastic_ep", kUser, true, scale, "Always refused"},
   };
 }
 

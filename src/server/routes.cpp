@@ -23,8 +23,8 @@ std::optional<std::string_view> match_path(std::string_view pattern, std::string
 const std::vector<Route>& all_routes() {
   static const std::vector<Route> routes = [] {
     std::vector<Route> all = inference_routes();
-    for (const std::vector<Route>& more :
-         {pooling_routes(), speech_routes(), adapter_routes(), operation_routes(), page_routes()})
+    for (const std::vector<Route>& more : {pooling_routes(), speech_routes(), adapter_routes(),
+                                           operation_routes(), scaling_routes(), page_routes()})
       all.insert(all.end(), more.begin(), more.end());
     return all;
   }();

@@ -62,6 +62,7 @@ HttpResponse invoke_pooling(const RouteContext& http);
 std::vector<Route> speech_routes();
 std::vector<Route> adapter_routes();
 std::vector<Route> operation_routes();
+std::vector<Route> scaling_routes();
 std::vector<Route> page_routes();
 const std::vector<Route>& all_routes();
 

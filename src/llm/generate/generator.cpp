@@ -65,6 +65,7 @@ Generator::Generator(const EngineArgs& args, const InputProcessor& inputs, Reque
 
 void Generator::check(const GenerateRequest& request) const {
   validate(request);
+  check_integer("data_parallel_rank", request.data_parallel_rank, 0);
   const SamplingParams& sampling = request.sampling;
   const int max_logprobs = args_.model.max_logprobs;
   for (const auto& [field, count] :
@@ -129,7 +130,9 @@ engine::Request Generator::make_engine_request(const GenerateRequest& request, c
           .snapshot_hints = prompt.snapshot_hints,
           .cache_salt = request.cache_salt,
           .priority = queue_.priority(request.priority),
-          .media = prompt.media};
+          .media = prompt.media,
+          .kv_transfer_params = request.kv_transfer_params,
+          .data_parallel_rank = request.data_parallel_rank};
 }
 
 std::shared_ptr<chat::Reply> Generator::make_reply(const GenerateRequest& request, const Input& input,

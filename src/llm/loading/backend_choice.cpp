@@ -91,7 +91,13 @@ ChosenBackend choose_backend(const EngineArgs& args, const std::vector<const Gra
     // Those of a model that caches nothing, so all but the sizes of the cache's pools.
     const Limits step_limits = engine::plan_limits({}, chosen.options, 0);
     for (const Graph* graph : graphs) chosen.profiles.push_back(backend->profile(*graph, step_limits));
-    for (const MemoryProfile& profile : chosen.profiles) std::ranges::for_each(profile.notes, log::info);
+    for (MemoryProfile& profile : chosen.profiles) {
+      std::ranges::for_each(profile.notes, log::info);
+      // Data-parallel engines have equal shares of what there was before the earlier ones were loaded.
+      const size_t earlier = profile.devices.empty() ? args.device.cpu_rank * profile.weight_bytes : 0;
+      profile.available_bytes =
+          std::min(profile.available_bytes, (profile.available_bytes + earlier) / args.device.cpu_ranks);
+    }
     chosen.backend = std::move(backend);
     return chosen;
   };

@@ -120,23 +120,22 @@ std::unique_ptr<ImageProcessor> make_image_processor(const EngineArgs& args, con
                    static_cast<size_t>(config.mm_processor_cache_gb * (1 << 30))});
 }
 
-bool uses_disk_cache(const EngineArgs& args) {
-  return !args.cache.kv_cache_dir.empty() && args.cache.enable_prefix_caching;
+bool uses_kv_connector(const EngineArgs& args) {
+  const bool transfers = args.kv_transfer.kv_connector != KvTransferConfig::Connector::kNone;
+  return (transfers || !args.cache.kv_cache_dir.empty()) && args.cache.enable_prefix_caching;
 }
 
 std::string files_stamp(const EngineArgs& args, const std::filesystem::path& location) {
   const bool has_weights = args.model.load_format != ModelConfig::LoadFormat::kDummy;
-  return uses_disk_cache(args) && has_weights ? weights_fingerprint(location) : "";
+  return uses_kv_connector(args) && has_weights ? weights_fingerprint(location) : "";
 }
 
 // `stamp` is the files' paths, sizes and dates from before they were opened.
 engine::DiskCacheOptions disk_cache_options(const EngineArgs& args, const std::filesystem::path& location,
                                             const std::string& stamp, const Models& models,
                                             const Backend& backend) {
-  engine::DiskCacheOptions options{.directory = args.cache.kv_cache_dir,
-                                   .max_bytes = static_cast<uint64_t>(args.cache.kv_cache_dir_max_bytes),
-                                   .fingerprint = content_fingerprint(args, location, models.target, backend),
-                                   .warn = log::warning};
+  engine::DiskCacheOptions options{.fingerprint =
+                                       content_fingerprint(args, location, models.target, backend)};
   if (models.draft)
     options.draft_fingerprint = content_fingerprint(args, models.draft_location, *models.draft, backend);
   if (files_stamp(args, location) != stamp)
@@ -166,6 +165,7 @@ LoadedModel load_generative_model(const EngineArgs& args, const std::filesystem:
     options.cache_observer = make_kv_block_timer(
         *hooks.stat_logger, args.observability.kv_cache_metrics_sample, std::move(options.cache_observer));
   }
+  options.kv_connector = hooks.kv_connector;
 
   const MemoryPlan plan = plan_memory(chosen.profiles, args.cache, options, !args.model.max_model_len,
                                       image_encoder_bytes(args, model));
@@ -188,7 +188,8 @@ LoadedModel load_generative_model(const EngineArgs& args, const std::filesystem:
   std::unique_ptr<ModelRunner> runner = backend->compile(model.graph, plan.limits.front());
   std::unique_ptr<ModelRunner> draft =
       models.draft ? backend->compile(models.draft->graph, plan.limits.back()) : nullptr;
-  if (uses_disk_cache(args)) options.disk_cache = disk_cache_options(args, location, stamp, models, *backend);
+  if (uses_kv_connector(args))
+    options.disk_cache = disk_cache_options(args, location, stamp, models, *backend);
   loaded.vocab_size = runner->vocab_size();
   loaded.engine =
       make_engine_client(std::make_unique<engine::Engine>(std::move(runner), options, std::move(draft)));

@@ -7,6 +7,9 @@
 #include "base/log.h"
 #include "checkpoint/checkpoint.h"
 #include "distributed/mpi/tensor_parallel.h"
+#include "engine/kv_transfer/make_connector.h"
+#include "llm/data_parallel/load_engines.h"
+#include "llm/data_parallel/placement.h"
 #include "llm/loading/generative_model.h"
 #include "llm/loading/model_files.h"
 #include "llm/loading/model_plan.h"
@@ -59,7 +62,29 @@ std::pair<LoadedTokenizer, LoadedModel> load_replay(const EngineArgs& args) {
   return {std::move(tokenizer), std::move(model)};
 }
 
-std::pair<LoadedTokenizer, LoadedModel> load_weights(const EngineArgs& given, const Hooks& hooks) {
+std::shared_ptr<engine::KvConnector> make_kv_connector(const EngineArgs& args, RunnerType type) {
+  const bool has_prefixes = type == RunnerType::kGenerate && args.cache.enable_prefix_caching;
+  if (!has_prefixes && args.kv_transfer.kv_connector != KvTransferConfig::Connector::kNone)
+    throw ConfigError("--kv-transfer-config needs a model that generates text, and --enable-prefix-caching");
+  if (!has_prefixes) return nullptr;
+  return engine::make_kv_connector(args.kv_transfer,
+                                   {.directory = args.cache.kv_cache_dir,
+                                    .max_bytes = static_cast<uint64_t>(args.cache.kv_cache_dir_max_bytes),
+                                    .warn = log::warning});
+}
+
+// `processor` is asked for only once it is needed, since it may still be loading.
+LoadEngine engine_loader(RunnerType type, const std::filesystem::path& location,
+                         std::function<const chat::Processor&()> processor) {
+  return [type, location, processor = std::move(processor)](const EngineArgs& args, const Hooks& hooks) {
+    const auto find_token = [&](const std::string& text) { return processor().tokenizer().find(text); };
+    return type == RunnerType::kPooling         ? load_pooling_model(args, location, find_token)
+           : type == RunnerType::kTranscription ? load_speech_model(args, location)
+                                                : load_generative_model(args, location, hooks);
+  };
+}
+
+std::pair<LoadedTokenizer, LoadedModel> load_weights(const EngineArgs& given, Hooks hooks) {
   const chat::Options options = chat_options(given.chat);
   const std::filesystem::path location = locate_checked(given);
   const EngineArgs args = with_nearest_quantization(given, location);
@@ -74,15 +99,20 @@ std::pair<LoadedTokenizer, LoadedModel> load_weights(const EngineArgs& given, co
   const auto loaded_tokenizer = [&]() -> LoadedTokenizer& {
     return tokenizer ? *tokenizer : tokenizer.emplace(loading.get());
   };
-  const auto find_token = [&](const std::string& text) {
-    return loaded_tokenizer().processor->tokenizer().find(text);
-  };
 
   const RunnerType type = choose_runner_type(args.model, location);
   check_lora_and_ranks(args, type == RunnerType::kGenerate);
-  LoadedModel model = type == RunnerType::kPooling         ? load_pooling_model(args, location, find_token)
-                      : type == RunnerType::kTranscription ? load_speech_model(args, location)
-                                                           : load_generative_model(args, location, hooks);
+  hooks.kv_connector = make_kv_connector(args, type);
+  LoadedModel model;
+  if (is_data_parallel(args.parallel)) {
+    // Engines may be added for as long as the LLM lives, and so has its processor.
+    const auto processor = std::cref(*loaded_tokenizer().processor);
+    model =
+        load_engines(args, location, hooks, engine_loader(type, location, [processor] { return processor; }));
+  } else {
+    model =
+        engine_loader(type, location, [&] { return std::cref(*loaded_tokenizer().processor); })(args, hooks);
+  }
   if (type == RunnerType::kGenerate) log::info(loaded_tokenizer().processor->describe());
   return {std::move(loaded_tokenizer()), std::move(model)};
 }

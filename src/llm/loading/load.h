@@ -5,6 +5,7 @@
 #include <memory>
 
 #include "engine/kv_cache/observer.h"
+#include "engine/kv_transfer/kv_connector.h"
 #include "llm/stat_logger.h"
 #include "models/model.h"
 #include "sluice/llm.h"
@@ -16,6 +17,7 @@ struct Hooks {
   StatLogger* stat_logger = nullptr;  // must outlive the LLM
   // Called only for a model that generates text. It may give null.
   std::function<std::shared_ptr<engine::CacheObserver>()> make_cache_observer;
+  std::shared_ptr<engine::KvConnector> kv_connector;  // `load` sets it, for all of a model's engines
 };
 
 // The checkpoint's own, unless the settings ask for another.

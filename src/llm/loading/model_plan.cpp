@@ -13,6 +13,7 @@
 #include "distributed/mpi/tensor_parallel.h"
 #include "graph/op_info.h"
 #include "hub/hub.h"
+#include "llm/data_parallel/placement.h"
 #include "llm/loading/dummy_tokenizer.h"
 #include "llm/loading/generative_model.h"
 #include "llm/loading/memory_plan.h"
@@ -125,6 +126,21 @@ std::vector<DevicePlan> device_plans(const Measurement& measured, size_t runtime
   return devices;
 }
 
+// Every data-parallel engine is taken to be like the first, but they share its image encoder.
+void add_other_engines(const Placements& placed, const Measurement& measured, ModelPlan& plan) {
+  if (!placed.note.empty()) plan.warnings.push_back("--data-parallel-size: " + placed.note);
+  const std::vector<DevicePlan> first = plan.devices;
+  for (size_t rank = 1; rank < placed.engines.size(); ++rank) {
+    DevicePlan& host = plan.devices.back();
+    host.weights += first.back().weights - measured.vision_weight_bytes;
+    host.activations += first.back().activations - (measured.vision_bytes - measured.vision_weight_bytes);
+    host.kv_cache += first.back().kv_cache;
+    for (size_t index = 0; index + 1 < first.size(); ++index) {
+      plan.devices.insert(plan.devices.end() - 1, first[index])->name = placed.engines[rank].gpus.at(index);
+    }
+  }
+}
+
 // Tries the flags that save memory, the least harmful first.
 std::vector<std::string> find_remedies(const EngineArgs& args, const Checkpoint& checkpoint,
                                        const ModelPlan& plan) {
@@ -170,7 +186,10 @@ std::string dialect_of(const EngineArgs& args, const fs::path& model) {
 }
 
 ModelPlan plan_checkpoint(const EngineArgs& given, const fs::path& location, WeightSource source) {
-  const EngineArgs args = with_nearest_quantization(given, location);
+  EngineArgs args = with_nearest_quantization(given, location);
+  const Placements placed =
+      is_data_parallel(args.parallel) ? place_engines(args, args.parallel.data_parallel_size) : Placements();
+  if (!placed.engines.empty()) args.device = placed.engines.front().device;
   const Checkpoint checkpoint{location, source, choose_runner_type(args.model, location)};
   const Measurement measured = measure(args, checkpoint);
   const Fit asked = fit(measured, args, checkpoint.runner);
@@ -187,6 +206,7 @@ ModelPlan plan_checkpoint(const EngineArgs& given, const fs::path& location, Wei
       .longest_context = longest.memory ? longest.memory->max_model_len : 0,
       .shortage = asked.shortage,
       .warnings = measured.model.warnings};
+  add_other_engines(placed, measured, plan);
   if (asked.memory)
     plan.warnings.insert(plan.warnings.end(), asked.memory->warnings.begin(), asked.memory->warnings.end());
   if (plan.fits() && args.cache.kv_cache_memory_bytes &&

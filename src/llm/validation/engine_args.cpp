@@ -64,6 +64,19 @@ void validate_parallel(const ParallelConfig& parallel) {
   check_integer("parallel.tensor_parallel_size", parallel.tensor_parallel_size, 1, 1024);
   check_integer("parallel.pipeline_parallel_size", parallel.pipeline_parallel_size, 1, 1024);
   check_double("parallel.distributed_timeout_seconds", parallel.distributed_timeout_seconds, 1, INT_MAX);
+  check_integer("parallel.data_parallel_size", parallel.data_parallel_size, 1, 1024);
+  check_integer("parallel.elastic_ep_max_dp_size", parallel.elastic_ep_max_dp_size,
+                parallel.data_parallel_size, 1024);
+}
+
+void validate_kv_transfer(const KvTransferConfig& config) {
+  using Connector = KvTransferConfig::Connector;
+  check_integer("kv_transfer.side_channel_port", config.side_channel_port, 1, UINT16_MAX);
+  check_integer("kv_transfer.kv_buffer_size", config.kv_buffer_size, 1);
+  check_double("kv_transfer.timeout_seconds", config.timeout_seconds, 0.001, 3600);
+  check_integer("kv_transfer.valkey_ttl_seconds", config.valkey_ttl_seconds, 1);
+  if (config.kv_connector == (config.valkey_url.empty() ? Connector::kValkey : Connector::kNone))
+    refuse("kv_transfer.valkey_url", "given with kValkey, and empty with kNone", quote(config.valkey_url));
 }
 
 void validate_speculative(const SpeculativeConfig& speculative) {
@@ -115,6 +128,7 @@ void validate(const EngineArgs& args) {
     validate_device(args.device);
     check_integer("model.weight_cache_dir_max_bytes", args.model.weight_cache_dir_max_bytes, 1);
     validate_parallel(args.parallel);
+    validate_kv_transfer(args.kv_transfer);
     validate_speculative(args.speculative);
     validate_chat(args.chat);
     validate_multimodal(args.multimodal);

@@ -1,0 +1,28 @@
+#include "api/kv_transfer_params.h"
+
+namespace sluice::api {
+
+KvTransferParams read_kv_transfer_params(const Field& body) {
+  constexpr size_t kMaxHostBytes = 255;
+  const Field given = body["kv_transfer_params"];
+  KvTransferParams params{.do_remote_decode = given["do_remote_decode"].boolean().value_or(false)};
+  if (given["do_remote_prefill"].boolean().value_or(false)) {
+    const Field host = given["remote_host"];
+    params.remote_host = host.required().text();
+    if (params.remote_host.empty() || params.remote_host.size() > kMaxHostBytes)
+      host.refuse("a host's name or IP address");
+    params.remote_port = *given["remote_port"].required().integer(1, UINT16_MAX);
+  }
+  // Blocks are named by their content, so vLLM's ids of engines, requests and blocks say nothing more.
+  if (given) given.mark_read();
+  return params;
+}
+
+json::object kv_transfer_reply(const KvTransferConfig& config) {
+  return {{"do_remote_prefill", true},
+          {"do_remote_decode", false},
+          {"remote_host", config.side_channel_host},
+          {"remote_port", config.side_channel_port}};
+}
+
+}  // namespace sluice::api
