@@ -30,6 +30,7 @@ class GenerateWriter final : public ChoicesWriter {
   }
 
   void add_members(json::object& reply) const override {
+    reply["output_mode"] = output_mode();
     reply["prompt_logprobs"] =
         wants_prompt_logprobs_ ? json::value(prompt_logprobs(choices().front())) : nullptr;
   }
@@ -64,8 +65,11 @@ class GenerateWriter final : public ChoicesWriter {
       stream_.pop_back();  // the comma before a first member
     }
     unsent_text_.clear();
-    end_chunk(choice, choice.finished.has_value(), prompt_ids_member(choice));
+    end_chunk(choice, choice.finished.has_value(),
+              prompt_ids_member(choice) + R"(,"output_mode":)" + to_json(output_mode()));
   }
+
+  const char* output_mode() const { return as_text_ ? "text" : "tokens"; }
 
   bool as_text_;
   std::string unsent_text_;

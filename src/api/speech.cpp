@@ -36,7 +36,6 @@ void refuse_unsupported(const Field& fields) {
   if (fields["use_beam_search"].boolean() == true) fields["use_beam_search"].refuse("false");
   fields["n"].integer(1, 1);
   fields["to_language"].one_of({"en"});
-  for (const char* key : {"presence_penalty", "frequency_penalty"}) fields[key].number(0, 0);
   for (const char* key : {"hotwords", "keywords"}) {
     if (fields[key]) fields[key].refuse("left out (its words can go in prompt)");
   }
@@ -134,6 +133,8 @@ TranscriptionRequest read_speech(const Field& fields, std::span<const FormPart> 
                        .top_k = fields["top_k"].integer(-1),
                        .top_p = fields["top_p"].number(1e-6, 1),
                        .min_p = fields["min_p"].number(0, 1),
+                       .presence_penalty = fields["presence_penalty"].number(-2, 2),
+                       .frequency_penalty = fields["frequency_penalty"].number(-2, 2),
                        .repetition_penalty = fields["repetition_penalty"].number(0.001, 1000),
                        .seed = fields["seed"].integer(),
                        .max_tokens = fields["max_completion_tokens"].integer(1)}};

@@ -14,6 +14,9 @@ Body::Body(const RouteContext& http, api::json::object fields)
   context = std::move(selected.context);
   context.request_id = http.request.header("x-request-id");
   adapter = std::move(selected.adapter);
+  // As in vLLM, a gateway can set the priority without rewriting the body.
+  if (const std::string_view priority = http.request.header("x-vllm-priority"); !priority.empty())
+    value_.as_object()["priority"] = priority;
 }
 
 std::string Body::cache_salt() const { return cache_salt(api::read_cache_salt(field)); }

@@ -658,6 +658,7 @@ components:
       members:
         request_id!: *string
         object!: {enum: [generate, generate.chunk]}
+        output_mode: {enum: [tokens, text]}
         choices!:
           type: array
           items:
@@ -1004,8 +1005,8 @@ components:
         seed: {type: integer, minimum: -2147483648, maximum: 2147483647}
         max_completion_tokens: {type: integer, minimum: 1, maximum: 2147483647}
         n: {type: integer, minimum: 1, maximum: 1}
-        presence_penalty: &zero {type: number, minimum: 0, maximum: 0}
-        frequency_penalty: *zero
+        presence_penalty: &form_penalty {type: number, minimum: -2, maximum: 2}
+        frequency_penalty: *form_penalty
         use_beam_search: {enum: [false, 0]}
     Transcription:
       members:

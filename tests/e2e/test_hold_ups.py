@@ -8,7 +8,7 @@ import signal
 import socket
 import subprocess
 import threading
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
 
 import httpx
@@ -41,6 +41,31 @@ def test_a_large_reply_takes_less_than_twice_its_size(model):
         assert peak_bytes(server) - before < 2 * len(reply.content)
     assert int(reply.headers["content-length"]) == len(reply.content) > 10_000_000
     assert [len(choice["logprobs"]["content"]) for choice in reply.json()["choices"]] == [250] * 40
+
+
+@pytest.mark.slow
+def test_80_choices_of_2000_tokens_stay_within_twice_their_size_and_health_is_answered(model):
+    body = {"messages": [{"role": "user", "content": "Hi"}], "n": 80, "max_tokens": 2000, "ignore_eos": True}
+    flags = [
+        "--threads",
+        1,
+        "--no-enable-prefix-caching",
+        "--allow-long-max-model-len",
+        "--max-model-len",
+        2100,
+    ]
+    with serve(model, *flags) as server, ThreadPoolExecutor() as pool:
+        server.post(CHAT, **body)
+        before = peak_bytes(server)
+        pending = pool.submit(server.http.post, CHAT, json=body | {"logprobs": True, "top_logprobs": 20})
+        waits = []
+        while not wait([pending], timeout=0.1).done:
+            waits.append(server.http.get("/health").raise_for_status().elapsed.total_seconds())
+        reply = pending.result()
+        grown = peak_bytes(server) - before
+    print(f"{len(reply.content)} bytes of reply took {grown}, and /health at most {max(waits):.2f} s")
+    assert grown < 2 * len(reply.content) and max(waits) < 4
+    assert reply.content.count(b'"top_logprobs"') == 80 * 2000 and len(reply.content) > 150_000_000
 
 
 def test_one_text_to_embed_does_not_wait_for_another_clients_thousand(model):

@@ -7,6 +7,7 @@ import pytest
 from support import fault_models, vocabularies
 from support.apis import APIS, TIDES, ask, prompt_text, request_body
 from support.fault_models import FIM
+from support.llama_cpp import source_tree
 from support.probe import Probe, calling, function, said
 from support.replay import MODEL, byte_vocabulary, call_text, replay, write_script
 from support.server import run, serve
@@ -76,6 +77,12 @@ def test_no_published_template_loses_a_message_a_tool_or_a_call(probe, tiny):
             "render", messages=[*LOOP[:2], LOOP[2] | {"content": "Wait."}, *LOOP[3:]], tools=[TOOL]
         )
         assert ("Wait." in talking["text"]) != ("beside a call" in probe("describe")), name
+
+
+def test_a_template_that_requires_reasoning_gets_an_empty_one(probe, tiny):
+    source = (source_tree() / "models/templates/IFM-K2-Horizon.jinja").read_text()
+    probe("load", folder=tiny, template=source)
+    assert "Oban" in probe("render", messages=LOOP, tools=[TOOL])["text"]
 
 
 def test_calls_come_back_through_the_fallback_in_either_form(tiny, tmp_path):

@@ -379,13 +379,14 @@ def test_engine_args_come_from_a_command_line(tmp_path):
         assert LLM(**arguments).model_config.max_model_len == 1000
 
 
-def test_memory_follows_the_results(tmp_path):
+@pytest.mark.parametrize("count", [10_000, pytest.param(100_000, marks=pytest.mark.slow)])
+def test_memory_follows_the_results(tmp_path, count):
     llm = scripted(tmp_path, {"Q": "A"})
     llm.generate(["Q"] * 1000, use_tqdm=False)
     before = resident_megabytes()
-    outputs = llm.generate(["Q"] * 10_000, use_tqdm=False)
+    outputs = llm.generate(["Q"] * count, use_tqdm=False)
     assert all(output.outputs[0].text == "A" for output in outputs)
-    assert resident_megabytes() - before < 20
+    assert resident_megabytes() - before < 0.002 * count
 
 
 def test_a_script_for_vllm_runs_unchanged(tmp_path, smollm2):

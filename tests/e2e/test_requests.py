@@ -261,10 +261,12 @@ def test_tokenize_and_detokenize(server):
 def test_a_rendered_request_generates_what_the_original_would(server):
     request = server.post(CHAT + "/render", messages=USER, stop="STOP", temperature=0.7, logprobs=True)
     assert request["sampling_params"]["temperature"] == 0.7
-    choice = server.post("/inference/v1/generate", **request, output_mode="text")["choices"][0]
+    whole = server.post("/inference/v1/generate", **request, output_mode="text")
+    choice = whole["choices"][0]
     assert (choice["text"], choice["stop_reason"]) == ("Añejo 🌊 and ", "STOP")
     reply = server.http.post("/inference/v1/generate", json={**request, "stream": True})
     choices = [chunk["choices"][0] for chunk in events(reply.text)[:-1]]
+    assert (whole["output_mode"], events(reply.text)[0]["output_mode"]) == ("text", "tokens")
     assert [token for chunk in choices for token in chunk["token_ids"]] == choice["token_ids"]
     assert choices[0]["logprobs"]["content"][0]["token_id"] == ord("A")
     assert [request["token_ids"] for request in server.post(PLAIN + "/render", prompt=["a", "b"])] == [
@@ -289,3 +291,12 @@ def test_a_final_assistant_message_is_continued(server):
     assert prompt_text(server, "/v1/messages", messages=messages).endswith("assistant\nWell,")
     reply = server.post(CHAT, messages=messages, continue_final_message=True, echo=True)
     assert reply["choices"][0]["message"]["content"] == "Well," + TEXT
+
+
+def test_a_header_overrides_the_priority(server):
+    def render(priority):
+        body = {"messages": USER, "priority": 5}
+        return server.http.post(CHAT + "/render", json=body, headers={"X-Vllm-Priority": priority}).json()
+
+    assert render("-3")["priority"] == -3
+    assert render("first")["error"]["param"] == "priority"

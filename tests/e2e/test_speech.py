@@ -222,6 +222,14 @@ def test_bad_input_is_named(server, make, fields, words):
     assert reply.status_code == 400 and words in reply.json()["error"]["message"], reply.text
 
 
+def test_a_penalty_changes_the_transcript(server, short):
+    plain = transcribe(server, encoded(short), language="en")["text"]
+    repetitive = transcribe(
+        server, encoded(short), language="en", frequency_penalty=-2, max_completion_tokens=40
+    )
+    assert repetitive["text"] != plain
+
+
 def test_forms_and_other_routes(server, short):
     head = b'note\r\n--x y\r\ncontent-disposition: form-data; filename="a; name=b"; NAME=file\r\n\r\n'
     body = head + encoded(short) + b"\r\n--x y--"

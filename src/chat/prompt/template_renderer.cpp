@@ -81,6 +81,10 @@ void TemplateRenderer::probe_capabilities() {
     style_.content_as_parts = !style_.content_as_parts;
     if (!keeps({user})) style_.content_as_parts = !style_.content_as_parts;
   }
+  if (!keeps({user, answer, user})) {
+    style_.empty_reasoning = true;
+    style_.empty_reasoning = keeps({user, answer, user});
+  }
   if (!keeps({user, call, result})) {
     style_.arguments_as_text = true;
     style_.arguments_as_text = keeps({user, call, result});

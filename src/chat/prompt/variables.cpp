@@ -45,7 +45,7 @@ json::array message_variables(std::span<const Message> messages, bool continues,
     if (!message.template_role.empty()) entry["role"] = escaper.text(message.template_role);
     if (!message.name.empty()) entry["name"] = escaper.text(message.name);
     if (message.role == Role::kTool) entry["tool_call_id"] = id_of(message.tool_call_id);
-    if (!message.reasoning.empty()) {
+    if (!message.reasoning.empty() || (style.empty_reasoning && message.role == Role::kAssistant)) {
       const std::string reasoning = escaper.text(message.reasoning);
       for (const std::string_view key : {"reasoning", "reasoning_content", "thinking"})
         entry[key] = reasoning;

@@ -11,6 +11,7 @@ namespace sluice::chat {
 struct VariableStyle {
   bool arguments_as_text = false;  // a JSON string; most templates want an object
   bool content_as_parts = false;
+  bool empty_reasoning = false;  // every assistant message has the field
   bool nine_letter_ids = false;
   bool fills_missing_fields = false;  // adds the tool fields that the client left out
 };
