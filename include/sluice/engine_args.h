@@ -173,6 +173,11 @@ struct PoolerConfig {
   std::optional<PoolingType> pooling_type;
   std::optional<bool> use_activation;
   std::optional<int> dimensions;
+  std::string
+      task;  // of /pooling when a request names none, such as "token_embed"; empty for the model's own
+  // A text to embed that passes the context is embedded in chunks, which are averaged.
+  bool enable_chunked_processing = false;
+  std::optional<int> max_embed_len;  // the most tokens of such a text
 };
 
 struct ObservabilityConfig {

@@ -19,6 +19,7 @@ struct CacheInfo {
   uint64_t image_queries = 0;
   uint64_t image_hits = 0;
   int max_loras = 0;  // in one batch; 0 without --enable-lora
+  int max_model_len = 0;
 };
 
 // Any thread may call any method, and none waits for the engine.

@@ -33,6 +33,8 @@ struct PoolerOptions {
   std::optional<bool> use_activation;
   std::optional<int> dimensions;
   std::map<std::string, std::string> prompts;  // what an embedding model wants before each kind of text
+  std::string task;                            // as PoolerConfig has it
+  int max_embed_len = 0;                       // of a text that is embedded in chunks; 0 if none is
 };
 
 // Destroying it cancels what is left.
@@ -56,8 +58,10 @@ class Pooler {
   Pooler(const InputProcessor& inputs, RequestQueue& queue, PoolerOptions options);
 
   bool supports(PoolingTask task) const;
-  // What /pooling does when the request names no task.
+  // What the model was made for.
   PoolingTask usual_task() const;
+  // What /pooling does when the request names no task.
+  PoolingTask default_task() const;
   const std::vector<std::string>& labels() const { return options_->rules.labels; }
   const std::map<std::string, std::string>& prompts() const { return options_->prompts; }
 
