@@ -7,6 +7,7 @@ from pathlib import Path
 from matplotlib.figure import Figure
 
 OURS = "sluice"
+VLLM = "vLLM"
 
 
 @dataclass
@@ -34,11 +35,16 @@ def table(rows: list[Row], engines: list[str]) -> str:
         rate = row.median(engine)
         return f"{rounded(rate)} ({rate / row.limit:.0%})" if rate else "-"
 
-    header = ["Model", "Work", "Ratio", *engines, "Limit"]
+    def ratios(row: Row) -> list[str]:
+        peers = [row.fastest_peer(), *([row.median(VLLM)] if VLLM in engines else [])]
+        return [f"**{row.median(OURS) / peer:.2f}x**" if peer else "-" for peer in peers]
+
+    header = ["Model", "Work", "Ratio", *([f"To {VLLM}"] if VLLM in engines else []), *engines, "Limit"]
     lines = [header, ["---"] * len(header)]
     for row in rows:
-        ratio = f"**{row.median(OURS) / row.fastest_peer():.2f}x**" if row.fastest_peer() else "-"
-        lines.append([row.model, row.work, ratio, *(cell(row, name) for name in engines), rounded(row.limit)])
+        lines.append(
+            [row.model, row.work, *ratios(row), *(cell(row, name) for name in engines), rounded(row.limit)]
+        )
     return "".join(f"| {' | '.join(line)} |\n" for line in lines)
 
 
