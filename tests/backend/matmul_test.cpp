@@ -26,6 +26,8 @@ constexpr Format kFormats[] = {
     {"fp8 by block", {.codes = kE4M3, .group_size = 128}},
     {"q8_0", {.codes = kUint8, .zero = 128, .group_size = 32, .f16_scales = true}},
     {"int8 by channel", {.codes = kUint8, .zero = 128, .group_size = kWholeRow}},
+    {"int8 by channel with offsets",
+     {.codes = kUint8, .zero = 128, .group_size = kWholeRow, .offsets = true}},
     {"int8 with offsets", {.codes = kUint8, .zero = 128, .group_size = 16, .offsets = true}},
     {"q4_0", {.codes = kUint4, .zero = 8, .group_size = 32, .f16_scales = true}},
     {"awq", {.codes = kUint4, .group_size = 128, .offsets = true}},
@@ -194,6 +196,70 @@ TEST_P(MatMul, NeverOverflow) {
       }
     }
   }
+}
+
+// With a plain int8 for each input, the first outlier would round all the others to a level or two.
+TEST_P(MatMul, KeepTheSmallInputsOfATokenWithOutliers) {
+  constexpr int kRows = 13;
+  constexpr int kWidth = 1000;
+  const auto is_outlier = [](int row, int column) { return column == 77 * row || column == kWidth - 1; };
+  const MatrixPtr inputs =
+      matrix_of(kRows, kWidth, [&, values = normal(kRows * kWidth)](int row, int column) {
+        return is_outlier(row, column) ? (row % 2 == 0 ? 200.0F : -30.0F) : values[row * kWidth + column];
+      });
+  for (const bool offsets : {false, true}) {
+    const auto matrix =
+        weights(21, kWidth, {.codes = kUint8, .zero = 128, .group_size = kWholeRow, .offsets = offsets});
+    const Graph graph = projection_of(inputs, matrix);
+    const Table expected = interpret(graph, counting(kRows));
+    Harness harness(graph, options(false), {counting(kRows)});
+    const Table got = harness.run(0, kRows);
+    EXPECT_EQ(largest_difference(harness.run(0, 1), got), 0);
+    double squares = 0;
+    for (int output = 0; output < matrix->rows(); ++output) {
+      const std::vector<double> row = matrix_row(*matrix, output);
+      const double length_squared = std::inner_product(row.begin(), row.end(), row.begin(), 0.0);
+      for (int i = 0; i < kRows; i += 2)
+        squares += std::pow(got[i][output] - expected[i][output], 2) / length_squared;
+      for (int i = 1; i < kRows; i += 2)
+        ASSERT_NEAR(got[i][output], expected[i][output], 0.1 * std::sqrt(length_squared));
+    }
+    // A step of 200 / 127 has an error of 0.45.
+    EXPECT_LT(std::sqrt(squares / matrix->rows() / (kRows / 2 + 1)), 0.09);
+  }
+}
+
+// The first is the longest row that is summed in integers.
+TEST_P(MatMul, NeverOverflowOverAWholeRow) {
+  for (const int width : {1 << 16, (1 << 17) + 2048}) {
+    const MatrixPtr inputs = matrix_of(3, width, [](int row, int column) {
+      return row == 0 ? 1.0F : row == 1 ? -1.0F : column % 8 < 4 ? 1.0F : -1.0F;
+    });
+    const auto matrix = weights(3, width, {.codes = kUint8, .zero = 128, .group_size = kWholeRow});
+    for (int column = 0; column < width; ++column) {
+      matrix->encoded[0].codes[column] = 0;
+      matrix->encoded[1].codes[column] = 255;
+      matrix->encoded[2].codes[column] = column % 8 < 4 ? 0 : 255;
+    }
+    for (EncodedRow& row : matrix->encoded) row.scales = {1.0F / 128 / static_cast<float>(width)};
+    const Graph graph = projection_of(inputs, matrix);
+    EXPECT_LT(largest_difference(Harness(graph, options(false), {counting(3)}).run(0, 3),
+                                 interpret(graph, counting(3))),
+              0.04)
+        << width;
+  }
+}
+
+TEST_P(MatMul, PassOnATokensNotANumber) {
+  const MatrixPtr inputs = matrix_of(3, kColumns, [](int row, int column) {
+    return row == 2 ? 0 : column != 40 ? static_cast<float>(column) : row == 0 ? NAN : INFINITY;
+  });
+  const Graph graph =
+      projection_of(inputs, weights(1, kColumns, {.codes = kUint8, .zero = 128, .group_size = kWholeRow}));
+  const Table got = Harness(graph, options(false), {counting(3)}).run(0, 3);
+  EXPECT_FALSE(std::isfinite(got[0][0]));
+  EXPECT_FALSE(std::isfinite(got[1][0]));
+  EXPECT_EQ(got[2][0], 0);
 }
 
 TEST_P(MatMul, QuantizeAtLoad) {

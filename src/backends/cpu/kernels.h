@@ -25,9 +25,10 @@ enum class Packing {
   kBF16Pairs,  // a line is two columns of every output, for the bf16 dot product
   // In the rest, a line is a 32-bit word of every output, and each quantization block has a word for each bit
   // of a code. Step `s` of a block is its columns 4s to 4s + 3.
-  kBits8,  // word s is step s
-  kBits4,  // word s has step s in its low nibbles and step s + 4 in its high ones
-  kFp4,    // as kBits4, like the next
+  kBits8,         // word s is step s
+  kChannelBits8,  // likewise, with one scale for each output
+  kBits4,         // word s has step s in its low nibbles and step s + 4 in its high ones
+  kFp4,           // as kBits4, like the next
   kIq4,
   kBits5,  // as kBits4; then bit s of each byte of word 4 is step s's fifth bit
   kBits6,  // as kBits4; then bits 2(s % 4) and up of each byte of word 4 + s / 4 are step s's top two
@@ -98,6 +99,18 @@ struct alignas(64) InputBlock {
   float scale;
 };
 
+// Activations as kChannelBits8 takes them: this, and then kTokenBytesPerBlock for each block, which
+// kernels/token_inputs.h describes.
+struct TokenHeader {
+  float scale = 0;
+  int32_t sum = 0;  // of the rounded activations, but for the outliers' second bytes
+  int32_t outliers = 0;
+  int32_t outliers_sum = 0;
+};
+inline constexpr size_t kTokenBytesPerBlock = kQuantBlock + 8;
+// The sum of a longer row might not fit in 32 bits.
+inline constexpr int kMaxChannelColumns = 1 << 16;
+
 // A byte for each code, and a scale and an offset for each half.
 inline constexpr size_t kScratchPerBlock = kQuantBlock + 4 * sizeof(float);
 
@@ -113,12 +126,12 @@ struct MatMul {
 
 // In a KV block, a head's keys are [padded_dim][kBlockTokens] and its values, which follow, are
 // [kBlockTokens][padded_value_dim]. kInt16 interleaves each two neighbouring lines of either, and has a scale
-// for each key and then one for each value.
-enum class KvFormat { kF16, kE4M3, kInt16, kF32 };
+// for each key and then one for each value. kInt8 is the same with bytes, and is never gathered.
+enum class KvFormat { kF16, kE4M3, kInt16, kF32, kInt8 };
 inline constexpr size_t kBlockScaleBytes = sizeof(float) * 2 * kBlockTokens;
 
-// What limits a vector of int16s: its length as well, or only its largest element.
-enum class Bound { kLength, kLargestElement };
+// What limits a vector of int16s: its length as well, only its largest element, or the range of an int8.
+enum class Bound { kLength, kLargestElement, kByte };
 
 // A latent or sparse cache stores whole entries instead: a key, then any separate value, then kInt16's two
 // scales. Attention gathers kBlockTokens of them at a time into the form above, for all of a tile's queries.
@@ -145,7 +158,7 @@ struct AttentionTile {
   int first_block = 0;
   int end_block = 0;
   int count = 0;
-  // [count][padded_dim], scaled so that a softmax weight is exp2(score). For kInt16, a query's first half
+  // [count][padded_dim], scaled so that a softmax weight is exp2(score). For integers, a query's first half
   // holds it as integers, and the next float is their scale.
   const float* queries = nullptr;
   // Each query attends to the positions from its first to its last. Neither ever descends.
@@ -208,6 +221,7 @@ struct Kernels {
   void (*matmul)(const MatMul& args, int first, int end, uint8_t* scratch);
   // `zero` is the zero point of the weights that will multiply these inputs.
   void (*quantize_int8)(const float* x, int count, int zero, InputBlock* out);
+  void (*quantize_token)(const float* x, int count, uint8_t* out);
   // Null where there is no bf16 dot product.
   void (*to_bf16)(const float* x, int count, uint16_t* out);
   // Saturates, so that the KV cache holds only finite values.

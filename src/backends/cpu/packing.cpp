@@ -33,10 +33,18 @@ constexpr std::array<PackingFacts, 10> kPackings = {{{Packing::kF32, 32},
                                                      {Packing::kFp4, 4},
                                                      {Packing::kIq4, 4}}};
 
+bool is_int8_by_channel(const Matrix& matrix) {
+  const Encoding& encoding = matrix.encoding();
+  return encoding.codes == Codes::kUint8 &&
+         encoding.group_size >= std::max(matrix.columns(), 2 * kQuantBlock) && encoding.sub_block_size == 0 &&
+         matrix.columns() <= kMaxChannelColumns;
+}
+
 PackingFacts facts_of(const Matrix& matrix) {
   if (matrix.encoding().codebook != nullptr) return {Packing::kCodebook, 0};
   if (const int bits = matrix.encoding().used_bits; bits != 0)
     return {bits == 2 ? Packing::kBits2 : Packing::kBits3, bits};
+  if (is_int8_by_channel(matrix)) return {Packing::kChannelBits8, 8};
   return kPackings.at(static_cast<size_t>(matrix.encoding().codes));
 }
 
@@ -160,12 +168,15 @@ class RowPacker {
 
 size_t InputFormat::row_bytes(int columns) const {
   if (kind == Kind::kBlocks) return divide_up(columns, kQuantBlock) * sizeof(InputBlock);
+  if (kind == Kind::kToken)
+    return sizeof(TokenHeader) + divide_up(columns, kQuantBlock) * kTokenBytesPerBlock;
   return round_up(columns, kQuantBlock) * (kind == Kind::kBF16 ? sizeof(uint16_t) : sizeof(float));
 }
 
 void InputFormat::convert(const Kernels& kernels, const float* row, int columns, uint8_t* out) const {
   if (kind == Kind::kBlocks)
     return kernels.quantize_int8(row, columns, zero, reinterpret_cast<InputBlock*>(out));
+  if (kind == Kind::kToken) return kernels.quantize_token(row, columns, out);
   const size_t bytes = columns * (kind == Kind::kBF16 ? sizeof(uint16_t) : sizeof(float));
   if (kind == Kind::kBF16) {
     kernels.to_bf16(row, columns, reinterpret_cast<uint16_t*>(out));
@@ -229,6 +240,8 @@ InputFormat input_format(const Matrix& matrix, const PackedMatrix& packed) {
       return {packed.columns % kStreams == 0 ? InputFormat::Kind::kF32 : InputFormat::Kind::kPaddedF32};
     case Packing::kBF16Pairs:
       return {InputFormat::Kind::kBF16};
+    case Packing::kChannelBits8:
+      return {InputFormat::Kind::kToken};
     case Packing::kFp4:
       return {InputFormat::Kind::kBlocks, kFp4Zero};
     case Packing::kCodebook:

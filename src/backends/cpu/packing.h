@@ -10,7 +10,7 @@ namespace sluice::cpu {
 // The number format in which a packed matrix takes its activations.
 struct InputFormat {
   // All but the first are padded with zeros to whole blocks.
-  enum class Kind { kF32, kPaddedF32, kBF16, kBlocks };
+  enum class Kind { kF32, kPaddedF32, kBF16, kBlocks, kToken };
   Kind kind = Kind::kF32;
   int zero = 0;  // with kBlocks
 

@@ -55,10 +55,16 @@ struct Lines {
   size_t round_stride;
 };
 
-// Calls body(k, line) for k from `first` to `end`, which are multiples of kStreams. Zen 5 reads memory a
-// quarter slower when prefetches come too close together, so a short body asks for NOPs after each.
-template <int kLineBytes, int kIdleSlots = 0, typename Body>
-SLUICE_INLINE void for_each_line(Lines lines, int first, int end, Prefetcher& prefetcher, Body body) {
+struct DoNothing {
+  SLUICE_INLINE void operator()(ptrdiff_t) const {}
+};
+
+// Calls body(k, line) for k from `first` to `end`, which are multiples of kStreams, and end_round(k) after
+// the kStreams lines from k. Zen 5 reads memory a quarter slower when prefetches come too close together, so
+// a short body asks for NOPs after each.
+template <int kLineBytes, int kIdleSlots = 0, typename Body, typename EndRound = DoNothing>
+SLUICE_INLINE void for_each_line(Lines lines, int first, int end, Prefetcher& prefetcher, Body body,
+                                 EndRound end_round = {}) {
   const ptrdiff_t step = prefetcher.step_for(kLineBytes);
   const uint8_t* round = lines.first + first / kStreams * lines.round_stride;
   ptrdiff_t ahead = 0;
@@ -70,6 +76,7 @@ SLUICE_INLINE void for_each_line(Lines lines, int first, int end, Prefetcher& pr
       }
       body(k + stream, round + stream * lines.stream_stride);
     }
+    end_round(k);
   }
   for (const uint8_t*& stream : prefetcher.streams) stream += ahead;
 }

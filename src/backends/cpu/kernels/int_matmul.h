@@ -172,13 +172,8 @@ class IntTile {
       SLUICE_UNROLL for (int v = 0; v < kPanelVectors; ++v) {
         step[v] = codes.step(s, v) ^ (kSignedWeights && Codes::kWide ? 0x80808080 : 0);
       }
-      SLUICE_UNROLL for (int r = 0; r < kRows; ++r) {
-        const Words inputs = splat_word(rows_[r][block].values + 4 * s);
-        SLUICE_UNROLL for (int v = 0; v < kPanelVectors; ++v) {
-          sums[r][v] = dot_step(sums[r][v], step[v], inputs);
-          pin(sums[r][v]);
-        }
-      }
+      SLUICE_UNROLL for (int r = 0; r < kRows; ++r)
+          dot_row(sums[r], step, splat_word(rows_[r][block].values + 4 * s));
     }
     each([&](int r, int v) SLUICE_LAMBDA { out[r][v] = dot_total(sums[r][v]); });
   }

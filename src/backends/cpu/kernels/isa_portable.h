@@ -58,4 +58,11 @@ SLUICE_INLINE Words dot_step(Words sums, Words weights, Words inputs) {
 
 SLUICE_INLINE Ints dot_total(Words sums) { return (as<Ints>(sums << 16) >> 16) + (as<Ints>(sums) >> 16); }
 
+// Adds to each lane the products of its two signed 16-bit weights and two inputs. kShortSums needs it.
+// Attention uses it too where it is an instruction, which SLUICE_INT16_DOT says.
+SLUICE_INLINE Words int16_dot(Words sums, Words weights, Words inputs) {
+  return sums + as<Words>((as<Ints>(weights << 16) >> 16) * (as<Ints>(inputs << 16) >> 16)) +
+         as<Words>((as<Ints>(weights) >> 16) * (as<Ints>(inputs) >> 16));
+}
+
 }  // namespace sluice::cpu::SLUICE_ISA

@@ -5,6 +5,13 @@
 
 namespace sluice::cpu::SLUICE_ISA {
 
+// Adds one step of a row's inputs, times the panel's weights, to the row's integer sums.
+SLUICE_INLINE void dot_row(Words (&sums)[kPanelVectors], const Words (&weights)[kPanelVectors],
+                           Words inputs) {
+  SLUICE_UNROLL for (int v = 0; v < kPanelVectors; ++v) sums[v] = dot_step(sums[v], weights[v], inputs);
+  SLUICE_UNROLL for (Words& sum : sums) pin(sum);
+}
+
 struct Panel {
   const MatMul& matmul;
   const PackedMatrix& matrix;
@@ -19,9 +26,10 @@ struct Panel {
         codes(matrix.data + matrix.streams_at + index * matrix.panel_bytes),
         first_output(index * kPanelWidth) {}
 
-  // For a single pass, the hardware prefetcher beats software prefetching.
+  // For a single pass, the hardware prefetcher beats software prefetching, unless the arithmetic takes about
+  // as long as the reading. With 256-bit vectors, it does from three rows.
   int prefetch_passes(int tile_rows) const {
-    return matmul.rows > tile_rows ? tile_count(matmul.rows, tile_rows) : 0;
+    return matmul.rows > (kLanes == 8 ? 2 : tile_rows) ? tile_count(matmul.rows, tile_rows) : 0;
   }
 
   // Vector `v` of entry `index` of the scales, or of the offsets.

@@ -1,5 +1,6 @@
 // Gathers the kernels of the instruction set that this file is compiled for.
 #include "backends/cpu/kernels/attention.h"
+#include "backends/cpu/kernels/channel_matmul.h"
 #include "backends/cpu/kernels/codebook_matmul.h"
 #include "backends/cpu/kernels/float_matmul.h"
 #include "backends/cpu/kernels/input_blocks.h"
@@ -28,6 +29,8 @@ void matmul_panel(const Panel& panel, uint8_t* scratch) {
 #endif
     case Packing::kBits8:
       return matmul_int<ByteCodes<true>>(panel, scratch);
+    case Packing::kChannelBits8:
+      return matmul_channel(panel);
     case Packing::kBits4:
       return matmul_int<NarrowCodes<4>>(panel, scratch);
     case Packing::kFp4:
@@ -58,6 +61,7 @@ extern constinit const Kernels kKernels = {
     .panel_width = kPanelWidth,
     .matmul = matmul,
     .quantize_int8 = quantize_int8,
+    .quantize_token = quantize_token,
 #ifdef SLUICE_BF16_DOT
     .to_bf16 = to_bf16,
 #endif
