@@ -1,4 +1,5 @@
-// The primitives of isa_portable.h, for AVX2 with FMA and F16C; and the dot product of int16.
+// The primitives of isa_portable.h, for AVX2 with FMA and F16C, with or without AVX-VNNI; and the dot product
+// of int16.
 #pragma once
 
 #include <immintrin.h>
@@ -10,10 +11,8 @@ namespace sluice::cpu::SLUICE_ISA {
 
 inline constexpr int kPanelVectors = 2;
 inline constexpr int kFloatRows = 6;
-inline constexpr int kIntRows = 4;
 inline constexpr int kQueryRows = 6;
 inline constexpr int kQueryVectors = 2;
-inline constexpr bool kShortSums = true;
 inline constexpr bool kSignedWeights = false;
 
 SLUICE_INLINE void pin(Words& sums) { asm volatile("" : "+x"(sums)); }
@@ -33,6 +32,29 @@ SLUICE_INLINE Words look_up(const uint8_t* table, Words nibbles) {
       _mm256_shuffle_epi8(_mm256_broadcastsi128_si256(read<__m128i>(table)), as<__m256i>(nibbles)));
 }
 
+#define SLUICE_INT16_DOT
+
+#ifdef __AVXVNNI__
+// Intel's cores start two dot products a cycle, which take five, so a tile needs ten sums or more.
+inline constexpr int kIntRows = 6;
+inline constexpr bool kShortSums = false;
+
+SLUICE_INLINE Words dot_step(Words sums, Words weights, Words inputs) {
+  return as<Words>(_mm256_dpbusd_avx_epi32(as<__m256i>(sums), as<__m256i>(weights), as<__m256i>(inputs)));
+}
+
+SLUICE_INLINE Ints dot_total(Words sums) { return as<Ints>(sums); }
+
+SLUICE_INLINE Words int16_dot(Words sums, Words weights, Words inputs) {
+  // The compiler would turn the intrinsic into a multiplication and an addition. Without the prefix, this
+  // would be AVX-512's instruction.
+  asm("%{vex%} vpdpwssd %2, %1, %0" : "+x"(sums) : "x"(weights), "x"(inputs));
+  return sums;
+}
+#else
+inline constexpr int kIntRows = 4;
+inline constexpr bool kShortSums = true;
+
 SLUICE_INLINE Words dot_step(Words sums, Words weights, Words inputs) {
   return as<Words>(as<Shorts>(sums) +
                    as<Shorts>(_mm256_maddubs_epi16(as<__m256i>(weights), as<__m256i>(inputs))));
@@ -42,10 +64,9 @@ SLUICE_INLINE Ints dot_total(Words sums) {
   return as<Ints>(_mm256_madd_epi16(as<__m256i>(sums), _mm256_set1_epi16(1)));
 }
 
-#define SLUICE_INT16_DOT
-
 SLUICE_INLINE Words int16_dot(Words sums, Words weights, Words inputs) {
   return sums + as<Words>(_mm256_madd_epi16(as<__m256i>(weights), as<__m256i>(inputs)));
 }
+#endif
 
 }  // namespace sluice::cpu::SLUICE_ISA
