@@ -1,6 +1,6 @@
 // Times single steps of a model with no server around them, for tuning and profiling the backend.
 //
-//   step_bench MODEL [--int8 | --int4] [--fp8-cache] SEQUENCESxROWS[+DRAFT][@DEPTH]...
+//   step_bench MODEL [--int8 | --int4] [--fp8-cache | --int8-cache] SEQUENCESxROWS[+DRAFT][@DEPTH]...
 //
 // The cache holds zeros, which cost what any values do.
 #include <algorithm>
@@ -53,8 +53,9 @@ void run(const std::vector<std::string>& arguments) {
   for (size_t i = 1; i < arguments.size(); ++i) {
     if (arguments[i] == "--int8" || arguments[i] == "--int4") {
       precision.quantization_bits = arguments[i].back() - '0';
-    } else if (arguments[i] == "--fp8-cache") {
+    } else if (arguments[i] == "--fp8-cache" || arguments[i] == "--int8-cache") {
       precision.fp8_cache = true;
+      precision.prefer_int8_cache = arguments[i] == "--int8-cache";
     } else {
       shapes.emplace_back(arguments[i]);
     }

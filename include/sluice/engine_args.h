@@ -47,7 +47,8 @@ struct ModelConfig {
 };
 
 struct CacheConfig {
-  enum class Dtype { kAuto, kFp8 };
+  // kInt8PerTokenHead is for x86-64 CPUs. Elsewhere, and in a latent or sparse cache, it stores fp8.
+  enum class Dtype { kAuto, kFp8, kInt8PerTokenHead };
 
   bool enable_prefix_caching = true;
   Dtype kv_cache_dtype = Dtype::kAuto;

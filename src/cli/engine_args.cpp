@@ -65,7 +65,9 @@ CacheConfig cache_config(const Settings& settings) {
   const std::string dtype = settings.text("--kv-cache-dtype");
   const bool fp8 = dtype != "auto" && !dtype.ends_with("float16");
   return {.enable_prefix_caching = settings.on("--enable-prefix-caching"),
-          .kv_cache_dtype = fp8 ? CacheConfig::Dtype::kFp8 : CacheConfig::Dtype::kAuto,
+          .kv_cache_dtype = dtype == "int8_per_token_head" ? CacheConfig::Dtype::kInt8PerTokenHead
+                            : fp8                          ? CacheConfig::Dtype::kFp8
+                                                           : CacheConfig::Dtype::kAuto,
           .num_gpu_blocks_override = if_given<int>(settings, "--num-gpu-blocks-override"),
           .kv_cache_memory_bytes = if_given<int64_t>(settings, "--kv-cache-memory-bytes"),
           .gpu_memory_utilization = if_given<double>(settings, "--gpu-memory-utilization"),

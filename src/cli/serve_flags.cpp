@@ -111,7 +111,9 @@ void note_substitutes(Resolved& resolved) {
       resolved.notes.push_back(fmt::format("{} {}: {}", flag, value, instead));
   };
   note("--kv-cache-dtype", "auto bfloat16 float16 fp8 fp8_e4m3",
-       "the cache stores fp8 (E4M3) instead, the nearest type that sluice has.");
+       resolved.settings.text("--kv-cache-dtype") == "int8_per_token_head"
+           ? "the cache stores fp8 (E4M3) instead on a GPU or an Arm CPU, and in latent or sparse attention."
+           : "the cache stores fp8 (E4M3) instead, the nearest type that sluice has.");
   note("--load-format", "auto dummy gguf hf none safetensors",
        "the checkpoint's safetensors or GGUF files are read instead, under transformers' names.");
   note("--tokenizer-mode", "auto hf deepseek_v32 deepseek_v4 qwen4",

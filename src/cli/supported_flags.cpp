@@ -77,7 +77,8 @@ FlagSection engine_flags() {
            "The cache's size, in place of that share.", kBytes},
           {"--num-gpu-blocks-override", kSize, "", "The cache's size in blocks of 32 tokens.", "1"},
           {"--kv-cache-dtype", kText, "auto",
-           "auto, bfloat16 and float16 store 16 bits. The others store fp8 (E4M3), the smallest type here.",
+           "auto, bfloat16 and float16 store 16 bits. int8_per_token_head is the fastest on x86-64 CPUs. The "
+           "others store fp8 (E4M3).",
            "auto bfloat16 float16 fp8 fp8_ds_mla fp8_e4m3 fp8_e5m2 fp8_inc fp8_per_token_head "
            "int4_per_token_head int8_per_token_head mxfp4_mla nvfp4 nvfp4_4over6 nvfp4_4over6_swa_fp8 "
            "nvfp4_ds_mla nvfp4_swa_fp8 octave_k3v3 octave_k3v3_compact octave_k3v4 turboquant_3bit_nc "

@@ -18,6 +18,8 @@ struct Precision {
   bool float32 = false;       // multiply in f32 throughout, with no rounding of activations
   int quantization_bits = 0;  // 8 or 4 quantizes 16- and 32-bit projections at load
   bool fp8_cache = false;     // keys and values in 8 bits rather than 16
+  // With fp8_cache: integers with a scale for each token and head, where the backend has them.
+  bool prefer_int8_cache = false;
 };
 
 // A device with memory of its own, and what one model takes of it.

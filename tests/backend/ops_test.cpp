@@ -268,6 +268,24 @@ TEST_P(Ops, AttentionOverAnFp8Cache) {
   EXPECT_LT(error(70, 30, true), 5e-6);
 }
 
+TEST_P(Ops, AttentionOverAnInt8Cache) {
+  CpuOptions int8 = options(false);
+  int8.precision.fp8_cache = int8.precision.prefer_int8_cache = true;
+  const bool has_int8 = GetParam().starts_with("avx");  // the others store fp8
+  for (const auto& [head_dim, heads] : {std::pair{128, 2}, {41, 14}}) {
+    graph_ = {};
+    attend({2, head_dim, 50}, heads, true);
+    const std::vector<Token> sequence = tokens(70, kVocabulary);
+    Harness harness(graph_, int8, {sequence});
+    const Table got = harness.run(0, 30);
+    // An fp8 cache is several times as far from the 16-bit one.
+    EXPECT_LT(largest_difference(got, interpret(graph_, sequence, !has_int8)), has_int8 ? 0.04 : 5e-6);
+    EXPECT_EQ(largest_difference(harness.run(0, 1), got), 0);
+    EXPECT_LT(harness.runner().cache_layout().groups[0].block_bytes,
+              options(false).backend().profile(graph_, {}).layout.groups[0].block_bytes);
+  }
+}
+
 TEST_P(Ops, ValuesTooLargeForTheCacheSaturate) {
   const int cache = graph_.add_cache({1, 16, 1});
   graph_.add(op::KvWrite{cache}, {input(16), input(16, 0x1p17F)});

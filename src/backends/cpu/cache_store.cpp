@@ -27,28 +27,32 @@ std::vector<bool> gathered_caches(const Graph& graph) {
   return gathered;
 }
 
+KvFormat kv_format(const Precision& precision, const Kernels& kernels, bool is_gathered) {
+  const bool has_integers = kernels.to_int16 != nullptr;
+  if (precision.fp8_cache)
+    return precision.prefer_int8_cache && has_integers && !is_gathered ? KvFormat::kInt8 : KvFormat::kE4M3;
+  // Rounding to f16 can change an indexer's choice, and these caches are small.
+  if (precision.float32) return is_gathered ? KvFormat::kF32 : KvFormat::kF16;
+  return has_integers ? KvFormat::kInt16 : KvFormat::kF16;
+}
+
 }  // namespace
 
 int padded_length(int length) { return round_up(length, kMaxLanes); }
 
 CacheStore::CacheStore(const Graph& graph, const Precision& precision, const Kernels& kernels) {
-  const KvFormat format = precision.fp8_cache                                ? KvFormat::kE4M3
-                          : precision.float32 || kernels.to_int16 == nullptr ? KvFormat::kF16
-                                                                             : KvFormat::kInt16;
   const std::vector<bool> gathered = gathered_caches(graph);
   auto& groups = layout_.groups;
   for (const KvCache& cache : graph.caches()) {
     auto group = std::ranges::find(groups, cache.window, &CacheLayout::KvGroup::window);
     if (group == groups.end()) group = groups.insert(group, {.window = cache.window});
     const bool is_gathered = gathered[kv_layouts_.size()];
-    // Rounding to f16 can change an indexer's choice, and these caches are small.
-    const bool is_exact = is_gathered && precision.float32 && !precision.fp8_cache;
-    kv_layouts_.push_back({cache, is_exact ? KvFormat::kF32 : format, padded_length(cache.head_dim),
+    kv_layouts_.push_back({cache, kv_format(precision, kernels, is_gathered), padded_length(cache.head_dim),
                            padded_length(cache.value_dim), is_gathered,
                            static_cast<int>(group - groups.begin()), group->block_bytes});
     group->block_bytes += cache.heads * kv_layouts_.back().head_bytes();
   }
-  if (format == KvFormat::kInt16) {
+  if (std::ranges::any_of(kv_layouts_, &KvLayerLayout::is_integer)) {
     // Heads read a fifth faster when they start on the system's pages, so the scales follow all the heads.
     for (KvLayerLayout& layer : kv_layouts_) {
       if (layer.is_gathered) continue;

@@ -22,7 +22,10 @@ struct KvLayerLayout {
   size_t offset = 0;
   size_t scales_offset = 0;
 
-  size_t element_bytes() const { return format == KvFormat::kE4M3 ? 1 : format == KvFormat::kF32 ? 4 : 2; }
+  bool is_integer() const { return format == KvFormat::kInt16 || format == KvFormat::kInt8; }
+  size_t element_bytes() const {
+    return format == KvFormat::kE4M3 || format == KvFormat::kInt8 ? 1 : format == KvFormat::kF32 ? 4 : 2;
+  }
   // Of one head in a block that the attention kernels read.
   size_t key_bytes() const { return element_bytes() * padded_dim * kBlockTokens; }
   size_t kv_bytes() const { return key_bytes() + element_bytes() * padded_value_dim * kBlockTokens; }

@@ -48,7 +48,8 @@ std::vector<Graph> shard_all(const TensorParallelConfig& config, const Communica
 std::string identity(const TensorParallelConfig& config, const Backend& local) {
   std::string text = fmt::format("sluice {} with {} kernels", config.version, local.kernels());
   if (config.precision.float32) text += " in float32";
-  if (config.precision.fp8_cache) text += ", an fp8 cache";
+  if (config.precision.fp8_cache)
+    text += config.precision.prefer_int8_cache ? ", an int8 cache" : ", an fp8 cache";
   for (const Graph* graph : config.graphs)
     text += fmt::format(", a model of {} ops and {} bytes", graph->nodes().size(),
                         local.profile(*graph, {}).weight_bytes);

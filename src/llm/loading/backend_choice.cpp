@@ -31,7 +31,8 @@ Precision precision_of(const EngineArgs& args) {
           .quantization_bits = quantization == "int8"   ? 8
                                : quantization == "int4" ? 4
                                                         : 0,
-          .fp8_cache = args.cache.kv_cache_dtype == CacheConfig::Dtype::kFp8};
+          .fp8_cache = args.cache.kv_cache_dtype != CacheConfig::Dtype::kAuto,
+          .prefer_int8_cache = args.cache.kv_cache_dtype == CacheConfig::Dtype::kInt8PerTokenHead};
 }
 
 std::unique_ptr<Backend> cpu_backend(const DeviceConfig& config, const Precision& precision) {

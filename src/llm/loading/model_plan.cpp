@@ -156,7 +156,7 @@ std::vector<std::string> find_remedies(const EngineArgs& args, const Checkpoint&
       remedies.push_back(fmt::format("{}, for a context of {} tokens", flag, result.memory->max_model_len));
     return helps;
   };
-  if (plan.longest_context > 0 && args.cache.kv_cache_dtype != CacheConfig::Dtype::kFp8)
+  if (plan.longest_context > 0 && args.cache.kv_cache_dtype == CacheConfig::Dtype::kAuto)
     attempt("--kv-cache-dtype fp8",
             [](EngineArgs& changed) { changed.cache.kv_cache_dtype = CacheConfig::Dtype::kFp8; });
   if (plan.quantization.empty() && args.model.quantization != "int4" &&

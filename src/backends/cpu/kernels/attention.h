@@ -45,11 +45,13 @@ inline void paged_attention(const AttentionTile& tile, int first, int end, float
                       : tile.format == KvFormat::kF32 ? attend_float_block<F32Source>
                                                       : attend_float_block<F16Source>;
 #ifdef SLUICE_INT16_DOT
-  if (tile.format == KvFormat::kInt16) attend_block = attend_int_block;
+  if (tile.format == KvFormat::kInt16) attend_block = attend_int_block<Int16Source>;
+  if (tile.format == KvFormat::kInt8) attend_block = attend_int_block<Int8Source>;
 #endif
   for (int block = first; block < end; ++block) {
     if (tile.gathered.entries == nullptr) {
-      if (tile.format == KvFormat::kInt16) prefetch_scales_after(tile, block);
+      if (tile.format == KvFormat::kInt16 || tile.format == KvFormat::kInt8)
+        prefetch_scales_after(tile, block);
       const size_t at = tile.block_table[block] * tile.block_bytes;
       attend_block(tile, {block, tile.head + at, reinterpret_cast<const float*>(tile.scales + at)}, softmaxes,
                    prefetcher_after(tile, block));

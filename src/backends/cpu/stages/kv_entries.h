@@ -52,7 +52,7 @@ inline void prepare_query(const Kernels& kernels, const KvLayerLayout& layer, co
                           float* out) {
   kernels.scale(query, scale * e4m3_correction(layer), layer.shape.head_dim, out);
   std::fill(out + layer.shape.head_dim, out + layer.padded_dim, 0.0F);
-  if (layer.format == KvFormat::kInt16)
+  if (layer.is_integer())
     out[layer.padded_dim / 2] = kernels.to_int16(out, layer.padded_dim, Bound::kLength, out);
 }
 

@@ -39,21 +39,25 @@ void write_floats(const Kernels& kernels, const Entry& entry) {
          values + entry.slot * entry.layer.padded_value_dim);
 }
 
-void write_int16(const Kernels& kernels, const Entry& entry) {
+template <typename Element>
+void write_integers(const Kernels& kernels, const Entry& entry) {
   const KvLayerLayout& layer = entry.layer;
   const int head_dim = layer.shape.head_dim;
-  auto* keys = reinterpret_cast<int16_t*>(entry.head) + 2 * entry.slot;
-  auto* values = reinterpret_cast<int16_t*>(entry.head + layer.key_bytes()) +
+  constexpr bool kBytes = sizeof(Element) == 1;
+  auto* keys = reinterpret_cast<Element*>(entry.head) + 2 * entry.slot;
+  auto* values = reinterpret_cast<Element*>(entry.head + layer.key_bytes()) +
                  entry.slot / 2 * 2 * layer.padded_value_dim + entry.slot % 2;
   auto* scales = reinterpret_cast<float*>(entry.scales) + entry.slot;
   auto* rounded = reinterpret_cast<int16_t*>(entry.scratch);
   rounded[head_dim] = 0;  // completes the last pair of an odd length
-  scales[0] = kernels.to_int16(entry.key, head_dim, Bound::kLength, rounded);
-  for (int i = 0; i < head_dim; i += 2)
-    std::memcpy(keys + i * kBlockTokens, rounded + i, 2 * sizeof(int16_t));
-  scales[kBlockTokens] =
-      kernels.to_int16(entry.value, layer.shape.value_dim, Bound::kLargestElement, rounded);
-  for (int i = 0; i < layer.shape.value_dim; ++i) values[2 * i] = rounded[i];
+  scales[0] = kernels.to_int16(entry.key, head_dim, kBytes ? Bound::kByte : Bound::kLength, rounded);
+  for (int i = 0; i < head_dim; i += 2) {
+    const std::array pair{static_cast<Element>(rounded[i]), static_cast<Element>(rounded[i + 1])};
+    std::memcpy(keys + i * kBlockTokens, pair.data(), sizeof pair);
+  }
+  scales[kBlockTokens] = kernels.to_int16(entry.value, layer.shape.value_dim,
+                                          kBytes ? Bound::kByte : Bound::kLargestElement, rounded);
+  for (int i = 0; i < layer.shape.value_dim; ++i) values[2 * i] = static_cast<Element>(rounded[i]);
 }
 
 // Returns the scale, which only kInt16 has.
@@ -99,10 +103,11 @@ RowFunction entry_write_function(const KvLayerLayout& layer, const Operands& ope
 RowOp kv_write_op(const op::KvWrite& op, const Operands& operands, Workspace& workspace) {
   const KvLayerLayout& layer = workspace.cache.kv_layout(op.cache);
   if (layer.is_gathered) return entry_write_function(layer, operands, workspace);
-  const auto write = layer.format == KvFormat::kInt16  ? write_int16
+  const auto write = layer.format == KvFormat::kInt16  ? write_integers<int16_t>
+                     : layer.format == KvFormat::kInt8 ? write_integers<int8_t>
                      : layer.format == KvFormat::kE4M3 ? write_floats<uint8_t>
                                                        : write_floats<uint16_t>;
-  workspace.need_scratch((std::max(layer.shape.head_dim, layer.shape.value_dim) + 1) * layer.element_bytes());
+  workspace.need_scratch((std::max(layer.shape.head_dim, layer.shape.value_dim) + 1) * sizeof(int16_t));
   RowOp result(layer.shape.heads, [&layer, &workspace, write, inputs = operands.inputs](
                                       int index, const Row& row, Slice slice, int worker) {
     uint8_t* block = workspace.cache.block(
