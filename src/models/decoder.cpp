@@ -15,9 +15,11 @@ void build_decoder(Builder& b, const Sublayer& attention, const Sublayer& feed_f
   if (b.is_multimodal) x = b.graph.add(op::MergeEmbeddings{}, {x});
   for (int i = 0; i < b.num_layers(); ++i) {
     const std::string layer = layer_prefix(i);
+    b.layer_inputs.push_back(x);
     x = b.add(x, attention(b.rms_norm(x, layer + "input_layernorm"), layer, i));
     x = b.add(x, feed_forward(b.rms_norm(x, layer + "post_attention_layernorm"), layer, i));
   }
+  b.layer_inputs.push_back(x);
   b.lm_head(b.rms_norm(x, "norm"));
 }
 

@@ -94,8 +94,10 @@ Config gguf_config(const checkpoint::GgufFile& file) {
   for (const auto& [key, gguf_key] : kConfigKeys) config.copy(key, config, gguf_key);
   // Some files count their multi-token prediction (MTP) layers in block_count.
   const int blocks = config.size("block_count");
-  const int mtp_layers =
-      config.has("nextn_predict_layers") ? config.integer("nextn_predict_layers", 0, blocks - 1) : 0;
+  const bool is_all_head = file.at("general.architecture").text() == "gemma4-assistant";
+  const int mtp_layers = config.has("nextn_predict_layers") && !is_all_head
+                             ? config.integer("nextn_predict_layers", 0, blocks - 1)
+                             : 0;
   config.set_number("num_hidden_layers", blocks - mtp_layers);
   read_layer_types(config);
   read_rope_scaling(config);

@@ -36,6 +36,8 @@ constexpr Name kModelNames[] = {
     {"hyper_connection_mixer.hc_norm", "output_hc_norm"},
     {"hyper_connection_mixer.input_mix_weight_down", "output_hc_down"},
     {"hyper_connection_mixer.input_mix_weight_up", "output_hc_up"},
+    {"pre_projection", "nextn.pre_projection"},
+    {"post_projection", "nextn.post_projection"},
     {"wte", "token_embd"},
     {"wpe", "position_embd"},
     {"ln_f", "output_norm"},
@@ -78,6 +80,14 @@ constexpr Name kLayerNames[] = {
     {"mlp.shared_experts.gate_proj", "ffn_gate_shexp"},
     {"mlp.shared_experts.up_proj", "ffn_up_shexp"},
     {"mlp.shared_experts.down_proj", "ffn_down_shexp"},
+    // MTP heads
+    {"enorm", "nextn.enorm"},
+    {"hnorm", "nextn.hnorm"},
+    {"eh_proj", "nextn.eh_proj"},
+    {"shared_head.norm", "nextn.shared_head_norm"},
+    {"hyper_connection_mixer.hc_norm", "nextn.hc_head_norm"},
+    {"hyper_connection_mixer.input_mix_weight_down", "nextn.hc_head_down"},
+    {"hyper_connection_mixer.input_mix_weight_up", "nextn.hc_head_up"},
     // Llama 4
     {"feed_forward.router", "ffn_gate_inp"},
     {"feed_forward.experts.gate_up_proj", "ffn_gate_up_exps"},

@@ -5,7 +5,8 @@
 
 namespace sluice::models {
 
-void insert_lora_ops(Model& model, const std::vector<std::pair<int, LoraTarget>>& targets) {
+void insert_lora_ops(Model& model, const std::vector<std::pair<int, LoraTarget>>& targets,
+                     std::span<Value> kept) {
   const std::vector<Node>& nodes = model.graph.nodes();
   std::map<int, LoraTarget> by_node(targets.begin(), targets.end());
   // MoE routers take no LoRA: a backend recognises a router's linear layer as the direct input of a
@@ -39,6 +40,7 @@ void insert_lora_ops(Model& model, const std::vector<std::pair<int, LoraTarget>>
   }
   add_pending();
   for (const auto& [name, value] : model.graph.outputs()) graph.add_output(name, new_values[value.node]);
+  for (Value& value : kept) value = new_values[value.node];
   model.graph = std::move(graph);
 }
 

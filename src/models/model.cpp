@@ -14,6 +14,7 @@
 #include "models/folder.h"
 #include "models/folder_weights.h"
 #include "models/gguf_model.h"
+#include "models/heads/load_head.h"
 #include "models/lora_ops.h"
 
 namespace sluice::models {
@@ -56,7 +57,7 @@ void skip_mtp_layers(const Config& config, const Weights& weights) {
 }
 
 Model build(const Family& family, Config config, const Weights& weights, const LoadOptions& options,
-            std::shared_ptr<const Vision> vision = nullptr) {
+            std::shared_ptr<const Vision> vision = nullptr, const FolderWeights* folder = nullptr) {
   if (family.standardize_config != nullptr) family.standardize_config(config);
   config.default_to(Config(family.defaults, "the family's defaults"));
   Builder builder(config, weights, options.context);
@@ -75,7 +76,15 @@ Model build(const Family& family, Config config, const Weights& weights, const L
       .stop_tokens = family.stop_tokens,
       .vision = std::move(vision),
       .warnings = unused_tensor_warnings(weights)};
-  if (options.adapters) insert_lora_ops(model, builder.lora_targets);
+  if (options.adapters) insert_lora_ops(model, builder.lora_targets, builder.layer_inputs);
+  if (!options.draft_head) return model;
+  try {
+    model.draft_head =
+        load_draft_head({model.graph, config, builder.layer_inputs, builder.is_multimodal, options.context},
+                        family, {weights, folder, options.source}, *options.draft_head);
+  } catch (const std::exception& error) {
+    model.draft_head_error = error.what();
+  }
   return model;
 }
 
@@ -111,7 +120,7 @@ Model load_folder(const fs::path& folder, const LoadOptions& options) {
     }
     vision = load_vision_tower(family, folder, {root, config, kwargs, files.tensors, files.quantization});
   }
-  Model model = build(family, config, *files.text_model(family.renames), options, vision);
+  Model model = build(family, config, *files.text_model(family.renames), options, vision, &files);
   model.quantization = files.quantization.method;
   return model;
 }

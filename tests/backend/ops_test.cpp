@@ -157,7 +157,7 @@ TEST_P(Ops, AttentionOverALatentCache) {
 
 // Whole numbers make the scores exact, ties included.
 TEST_P(Ops, Indexer) {
-  const auto choose = [&](int ratio, int top_k, bool has_weights) {
+  const auto choose = [&](int ratio, int top_k, bool has_weights, int first_entry = 0) {
     const auto whole = [&](int width, int most) {
       return graph_.add(op::Embed{matrix_of(kVocabulary, width, [&](int, int) {
         return static_cast<float>(random_() % (2 * most + 1)) - static_cast<float>(most);
@@ -166,11 +166,13 @@ TEST_P(Ops, Indexer) {
     const int cache = graph_.add_cache(
         {.heads = 1, .head_dim = 6, .values = KvCache::Values::kNone, .compress_ratio = ratio});
     graph_.add(op::KvWrite{cache}, {whole(6, 1)});
-    has_weights ? graph_.add(op::Indexer{cache, top_k}, {whole(18, 9), whole(3, 9)})
+    has_weights ? graph_.add(op::Indexer{cache, top_k, first_entry}, {whole(18, 9), whole(3, 9)})
                 : graph_.add(op::Indexer{cache, top_k}, {whole(18, 9)});
   };
   choose(1, 7, true);
   EXPECT_EQ(error(1100, 31), 0);
+  choose(1, 7, true, 2);
+  EXPECT_EQ(error(100, 31), 0);
   choose(3, 5, false);
   EXPECT_EQ(error(100, 37, true), 0);
 }

@@ -9,6 +9,7 @@
 #include "backends/cpu/stages/lora.h"
 #include "backends/cpu/stages/matmul.h"
 #include "backends/cpu/stages/moe.h"
+#include "backends/cpu/stages/previous_row.h"
 #include "backends/cpu/stages/recurrent.h"
 #include "backends/cpu/stages/rowwise.h"
 #include "graph/op_info.h"
@@ -109,6 +110,8 @@ class Lowering {
       append(attention_stage(node, operands, workspace_, max_rows_[space_]));
     } else if (about.has_state_slot()) {
       append(recurrent_stage(node, workspace_.cache.state_offset(index), operands, workspace_));
+    } else if (std::holds_alternative<op::PreviousRow>(node.op)) {
+      append(previous_row_stage(node.width, operands, workspace_));
     } else if (const auto* lora = std::get_if<op::Lora>(&node.op)) {
       append(lora_stage(*lora, node.width, operands, node.inputs[1].width, workspace_, max_rows_[space_]));
     } else if (const auto* grouped = std::get_if<op::GroupedLinear>(&node.op)) {

@@ -14,29 +14,38 @@ namespace {
 
 class CpuModelRunner final : public HostModelRunner {
  public:
+  // With `target`, the graph is its draft head, and uses its weights and its cache.
   CpuModelRunner(const Graph& graph, const Limits& limits, const Precision& precision, const Kernels& kernels,
-                 std::shared_ptr<ThreadPool> threads, WeightCache* weight_cache)
-      : HostModelRunner(std::move(threads)),
+                 std::shared_ptr<ThreadPool> threads, WeightCache* weight_cache,
+                 const CpuModelRunner* target = nullptr)
+      : HostModelRunner(threads),
         limits_(limits),
         has_encoder_(graph.encoder_nodes() > 0),
         vocab_size_(graph.nodes().back().width),
-        workspace_(kernels, pool(), CacheStore(graph, precision, kernels)),
+        workspace_(kernels, pool(),
+                   target != nullptr ? target->workspace_.cache : CacheStore(graph, precision, kernels)),
         validator_(graph, workspace_.cache.layout(), limits),
-        weights_(graph, precision, kernels, pool()) {
+        weights_(target != nullptr ? target->weights_
+                                   : std::make_shared<Weights>(graph, precision, kernels, pool())) {
     const std::array max_rows = {limits.max_batch_tokens, limits.max_logit_rows};
-    schedule_ = lower(graph, max_rows, weights_, workspace_, activations_);
+    schedule_ = lower(graph, max_rows, *weights_, workspace_, activations_);
     for (const RowSpace space : {kTokenRows, kLogitRows}) rows_[space].reserve(max_rows[space]);
     if (has_encoder_) encoder_rows_.reserve(max_rows[kTokenRows]);
     activations_.allocate(max_rows);
-    workspace_.need_scratch(weights_.scratch_bytes());
+    workspace_.need_scratch(weights_->scratch_bytes());
     workspace_.allocate();
+    if (target != nullptr) return;
     workspace_.cache.reserve(limits, pool().nodes());
-    weights_.load(weight_cache);
+    if (const Graph* head = graph.draft_head())
+      draft_head_ = std::make_unique<CpuModelRunner>(*head, draft_head_limits(limits), precision, kernels,
+                                                     std::move(threads), nullptr, this);
+    weights_->load(weight_cache);
   }
 
   int vocab_size() const override { return vocab_size_; }
   const CacheLayout& cache_layout() const override { return workspace_.cache.layout(); }
   const Limits& limits() const override { return limits_; }
+  ModelRunner* draft_head() override { return draft_head_.get(); }
 
   int max_draft_rows() const override { return kMaxDraftRows; }
   void accept_drafts(std::span<const int> accepted) override {
@@ -75,7 +84,7 @@ class CpuModelRunner final : public HostModelRunner {
       const std::vector<Row>& rows = encodes ? encoder_rows_ : rows_[space];
       if (!rows.empty()) stage->run(batch, rows);
     }
-    weights_.check_unchanged();
+    weights_->check_unchanged();
     return {schedule_.logits->floats(0), batch.logit_rows.size() * vocab_size_};
   }
 
@@ -126,13 +135,22 @@ class CpuModelRunner final : public HostModelRunner {
   int vocab_size_;
   Workspace workspace_;
   StepValidator validator_;
-  Weights weights_;
+  std::shared_ptr<Weights> weights_;
   Activations activations_;
   DraftRows drafts_;
   Schedule schedule_;
   std::array<std::vector<Row>, 2> rows_;
   std::vector<Row> encoder_rows_;
+  std::unique_ptr<ModelRunner> draft_head_;
 };
+
+size_t working_bytes(const Graph& graph, const Limits& limits, const Weights& weights, Workspace workspace) {
+  const std::array max_rows = {limits.max_batch_tokens, limits.max_logit_rows};
+  Activations activations;
+  lower(graph, max_rows, weights, workspace, activations);
+  workspace.need_scratch(weights.scratch_bytes());
+  return activations.plan(max_rows) + workspace.bytes();
+}
 
 }  // namespace
 
@@ -145,14 +163,14 @@ std::unique_ptr<ModelRunner> make_model_runner(const Graph& graph, const Limits&
 MemoryProfile profile_model_runner(const Graph& graph, const Limits& limits, const Precision& precision,
                                    const Kernels& kernels, ThreadPool& pool) {
   const Weights weights(graph, precision, kernels, pool);
-  Workspace workspace(kernels, pool, CacheStore(graph, precision, kernels));
-  MemoryProfile profile{.layout = workspace.cache.layout(), .weight_bytes = weights.bytes()};
+  const CacheStore cache(graph, precision, kernels);
+  const Graph* head = graph.draft_head();
+  MemoryProfile profile{
+      .layout = cache.layout(), .weight_bytes = weights.bytes(), .has_draft_head = head != nullptr};
   if (limits.max_batch_tokens == 0) return profile;
-  const std::array max_rows = {limits.max_batch_tokens, limits.max_logit_rows};
-  Activations activations;
-  lower(graph, max_rows, weights, workspace, activations);
-  workspace.need_scratch(weights.scratch_bytes());
-  profile.working_bytes = activations.plan(max_rows) + workspace.bytes();
+  profile.working_bytes = working_bytes(graph, limits, weights, {kernels, pool, cache});
+  if (head != nullptr)
+    profile.working_bytes += working_bytes(*head, draft_head_limits(limits), weights, {kernels, pool, cache});
   return profile;
 }
 

@@ -42,6 +42,11 @@ size_t hash_of_row(const Matrix& matrix, int index, EncodedRow& row) {
 
 Weights::Weights(const Graph& graph, const Precision& precision, const Kernels& kernels, ThreadPool& pool)
     : kernels_(kernels), pool_(pool), node_bytes_(pool.nodes().size()) {
+  add(graph, precision);
+  if (graph.draft_head() != nullptr) add(*graph.draft_head(), precision);
+}
+
+void Weights::add(const Graph& graph, const Precision& precision) {
   // Quantization hurts most where it can change an argmax: MoE routers are left alone, and the lm_head keeps
   // 8 bits.
   std::set<const Node*> routers;
@@ -57,7 +62,14 @@ Weights::Weights(const Graph& graph, const Precision& precision, const Kernels& 
       const int own_bits = bits == 0 || linear->keep_precision || routers.contains(&node) ? 0
                            : &node == lm_head                                             ? 8
                                                                                           : bits;
-      add(linear->projection, own_bits, precision.float32);
+      const Projection& projection = linear->projection;
+      const PackedProjection*& packed = by_matrix_and_bits_[{projection.weight.get(), own_bits}];
+      if (packed != nullptr && packed->bias == projection.bias) {
+        by_projection_[&projection] = packed;
+      } else {
+        add(projection, own_bits, precision.float32);
+        packed = &of(projection);
+      }
     } else {
       for (const Projection* projection : projections_of(node.op)) add(*projection, bits, precision.float32);
     }

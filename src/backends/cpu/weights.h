@@ -31,7 +31,7 @@ struct PackedProjection {
 
 class Weights {
  public:
-  // Chooses each projection's format and place, and reads no weight.
+  // Chooses each projection's format and place, and reads no weight. The graph's draft head counts too.
   Weights(const Graph& graph, const Precision& precision, const Kernels& kernels, ThreadPool& pool);
 
   size_t bytes() const;
@@ -48,6 +48,7 @@ class Weights {
   void check_unchanged() const;
 
  private:
+  void add(const Graph& graph, const Precision& precision);
   void add(const Projection& projection, int quantization_bits, bool float32);
   void add_shards(PackedProjection& projection);
   void point_to(std::vector<uint8_t*> starts);
@@ -61,6 +62,8 @@ class Weights {
   ThreadPool& pool_;
   std::deque<PackedProjection> projections_;
   std::map<const Projection*, const PackedProjection*> by_projection_;
+  // A draft head has its target's lm_head, and the target computes the head's keys and values.
+  std::map<std::pair<const Matrix*, int>, const PackedProjection*> by_matrix_and_bits_;
   size_t scratch_bytes_ = 0;
   std::vector<size_t> node_bytes_;
   std::vector<Memory> memory_;  // for each node, unless the next is set

@@ -9,6 +9,7 @@
 #include "llm/kv_block_timer.h"
 #include "llm/loading/backend_choice.h"
 #include "llm/loading/devices.h"
+#include "llm/loading/draft_head.h"
 #include "llm/loading/fingerprint.h"
 #include "llm/loading/memory_plan.h"
 #include "llm/loading/model_files.h"
@@ -41,15 +42,32 @@ void check_model(const ModelConfig& config, const models::Model& model) {
   }
 }
 
+// Weights are first read when they are packed, and an error there does not say whose they are.
+class FailedWithDraftHead : public std::runtime_error {
+ public:
+  using std::runtime_error::runtime_error;
+};
+
+std::unique_ptr<ModelRunner> compile_target(const Backend& backend, const models::Model& model,
+                                            const Limits& limits) {
+  try {
+    return backend.compile(model.graph, limits);
+  } catch (const std::runtime_error& error) {
+    if (model.draft_head) throw FailedWithDraftHead(error.what());
+    throw;
+  }
+}
+
 // With its vision encoder, where the settings allow that and it can be read.
 models::Model load_target(const EngineArgs& args, const std::filesystem::path& location,
-                          models::WeightSource source) {
+                          models::WeightSource source, const DraftFiles& draft) {
   models::LoadOptions options{.config_overrides = args.model.hf_overrides,
                               .context = args.model.max_model_len.value_or(0),
                               .adapters = args.lora.enable_lora,
                               .images = wants_images(args),
                               .image_settings = args.multimodal.mm_processor_kwargs,
-                              .source = source};
+                              .source = source,
+                              .draft_head = draft.head};
   try {
     return models::load(location, options);
   } catch (const models::BadTower& error) {
@@ -63,7 +81,7 @@ models::Model load_target(const EngineArgs& args, const std::filesystem::path& l
 struct Models {
   models::Model target;
   std::optional<models::Model> draft;
-  std::filesystem::path draft_location;
+  std::filesystem::path draft_location;  // of the draft model, or of a head that has files of its own
 
   std::vector<const Graph*> graphs() const {
     std::vector<const Graph*> all = {&target.graph};
@@ -73,12 +91,14 @@ struct Models {
 };
 
 Models load_models(const EngineArgs& args, const std::filesystem::path& location) {
-  Models loaded{load_target(args, location, weight_source(args.model))};
+  const DraftFiles draft = locate_draft_files(args, weight_source(args.model), true);
+  Models loaded{load_target(args, location, weight_source(args.model), draft)};
   check_model(args.model, loaded.target);
   std::ranges::for_each(loaded.target.warnings, log::warning);
-  const SpeculativeConfig& speculative = args.speculative;
-  if (speculative.method == SpeculativeConfig::Method::kDraftModel) {
-    loaded.draft_location = locate(speculative.model, speculative.revision, true, args.model);
+  if (!draft.warning.empty()) log::warning(draft.warning);
+  if (loaded.target.draft_head) loaded.draft_location = draft.head->path;
+  if (!draft.model.empty()) {
+    loaded.draft_location = draft.model;
     loaded.draft = models::load(loaded.draft_location, {.context = args.model.max_model_len.value_or(0),
                                                         .source = weight_source(args.model)});
     for (const std::string& warning : loaded.draft->warnings) log::warning("the draft model: " + warning);
@@ -146,10 +166,10 @@ engine::DiskCacheOptions disk_cache_options(const EngineArgs& args, const std::f
 }  // namespace
 
 LoadedModel load_generative_model(const EngineArgs& args, const std::filesystem::path& location,
-                                  const Hooks& hooks) {
+                                  const Hooks& hooks) try {
   const std::string stamp = files_stamp(args, location);
   const std::string weights_stamp = weight_cache_stamp(args, location);
-  const Models models = load_models(args, location);
+  Models models = load_models(args, location);
   const models::Model& model = models.target;
   ChosenBackend chosen = choose_backend(
       args, models.graphs(), args.model.max_model_len.value_or(model.max_context), min_step_tokens(model));
@@ -166,6 +186,10 @@ LoadedModel load_generative_model(const EngineArgs& args, const std::filesystem:
         *hooks.stat_logger, args.observability.kv_cache_metrics_sample, std::move(options.cache_observer));
   }
   options.kv_connector = hooks.kv_connector;
+  const std::string why_no_head =
+      add_draft_head(args, models.target, chosen, image_encoder_bytes(args, model));
+  if (!why_no_head.empty()) log::warning(why_no_head);
+  if (model.draft_head) log::info(fmt::format("drafts come from the {}", model.draft_head->name));
 
   const MemoryPlan plan = plan_memory(chosen.profiles, args.cache, options, !args.model.max_model_len,
                                       image_encoder_bytes(args, model));
@@ -185,7 +209,7 @@ LoadedModel load_generative_model(const EngineArgs& args, const std::filesystem:
       tokens, bytes_text(plan.cache_bytes), plan.max_model_len,
       static_cast<double>(tokens) / plan.max_model_len));
 
-  std::unique_ptr<ModelRunner> runner = backend->compile(model.graph, plan.limits.front());
+  std::unique_ptr<ModelRunner> runner = compile_target(*backend, model, plan.limits.front());
   std::unique_ptr<ModelRunner> draft =
       models.draft ? backend->compile(models.draft->graph, plan.limits.back()) : nullptr;
   if (uses_kv_connector(args))
@@ -194,24 +218,24 @@ LoadedModel load_generative_model(const EngineArgs& args, const std::filesystem:
   loaded.engine =
       make_engine_client(std::make_unique<engine::Engine>(std::move(runner), options, std::move(draft)));
   return loaded;
+} catch (const FailedWithDraftHead& error) {
+  log::warning(fmt::format("loading the model again without its draft head, after this: {}", error.what()));
+  EngineArgs plain = args;
+  plain.speculative.method = SpeculativeConfig::Method::kSuffix;
+  return load_generative_model(plain, location, hooks);
 }
 
 Measurement measure_generative_model(const EngineArgs& args, const std::filesystem::path& location,
                                      models::WeightSource source) {
-  Models models{load_target(args, location, source)};
+  const DraftFiles draft = locate_draft_files(args, source, false);
+  Models models{load_target(args, location, source, draft)};
   check_model(args.model, models.target);
-  if (args.speculative.method == SpeculativeConfig::Method::kDraftModel) {
-    const std::filesystem::path draft = locate(args.speculative.model, args.speculative.revision, false,
-                                               args.model, [](const auto&) { return false; });
-    if (draft.empty()) {
-      models.target.warnings.emplace_back(
-          "the draft model is not counted, since it is a GGUF file that is still to be downloaded");
-    } else {
-      models.draft = models::load(
-          draft, {.context = args.model.max_model_len.value_or(0),
-                  .source = std::filesystem::is_directory(draft) ? models::WeightSource::kDummy
-                                                                 : models::WeightSource::kFiles});
-    }
+  if (!draft.warning.empty()) models.target.warnings.push_back(draft.warning);
+  if (!draft.model.empty()) {
+    models.draft = models::load(
+        draft.model, {.context = args.model.max_model_len.value_or(0),
+                      .source = std::filesystem::is_directory(draft.model) ? models::WeightSource::kDummy
+                                                                           : models::WeightSource::kFiles});
   }
   const models::Model& model = models.target;
   ChosenBackend chosen = choose_backend(
@@ -233,6 +257,9 @@ Measurement measure_generative_model(const EngineArgs& args, const std::filesyst
     for (const Graph* graph : {&model.vision->encoder, &model.vision->merger})
       vision_weight_bytes += backend->profile(*graph, {}).weight_bytes;
   }
+  if (std::string why_no_head = add_draft_head(args, models.target, chosen, vision_bytes);
+      !why_no_head.empty())
+    models.target.warnings.push_back(std::move(why_no_head));
   const int max_context = std::max(model.max_context, chosen.options.max_model_len);
   return {std::move(models.target), max_context,         std::move(chosen.profiles),
           chosen.options,           vision_weight_bytes, vision_bytes};

@@ -1,16 +1,22 @@
 // DeepSeek-V3 and R1, Kimi K2, the text model of Kimi K2.5, and GLM-4.7-Flash: MLA, and DeepSeek's MoE block.
 #include "models/families/family.h"
+#include "models/heads/mtp.h"
 #include "models/layer_settings.h"
 #include "models/mla.h"
 
 namespace sluice::models {
 namespace {
 
-void build(Builder& b) {
-  const Mla mla = read_mla(b);
-  build_mla_decoder(b, [&](Value x, const std::string& layer, int) {
+Sublayer self_attention(Builder& b) {
+  return [&b, mla = read_mla(b)](Value x, const std::string& layer, int) {
     return mla_attention(b, x, layer + "self_attn.", mla);
-  });
+  };
+}
+
+void build(Builder& b) { build_mla_decoder(b, self_attention(b)); }
+
+void build_mtp(HeadBuilder& b, const MtpModules& modules) {
+  build_deepseek_mtp_head(b, modules, self_attention(b));
 }
 
 void standardize_config(Config& config) { accept_aliases(config, "n_routed_experts", {"num_local_experts"}); }
@@ -33,7 +39,8 @@ Family deepseek_v3_family() {
           .translate_gguf_config = translate_gguf_mla_config,
           .renames = {{"^language_model.model.blocks.",
                        "language_model.model.layers."}},  // as transformers saves K2.5
-          .standardize_config = standardize_config};
+          .standardize_config = standardize_config,
+          .build_mtp = build_mtp};
 }
 
 Family glm4_moe_lite_family() {
@@ -46,7 +53,8 @@ Family glm4_moe_lite_family() {
                           "max_position_embeddings": 202752, "vocab_size": 154880})",
           .stop_tokens = {"<|user|>", "<|observation|>"},
           .build = build,
-          .standardize_config = standardize_config};
+          .standardize_config = standardize_config,
+          .build_mtp = build_mtp};
 }
 
 }  // namespace sluice::models

@@ -2,6 +2,7 @@
 #include <algorithm>
 
 #include "models/families/family.h"
+#include "models/heads/mtp.h"
 #include "models/layer_settings.h"
 #include "models/mla.h"
 
@@ -46,6 +47,19 @@ void build(Builder& b) {
   });
 }
 
+// A head without an indexer of its own attends to every position.
+void build_mtp(HeadBuilder& b, const MtpModules& modules) {
+  const Mla mla = read_mla(b);
+  const std::string indexer = modules.layer + "self_attn.indexer.";
+  const ChoosePositions choose = [&](Value input, Value query_latent) {
+    return lightning_indexer(b, input, query_latent, indexer, mla,
+                             b.config.word("model_type") == "glm_moe_dsa");
+  };
+  build_deepseek_mtp_head(b, modules, [&](Value x, const std::string& layer, int) {
+    return mla_attention(b, x, layer + "self_attn.", mla, b.weights.has(indexer + "wk") ? choose : nullptr);
+  });
+}
+
 void translate_gguf_config(Config& config, const Weights& weights) {
   translate_gguf_mla_config(config, weights);
   const std::vector<double> listed = config.numbers("attention.indexer.types");
@@ -77,7 +91,8 @@ Family deepseek_v32_family() {
                           "vocab_size": 129280})",
           .build = build,
           .translate_gguf_config = translate_gguf_config,
-          .standardize_config = standardize_config};
+          .standardize_config = standardize_config,
+          .build_mtp = build_mtp};
 }
 
 Family glm_moe_dsa_family() {
@@ -93,7 +108,8 @@ Family glm_moe_dsa_family() {
           .stop_tokens = {"<|user|>", "<|observation|>"},
           .build = build,
           .translate_gguf_config = translate_gguf_config,
-          .standardize_config = standardize_config};
+          .standardize_config = standardize_config,
+          .build_mtp = build_mtp};
 }
 
 }  // namespace sluice::models

@@ -48,6 +48,7 @@ class Gemma4 {
     const Value inputs = per_layer_input_size_ > 0 ? per_layer_inputs(x) : Value{};
     for (int i = 0; i < layers_; ++i) {
       const std::string layer = layer_prefix(i);
+      b_.layer_inputs.push_back(x);
       const Config overrides = layer_overrides(config_, i, is_full_[i]);
       const Value attn_output = attention(b_.rms_norm(x, layer + "input_layernorm"), i, b_.heads(overrides));
       x = b_.add(x, b_.rms_norm(attn_output, layer + "post_attention_layernorm"));
@@ -55,6 +56,7 @@ class Gemma4 {
       if (per_layer_input_size_ > 0) x = b_.add(x, gated_input(x, inputs, i));
       x = b_.scale(x, b_.weights.floats(layer + "layer_scalar", {1}).front());
     }
+    b_.layer_inputs.push_back(x);
     b_.lm_head(b_.rms_norm(x, "norm"));
   }
 

@@ -1,24 +1,32 @@
 // GLM-4.5 to 4.7: attention with partial RoPE, and DeepSeek-V3's MoE block.
 #include "models/decoder.h"
 #include "models/families/family.h"
+#include "models/heads/mtp.h"
 #include "models/layer_settings.h"
 #include "models/moe.h"
 
 namespace sluice::models {
 namespace {
 
-void build(Builder& b) {
+Sublayer self_attention(Builder& b) {
   SelfAttention attention{
       .heads = b.heads(), .bias = b.attention_bias(), .qk_norm = b.config.flag("use_qk_norm")};
   attention.rotary = b.rotary(attention.heads.head_dim);
-  const auto attend = [&](Value x, const std::string& layer, int) {
+  return [&b, attention](Value x, const std::string& layer, int) {
     return b.self_attention(x, layer + "self_attn.", attention);
   };
+}
+
+void build(Builder& b) {
   const auto feed_forward = [&](Value x, const std::string& layer, int i) {
     return is_moe_layer(b.config, i) ? moe_block(b, x, layer + "mlp.", deepseek_moe(b))
                                      : dense_mlp(b)(x, layer, i);
   };
-  build_decoder(b, attend, feed_forward);
+  build_decoder(b, self_attention(b), feed_forward);
+}
+
+void build_mtp(HeadBuilder& b, const MtpModules& modules) {
+  build_deepseek_mtp_head(b, modules, self_attention(b));
 }
 
 void translate_gguf_config(Config& config, const Weights& weights) {
@@ -44,7 +52,8 @@ Family glm4_moe_family() {
           .stop_tokens = {"<|user|>", "<|observation|>"},
           .build = build,
           .translate_gguf_config = translate_gguf_config,
-          .standardize_config = standardize_config};
+          .standardize_config = standardize_config,
+          .build_mtp = build_mtp};
 }
 
 }  // namespace sluice::models

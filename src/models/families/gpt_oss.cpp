@@ -67,11 +67,13 @@ void build(Builder& b) {
   Value x = b.embed();
   for (int i = 0; i < b.num_layers(); ++i) {
     const std::string layer = layer_prefix(i);
+    b.layer_inputs.push_back(x);
     attention.window = is_full[i] ? 0 : config.count("sliding_window");
     attention.sinks = b.weights.floats(layer + "self_attn.sinks", {attention.heads.num_heads});
     x = b.add(x, b.self_attention(b.rms_norm(x, layer + "input_layernorm"), layer + "self_attn.", attention));
     x = b.add(x, moe_block(b, b.rms_norm(x, layer + "post_attention_layernorm"), layer + "mlp."));
   }
+  b.layer_inputs.push_back(x);
   b.lm_head(b.rms_norm(x, "norm"));
 }
 

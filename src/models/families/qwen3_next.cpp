@@ -1,6 +1,7 @@
 // Qwen3-Next and Qwen3-Coder-Next: Qwen3.5's predecessor, whose Gated DeltaNet has fused projections.
 #include "models/decoder.h"
 #include "models/families/family.h"
+#include "models/heads/mtp.h"
 #include "models/moe.h"
 #include "models/qwen_hybrid.h"
 
@@ -24,6 +25,16 @@ void build(Builder& b) {
   build_decoder(b, token_mixer, feed_forward);
 }
 
+void build_mtp(HeadBuilder& b, const MtpModules& modules) {
+  b.norm_offset = b.weights.is_gguf() ? 0 : 1;
+  const auto attend = [&](Value x, const std::string& layer, int) {
+    return gated_attention(b, x, layer + "self_attn.", b.rotary(b.heads().head_dim));
+  };
+  build_mtp_head(b, modules, attend, [&](Value x, const std::string& layer, int) {
+    return gated_shared_expert_moe_block(b, x, layer + "mlp.", b.config.flag("norm_topk_prob"));
+  });
+}
+
 }  // namespace
 
 Family qwen3_next_family() {
@@ -38,7 +49,8 @@ Family qwen3_next_family() {
                           "norm_topk_prob": true, "max_position_embeddings": 32768, "vocab_size": 151936})",
           .stop_tokens = {"<|im_end|>"},
           .build = build,
-          .translate_gguf_config = translate_gguf_hybrid_config};
+          .translate_gguf_config = translate_gguf_hybrid_config,
+          .build_mtp = build_mtp};
 }
 
 }  // namespace sluice::models

@@ -36,11 +36,13 @@ void build(Builder& b) {
   if (b.is_multimodal) x = b.graph.add(op::MergeEmbeddings{}, {x});
   for (int i = 0; i < b.num_layers(); ++i) {
     const std::string layer = layer_prefix(i);
+    b.layer_inputs.push_back(x);
     x = b.add(x, b.self_attention(b.rms_norm(x, layer + "input_layernorm"), layer + "self_attn.", attention));
     x = b.add(x, feed_forward(b, b.rms_norm(x, layer + "post_attention_layernorm"), i));
     if (i + 1 < features.width / x.width)
       x = b.add(x, b.graph.add(op::Columns{index_range((i + 1) * x.width, x.width)}, {features}));
   }
+  b.layer_inputs.push_back(x);
   b.lm_head(b.rms_norm(x, "norm"));
 }
 

@@ -8,6 +8,7 @@
 
 #include "models/families/family.h"
 #include "models/families/vision_towers.h"
+#include "models/heads/mtp.h"
 #include "models/mamba2.h"
 #include "models/moe.h"
 #include "models/ngram_embedding.h"
@@ -118,39 +119,83 @@ Value sparse_attention(Builder& b, Value x, const std::string& prefix, const Rot
   });
 }
 
+bool is_dense(const Config& config) {
+  return config.word("model_type") == "qwen4_text" || config.word("model_type") == "qwen4";
+}
+
+RotaryEmbedding rotary_of(Builder& b) {
+  return b.is_multimodal ? b.mrope(b.heads().head_dim, {11, 11, 10}) : b.rotary(b.heads().head_dim);
+}
+
+Value feed_forward(Builder& b, Value x, const std::string& layer) {
+  return hyper_connection(b, x, layer + "mlp_hyper_connection.", [&](Value input) {
+    return is_dense(b.config)
+               ? b.mlp(input, layer + "mlp.", b.config.size("intermediate_size"), Activation::kSilu)
+               : gated_shared_expert_moe_block(b, input, layer + "mlp.",
+                                               b.config.flag("norm_topk_prob", true));
+  });
+}
+
 void build(Builder& b) {
   const Config& config = b.config;
   b.norm_offset = b.weights.is_gguf() ? 0 : 1;
-  const bool is_dense = config.word("model_type") == "qwen4_text" || config.word("model_type") == "qwen4";
   const std::vector<bool> is_full =
       b.full_attention_layers("linear_attention", config.size("full_attention_interval", 4));
   const std::string output_gate = config.word("output_gate_type", "silu");
   if (output_gate != "silu" && output_gate != "sigmoid") config.refuse("output_gate_type", "silu or sigmoid");
-  const std::vector<double> listed = is_dense ? std::vector<double>() : config.numbers("ple_layer_ids");
+  const std::vector<double> listed =
+      is_dense(config) ? std::vector<double>() : config.numbers("ple_layer_ids");
   const std::set<double> ple_layers(listed.begin(), listed.end());  // counted from 1
-  const RotaryEmbedding rotary =
-      b.is_multimodal ? b.mrope(b.heads().head_dim, {11, 11, 10}) : b.rotary(b.heads().head_dim);
+  const RotaryEmbedding rotary = rotary_of(b);
   Value x = b.embed();
   if (b.is_multimodal) x = b.graph.add(op::MergeEmbeddings{}, {x});
   x = b.graph.add(op::Concat{}, std::vector(stream_count(b), x));
   int ple_count = 0;
   for (int i = 0; i < b.num_layers(); ++i) {
     const std::string layer = layer_prefix(i);
+    b.layer_inputs.push_back(x);
     if (ple_layers.contains(i + 1)) x = b.add(x, per_layer_embedding(b, x, layer + "ple.", ple_count++));
     x = hyper_connection(b, x, layer + "attn_hyper_connection.", [&](Value input) {
       return is_full[i] ? sparse_attention(b, input, layer + "self_attn.", rotary)
                         : gated_delta_net(b, input, layer + "linear_attn.", DeltaProjections::kSeparate,
                                           output_gate == "silu" ? Activation::kSilu : Activation::kSigmoid);
     });
-    x = hyper_connection(b, x, layer + "mlp_hyper_connection.", [&](Value input) {
-      return is_dense ? b.mlp(input, layer + "mlp.", config.size("intermediate_size"), Activation::kSilu)
-                      : gated_shared_expert_moe_block(b, input, layer + "mlp.",
-                                                      config.flag("norm_topk_prob", true));
-    });
+    x = feed_forward(b, x, layer);
   }
+  b.layer_inputs.push_back(x);
   if (ple_count != std::ssize(ple_layers))
     config.refuse("ple_layer_ids", "numbers of layers, counted from 1");
   b.lm_head(mix_streams(b, x, "hyper_connection_mixer.", false).input);
+}
+
+// Each stream's projection, plus that of the embeddings. llama.cpp's converter joins the two matrices.
+Value project_streams(Builder& b, Value embeddings, Value hidden, const MtpModules& modules) {
+  const int width = embeddings.width;
+  const bool is_joined = b.weights.is_gguf();
+  const LinearWeights projection = is_joined ? b.load_linear(modules.projection, width, 2 * width)
+                                             : b.load_linear(modules.outer + "fc_hidden", width, width);
+  if (!is_joined) embeddings = b.linear(embeddings, modules.outer + "fc_embedding", width);
+  std::vector<Value> streams;
+  for (int first = 0; first < hidden.width; first += width) {
+    const Value stream = b.graph.add(op::Columns{index_range(first, width)}, {hidden});
+    streams.push_back(is_joined ? b.apply(projection, b.graph.add(op::Concat{}, {embeddings, stream}))
+                                : b.add(b.apply(projection, stream), embeddings));
+  }
+  return b.graph.add(op::Concat{}, std::move(streams));
+}
+
+// The head reads all the streams. It attends to every position, since its indexer would need recurrent state.
+void build_mtp(HeadBuilder& b, const MtpModules& modules) {
+  b.norm_offset = b.weights.is_gguf() ? 0 : 1;
+  const std::string& layer = modules.layer;
+  const Value hidden = stream_norm(b, b.previous(b.target.layer_inputs.back()), modules.hidden_norm);
+  Value x = project_streams(b, b.rms_norm(mtp_embeddings(b), modules.embedding_norm), hidden, modules);
+  x = hyper_connection(b, x, layer + "attn_hyper_connection.", [&](Value input) {
+    return gated_attention(b, input, layer + "self_attn.", rotary_of(b));
+  });
+  x = feed_forward(b, x, layer);
+  b.set_outputs(x,
+                b.target_lm_head(mix_streams(b, x, modules.outer + "hyper_connection_mixer.", false).input));
 }
 
 void translate_gguf_config(Config& config, const Weights& weights) {
@@ -210,7 +255,8 @@ Family qwen4_family() {
           .build = build,
           .translate_gguf_config = translate_gguf_config,
           .load_vision_tower = load_vision_tower,
-          .standardize_config = standardize_config};
+          .standardize_config = standardize_config,
+          .build_mtp = build_mtp};
 }
 
 }  // namespace sluice::models

@@ -57,6 +57,7 @@ class IndexerStage final : public Stage {
         workspace_(workspace),
         layout_(workspace.cache.kv_layout(std::get<op::Indexer>(node.op).cache)),
         top_k_(node.width),
+        first_entry_(std::get<op::Indexer>(node.op).first_entry),
         heads_(node.inputs[0].width / layout_.shape.head_dim),
         tile_rows_(std::clamp(kTileQueries / heads_, 1, kMaxTileRows)),
         max_parts_(2 * workspace.pool.size()) {
@@ -92,10 +93,10 @@ class IndexerStage final : public Stage {
     tiles_.clear();
     for (int index = 0; index < std::ssize(rows_); ++index) {
       const int entries = entries_of(index);
-      if (entries <= top_k_) {
+      if (const int choices = std::max(0, entries - first_entry_); choices <= top_k_) {
         float* out = operands_.output->floats(index);
-        std::iota(out, out + entries, 0.0F);
-        std::fill(out + entries, out + top_k_, -1.0F);
+        std::iota(out, out + choices, static_cast<float>(first_entry_));
+        std::fill(out + choices, out + top_k_, -1.0F);
         continue;
       }
       if (tiles_.empty() || tiles_.back().rows == tile_rows_ ||
@@ -174,7 +175,8 @@ class IndexerStage final : public Stage {
       workspace_.kernels.add_scaled(scores + head * kBlockTokens, weights != nullptr ? weights[head] : 1,
                                     kBlockTokens, totals.data());
     const int count = std::min(kBlockTokens, entries_of(index) - first);
-    for (int slot = 0; slot < count; ++slot) best.offer(candidate(totals[slot], first + slot));
+    for (int slot = std::max(0, first_entry_ - first); slot < count; ++slot)
+      best.offer(candidate(totals[slot], first + slot));
   }
 
   void merge_parts(int tile, int worker) const {
@@ -198,6 +200,7 @@ class IndexerStage final : public Stage {
   Workspace& workspace_;
   const KvLayerLayout& layout_;
   int top_k_;
+  int first_entry_;
   int heads_;
   int tile_rows_;
   int max_parts_;
