@@ -24,7 +24,7 @@ WITH_PYTHON = -DPython_EXECUTABLE="$(SLUICE_VENV)/bin/python" \
 .PHONY: cuda-emulator cuda-figures ggml-kit
 
 all: $(if $(GPU),ggml) $(if $(MPI),mpi)
-	@scripts/setup build $(if $(filter ON,$(CUDA)),cuda)
+	@scripts/setup build $(if $(filter ON,$(CUDA)),cuda nccl)
 	cmake --preset release -DSLUICE_CUDA=$(CUDA)
 	cmake --build --preset release
 

@@ -6,4 +6,4 @@ target_link_libraries(sluice_cli PUBLIC sluice_server PRIVATE sluice_backends sl
 
 add_executable(sluice program.cpp)
 target_link_libraries(sluice PRIVATE sluice_cli)
-set_target_properties(sluice PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
+set_target_properties(sluice PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR} BUILD_RPATH "${SLUICE_NCCL_FOLDER}")

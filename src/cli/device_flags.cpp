@@ -17,7 +17,7 @@ const std::vector<FlagGroup> kIgnoredFlags = {
      "--data-parallel-multi-port-external-lb -dpm,--data-parallel-coordinator-startup-timeout-seconds=,"
      "--data-parallel-supervisor-port=,--dp-supervisor-probe-interval-s=,--dp-supervisor-probe-timeout-s=,"
      "--dp-supervisor-probe-failure-threshold=,--dp-sync-interval=,"
-     "--cpu-distributed-timeout-seconds=,--enable-expert-parallel -ep,--all2all-backend=,--enable-dbo,"
+     "--cpu-distributed-timeout-seconds=,--all2all-backend=,--enable-dbo,"
      "--dbo-decode-token-threshold=,--dbo-prefill-token-threshold=,--dbo-schedule=,--ubatch-size=,"
      "--disable-nccl-for-dp-synchronization,--enable-eplb,--eplb-config=,--expert-placement-strategy=,"
      "--enable-hc-sp,--enable-batch-sharded-sampling,"
@@ -35,7 +35,7 @@ const std::vector<FlagGroup> kIgnoredFlags = {
      "--mamba-backend=,--mamba-ssu-algorithm=,--mamba-prefill-backend=,--use-replayssm,"
      "--replayssm-buffer-len=,--use-fp64-gumbel,--enable-cumem-allocator,--enable-nccl-comm-suspend,"
      "--sleep-mode-backend=,--sleep-mode-offload-cudagraph,--sleep-preserve-parameter-names*,"
-     "--checkpoint-prepare-on-startup,--swap-space=,--cpu-offload-gb=,--cpu-offload-params*,"
+     "--checkpoint-prepare-on-startup,--swap-space=,--cpu-offload-params*,"
      "--offload-backend=,--offload-group-size=,--offload-num-in-group=,--offload-prefetch-step=,"
      "--offload-params*,--additional-config=,--enable-flash-late-interaction,--jit-monitor-mode=,"
      "--jit-monitor-verbose,--profiler-config=,--enable-layerwise-nvtx-tracing,--cudagraph-metrics"},
@@ -51,10 +51,16 @@ FlagSection device_flags() {
         "auto takes a GPU if there is one."},
        {"--device-ids", kText, "", "The GPUs to use, by their numbers from 0, with commas between."},
        {"--tensor-parallel-size -tp", kInteger, "1",
-        "The number of GPUs to spread the layers over; with fewer present, those are used. Under mpirun, "
-        "the number of ranks.",
+        "The number of GPUs that share each layer; with fewer present, those are used. Under mpirun, "
+        "those of all processes, or without GPUs the number of processes.",
         "1 1024"},
-       {"--pipeline-parallel-size -pp", kInteger, "1", "Multiplies that number.", "1 1024"},
+       {"--pipeline-parallel-size -pp", kInteger, "1",
+        "The number of stages, each with some of the layers and that many GPUs.", "1 1024"},
+       {"--enable-expert-parallel -ep", kSwitch, "off",
+        "Each tensor-parallel rank has whole experts, and not a slice of each."},
+       {"--cpu-offload-gb", kNumber, "",
+        "GiB of each GPU's experts that run on the CPU. By default, as many as make the model fit.",
+        "0 1048576"},
        {"--distributed-timeout-seconds", kNumber, "60",
         "Under mpirun, a rank that is silent for this long ends the server.", "1"},
        {"--cpu-bind", kText, "auto",

@@ -104,6 +104,7 @@ DeviceConfig device_config(const Settings& settings) {
   std::erase(list, ' ');
   const std::vector<std::string_view> ids = words(list, ',');
   DeviceConfig config{settings.text("--device"), {ids.begin(), ids.end()}, settings.integer("--threads")};
+  config.cpu_offload_gb = if_given<double>(settings, "--cpu-offload-gb");
   config.cpu_bind = settings.text("--cpu-bind");
   if (settings.given("--numa-bind")) config.numa_bind = settings.on("--numa-bind");
   config.numa_bind_nodes = numa_nodes(settings);
@@ -125,7 +126,8 @@ ParallelConfig parallel_config(const Settings& settings) {
           .enable_elastic_ep = settings.on("--enable-elastic-ep"),
           .elastic_ep_max_dp_size = settings.on("--enable-elastic-ep")
                                         ? if_given<int>(settings, "--elastic-ep-max-dp-size")
-                                        : std::nullopt};
+                                        : std::nullopt,
+          .enable_expert_parallel = settings.on("--enable-expert-parallel")};
 }
 
 StructuredOutputsConfig structured_outputs_config(const Settings& settings) {

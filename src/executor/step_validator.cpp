@@ -41,7 +41,7 @@ StepValidator::StepValidator(const Graph& graph, CacheLayout layout, Limits limi
     if (std::holds_alternative<op::PreviousRow>(node.op)) previous_width_ = node.width;
     if (const auto* embed = std::get_if<op::Embed>(&node.op)) {
       int& end = embed->by_position ? end_position_ : end_token_;
-      end = std::min(end, embed->table->rows());
+      end = std::min(end, embed->vocab_size != 0 ? embed->vocab_size : embed->table->rows());
     }
   }
 }

@@ -33,6 +33,9 @@ Use use_of(const op::Attention& op) { return {op.soft_cap != 0, kSoftCap, "a sof
 struct Uses {
   using List = std::vector<Use>;
 
+  List operator()(const op::Embed& op) const {
+    return {{op.vocab_size != 0, kShard, "only some of its rows"}};
+  }
   List operator()(const op::Activate& op) const { return {use_of(op.activation)}; }
 
   List operator()(const op::Glu& op) const {
@@ -89,7 +92,8 @@ struct Uses {
     return {use_of(op.gating.activation),
             use_of(op.gating),
             {!op.experts.front().gate.weight, kUngatedExperts, "no gate"},
-            {op.weight_on_input, kWeightOnInput, "router weights on its input"}};
+            {op.weight_on_input, kWeightOnInput, "router weights on its input"},
+            {op.total_experts != 0, kShard, "only some of its experts"}};
   }
 
   template <typename Other>

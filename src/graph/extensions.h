@@ -28,6 +28,7 @@ enum class Extension {
   kHashRouting,
   kUngatedExperts,
   kWeightOnInput,
+  kShard,  // Embed::vocab_size and Experts::total_experts, which only the sharding pass and backends set
 };
 
 // "`who` cannot run this model's ...", if the graph has an extension that is not among `implemented`.

@@ -23,7 +23,7 @@ OpInfo with_state(OpInfo info, int64_t rows, int64_t width) {
 template <typename UnlistedOp>
 OpInfo describe(const UnlistedOp&) = delete;
 
-OpInfo describe(const op::Embed&) { return {"Embed", kNone, kReplicated}; }
+OpInfo describe(const op::Embed&) { return {"Embed", kNone, kCustom}; }
 OpInfo describe(const op::Linear&) { return {"Linear", kNone, kCustom}; }
 OpInfo describe(const op::Columns&) { return {"Columns", kNone, kCustom}; }
 OpInfo describe(const op::Norm&) { return in_place({"Norm", kNone, kCustom}); }
@@ -39,22 +39,22 @@ OpInfo describe(const op::Attention&) { return {"Attention", kKvRead, kCustom}; 
 OpInfo describe(const op::TopKRouter&) { return {"TopKRouter", kNone, kReplicated}; }
 OpInfo describe(const op::Experts&) { return {"Experts", kNone, kCustom}; }
 OpInfo describe(const op::PositionScale&) { return in_place({"PositionScale", kNone, kElementwise}); }
-OpInfo describe(const op::GroupedLinear&) { return {"GroupedLinear", kNone, kUnsupported}; }
-OpInfo describe(const op::Concat&) { return {"Concat", kNone, kUnsupported}; }
+OpInfo describe(const op::GroupedLinear&) { return {"GroupedLinear", kNone, kCustom}; }
+OpInfo describe(const op::Concat&) { return {"Concat", kNone, kCustom}; }
 OpInfo describe(const op::Affine&) { return in_place({"Affine", kNone, kCustom}); }
-OpInfo describe(const op::Sum&) { return {"Sum", kNone, kUnsupported}; }
-OpInfo describe(const op::MixStreams&) { return {"MixStreams", kNone, kUnsupported}; }
-OpInfo describe(const op::Sinkhorn&) { return {"Sinkhorn", kNone, kUnsupported}; }
-OpInfo describe(const op::Indexer&) { return {"Indexer", kKvRead, kUnsupported}; }
-OpInfo describe(const op::SparseAttention&) { return {"SparseAttention", kKvRead, kUnsupported}; }
+OpInfo describe(const op::Sum&) { return {"Sum", kNone, kReplicated}; }
+OpInfo describe(const op::MixStreams&) { return {"MixStreams", kNone, kReplicated}; }
+OpInfo describe(const op::Sinkhorn&) { return {"Sinkhorn", kNone, kReplicated}; }
+OpInfo describe(const op::Indexer&) { return {"Indexer", kKvRead, kReplicated}; }
+OpInfo describe(const op::SparseAttention&) { return {"SparseAttention", kKvRead, kCustom}; }
 OpInfo describe(const op::PreviousRow&) { return {"PreviousRow", kCarried, kUnsupported}; }
 OpInfo describe(const op::AllReduce&) { return {"AllReduce", kNone, kUnsupported}; }
+OpInfo describe(const op::InputEmbeds&) { return {"InputEmbeds", kNone, kReplicated}; }
+OpInfo describe(const op::MergeEmbeddings&) { return in_place({"MergeEmbeddings", kNone, kReplicated}); }
+OpInfo describe(const op::MRope&) { return {"MRope", kNone, kReplicated}; }
+OpInfo describe(const op::MaskedAttention&) { return {"MaskedAttention", kKvRead, kCustom}; }
 
-// Worker ranks are sent neither input embeddings nor LoRA adapters.
-OpInfo describe(const op::InputEmbeds&) { return {"InputEmbeds", kNone, kUnsupported}; }
-OpInfo describe(const op::MergeEmbeddings&) { return in_place({"MergeEmbeddings", kNone, kUnsupported}); }
-OpInfo describe(const op::MRope&) { return {"MRope", kNone, kUnsupported}; }
-OpInfo describe(const op::MaskedAttention&) { return {"MaskedAttention", kKvRead, kUnsupported}; }
+// An adapter is packed without the graph, so its matrices cannot be sliced to suit a shard.
 OpInfo describe(const op::Lora&) { return in_place({"Lora", kNone, kUnsupported}); }
 
 OpInfo describe(const op::CausalConv& op) {
@@ -67,18 +67,17 @@ OpInfo describe(const op::GatedDelta& op) {
 }
 
 OpInfo describe(const op::SelectiveScan& op) {
-  return with_state({"SelectiveScan", kRecurrent, kUnsupported}, int64_t{op.heads} * op.state_dim,
-                    op.head_dim);
+  return with_state({"SelectiveScan", kRecurrent, kCustom}, int64_t{op.heads} * op.state_dim, op.head_dim);
 }
 
 OpInfo describe(const op::Compress& op) {
   const int64_t groups = op.overlap ? 2 : 1;
-  return with_state({"Compress", kConv, kUnsupported}, groups * op.ratio,
+  return with_state({"Compress", kConv, kReplicated}, groups * op.ratio,
                     (op.position_bias.empty() ? 1 : 2) * groups * op.width);
 }
 
 OpInfo describe(const op::NgramEmbed& op) {
-  return with_state({"NgramEmbed", kConv, kUnsupported}, std::ssize(op.multipliers) - 1, 1);
+  return with_state({"NgramEmbed", kConv, kReplicated}, std::ssize(op.multipliers) - 1, 1);
 }
 
 }  // namespace

@@ -258,7 +258,10 @@ class WidthRule {
 
   int operator()(const op::Experts& op) {
     begin("experts", 2);
-    within("chosen expert count", width(1) / 2, 1, std::ssize(op.experts));
+    const int64_t total = op.total_experts != 0 ? op.total_experts : std::ssize(op.experts);
+    within("chosen expert count", width(1) / 2, 1, op.total_experts != 0 ? INT_MAX : total);
+    within("first expert", op.first_expert, 0, total - 1);
+    within("expert count", std::ssize(op.experts), 1, total - op.first_expert);
     const int inner = op.experts.front().up.weight->rows();
     const int gate_width = op.experts.front().gate.weight ? inner : 0;
     for (const auto& expert : op.experts) {

@@ -4,6 +4,7 @@
 #include "graph/sharding.h"
 
 #include <algorithm>
+#include <map>
 #include <numeric>
 #include <stdexcept>
 #include <string>
@@ -11,70 +12,13 @@
 
 #include "graph/column_slice.h"
 #include "graph/extensions.h"
+#include "graph/indices.h"
 #include "graph/op_info.h"
 
 namespace sluice {
 namespace {
 
-// Of columns or heads, in the unsharded graph's numbering. Ascending.
-using Indices = std::vector<int>;
-
-Indices indices_of(ColumnRange range) {
-  Indices indices(range.count);
-  std::iota(indices.begin(), indices.end(), range.first);
-  return indices;
-}
-
-Indices all(int count) { return indices_of({0, count}); }
-
-Indices union_of(const Indices& a, const Indices& b) {
-  Indices both;
-  std::ranges::set_union(a, b, std::back_inserter(both));
-  return both;
-}
-
-// The groups of `length` consecutive indices that hold any of them.
-Indices groups_touched(Indices indices, int length) {
-  for (int& index : indices) index /= length;
-  indices.erase(std::unique(indices.begin(), indices.end()), indices.end());
-  return indices;
-}
-
-Indices members(const Indices& groups, int length, int offset = 0) {
-  Indices indices;
-  for (const int group : groups) {
-    for (int i = 0; i < length; ++i) indices.push_back(offset + group * length + i);
-  }
-  return indices;
-}
-
-std::vector<int> indices_in(const Indices& held, std::vector<int> indices) {
-  for (int& index : indices) index = static_cast<int>(std::ranges::lower_bound(held, index) - held.begin());
-  return indices;
-}
-
-std::vector<float> picked(const std::vector<float>& values, const Indices& indices) {
-  std::vector<float> result;
-  if (values.empty()) return result;
-  for (const int index : indices) result.push_back(values[index]);
-  return result;
-}
-
-// GQA needs equally many query heads on each KV head. If `heads` are not so, this takes all the query heads
-// of each.
-Indices with_equal_gqa_groups(const Indices& heads, const Indices& key_heads, int queries_per_kv) {
-  const auto is_even = [&](int key) {
-    return std::ranges::count(heads, key, [&](int head) { return head / queries_per_kv; }) *
-               key_heads.size() ==
-           heads.size();
-  };
-  return std::ranges::all_of(key_heads, is_even) ? heads : members(key_heads, queries_per_kv);
-}
-
-Projection column_parallel(const Projection& projection, const Indices& rows) {
-  if (!projection.weight || std::ssize(rows) == projection.weight->rows()) return projection;
-  return {select_rows(projection.weight, rows), picked(projection.bias, rows)};
-}
+using namespace sharding;
 
 // What a node becomes on this rank.
 struct NodeShard {
@@ -85,15 +29,17 @@ struct NodeShard {
 
 class Sharding {
  public:
-  Sharding(const Graph& graph, int rank, int ranks)
+  Sharding(const Graph& graph, int rank, int ranks, const ShardOptions& options)
       : graph_(graph),
         rank_(rank),
+        ranks_(ranks),
+        options_(options),
         output_(indices_of(output_shard(graph.nodes().back().width, rank, ranks))),
-        splits_(choose_split_points(graph, rank, ranks)),
+        splits_(choose_split_points(graph, rank, ranks, options)),
         shards_(graph.nodes().size()),
         cache_heads_(graph.caches().size()) {}
 
-  Graph run(const op::AllReduce& all_reduce) && {
+  Shard run(const op::AllReduce& all_reduce) && {
     // A layer may add a head to a cache whose later readers have been planned without it.
     std::vector<Indices> before;
     do {
@@ -105,7 +51,13 @@ class Sharding {
 
   // The rules of the ops whose sharding is kCustom.
 
-  NodeShard operator()(const op::Linear& op) const {
+  NodeShard operator()(const op::Embed& op) {
+    if (!split()) return replicated(op);
+    return replicated(op::Embed{column_parallel({op.table}, indices_of(*split())).weight, false,
+                                split()->first, op.table->rows()});
+  }
+
+  NodeShard operator()(const op::Linear& op) {
     if (!split())
       return {
           op::Linear{column_parallel(op.projection, wanted_), op.keep_precision}, {all(width(0))}, wanted_};
@@ -114,10 +66,47 @@ class Sharding {
             all(node().width)};
   }
 
-  NodeShard operator()(const op::Experts& op) const {
+  NodeShard operator()(const op::GroupedLinear& op) const {
+    const Matrix& weight = *op.groups.front().weight;
+    const Indices groups = groups_touched(wanted_, weight.rows());
+    op::GroupedLinear sharded;
+    for (const int group : groups) sharded.groups.push_back(op.groups[group]);
+    return {std::move(sharded), {members(groups, weight.columns())}, members(groups, weight.rows())};
+  }
+
+  NodeShard operator()(const op::Concat& op) const {
+    if (op.groups > 1) {
+      const Indices groups = groups_touched(wanted_, node().width / op.groups);
+      NodeShard shard{
+          op::Concat{static_cast<int>(groups.size())}, {}, members(groups, node().width / op.groups)};
+      for (const Value& input : node().inputs)
+        shard.inputs.push_back(members(groups, input.width / op.groups));
+      return shard;
+    }
+    NodeShard shard{op};
+    for (int first = 0; const Value& input : node().inputs) {
+      Indices read;
+      for (const int column : wanted_) {
+        if (column >= first && column < first + input.width) read.push_back(column - first);
+      }
+      if (read.empty()) read = {0};  // a value cannot have no columns
+      for (const int column : read) shard.columns.push_back(first + column);
+      shard.inputs.push_back(std::move(read));
+      first += input.width;
+    }
+    return shard;
+  }
+
+  NodeShard operator()(const op::Experts& op) {
     if (!split()) return replicated(op);
-    const Indices inner = indices_of(*split());
     op::Experts sharded{.gating = op.gating, .weight_on_input = op.weight_on_input};
+    if (options_.has_whole_experts(op, ranks_)) {
+      sharded.first_expert = split()->first;
+      sharded.total_experts = static_cast<int>(op.experts.size());
+      std::copy_n(op.experts.begin() + split()->first, split()->count, std::back_inserter(sharded.experts));
+      return replicated(std::move(sharded));
+    }
+    const Indices inner = indices_of(*split());
     for (const auto& [gate, up, down] : op.experts)
       sharded.experts.push_back(
           {column_parallel(gate, inner), column_parallel(up, inner), row_parallel(down)});
@@ -147,7 +136,9 @@ class Sharding {
     const KvCache& cache = graph_.caches()[op.cache];
     Indices& heads = cache_heads_[op.cache];
     if (heads.empty()) heads = all(cache.heads);
-    return {op, {members(heads, cache.head_dim), members(heads, cache.value_dim)}};
+    NodeShard shard{op, {members(heads, cache.head_dim), members(heads, cache.value_dim)}};
+    shard.inputs.resize(node().inputs.size());
+    return shard;
   }
 
   NodeShard operator()(const op::Attention& op) {
@@ -160,6 +151,29 @@ class Sharding {
     op::Attention sharded = op;
     sharded.sinks = picked(op.sinks, heads);
     return {std::move(sharded), {members(heads, cache.head_dim)}, members(heads, cache.value_dim)};
+  }
+
+  NodeShard operator()(op::MaskedAttention op) {
+    NodeShard shard = (*this)(op.attention);
+    const int value_dim = graph_.caches()[op.attention.cache].value_dim;
+    const int biases = static_cast<int>(op.position_bias.size()) / (node().width / value_dim);
+    op.position_bias = picked(op.position_bias, members(groups_touched(shard.columns, value_dim), biases));
+    op.attention = std::get<op::Attention>(shard.op);
+    shard.op = std::move(op);
+    return shard;
+  }
+
+  // Its two caches must have the same heads.
+  NodeShard operator()(op::SparseAttention op) {
+    Indices& own = cache_heads_[op.attention.cache];
+    Indices& window = cache_heads_[op.window_cache.value_or(op.attention.cache)];
+    own = union_of(own, window);
+    NodeShard shard = (*this)(op.attention);
+    window = own;
+    if (node().inputs.size() > 1) shard.inputs.push_back(all(width(1)));
+    op.attention = std::get<op::Attention>(shard.op);
+    shard.op = std::move(op);
+    return shard;
   }
 
   NodeShard operator()(const op::CausalConv& op) const {
@@ -182,10 +196,26 @@ class Sharding {
     const Indices qkv =
         union_of(union_of(members(key_heads, op.key_dim), members(key_heads, op.key_dim, keys_at)),
                  members(heads, op.value_dim, 2 * keys_at));
+    const Indices decays = members(heads, op.channel_decay ? op.key_dim : 1);
     return {op::GatedDelta{static_cast<int>(key_heads.size()), static_cast<int>(heads.size()), op.key_dim,
-                           op.value_dim, picked(op.decay_rate, heads), picked(op.dt_bias, heads)},
-            {qkv, heads, heads},
+                           op.value_dim, picked(op.decay_rate, heads), picked(op.dt_bias, decays),
+                           op.channel_decay},
+            {qkv, decays, heads},
             members(heads, op.value_dim)};
+  }
+
+  NodeShard operator()(const op::SelectiveScan& op) const {
+    Indices heads = groups_touched(wanted_, op.head_dim);
+    const Indices groups = groups_touched(heads, op.heads / op.groups);
+    heads = with_equal_gqa_groups(heads, groups, op.heads / op.groups);
+    const Indices x = members(heads, op.head_dim);
+    const Indices bc = union_of(members(groups, op.state_dim, node().width),
+                                members(groups, op.state_dim, node().width + op.groups * op.state_dim));
+    return {op::SelectiveScan{static_cast<int>(heads.size()), op.head_dim, static_cast<int>(groups.size()),
+                              op.state_dim, picked(op.decay_rate, heads), picked(op.dt_bias, heads),
+                              picked(op.skip, heads), op.dt_min, op.dt_max},
+            {union_of(x, bc), heads},
+            x};
   }
 
   template <typename Other>
@@ -206,8 +236,7 @@ class Sharding {
       case OpInfo::Sharding::kUnsupported:
         break;
     }
-    throw std::runtime_error("this model's " + std::string(about.name) +
-                             " op cannot be divided among ranks; serve it without mpirun");
+    throw CannotShard("this model's " + std::string(about.name) + " op cannot be divided among ranks");
   }
 
   // An input of width 1 is broadcast over the columns, and a narrow gate over a run of them.
@@ -232,6 +261,15 @@ class Sharding {
     return shard;
   }
 
+  // A table and the lm_head that is tied to it get one matrix, so that a backend can store it once.
+  Projection column_parallel(const Projection& projection, const Indices& rows) {
+    if (!projection.weight || std::ssize(rows) == projection.weight->rows()) return projection;
+    if (rows != output_) return {select_rows(projection.weight, rows), picked(projection.bias, rows)};
+    MatrixPtr& shard = vocabulary_shards_[projection.weight.get()];
+    if (!shard) shard = select_rows(projection.weight, rows);
+    return {shard, picked(projection.bias, rows)};
+  }
+
   // The ranks' results are summed, so only one may add the bias.
   Projection row_parallel(const Projection& projection) const {
     return {slice_columns(projection.weight, split()->first, split()->count),
@@ -252,8 +290,9 @@ class Sharding {
     }
   }
 
-  Graph build(const op::AllReduce& all_reduce) {
+  Shard build(const op::AllReduce& all_reduce) {
     Graph built;
+    std::vector<int> origins;
     for (size_t index = 0; index < cache_heads_.size(); ++index) {
       KvCache cache = graph_.caches()[index];
       if (!cache_heads_[index].empty()) cache.heads = static_cast<int>(cache_heads_[index].size());
@@ -273,53 +312,63 @@ class Sharding {
         inputs.push_back(narrowed(node().inputs[input].node, shard.inputs[input]));
       const Value value = built.add(std::move(shard.op), std::move(inputs));
       values.push_back(split() ? built.add(all_reduce, {value}) : value);
+      origins.resize(built.nodes().size(), static_cast<int>(index_));
     }
     for (const auto& [name, value] : graph_.outputs()) built.add_output(name, values[value.node]);
     narrowed(shards_.size() - 1, output_);
-    return built;
+    origins.resize(built.nodes().size(), origins.back());
+    return {std::move(built), std::move(origins)};
   }
 
   const Graph& graph_;
   int rank_;
+  int ranks_;
+  ShardOptions options_;
   Indices output_;
   std::vector<std::optional<ColumnRange>> splits_;
   std::vector<NodeShard> shards_;
   std::vector<Indices> cache_heads_;
+  std::map<const Matrix*, MatrixPtr> vocabulary_shards_;
   size_t index_ = 0;  // of the current node
   Indices wanted_;    // its columns that later nodes read
 };
 
 }  // namespace
 
-Graph shard_graph(const Graph& graph, int rank, int ranks, const op::AllReduce& all_reduce) {
+Shard shard_graph(const Graph& graph, int rank, int ranks, const op::AllReduce& all_reduce,
+                  const ShardOptions& options) {
   if (const int width = graph.nodes().back().width; width < ranks) {
-    throw std::runtime_error("a model with " + std::to_string(width) + " outputs cannot be divided among " +
-                             std::to_string(ranks) + " ranks; serve it without mpirun");
+    throw CannotShard("a model with " + std::to_string(width) + " outputs cannot be divided among " +
+                      std::to_string(ranks) + " ranks");
   }
+  if (graph.encoder_nodes() > 0) throw CannotShard("an encoder-decoder model cannot be divided among ranks");
   using enum Extension;
   if (const auto refusal = require_extensions(
           graph,
-          {kActivation, kClampedGating, kGateRuns, kRopeLayout, kValueDim, kChunkedAttention, kSoftCap,
-           kConvOptions, kRouterScoring, kHashRouting, kUngatedExperts, kWeightOnInput},
+          {kActivation, kClampedGating, kGateRuns, kRopeLayout, kValueDim, kChunkedAttention, kLatentCache,
+           kSoftCap, kAttentionRadius, kPositionBias, kConvOptions, kChannelDecay, kRouterScoring,
+           kHashRouting, kUngatedExperts, kWeightOnInput},
           "tensor parallelism"))
-    throw std::runtime_error(*refusal + "; serve it without mpirun");
-  return Sharding(graph, rank, ranks).run(all_reduce);
+    throw CannotShard(*refusal);
+  return Sharding(graph, rank, ranks, options).run(all_reduce);
+}
+
+std::vector<int64_t> layer_weight_counts(const Graph& graph) {
+  std::vector<int64_t> counts(graph.nodes().size());
+  std::optional<size_t> lm_head;
+  for (size_t index = 0; index < counts.size(); ++index) {
+    const Op& op = graph.nodes()[index].op;
+    if (std::holds_alternative<op::Linear>(op)) lm_head = index;
+    for (const Projection* projection : projections_of(op))
+      counts[index] += int64_t{projection->weight->rows()} * projection->weight->columns();
+  }
+  if (lm_head) counts[*lm_head] = 0;
+  return counts;
 }
 
 int64_t layer_weight_count(const Graph& graph) {
-  const auto size = [](const Projection& projection) {
-    return int64_t{projection.weight->rows()} * projection.weight->columns();
-  };
-  int64_t count = 0;
-  int64_t last = 0;
-  for (const Node& node : graph.nodes()) {
-    if (const auto* linear = std::get_if<op::Linear>(&node.op)) {
-      count += std::exchange(last, size(linear->projection));
-    } else {
-      for (const Projection* projection : projections_of(node.op)) count += size(*projection);
-    }
-  }
-  return count;
+  const std::vector<int64_t> counts = layer_weight_counts(graph);
+  return std::accumulate(counts.begin(), counts.end(), int64_t{0});
 }
 
 }  // namespace sluice

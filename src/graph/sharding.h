@@ -3,21 +3,33 @@
 #pragma once
 
 #include <cstdint>
+#include <stdexcept>
+#include <vector>
 
 #include "graph/graph.h"
 #include "graph/split_points.h"
 
 namespace sluice {
 
-// The columns of the logits that a rank's graph gives.
-inline ColumnRange output_shard(int width, int rank, int ranks) { return shard_range(width, 1, rank, ranks); }
+// The message names the op, or says what else is in the way.
+class CannotShard : public std::runtime_error {
+ public:
+  using std::runtime_error::runtime_error;
+};
 
-// One rank's shard, as a graph of its own. Every rank must run every batch, because of the all-reduces. Named
-// outputs are replicated. Reads no weight. Throws std::runtime_error, naming the op, for one that it cannot
-// divide.
-Graph shard_graph(const Graph& graph, int rank, int ranks, const op::AllReduce& all_reduce);
+struct Shard {
+  Graph graph;
+  std::vector<int> origins;  // for each node, the one of the whole graph that it serves
+};
 
-// How many weights its projections and experts have, without the lm_head.
+// One rank's shard, as a graph of its own. Every rank must run every batch, because of the all-reduces. Its
+// last node gives the rank's `output_shard`, and named outputs are replicated. Reads no weight. Throws
+// CannotShard.
+Shard shard_graph(const Graph& graph, int rank, int ranks, const op::AllReduce& all_reduce,
+                  const ShardOptions& options = {});
+
+// How many weights each node's projections and experts have. The lm_head's do not count.
+std::vector<int64_t> layer_weight_counts(const Graph& graph);
 int64_t layer_weight_count(const Graph& graph);
 
 }  // namespace sluice

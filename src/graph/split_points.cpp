@@ -5,6 +5,7 @@
 #include <numeric>
 
 #include "graph/column_slice.h"
+#include "graph/op_info.h"
 
 namespace sluice {
 namespace {
@@ -22,9 +23,16 @@ Granularity common(const Granularity& a, const Granularity& b) {
 
 int units_in(int width, int unit) { return (width + unit - 1) / unit; }
 
+const op::Attention* attention_of(const Op& op) {
+  if (const auto* masked = std::get_if<op::MaskedAttention>(&op)) return &masked->attention;
+  if (const auto* sparse = std::get_if<op::SparseAttention>(&op)) return &sparse->attention;
+  return std::get_if<op::Attention>(&op);
+}
+
 class SplitPlanner {
  public:
-  SplitPlanner(const Graph& graph, int rank, int ranks) : graph_(graph), rank_(rank), ranks_(ranks) {}
+  SplitPlanner(const Graph& graph, int rank, int ranks, const ShardOptions& options)
+      : graph_(graph), rank_(rank), ranks_(ranks), options_(options) {}
 
   std::vector<std::optional<ColumnRange>> run() && {
     for (const Node& node : graph_.nodes()) {
@@ -36,10 +44,22 @@ class SplitPlanner {
 
  private:
   std::optional<ColumnRange> split_of(const Node& node) {
-    if (const auto* moe = std::get_if<op::Experts>(&node.op))
-      return split(*moe->experts.front().down.weight, {});
+    if (const auto* moe = std::get_if<op::Experts>(&node.op)) {
+      if (!options_.has_whole_experts(*moe, ranks_)) return split(*moe->experts.front().down.weight, {});
+      const int count = static_cast<int>(moe->experts.size());
+      return shard_range(count, 1, rank_, ranks_, turns_[count]++);
+    }
+    if (const auto* embed = std::get_if<op::Embed>(&node.op)) {
+      if (!options_.vocab_parallel || embed->by_position || embed->table->rows() < ranks_)
+        return std::nullopt;
+      return output_shard(embed->table->rows(), rank_, ranks_);
+    }
     const auto* linear = std::get_if<op::Linear>(&node.op);
     if (linear == nullptr || !granularities_[node.inputs[0].node]) return std::nullopt;
+    // The second half of a low-rank projection is column-parallel, which needs no all-reduce.
+    if (std::holds_alternative<op::Linear>(graph_.nodes()[node.inputs[0].node].op) &&
+        node.width > node.inputs[0].width)
+      return std::nullopt;
     return split(*linear->projection.weight, *granularities_[node.inputs[0].node]);
   }
 
@@ -57,18 +77,25 @@ class SplitPlanner {
   // Nothing for a value on the residual stream, which is replicated.
   std::optional<Granularity> granularity_of(const Node& node) const {
     if (std::holds_alternative<op::Linear>(node.op)) return Granularity();
-    if (const auto* op = std::get_if<op::Attention>(&node.op)) {
+    if (const op::Attention* op = attention_of(node.op)) {
       const KvCache& cache = graph_.caches()[op->cache];
       return Granularity{node.width / cache.heads, cache.value_dim, op->cache};
     }
     if (const auto* delta = std::get_if<op::GatedDelta>(&node.op))
       return Granularity{node.width / delta->key_heads, delta->value_dim};
-    if (node.inputs.empty()) return std::nullopt;
+    if (const auto* scan = std::get_if<op::SelectiveScan>(&node.op))
+      return Granularity{node.width / scan->groups, scan->head_dim};
+    if (info(node.op).sharding == OpInfo::Sharding::kReplicated) return std::nullopt;
     Granularity granularity;
     if (const auto* norm = std::get_if<op::Norm>(&node.op)) granularity = {norm->width, norm->width};
     for (const Value& input : node.inputs) {
       if (!granularities_[input.node]) return std::nullopt;
       granularity = common(granularity, *granularities_[input.node]);
+    }
+    if (const auto* grouped = std::get_if<op::GroupedLinear>(&node.op)) {
+      const Matrix& weight = *grouped->groups.front().weight;
+      for (int* run : {&granularity.group, &granularity.head})
+        *run = std::lcm(*run, weight.columns()) / weight.columns() * weight.rows();
     }
     return granularity;
   }
@@ -76,6 +103,7 @@ class SplitPlanner {
   const Graph& graph_;
   int rank_;
   int ranks_;
+  ShardOptions options_;
   std::vector<std::optional<ColumnRange>> splits_;
   std::vector<std::optional<Granularity>> granularities_;
   std::map<int, int> turns_;  // by the width that is split
@@ -93,8 +121,13 @@ ColumnRange shard_range(int width, int unit, int rank, int ranks, int turn) {
   return {start(rank), start(rank + 1) - start(rank)};
 }
 
-std::vector<std::optional<ColumnRange>> choose_split_points(const Graph& graph, int rank, int ranks) {
-  return SplitPlanner(graph, rank, ranks).run();
+ColumnRange output_shard(int width, int rank, int ranks) {
+  return shard_range(width, width >= kOutputShardUnit * ranks ? kOutputShardUnit : 1, rank, ranks);
+}
+
+std::vector<std::optional<ColumnRange>> choose_split_points(const Graph& graph, int rank, int ranks,
+                                                            const ShardOptions& options) {
+  return SplitPlanner(graph, rank, ranks, options).run();
 }
 
 }  // namespace sluice

@@ -95,8 +95,8 @@ std::shared_ptr<const Vision> load_vision_tower(const Family& family, const fs::
   std::optional<Config> processor = combined && combined->has("image_processor")
                                         ? combined->child("image_processor")
                                         : read_config(folder / "preprocessor_config.json");
-  if (!processor || !files.root.has("vision_config")) return nullptr;
-  files.processor.default_to(*processor);
+  if ((!processor && !files.is_dummy) || !files.root.has("vision_config")) return nullptr;
+  if (processor) files.processor.default_to(*processor);
   try {
     return family.load_vision_tower(files);
   } catch (const std::exception& error) {
@@ -111,14 +111,16 @@ Model load_folder(const fs::path& folder, const LoadOptions& options) {
     config.refuse("architectures", "a model that generates text", kOtherModel);
   const FolderWeights files(folder, root, options);
   std::shared_ptr<const Vision> vision;
-  if (options.images && options.source != WeightSource::kDummy && family.load_vision_tower != nullptr) {
+  if (options.images && family.load_vision_tower != nullptr) {
     const Config kwargs(options.image_settings.empty() ? "{}" : options.image_settings,
                         "--mm-processor-kwargs");
     for (const std::string& key : kwargs.keys()) {
       if (key != "min_pixels" && key != "max_pixels" && key != "max_soft_tokens")
         kwargs.refuse(key, "left out", "use min_pixels, max_pixels or max_soft_tokens");
     }
-    vision = load_vision_tower(family, folder, {root, config, kwargs, files.tensors, files.quantization});
+    vision = load_vision_tower(
+        family, folder,
+        {root, config, kwargs, files.tensors, files.quantization, options.source == WeightSource::kDummy});
   }
   Model model = build(family, config, *files.text_model(family.renames), options, vision, &files);
   model.quantization = files.quantization.method;

@@ -36,7 +36,9 @@ class Interpreter {
   }
 
   Vector operator()(const op::Embed& op) {
-    return matrix_row(*op.table, op.by_position ? row_ : tokens_[row_]);
+    const int row = op.by_position ? row_ : tokens_[row_] - op.first_token;
+    const bool is_elsewhere = op.vocab_size != 0 && (row < 0 || row >= op.table->rows());
+    return is_elsewhere ? Vector(node_->width) : matrix_row(*op.table, row);
   }
   Vector operator()(const op::Linear& op) { return project(op.projection, input(0)); }
 
@@ -295,7 +297,9 @@ class Interpreter {
     const size_t top_k = input(1).size() / 2;
     Vector out(node_->width);
     for (size_t rank = 0; rank < top_k; ++rank) {
-      const auto& expert = op.experts[static_cast<size_t>(input(1)[rank])];
+      const int number = static_cast<int>(input(1)[rank]) - op.first_expert;
+      if (op.total_experts != 0 && (number < 0 || number >= std::ssize(op.experts))) continue;
+      const auto& expert = op.experts[number];
       const double weight = input(1)[top_k + rank];
       const Vector x =
           generate(node_->width, [&](int i) { return input(0)[i] * (op.weight_on_input ? weight : 1); });

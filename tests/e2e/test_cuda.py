@@ -111,7 +111,7 @@ def test_family_in_bf16_on_two_gpus(checkpoint, env, variant):
     folder, reference = checkpoint(variant)
     with serve(folder, *CUDA, *FLAGS, "--tensor-parallel-size", 2, env=env) as server:
         assert_close_in_bf16(*check_mixed_batches(server, reference))
-        assert "on cuda:0, cuda:1" in server.log()
+        assert "on cuda:0, cuda:1" in server.log() and "tensor parallelism over 2 ranks" in server.log()
 
 
 @pytest.fixture(scope="module")

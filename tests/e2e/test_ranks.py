@@ -113,14 +113,15 @@ def test_two_ranks_match_one(tmp_path, variant):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", MORE_VARIANTS)
-def test_two_ranks_match_one_or_refuse_the_family(tmp_path, name):
+def test_two_ranks_match_one_in_other_families(tmp_path, name):
     write_checkpoint(tmp_path, MORE_VARIANTS[name])
-    try:
-        found, _ = compare(2, tmp_path, *FLOAT32)
-    except AssertionError as error:
-        assert "the server exited" in str(error) and "serve it without mpirun" in str(error), error
-        pytest.skip("tensor parallelism refuses one of its ops")
-    assert within_f32_rounding(found)
+    assert within_f32_rounding(compare(2, tmp_path, *FLOAT32)[0])
+
+
+def test_two_ranks_with_whole_experts_match_one(tmp_path):
+    write_checkpoint(tmp_path, "gpt-oss")
+    found, shares = compare(2, tmp_path, *FLOAT32, "--enable-expert-parallel")
+    assert within_f32_rounding(found) and max(shares) <= 55
 
 
 def test_three_ranks_match_one(hybrid):

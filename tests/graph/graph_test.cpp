@@ -148,9 +148,7 @@ TEST(OpInfo, SaysWhichOpsKeepStateOrMixRows) {
   EXPECT_THAT(ops_where(Op(), [](const OpInfo& op) { return op.in_place && !op.is_row_wise(); }),
               testing::IsEmpty());
   EXPECT_THAT(ops_where(Op(), [](const OpInfo& op) { return op.sharding == OpInfo::Sharding::kUnsupported; }),
-              ElementsAre("InputEmbeds", "MergeEmbeddings", "MRope", "MaskedAttention", "Lora", "AllReduce",
-                          "GroupedLinear", "Concat", "Sum", "MixStreams", "Sinkhorn", "Indexer",
-                          "SparseAttention", "Compress", "NgramEmbed", "SelectiveScan", "PreviousRow"));
+              ElementsAre("Lora", "AllReduce", "PreviousRow"));
 }
 
 TEST(Extensions, ThoseNotImplementedAreRefusedByName) {

@@ -58,11 +58,12 @@ class ThreadCommunicator final : public mpi::Communicator {
 // It must outlive the harness that it compiles for.
 class ThreadGroup {
  public:
-  ThreadGroup(const Graph& graph, int ranks)
+  ThreadGroup(const Graph& graph, int ranks, bool expert_parallel = false)
       : config_{.graphs = {&graph},
                 .precision = {.float32 = true},
                 .pool = std::make_shared<ThreadPool>(1),
-                .timeout_seconds = 1},
+                .timeout_seconds = 1,
+                .parallelism = {.expert_parallel = expert_parallel}},
         ranks_(ranks) {}
 
   Harness::Compile compiler() {
@@ -165,6 +166,53 @@ TEST_P(Ranks, MatchTheInterpreter) {
             3e-3);
 }
 
+// Five ranks are more than the experts, which are then sliced.
+TEST_P(Ranks, MatchTheInterpreterWithWholeExperts) {
+  build_awkward_model();
+  const std::vector<Token> sequence = tokens(50, kVocabulary);
+  ThreadGroup group(graph_, ranks(), true);
+  Harness harness(group.compiler(), {sequence, sequence});
+  EXPECT_LT(largest_difference(harness.run(0, 17), interpret(graph_, sequence)), 3e-3);
+  EXPECT_EQ(largest_difference(harness.run(1, 1), harness.logits(0)), 0);
+  const Graph shard = shard_graph(graph_, 0, ranks(), {}, {.expert_parallel = true}).graph;
+  const Node& moe = *std::ranges::find_if(
+      shard.nodes(), [](const Node& node) { return std::holds_alternative<op::Experts>(node.op); });
+  EXPECT_EQ(std::get<op::Experts>(moe.op).experts.size(), ranks() > 4 ? 4 : 4 / ranks());
+}
+
+TEST_P(Ranks, DivideLatentAttentionMamba2AndChannelDecay) {
+  constexpr int kHeads = 10;
+  const auto by_heads = [&](Value x, int outputs) {
+    op::GroupedLinear grouped;
+    for (int head = 0; head < kHeads; ++head) grouped.groups.push_back({weights(outputs, x.width / kHeads)});
+    return graph_.add(grouped, {x});
+  };
+  Value x = input(graph_, kVocabulary, kWidth);
+  const int cache =
+      graph_.add_cache({.heads = 1, .head_dim = 24, .value_dim = 16, .values = KvCache::Values::kInKeys});
+  graph_.add(op::KvWrite{cache}, {graph_.add(op::Concat{}, {linear(x, 16), linear(x, 8)})});
+  const Value queries =
+      graph_.add(op::Concat{kHeads}, {by_heads(linear(x, kHeads * kHead), 16), linear(x, kHeads * 8)});
+  x = add(x, linear(by_heads(graph_.add(op::Attention{cache, 0.2F}, {queries}), kHead), kWidth));
+  const std::vector<float> rates(kHeads, 0.5F);
+  const op::SelectiveScan scan{kHeads, kHead, 5, 4, rates, normal(kHeads), normal(kHeads)};
+  const Value scanned = graph_.add(scan, {linear(x, kHeads * kHead + 40), linear(x, kHeads)});
+  x = add(x, linear(graph_.add(op::Norm{2 * kHead, 1e-5F}, {scanned}), kWidth));
+  const Value qkv =
+      graph_.add(op::Concat{}, {linear(x, kHeads * 8), linear(x, kHeads * 8), linear(x, kHeads * kHead)});
+  const op::GatedDelta delta{kHeads, kHeads, 8, kHead, rates, normal(kHeads * 8), true};
+  x = add(x, linear(graph_.add(delta, {qkv, linear(x, kHeads * 8), linear(x, kHeads)}), kWidth));
+  linear(x, kVocabulary);
+
+  const std::vector<Token> sequence = tokens(40, kVocabulary);
+  ThreadGroup group(graph_, ranks());
+  EXPECT_LT(largest_difference(Harness(group.compiler(), {sequence}).run(0, 17), interpret(graph_, sequence)),
+            3e-3);
+  for (int rank = 0; rank < ranks(); ++rank)
+    EXPECT_LT(layer_weight_count(shard_graph(graph_, rank, ranks(), {}).graph),
+              1.25 * layer_weight_count(graph_) / ranks());
+}
+
 TEST_P(Ranks, KeepTheOptionalAttributesOfOps) {
   Value x = input(graph_, kVocabulary, kWidth);
   const int cache = graph_.add_cache({3, kHead, 20, 16, true});
@@ -227,7 +275,7 @@ TEST_P(Ranks, TakeTurnsAtTheLargerShard) {
   for (int layer = 0; layer < ranks(); ++layer) x = add(x, linear(linear(x, 7 * 32), kWidth));
   linear(x, kVocabulary);
   for (int rank = 0; rank < ranks(); ++rank)
-    EXPECT_EQ(layer_weight_count(shard_graph(graph_, rank, ranks(), {})), 2 * 7 * 32 * kWidth);
+    EXPECT_EQ(layer_weight_count(shard_graph(graph_, rank, ranks(), {}).graph), 2 * 7 * 32 * kWidth);
 }
 
 TEST_P(Ranks, RefuseAnUnknownOpByName) {

@@ -15,7 +15,7 @@ double measure_bandwidth(const DeviceInfo&) { refuse(); }
 
 // NOLINTNEXTLINE(performance-unnecessary-value-param)
 std::unique_ptr<Backend> make_backend(const Precision&, std::shared_ptr<ThreadPool>,
-                                      const std::vector<DeviceInfo>&, bool) {
+                                      const std::vector<DeviceInfo>&, const Parallelism&, bool) {
   refuse();
 }
 

@@ -1,33 +1,17 @@
 #include "backends/cuda/backend.h"
 
-#include <algorithm>
+#include <fmt/core.h>
+
 #include <utility>
 
+#include "backends/cpu/backend.h"
 #include "backends/cuda/adapter.h"
 #include "backends/cuda/model_runner.h"
-#include "backends/cuda/program.h"
+#include "backends/cuda/profile.h"
 #include "backends/cuda/self_check.h"
-#include "base/available_memory.h"
 
 namespace sluice::cuda {
 namespace {
-
-// The most that the device holds of any one pool.
-double cache_fraction(const CacheLayout& part, const CacheLayout& whole) {
-  double most = whole.state_bytes == 0 ? 0 : 1.0 * part.state_bytes / whole.state_bytes;
-  for (size_t group = 0; group < whole.groups.size(); ++group)
-    most = std::max(
-        most, 1.0 * part.groups[group].block_bytes / std::max<size_t>(1, whole.groups[group].block_bytes));
-  return most;
-}
-
-// The step's lists are small, but for input embeddings.
-size_t working_bytes(const DeviceProgram& program, const Limits& limits) {
-  size_t embeddings = 0;
-  for (const RowNeeds& needs : program.row_needs)
-    embeddings = std::max<size_t>(embeddings, needs.embedding_width);
-  return program.activation_bytes + embeddings * sizeof(float) * limits.max_batch_tokens;
-}
 
 class CudaBackend final : public Backend {
  public:
@@ -38,6 +22,14 @@ class CudaBackend final : public Backend {
     std::string names = "CUDA " + build_id();
     for (const DevicePtr& device : options_.devices)
       names += " sm_" + std::to_string(device->info().compute_capability);
+    const Parallelism& parallelism = options_.parallelism;
+    if (const int ranks = parallelism.ranks * parallelism.processes.count; ranks > 1)
+      names += fmt::format(" in {} ranks{}", ranks, parallelism.expert_parallel ? " of whole experts" : "");
+    if (parallelism.prefers_pipelining) names += " pipelined";
+    if (parallelism.offload_bytes > 0) {
+      names += fmt::format(", {} bytes each on {}", parallelism.offload_bytes,
+                           cpu::CpuBackend(options_.precision, options_.pool).kernels());
+    }
     return names;
   }
 
@@ -59,28 +51,9 @@ class CudaBackend final : public Backend {
   }
 
   MemoryProfile profile(const Graph& graph, const Limits& limits) const override {
-    const Program program(graph, limits, options_.precision, infos_of(options_.devices));
-    MemoryProfile profile{.layout = program.cache.whole};
-    if (options_.devices.size() > 1) {
-      profile.notes.push_back(
-          "the model is split by layers over " + std::to_string(options_.devices.size()) +
-          " devices, which take turns in each step: that adds their memory, not their speed");
-    }
-    for (size_t index = 0; index < options_.devices.size(); ++index) {
-      const DevicePtr& device = options_.devices[index];
+    MemoryProfile profile = profile_model(graph, limits, options_);
+    for (const DevicePtr& device : options_.devices) {
       if (self_check_) check_kernels(graph, {{device}, options_.precision, options_.pool});
-      const DeviceInfo& info = device->info();
-      const Weights& weights = program.devices[index].weights;
-      const size_t working = working_bytes(program.devices[index], limits);
-      profile.weight_bytes += weights.bytes();
-      profile.devices.push_back({info.name, device->free_bytes(), info.total_bytes, weights.bytes() + working,
-                                 cache_fraction(program.cache.parts[index], program.cache.whole)});
-      std::string formats;
-      for (const auto& [name, bytes] : weights.formats())
-        formats += (formats.empty() ? " (" : ", ") + bytes_text(bytes) + " as " + name;
-      profile.notes.push_back(info.name + " (" + info.description + "): " + bytes_text(weights.bytes()) +
-                              " of weights" + formats + (formats.empty() ? ", " : "), ") +
-                              bytes_text(working) + " for activations");
     }
     return profile;
   }
@@ -101,9 +74,12 @@ class CudaBackend final : public Backend {
 }  // namespace
 
 std::unique_ptr<Backend> make_backend(const Precision& precision, std::shared_ptr<ThreadPool> pool,
-                                      const std::vector<DeviceInfo>& devices, bool self_check) {
+                                      const std::vector<DeviceInfo>& devices, const Parallelism& parallelism,
+                                      bool self_check) {
   if (devices.empty()) throw std::invalid_argument("the CUDA backend needs at least one device");
-  RunnerOptions options{.precision = precision, .pool = std::move(pool)};
+  if (parallelism.ranks < 1 || devices.size() % parallelism.ranks != 0)
+    throw std::invalid_argument("the ranks must have equally many devices");
+  RunnerOptions options{.precision = precision, .pool = std::move(pool), .parallelism = parallelism};
   for (const DeviceInfo& device : devices) options.devices.push_back(Device::open(device));
   return std::make_unique<CudaBackend>(std::move(options), self_check);
 }

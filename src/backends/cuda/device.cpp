@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "backends/cuda/collective_gate.h"
 #include "backends/cuda/driver.h"
 #include "base/available_memory.h"
 
@@ -13,6 +14,7 @@ namespace {
 template <typename Handle, typename Release>
 std::shared_ptr<Handle> owned(const DevicePtr& device, Handle* handle, Release release) {
   return {handle, [device, release](Handle* ended) {
+            const auto paused = pause_collectives();
             driver().cuCtxSetCurrent(device->context());
             release(ended);
           }};
@@ -35,6 +37,7 @@ Device::Device(DeviceInfo info) : info_(std::move(info)) {
 }
 
 Device::~Device() {
+  const auto paused = pause_collectives();
   driver().cuCtxSetCurrent(context_);
   for (const auto& [name, module] : modules_) driver().cuModuleUnload(module);
   driver().cuDevicePrimaryCtxRelease(handle_);
@@ -51,10 +54,15 @@ size_t Device::free_bytes() const {
 }
 
 CUfunction Device::function(const Kernel& kernel, int shared_bytes) {
-  const std::lock_guard lock(mutex_);
+  std::unique_lock lock(mutex_);
   Function& function = functions_[kernel.name];
   if (function.handle != nullptr && shared_bytes <= function.shared_bytes) return function.handle;
 
+  // A rank needs the mutex to finish its step.
+  lock.unlock();
+  const auto paused = pause_collectives();
+  lock.lock();
+  shared_bytes = std::max(shared_bytes, function.shared_bytes);
   make_current();
   const std::string doing = "loading the kernel " + kernel.name;
   if (!modules_.contains(kernel.module)) {
@@ -77,8 +85,11 @@ DeviceBuffer::DeviceBuffer(const DevicePtr& device, size_t bytes) : size_(bytes)
   if (bytes == 0) return;
   device->make_current();
   CUdeviceptr address = 0;
-  check(driver().cuMemAlloc(&address, bytes),
-        ("allocating " + bytes_text(bytes) + " on " + device->info().name).c_str());
+  {
+    const auto paused = pause_collectives();
+    check(driver().cuMemAlloc(&address, bytes),
+          ("allocating " + bytes_text(bytes) + " on " + device->info().name).c_str());
+  }
   memory_ = owned(device, pointer<void>(address),
                   [](void* memory) { driver().cuMemFree(std::bit_cast<CUdeviceptr>(memory)); });
 }
@@ -86,8 +97,11 @@ DeviceBuffer::DeviceBuffer(const DevicePtr& device, size_t bytes) : size_(bytes)
 PinnedBuffer::PinnedBuffer(const DevicePtr& device, size_t bytes) : size_(bytes) {
   device->make_current();
   void* memory = nullptr;
-  check(driver().cuMemHostAlloc(&memory, bytes, CU_MEMHOSTALLOC_PORTABLE),
-        ("allocating " + bytes_text(bytes) + " of pinned memory").c_str());
+  {
+    const auto paused = pause_collectives();
+    check(driver().cuMemHostAlloc(&memory, bytes, CU_MEMHOSTALLOC_PORTABLE | CU_MEMHOSTALLOC_DEVICEMAP),
+          ("allocating " + bytes_text(bytes) + " of pinned memory").c_str());
+  }
   memory_ = owned(device, static_cast<std::byte*>(memory), driver().cuMemFreeHost);
 }
 
@@ -142,8 +156,15 @@ void Stream::zero(Address to, size_t bytes) const {
 void Stream::wait() const { check(driver().cuStreamSynchronize(current()), "running kernels"); }
 
 void Stream::follow(const Stream& other) const {
-  check(driver().cuEventRecord(other.event_.get(), other.current()), "recording an event");
+  other.mark();
   check(driver().cuStreamWaitEvent(current(), other.event_.get(), 0), "waiting for an event");
+}
+
+void Stream::mark() const { check(driver().cuEventRecord(event_.get(), current()), "recording an event"); }
+
+void Stream::wait_for_mark() const {
+  device_->make_current();
+  check(driver().cuEventSynchronize(event_.get()), "running kernels");
 }
 
 GraphPtr Stream::capture(const std::function<void()>& submit) const {

@@ -98,14 +98,18 @@ class Stream {
   void wait() const;
   // Later work on this stream starts after all that the other has now.
   void follow(const Stream& other) const;
+  // The host can wait for the work before a mark, while the stream goes on. `follow` moves the other's mark.
+  void mark() const;
+  void wait_for_mark() const;
 
   // Records the launches that `submit` makes, without running them. Their kernels must be loaded already.
   GraphPtr capture(const std::function<void()>& submit) const;
   void replay(const GraphPtr& graph) const;
 
- private:
+  // Its handle, with its context made current.
   CUstream_st* current() const;
 
+ private:
   DevicePtr device_;
   std::shared_ptr<CUstream_st> stream_;
   std::shared_ptr<CUevent_st> event_;

@@ -120,26 +120,64 @@ void Lowering::choose_sources() {
 
 void Lowering::run() {
   for (index_ = 0; index_ < std::ssize(graph.nodes());) {
-    device_ = program_.node_devices[index_];
+    if (!runs_here(index_) || is_one_of<op::Experts>(node(index_).op) ||
+        std::ranges::count(node(index_).inputs, host_node_, &Value::node) > 0)
+      finish_host_experts();
+    enter_device(part().node_devices[index_]);
     space_ = spaces_[index_];
     index_ = lower(index_);
   }
+  finish_host_experts();
   space_ = kLogitRows;
   auto outputs = graph.outputs();
   outputs.emplace(kMainOutput, Value{index_ - 1, graph.nodes().back().width});
   for (const auto& [name, value] : outputs) {
-    device_ = program_.node_devices[value.node];
-    const View view = input(value);
-    view.buffer->last_stage = INT_MAX;
-    program_.outputs[name] = {view, value.width};
+    device_ = results_[value.node].buffer->device;
+    Program::Output output{input(value), value.width};
+    if (name == kMainOutput && part().ranks > 1) output = gather_logits(*this, output);
+    Buffer& buffer = *output.view.buffer;
+    buffer.is_output = true;
+    buffer.last_stage = INT_MAX;
+    if (program_.is_pipelined) buffer.first_stage = 0;
+    program_.outputs[name] = output;
   }
   keep_rows_in_shared_memory();
+}
+
+// In a pipeline, all that later nodes read is copied at once. That frees the device before for the next
+// microbatch.
+void Lowering::enter_device(int device) {
+  if (std::exchange(device_, device) == device || !program_.is_pipelined) return;
+  for (int earlier = 0; earlier < index_; ++earlier) {
+    if (!users_[earlier].empty() && users_[earlier].back() >= index_)
+      results_[earlier] = brought_here({earlier, node(earlier).width});
+  }
+}
+
+void Lowering::start_host_experts(int index, const View& input, const View& output,
+                                  std::function<void()> finish) {
+  begin_stage({device_, space_, Stage::Kind::kMark});
+  if (offloaded_experts(index) == 0) return;
+  const int layer = program_.host_experts.add(std::get<op::Experts>(node(index).op), offloaded_experts(index),
+                                              node(index).inputs[1].width / 2);
+  host_node_ = index;
+  finish_host_experts_ = [=, this, finish = std::move(finish)] {
+    begin_stage({device_, space_, Stage::Kind::kHostExperts, nullptr, input.buffer, output.buffer, layer});
+    use(input);
+    use(output);
+    finish();
+  };
+}
+
+void Lowering::finish_host_experts() {
+  if (finish_host_experts_) std::exchange(finish_host_experts_, nullptr)();
 }
 
 int Lowering::lower(int index) {
   const Op& op = node(index).op;
   if (is_one_of<op::Linear>(op)) return lower_linear(*this, index);
   (is_one_of<op::GroupedLinear>(op)                                   ? lower_grouped_linear
+   : is_one_of<op::AllReduce>(op)                                     ? lower_all_reduce
    : is_one_of<op::Experts>(op)                                       ? lower_experts
    : is_one_of<op::Embed, op::NgramEmbed>(op)                         ? lower_embed
    : is_one_of<op::Indexer, op::SparseAttention, op::Compress>(op)    ? lower_sparse
@@ -171,17 +209,27 @@ ListId Lowering::row_list() const {
 }
 
 bool Lowering::runs_here(int index) const {
-  return index < std::ssize(spaces_) && spaces_[index] == space_ && program_.node_devices[index] == device_;
+  return index < std::ssize(spaces_) && spaces_[index] == space_ && part().node_devices[index] == device_;
 }
 
 bool Lowering::feeds_only(int index, int user) const { return users_[index] == std::vector{user}; }
+
+// As in vLLM it is bf16, which halves the traffic. A table's rows go exactly, since some hold experts'
+// numbers.
+Dtype Lowering::term_dtype(int index) const {
+  const auto* embed = std::get_if<op::Embed>(&node(node(index).inputs[0].node).op);
+  const bool is_inexact = embed != nullptr && embed->table->encoding().codes != Encoding::Codes::kBF16;
+  return precision.float32 || is_inexact ? Dtype::kF32 : Dtype::kBF16;
+}
 
 std::optional<Dtype> Lowering::gemm_input(int user, int index) const {
   if (!runs_here(user) || node(user).inputs[0].node != index) return std::nullopt;
   if (const auto* linear = std::get_if<op::Linear>(&node(user).op))
     return source(linear->projection).packing.input;
+  if (is_one_of<op::AllReduce>(node(user).op)) return term_dtype(user);
   const auto* moe = std::get_if<op::Experts>(&node(user).op);
-  if (moe == nullptr || node(user).inputs[1].node == index) return std::nullopt;
+  if (moe == nullptr || offloaded_experts(user) > 0 || node(user).inputs[1].node == index)
+    return std::nullopt;
   return source(moe->experts.front().up).packing.input;
 }
 
@@ -220,7 +268,7 @@ View Lowering::brought_here(Value value) {
   if (copy.buffer != nullptr) return copy;
   const Buffer& far = *source.buffer;
   copy = {&program_.buffers.emplace_back(Buffer{device_, far.space, far.stride, far.bytes}), source.offset};
-  begin_stage({device_, far.space, nullptr, source.buffer, copy.buffer});
+  begin_stage({device_, far.space, Stage::Kind::kTransfer, nullptr, source.buffer, copy.buffer});
   use(source);
   use(copy);
   return copy;
@@ -247,7 +295,7 @@ void Lowering::use(const View& view) {
 }
 
 void Lowering::add_stage(std::initializer_list<View> used, std::function<void(const Launch&)> launch) {
-  begin_stage({device_, space_, std::move(launch)});
+  begin_stage({device_, space_, Stage::Kind::kLaunch, std::move(launch)});
   for (const View& view : used) use(view);
 }
 

@@ -40,6 +40,8 @@ class Lowering {
   int max_rows() const { return program_.max_rows[space_]; }
   int multiprocessors() const { return targets_[device_].multiprocessors; }
   DeviceProgram& device() const { return program_.devices[device_]; }
+  const ModelPart& part() const { return program_.part; }
+  int offloaded_experts(int index) const { return program_.offloaded_experts[index]; }
   const CachePlan& cache() const { return program_.cache; }
   const CacheLayout& cache_part() const { return program_.cache.parts[device_]; }
   CachePlan::Layer cache_layer(int cache) const;
@@ -54,6 +56,8 @@ class Lowering {
 
   // The value, copied to this device and space, and converted, if need be.
   View input(Value value, Dtype dtype = Dtype::kF32);
+  // The number type in which the ranks exchange the terms of that AllReduce node.
+  Dtype term_dtype(int index) const;
   // A buffer for the node's result. If only GEMMs read that, it is in their number type.
   View output(int index);
   void set_output(int index, const View& view) { results_[index] = view; }
@@ -62,6 +66,9 @@ class Lowering {
   View scratch(size_t bytes);
 
   void add_stage(std::initializer_list<View> used, std::function<void(const Launch&)> launch);
+  // Has the CPU run a MoE layer's offloaded experts from `input` to `output`, while the GPU runs the stages
+  // that are added from now on. `finish` is called before the first node that needs the layer's result.
+  void start_host_experts(int index, const View& input, const View& output, std::function<void()> finish);
   // Joins the stage before, if that is row-wise too and has room.
   void add_row_op(PlannedRowOp planned);
 
@@ -73,6 +80,8 @@ class Lowering {
   void choose_sources();
   std::optional<Dtype> gemm_input(int user, int index) const;
   int lower(int index);
+  void finish_host_experts();
+  void enter_device(int device);
   View brought_here(Value value);
   void begin_stage(Stage stage);
   void use(const View& view);
@@ -86,6 +95,8 @@ class Lowering {
   std::vector<View> results_;
   std::map<std::tuple<int, int, RowSpace, Dtype>, View> copies_;  // by node and device first
   std::map<int, std::shared_ptr<RowStage>> row_stages_;           // by stage
+  std::function<void()> finish_host_experts_;  // of `host_node_`; empty while the CPU has no work
+  int host_node_ = 0;
   int index_ = 0;
   int device_ = 0;
   RowSpace space_ = kTokenRows;
@@ -107,6 +118,10 @@ void lower_attention(Lowering& lowering, int index);
 void lower_recurrent(Lowering& lowering, int index);
 void lower_sparse(Lowering& lowering, int index);
 void lower_rowwise(Lowering& lowering, int index);
+void lower_all_reduce(Lowering& lowering, int index);
+
+// Gives rank 0 the whole of the logits, of which `shard` is this rank's. Other ranks get theirs back.
+Program::Output gather_logits(Lowering& lowering, const Program::Output& shard);
 
 // Copies runs of `run` columns from every `from` columns to every `to`, with zeros between them.
 void respace(Lowering& lowering, const View& input, const View& output, int runs, int run, int from, int to);

@@ -1,69 +1,50 @@
 #include "backends/cuda/model_runner.h"
 
 #include <algorithm>
-#include <bit>
-#include <cstdlib>
 #include <cstring>
 #include <stdexcept>
 #include <utility>
 
-#include "backends/cuda/program.h"
+#include "backends/cuda/rank_group.h"
 #include "backends/cuda/sampler.h"
-#include "base/log.h"
 #include "executor/step_validator.h"
 
 namespace sluice::cuda {
 namespace {
 
-// Larger steps run long enough to hide their launches.
-constexpr int kMaxGraphRows = 512;
-
-// Steps of up to this many rows share a graph.
-int graph_rows(int rows) {
-  return rows <= 64 ? static_cast<int>(std::bit_ceil<unsigned>(rows)) : round_up(rows, 64);
-}
-
 class CudaModelRunner final : public ModelRunner {
  public:
-  CudaModelRunner(const Graph& graph, const Limits& limits, RunnerOptions options)
+  CudaModelRunner(const Graph& graph, const Limits& limits, const RunnerOptions& options, Partition partition)
       : limits_(limits),
+        layout_(partition.layout),
         has_encoder_(graph.encoder_nodes() > 0),
         survives_faults_(options.survives_faults),
-        on_launch_(std::move(options.on_launch)),
-        program_(graph, limits, options.precision, infos_of(options.devices)),
-        logits_(program_.outputs.find(kMainOutput)->second),
-        validator_(graph, program_.cache.whole, limits),
-        sampler_(options.pool) {
-    for (size_t index = 0; index < options.devices.size(); ++index) {
-      const DevicePtr& device = options.devices[index];
-      DeviceProgram& program = program_.devices[index];
-      const CachePlacement pools = place_pools(program_.cache.parts[index], limits);
-      Gpu& gpu = gpus_.emplace_back(Gpu{Stream(device), DeviceBuffer(device, program.weights.bytes()),
-                                        DeviceBuffer(device, program.activation_bytes),
-                                        DeviceBuffer(device, pools.bytes)});
-      gpu.memory = {gpu.weights.address(), gpu.activations.address()};
-      for (const size_t offset : pools.offsets) gpu.memory.pools.push_back(gpu.cache.address() + offset);
-      gpu.stream.zero(gpu.cache.address(), pools.bytes);
-      program.weights.upload(gpu.stream, gpu.weights.address(), *options.pool);
-    }
-  }
+        group_(std::move(partition), limits, options),
+        root_(group_.ranks().front()),
+        logits_(root_.program().outputs.find(kMainOutput)->second),
+        validator_(graph, layout_, limits),
+        sampler_(options.pool) {}
 
   int vocab_size() const override { return logits_.width; }
-  const CacheLayout& cache_layout() const override { return program_.cache.whole; }
+  const CacheLayout& cache_layout() const override { return layout_; }
   const Limits& limits() const override { return limits_; }
 
   // It waits for the pass, since the engine times it and takes its end as the deadline of the grammars'
   // masks.
   StepId forward(StepInput input) override {
     current_ = 0;
-    validator_.check(input);
-    rows_.assign(input, has_encoder_);
+    const auto make_rows = [&]() -> const StepRows& {
+      validator_.check(input);
+      rows_.assign(input, has_encoder_);
+      return rows_;
+    };
     try {
-      execute(static_cast<int>(input.sequences.size()));
+      group_.run(make_rows, static_cast<int>(input.sequences.size()));
     } catch (...) {
       if (!survives_faults_) exit_if_faulted();
       throw;
     }
+    logit_rows_ = static_cast<int>(input.logit_rows.size());
     return current_ = ++last_id_;
   }
 
@@ -74,8 +55,8 @@ class CudaModelRunner final : public ModelRunner {
   }
 
   std::span<const float> read_output(StepId step, std::string_view name) override {
-    const auto found = program_.outputs.find(name);
-    if (found == program_.outputs.end())
+    const auto found = root_.program().outputs.find(name);
+    if (found == root_.program().outputs.end())
       throw std::invalid_argument("the model has no output named '" + std::string(name) + "'");
     const DeviceLogits main = logits_of(step);
     if (name != kMainOutput && step != current_) throw std::logic_error("a retained row has logits only");
@@ -124,121 +105,29 @@ class CudaModelRunner final : public ModelRunner {
   }
 
  private:
-  struct Gpu {
-    Stream stream;
-    DeviceBuffer weights;
-    DeviceBuffer activations;
-    DeviceBuffer cache;
-    Staging lists;
-    Addresses memory;
-  };
-
   struct RetainedRow {
     StepId step;  // 0 while it is free
     DeviceBuffer logits;
   };
 
-  // A graph for each run of kernels on one device, by the index of its first stage.
-  using StepGraphs = std::map<size_t, GraphPtr>;
-
-  void execute(int sequences) {
-    upload_lists();
-    StepBounds bounds{.sequences = sequences, .is_exact = true};
-    for (int space = 0; space < kRowSpaces; ++space)
-      bounds.rows[space] = static_cast<int>(rows_.of[space].size());
-    const auto [tokens, logits, encoded] = bounds.rows;
-    logit_rows_ = logits;
-    if (tokens == logits && encoded == 0 && tokens > 0 && tokens <= kMaxGraphRows) {
-      run_as_graph(std::min({graph_rows(tokens), limits_.max_batch_tokens, limits_.max_logit_rows}));
-    } else {
-      run(bounds, nullptr);
-    }
-    for (const Gpu& gpu : gpus_) gpu.stream.wait();
-  }
-
   // After a kernel's fault every call to the driver fails, until the process ends. So no request could be
   // served.
   void exit_if_faulted() const {
     try {
-      for (const Gpu& gpu : gpus_) gpu.stream.wait();
+      for (const Rank& rank : group_.ranks()) rank.wait();
     } catch (const std::runtime_error& error) {
-      log::error(std::string(error.what()) + "; the GPU cannot be used again by this process, which ends");
-      std::_Exit(EXIT_FAILURE);
+      end_process(error.what());
     }
   }
 
-  void upload_lists() {
-    for (size_t index = 0; index < gpus_.size(); ++index) {
-      Gpu& gpu = gpus_[index];
-      const std::span<const std::byte> bytes = program_.devices[index].lists.encode(rows_);
-      if (bytes.size() > gpu.lists.host().size()) graphs_.clear();
-      gpu.lists.reserve(gpu.stream.device(), bytes.size());
-      gpu.memory.lists = gpu.lists.address();
-      std::ranges::copy(bytes, gpu.lists.host().begin());
-      gpu.stream.upload(gpu.memory.lists, gpu.lists.host().first(bytes.size()));
-    }
-  }
-
-  // The first step of a size is launched directly, which loads its kernels. The second is captured.
-  void run_as_graph(int rows) {
-    const auto found = graphs_.find(rows);
-    run({{rows, rows, 0}, rows}, found != graphs_.end() ? &found->second : nullptr);
-    graphs_.try_emplace(rows);
-  }
-
-  void run(const StepBounds& bounds, StepGraphs* graphs) {
-    const std::vector<Stage>& stages = program_.stages;
-    for (size_t first = 0, end = 1; first < stages.size(); first = end++) {
-      const Stage& stage = stages[first];
-      const Stream& stream = gpus_[stage.device].stream;
-      if (first > 0 && stages[first - 1].device != stage.device)
-        stream.follow(gpus_[stages[first - 1].device].stream);
-      if (!stage.launch) {
-        transfer(stage, bounds.rows[stage.space]);
-        continue;
-      }
-      while (end < stages.size() && stages[end].launch && stages[end].device == stage.device) ++end;
-      const auto submit = [&] { launch(std::span(stages).subspan(first, end - first), bounds); };
-      if (graphs == nullptr) {
-        submit();
-        continue;
-      }
-      GraphPtr& graph = (*graphs)[first];
-      if (!graph) graph = stream.capture(submit);
-      stream.replay(graph);
-    }
-  }
-
-  void launch(std::span<const Stage> stages, const StepBounds& bounds) const {
-    const Gpu& gpu = gpus_[stages.front().device];
-    const std::function<void(const KernelCall&)> run_kernel = [&](const KernelCall& call) {
-      if (on_launch_) on_launch_(call.kernel);
-      gpu.stream.launch(call);
-    };
-    for (const Stage& stage : stages) {
-      if (const int rows = bounds.rows[stage.space]; rows > 0)
-        stage.launch({gpu.memory, program_.devices[stage.device].lists, bounds, rows, run_kernel});
-    }
-  }
-
-  void transfer(const Stage& stage, size_t rows) const {
-    if (rows == 0) return;
-    gpus_[stage.device].stream.copy_from(*gpus_[stage.source->device].stream.device(),
-                                         address_of(*stage.target), address_of(*stage.source),
-                                         rows * stage.source->stride);
-  }
-
-  Address address_of(const Buffer& buffer) const {
-    return gpus_[buffer.device].memory.activations + buffer.offset;
-  }
   const Stream& stream_of(const Program::Output& output) const {
-    return gpus_[output.view.buffer->device].stream;
+    return root_.gpus()[output.view.buffer->device].stream;
   }
 
   DeviceLogits rows_of(const Program::Output& output) const {
     const Buffer& buffer = *output.view.buffer;
-    return {address_of(buffer) + output.view.offset, static_cast<size_t>(buffer.stride), logit_rows_,
-            output.width};
+    return {root_.gpus()[buffer.device].memory.of(buffer) + output.view.offset,
+            static_cast<size_t>(buffer.stride), logit_rows_, output.width};
   }
 
   DeviceLogits logits_of(StepId step) const {
@@ -254,11 +143,12 @@ class CudaModelRunner final : public ModelRunner {
   // Calls visit(stream, the pool's address, offset in the whole, bytes) for each device's part of an entry.
   template <typename Visit>
   void for_each_part(int pool, Visit visit) const {
-    for (size_t index = 0, offset = 0; index < gpus_.size(); ++index) {
-      const CacheLayout& part = program_.cache.parts[index];
-      const size_t bytes = pool == state_pool() ? part.state_bytes : part.groups[pool].block_bytes;
-      visit(gpus_[index].stream, gpus_[index].memory.pools[pool], std::exchange(offset, offset + bytes),
-            bytes);
+    for (size_t offset = 0; const Rank& rank : group_.ranks()) {
+      for (size_t index = 0; const Rank::Gpu& gpu : rank.gpus()) {
+        const CacheLayout& part = rank.program().cache.parts[index++];
+        const size_t bytes = pool == state_pool() ? part.state_bytes : part.groups[pool].block_bytes;
+        visit(gpu.stream, gpu.memory.pools[pool], std::exchange(offset, offset + bytes), bytes);
+      }
     }
   }
 
@@ -282,15 +172,14 @@ class CudaModelRunner final : public ModelRunner {
   }
 
   Limits limits_;
+  CacheLayout layout_;
   bool has_encoder_;
   bool survives_faults_;
-  std::function<void(const Kernel&)> on_launch_;
-  Program program_;
+  RankGroup group_;
+  const Rank& root_;  // it has the outputs
   const Program::Output& logits_;
   StepValidator validator_;
-  std::vector<Gpu> gpus_;
   DeviceSampler sampler_;
-  std::map<int, StepGraphs> graphs_;  // by rows
   StepRows rows_;
   int logit_rows_ = 0;
   StepId last_id_ = 0;
@@ -302,15 +191,8 @@ class CudaModelRunner final : public ModelRunner {
 }  // namespace
 
 std::unique_ptr<ModelRunner> make_model_runner(const Graph& graph, const Limits& limits,
-                                               RunnerOptions options) {
-  return std::make_unique<CudaModelRunner>(graph, limits, std::move(options));
-}
-
-std::vector<DeviceInfo> infos_of(const std::vector<DevicePtr>& devices) {
-  std::vector<DeviceInfo> infos;
-  infos.reserve(devices.size());
-  for (const DevicePtr& device : devices) infos.push_back(device->info());
-  return infos;
+                                               const RunnerOptions& options) {
+  return std::make_unique<CudaModelRunner>(graph, limits, options, Partition(graph, limits, options));
 }
 
 }  // namespace sluice::cuda

@@ -1,10 +1,11 @@
-// Runs a Program on its devices.
+// Runs a model on its devices.
 #pragma once
 
 #include <memory>
 #include <vector>
 
 #include "backends/cuda/device.h"
+#include "backends/cuda/parallelism.h"
 #include "base/thread_pool.h"
 #include "executor/backend.h"
 
@@ -16,11 +17,10 @@ struct RunnerOptions {
   std::shared_ptr<ThreadPool> pool;
   std::function<void(const Kernel&)> on_launch;  // may be empty; it is not called when a graph is replayed
   bool survives_faults = false;  // a kernel's fault is then thrown, and does not end the process
+  Parallelism parallelism;
 };
 
 std::unique_ptr<ModelRunner> make_model_runner(const Graph& graph, const Limits& limits,
-                                               RunnerOptions options);
-
-std::vector<DeviceInfo> infos_of(const std::vector<DevicePtr>& devices);
+                                               const RunnerOptions& options);
 
 }  // namespace sluice::cuda

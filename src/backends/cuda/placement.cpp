@@ -86,12 +86,11 @@ std::vector<bool> possible_cuts(const Graph& graph) {
 }  // namespace
 
 std::vector<int> place_nodes(const Graph& graph, const Precision& precision, int max_context,
-                             std::span<const DeviceInfo> devices) {
+                             std::span<const DeviceInfo> devices, bool shares_table) {
   const std::vector<Node>& nodes = graph.nodes();
   std::vector<int> placed(nodes.size());
   if (devices.size() == 1) return placed;
 
-  // A table that is tied to the lm_head is looked up on the lm_head's device, which saves a copy of it.
   std::map<const Matrix*, size_t> linears;
   for (size_t index = 0; index < nodes.size(); ++index) {
     if (const auto* linear = std::get_if<op::Linear>(&nodes[index].op))
@@ -101,7 +100,8 @@ std::vector<int> place_nodes(const Graph& graph, const Precision& precision, int
   std::vector<double> before(nodes.size() + 1);
   for (size_t index = 0; index < nodes.size(); ++index) {
     const auto* embed = std::get_if<op::Embed>(&nodes[index].op);
-    if (embed != nullptr && linears.contains(embed->table.get())) tied[index] = linears[embed->table.get()];
+    if (shares_table && embed != nullptr && linears.contains(embed->table.get()))
+      tied[index] = linears[embed->table.get()];
     before[index + 1] =
         before[index] +
         (tied.contains(index) ? 0 : node_bytes(graph, nodes[index].op, precision, max_context));
@@ -122,6 +122,31 @@ std::vector<int> place_nodes(const Graph& graph, const Precision& precision, int
   }
   for (const auto [embed, linear] : tied) placed[embed] = placed[linear];
   return placed;
+}
+
+std::vector<int> choose_offloaded_experts(const Graph& graph, const Precision& precision,
+                                          std::span<const int> node_devices, size_t bytes) {
+  const std::vector<Node>& nodes = graph.nodes();
+  std::vector<int> counts(nodes.size());
+  if (bytes == 0) return counts;
+  std::map<size_t, double> layers;
+  std::map<int, double> held;  // by device, like `owed`
+  for (size_t index = 0; index < nodes.size(); ++index) {
+    if (std::holds_alternative<op::Experts>(nodes[index].op))
+      held[node_devices[index]] += layers[index] = node_bytes(graph, nodes[index].op, precision, 0);
+  }
+  constexpr double kRoundingError = 1e-6;
+  std::map<int, double> owed;
+  for (const auto [index, layer_bytes] : layers) {
+    const int device = node_devices[index];
+    const int experts = static_cast<int>(std::get<op::Experts>(nodes[index].op).experts.size());
+    const double expert_bytes = layer_bytes / experts;
+    owed[device] += layer_bytes * std::min(1.0, bytes / held[device]);
+    counts[index] =
+        std::clamp(static_cast<int>(std::ceil(owed[device] / expert_bytes - kRoundingError)), 0, experts);
+    owed[device] -= counts[index] * expert_bytes;
+  }
+  return counts;
 }
 
 CachePlan::CachePlan(const Graph& graph, const Precision& precision, std::span<const int> node_devices,

@@ -12,9 +12,15 @@
 
 namespace sluice::cuda {
 
-// The device of each node. Each takes consecutive layers, in proportion to its memory.
+// The device of each node. Each takes consecutive layers, in proportion to its memory. With
+// `shares_table`, an embedding table that is tied to the lm_head is looked up on the lm_head's device.
 std::vector<int> place_nodes(const Graph& graph, const Precision& precision, int max_context,
-                             std::span<const DeviceInfo> devices);
+                             std::span<const DeviceInfo> devices, bool shares_table);
+
+// For each node, how many of its last experts run on the CPU. They are `bytes` of each device's, if it has as
+// many, and the same share of every layer, so that the CPU and the GPU both have work.
+std::vector<int> choose_offloaded_experts(const Graph& graph, const Precision& precision,
+                                          std::span<const int> node_devices, size_t bytes);
 
 // Every device holds its own layers' part of each block and of each state slot.
 struct CachePlan {

@@ -1,6 +1,7 @@
 #include "backends/cuda/program.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "backends/cuda/lowering.h"
 #include "graph/extensions.h"
@@ -11,10 +12,11 @@ namespace {
 constexpr int kAlignment = 256;
 
 // Largest first, each at the lowest offset that no buffer of an overlapping lifetime has. Returns the total.
-size_t assign_offsets(std::deque<Buffer>& all, int device) {
+size_t assign_offsets(std::deque<Buffer>& all, int device, bool on_host) {
   std::vector<Buffer*> buffers;
   for (Buffer& buffer : all) {
-    if (buffer.device == device && !buffer.shared_offset && buffer.last_stage >= 0)
+    if (buffer.device == device && buffer.on_host == on_host && !buffer.shared_offset &&
+        buffer.last_stage >= 0)
       buffers.push_back(&buffer);
   }
   std::ranges::sort(buffers, std::greater(), &Buffer::bytes);
@@ -32,12 +34,19 @@ size_t assign_offsets(std::deque<Buffer>& all, int device) {
   return total;
 }
 
+ModelPart with_devices(ModelPart part, const Graph& graph) {
+  part.node_devices.resize(graph.nodes().size());
+  return part;
+}
+
 }  // namespace
 
 Program::Program(const Graph& graph, const Limits& limits, const Precision& precision,
-                 std::span<const DeviceInfo> targets)
-    : node_devices(place_nodes(graph, precision, limits.max_context, targets)),
-      cache(graph, precision, node_devices, static_cast<int>(targets.size())),
+                 std::span<const DeviceInfo> targets, ModelPart model_part)
+    : part(with_devices(std::move(model_part), graph)),
+      offloaded_experts(choose_offloaded_experts(graph, precision, part.node_devices, part.offload_bytes)),
+      is_pipelined(part.node_devices.back() > 0 && std::ranges::is_sorted(part.node_devices)),
+      cache(graph, precision, part.node_devices, static_cast<int>(targets.size())),
       max_rows{limits.max_batch_tokens, limits.max_logit_rows, limits.max_batch_tokens},
       devices(targets.size()) {
   using enum Extension;
@@ -45,12 +54,14 @@ Program::Program(const Graph& graph, const Limits& limits, const Precision& prec
           graph,
           {kActivation, kClampedGating, kGateRuns, kRopeLayout, kValueDim, kChunkedAttention, kLatentCache,
            kSoftCap, kAttentionRadius, kPositionBias, kConvOptions, kChannelDecay, kRouterScoring,
-           kHashRouting, kUngatedExperts, kWeightOnInput},
+           kHashRouting, kUngatedExperts, kWeightOnInput, kShard},
           "the CUDA backend"))
     throw Unsupported(*refusal);
   Lowering(graph, limits, precision, targets, *this).run();
-  for (int device = 0; device < std::ssize(devices); ++device)
-    devices[device].activation_bytes = assign_offsets(buffers, device);
+  for (int device = 0; device < std::ssize(devices); ++device) {
+    devices[device].activation_bytes = assign_offsets(buffers, device, false);
+    devices[device].pinned_bytes = assign_offsets(buffers, device, true);
+  }
 }
 
 }  // namespace sluice::cuda

@@ -28,6 +28,15 @@ void add_embedding(const StepRow& from, const RowNeeds& needs, Row& row, std::ve
   embeddings.insert(embeddings.end(), values, values + needs.embedding_width);
 }
 
+// Drafts are short, and stay whole so that their state can be rolled back.
+bool can_cut_between(const StepRow& before, const StepRow& after) {
+  constexpr int kLongestWhole = 128;
+  if (before.sequence != after.sequence) return true;
+  const InputEmbeds* embeds = embeds_at(after.sequence->inputs_embeds, after.position);
+  return after.sequence->rows > kLongestWhole &&
+         (embeds == nullptr || !embeds->bidirectional || embeds->position == after.position);
+}
+
 }  // namespace
 
 void StepRows::assign(const StepInput& input, bool has_encoder) {
@@ -54,6 +63,27 @@ void StepRows::for_each_sequence(RowSpace space, const std::function<void(int, i
   }
 }
 
+std::vector<StepRows> StepRows::microbatches(int count) const {
+  if (count <= 1 || !of[kEncoderRows].empty()) return {*this};
+  const std::vector<StepRow>& tokens = of[kTokenRows];
+  const int total = static_cast<int>(tokens.size());
+  std::vector<StepRows> parts;
+  for (int part = 1, first = 0; first < total; ++part) {
+    int end = total * part / count;
+    if (end <= first) continue;
+    while (end < total && !can_cut_between(tokens[end - 1], tokens[end])) ++end;
+    StepRows& rows = parts.emplace_back();
+    for (const RowSpace space : {kTokenRows, kLogitRows}) {
+      for (const StepRow& row : of[space]) {
+        if (row.token_row >= first && row.token_row < end)
+          rows.of[space].emplace_back(row).token_row -= first;
+      }
+    }
+    first = end;
+  }
+  return parts;
+}
+
 ListId StepLists::add(const std::string& key, int count, Writer writer) {
   const auto [entry, is_new] = ids_.try_emplace(key, static_cast<ListId>(headers_.size()));
   if (is_new) {
@@ -69,6 +99,11 @@ std::span<const std::byte> StepLists::encode(const StepRows& rows) {
   for (const auto& [first, writer] : writers_) writer(rows, first, *this);
   std::ranges::copy(headers, bytes_.begin());
   return bytes_;
+}
+
+void StepLists::recall(std::span<const std::byte> encoded) {
+  const std::span<std::byte> headers = std::as_writable_bytes(std::span(headers_));
+  std::ranges::copy(encoded.first(headers.size()), headers.begin());
 }
 
 void StepLists::write_bytes(ListId list, std::span<const std::byte> bytes, int count) {

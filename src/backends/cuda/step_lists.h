@@ -34,6 +34,9 @@ struct StepRows {
   // Calls visit(first, end) for the rows of each sequence that has any in the space.
   void for_each_sequence(RowSpace space, const std::function<void(int, int)>& visit) const;
 
+  // About `count` consecutive parts, which give the same results when they run in order.
+  std::vector<StepRows> microbatches(int count) const;
+
   std::array<std::vector<StepRow>, kRowSpaces> of;
 };
 
@@ -49,6 +52,8 @@ class StepLists {
 
   // The headers of all lists, in order, and then their items. It lasts until the next call.
   std::span<const std::byte> encode(const StepRows& rows);
+  // Makes `size` answer for an earlier result of `encode`.
+  void recall(std::span<const std::byte> encoded);
   int size(ListId list) const { return headers_[list].count; }
 
   template <typename Item>

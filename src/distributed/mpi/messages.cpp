@@ -44,6 +44,35 @@ Limits take_limits(Message& message) {
   return limits;
 }
 
+void put_profile(const MemoryProfile& profile, Message& message) {
+  message.put(std::array{profile.weight_bytes, profile.layout.state_bytes, profile.devices.size(),
+                         profile.notes.size()});
+  message.put(profile.layout.can_share);
+  message.put_list(profile.layout.groups);
+  for (const DeviceMemory& device : profile.devices) {
+    message.put_list(device.name);
+    message.put(std::array{device.free_bytes, device.total_bytes, device.taken_bytes});
+    message.put(device.cache_fraction);
+  }
+  for (const std::string& note : profile.notes) message.put_list(note);
+}
+
+MemoryProfile take_profile(Message& message) {
+  const auto [weight_bytes, state_bytes, devices, notes] = message.take<std::array<size_t, 4>>();
+  MemoryProfile profile{{.state_bytes = state_bytes, .can_share = message.take<bool>()}, weight_bytes};
+  message.take_list(profile.layout.groups);
+  profile.devices.resize(devices);
+  for (DeviceMemory& device : profile.devices) {
+    std::string name;
+    message.take_list(name);
+    const auto [free, total, taken] = message.take<std::array<size_t, 3>>();
+    device = {name, free, total, taken, message.take<double>()};
+  }
+  profile.notes.resize(notes);
+  for (std::string& note : profile.notes) message.take_list(note);
+  return profile;
+}
+
 void put_step_input(const StepInput& batch, Message& message) {
   message.put_list(batch.tokens);
   message.put_list(batch.logit_rows);
@@ -52,6 +81,14 @@ void put_step_input(const StepInput& batch, Message& message) {
     message.put(std::array{sequence.first_row, sequence.rows, sequence.position, sequence.state_slot});
     message.put(sequence.block_tables.size());
     for (const std::span<const BlockId> table : sequence.block_tables) message.put_list(table);
+    message.put(sequence.inputs_embeds.size());
+    for (const InputEmbeds& embeds : sequence.inputs_embeds) {
+      message.put(std::array{embeds.position, embeds.rows, embeds.width, embeds.grid_columns,
+                             int{embeds.bidirectional}});
+      const bool is_read = embeds.values && embeds.end() > sequence.position &&
+                           embeds.position < sequence.position + sequence.rows;
+      message.put_list(is_read ? std::span(*embeds.values) : std::span<const float>());
+    }
   }
 }
 
@@ -65,6 +102,13 @@ StepInput take_step_input(Message& message) {
     sequence = {first_row, rows, position, {}, slot};
     sequence.block_tables.resize(message.take<size_t>());
     for (std::vector<BlockId>& table : sequence.block_tables) message.take_list(table);
+    sequence.inputs_embeds.resize(message.take<size_t>());
+    for (InputEmbeds& embeds : sequence.inputs_embeds) {
+      const auto [first, count, width, grid_columns, bidirectional] = message.take<std::array<int, 5>>();
+      const auto values = std::make_shared<std::vector<float>>();
+      message.take_list(*values);
+      embeds = {first, count, width, values, grid_columns, bidirectional != 0};
+    }
   }
   return batch;
 }

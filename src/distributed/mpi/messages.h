@@ -4,7 +4,7 @@
 #include <vector>
 
 #include "distributed/mpi/communicator.h"
-#include "executor/model_runner.h"
+#include "executor/backend.h"
 
 namespace sluice::mpi {
 
@@ -52,13 +52,17 @@ class Message {
 };
 
 // A message from rank 0 starts with one of these, and then a graph's number.
-enum class WorkerCommand { kPing, kStop, kCompile, kForward, kRead, kWrite, kCopy };
+enum class WorkerCommand { kPing, kStop, kProfile, kCompile, kForward, kRead, kWrite, kCopy };
 
 // Stands for the recurrent state, in place of a KV cache group's number.
 inline constexpr int kStatePool = -1;
 
 void put_limits(const Limits& limits, Message& message);
 Limits take_limits(Message& message);
+
+// Of GPUs, so without the host's memory.
+void put_profile(const MemoryProfile& profile, Message& message);
+MemoryProfile take_profile(Message& message);
 
 void put_step_input(const StepInput& batch, Message& message);
 StepInput take_step_input(Message& message);

@@ -5,6 +5,7 @@
 #include <fmt/core.h>
 #include <charconv>
 #include <cstdlib>
+#include "backends/cuda/backend.h"
 #include "base/available_memory.h"
 #include "base/log.h"
 #include "graph/sharding.h"
@@ -25,7 +26,7 @@ int mpirun_variable(const char* name, int otherwise) {
 int world_rank() { return mpirun_variable("OMPI_COMM_WORLD_RANK", 0); }
 int world_size() { return mpirun_variable("OMPI_COMM_WORLD_SIZE", 1); }
 int local_rank() { return mpirun_variable("OMPI_COMM_WORLD_LOCAL_RANK", 0); }
-int local_size() { return mpirun_variable("OMPI_COMM_WORLD_LOCAL_SIZE", 1); }
+int local_size() { return std::max(1, mpirun_variable("OMPI_COMM_WORLD_LOCAL_SIZE", 1)); }
 
 std::unique_ptr<Communicator> join_world() {
   return open_mpi_communicator([](const std::string& reason) {
@@ -39,9 +40,32 @@ std::vector<Graph> shard_all(const TensorParallelConfig& config, const Communica
   const op::AllReduce all_reduce{[&all_reducer](std::span<float> values) { all_reducer.sum(values); }};
   std::vector<Graph> shards;
   shards.reserve(config.graphs.size());
-  for (const Graph* graph : config.graphs)
-    shards.push_back(shard_graph(*graph, communicator.rank(), communicator.ranks(), all_reduce));
+  try {
+    for (const Graph* graph : config.graphs) {
+      shards.push_back(shard_graph(*graph, communicator.rank(), communicator.ranks(), all_reduce,
+                                   {.expert_parallel = config.parallelism.expert_parallel})
+                           .graph);
+    }
+  } catch (const CannotShard& refusal) {
+    throw std::runtime_error(fmt::format("{}; serve it without mpirun", refusal.what()));
+  }
   return shards;
+}
+
+std::unique_ptr<Backend> gpu_backend(const TensorParallelConfig& config, const Communicator& communicator,
+                                     AllReducer& all_reducer) {
+  cuda::Parallelism parallelism = config.parallelism;
+  parallelism.processes = {communicator.rank(), communicator.ranks(),
+                           [&all_reducer](std::span<float> values) { all_reducer.sum(values); },
+                           config.timeout_seconds};
+  return cuda::make_backend(config.precision, config.pool, config.gpus, parallelism);
+}
+
+size_t graph_index(const TensorParallelConfig& config, const Graph& graph) {
+  const auto found = std::ranges::find(config.graphs, &graph);
+  if (found == config.graphs.end())
+    throw Unsupported("the worker ranks have not loaded this model; serve it without mpirun");
+  return found - config.graphs.begin();
 }
 
 // Each rank routes to experts by its own arithmetic, and they must all choose alike.
@@ -50,16 +74,33 @@ std::string identity(const TensorParallelConfig& config, const Backend& local) {
   if (config.precision.float32) text += " in float32";
   if (config.precision.fp8_cache)
     text += config.precision.prefer_int8_cache ? ", an int8 cache" : ", an fp8 cache";
-  for (const Graph* graph : config.graphs)
-    text += fmt::format(", a model of {} ops and {} bytes", graph->nodes().size(),
-                        local.profile(*graph, {}).weight_bytes);
+  if (config.parallelism.expert_parallel) text += ", whole experts";
+  // The profile of GPUs is of their own shards, and so differs among processes.
+  for (const Graph* graph : config.graphs) {
+    text += config.gpus.empty() ? fmt::format(", a model of {} ops and {} bytes", graph->nodes().size(),
+                                              local.profile(*graph, {}).weight_bytes)
+                                : fmt::format(", a model of {} ops and {} weights, quantized to {} bits",
+                                              graph->nodes().size(), layer_weight_count(*graph),
+                                              config.precision.quantization_bits);
+  }
   return text;
+}
+
+Message receive_handshake(Communicator& communicator, int peer, const std::string& own) {
+  Message handshake = Message::receive(communicator, peer);
+  std::string other;
+  handshake.take_list(other);
+  if (other != own) {
+    throw std::runtime_error(fmt::format(
+        "rank {} has {}, but rank 0 has {}; give all the same program, model, flags and SLUICE_CPU_ISA", peer,
+        other, own));
+  }
+  return handshake;
 }
 
 RankReport make_report(const TensorParallelConfig& config, const Backend& local,
                        const std::vector<Graph>& shards) {
-  const int ranks_on_host = std::max(1, mpirun_variable("OMPI_COMM_WORLD_LOCAL_SIZE", 1));
-  RankReport report{config.pool->size(), available_memory() / ranks_on_host};
+  RankReport report{config.pool->size(), available_memory() / local_size()};
   for (size_t index = 0; index < shards.size(); ++index) {
     const double unsharded = std::max<int64_t>(1, layer_weight_count(*config.graphs[index]));
     const MemoryProfile profile = local.profile(shards[index], {});

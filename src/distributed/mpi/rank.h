@@ -14,8 +14,17 @@ std::unique_ptr<Communicator> join_world();
 std::vector<Graph> shard_all(const TensorParallelConfig& config, const Communicator& communicator,
                              AllReducer& all_reducer);
 
+// The CUDA backend on this process's GPUs. It refers to `all_reducer`.
+std::unique_ptr<Backend> gpu_backend(const TensorParallelConfig& config, const Communicator& communicator,
+                                     AllReducer& all_reducer);
+
+// Throws Unsupported for a graph that the config does not point to.
+size_t graph_index(const TensorParallelConfig& config, const Graph& graph);
+
 // All that ranks must have in common, in words.
 std::string identity(const TensorParallelConfig& config, const Backend& local);
+// A worker's first message, after its identity. Throws std::runtime_error if that is not `own`.
+Message receive_handshake(Communicator& communicator, int peer, const std::string& own);
 
 // What each worker tells rank 0 at start-up.
 struct RankReport {

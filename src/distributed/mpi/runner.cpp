@@ -10,14 +10,17 @@
 namespace sluice::mpi {
 namespace {
 
-class ShardedRunner final : public HostModelRunner {
+// The cache of a runner whose blocks are in parts on all ranks.
+template <typename Runner>
+class ShardedRunner : public Runner {
  public:
-  ShardedRunner(ShardedModel model, std::shared_ptr<WorkerChannel> channel, std::shared_ptr<ThreadPool> pool)
-      : HostModelRunner(std::move(pool)), channel_(std::move(channel)), model_(std::move(model)) {}
+  template <typename... Arguments>
+  ShardedRunner(ShardedModel model, std::shared_ptr<WorkerChannel> channel, Arguments... arguments)
+      : Runner(std::move(arguments)...), channel_(std::move(channel)), model_(std::move(model)) {}
 
   int vocab_size() const override { return model_.vocab_size; }
   const CacheLayout& cache_layout() const override { return model_.layout; }
-  const Limits& limits() const override { return model_.local->limits(); }
+  const Limits& limits() const override { return model_.limits; }
 
   void read_block(int group, BlockId block, std::span<std::byte> out) const override {
     read(group, block, out);
@@ -30,38 +33,19 @@ class ShardedRunner final : public HostModelRunner {
   void write_state(StateSlot slot, std::span<const std::byte> in) override { write(kStatePool, slot, in); }
   void copy_state(StateSlot from, StateSlot to) override { copy(kStatePool, from, to); }
 
- private:
-  std::span<float> execute(const StepInput& batch) override {
-    Message message(WorkerCommand::kForward, model_.graph);
-    put_step_input(batch, message);
-    const auto held = channel_->command(message);
-    local_step_ = model_.local->forward(batch);
-
-    const size_t rows = batch.logit_rows.size();
-    logits_.resize(std::max(logits_.size(), rows * vocab_size()));
-    gather_logits(model_.local->read_output(local_step_, kMainOutput), 0, rows);
-    for (int peer = 1; peer < ranks(); ++peer) {
-      received_.resize(rows * output_shard(vocab_size(), peer, ranks()).count);
-      channel_->communicator().exchange(
-          {}, std::array{Receive{peer, std::as_writable_bytes(std::span(received_))}});
-      gather_logits(received_, peer, rows);
-    }
-    return std::span(logits_).first(rows * vocab_size());
-  }
-
-  // Named outputs are replicated, so rank 0 has all of each.
-  std::span<const float> extra_output(std::string_view name) override {
-    return model_.local->read_output(local_step_, name);
-  }
-
+ protected:
   int ranks() const { return static_cast<int>(model_.rank_layouts.size()); }
 
-  void gather_logits(std::span<const float> shard, int rank, size_t rows) {
-    const auto [first, count] = output_shard(vocab_size(), rank, ranks());
-    for (size_t row = 0; row < rows; ++row)
-      std::copy_n(&shard[row * count], count, &logits_[row * vocab_size() + first]);
+  std::unique_lock<std::mutex> send_step(const StepInput& batch) {
+    Message message(WorkerCommand::kForward, model_.graph);
+    put_step_input(batch, message);
+    return channel_->command(message);
   }
 
+  std::shared_ptr<WorkerChannel> channel_;
+  ShardedModel model_;
+
+ private:
   template <typename Byte>
   std::vector<Transfer<Byte>> split_by_rank(int pool, std::span<Byte> block) const {
     if (block.size() != block_bytes(model_.layout, pool))
@@ -96,19 +80,72 @@ class ShardedRunner final : public HostModelRunner {
     const auto held =
         channel_->command(Message(WorkerCommand::kCopy, model_.graph, std::array{pool, from, to}));
   }
+};
 
-  std::shared_ptr<WorkerChannel> channel_;
-  ShardedModel model_;
+class CpuRunner final : public ShardedRunner<HostModelRunner> {
+ public:
+  using ShardedRunner::ShardedRunner;
+
+ private:
+  std::span<float> execute(const StepInput& batch) override {
+    const auto held = send_step(batch);
+    local_step_ = model_.local->forward(batch);
+
+    const size_t rows = batch.logit_rows.size();
+    logits_.resize(std::max(logits_.size(), rows * vocab_size()));
+    gather_logits(model_.local->read_output(local_step_, kMainOutput), 0, rows);
+    for (int peer = 1; peer < ranks(); ++peer) {
+      received_.resize(rows * output_shard(vocab_size(), peer, ranks()).count);
+      channel_->communicator().exchange(
+          {}, std::array{Receive{peer, std::as_writable_bytes(std::span(received_))}});
+      gather_logits(received_, peer, rows);
+    }
+    return std::span(logits_).first(rows * vocab_size());
+  }
+
+  // Named outputs are replicated, so rank 0 has all of each.
+  std::span<const float> extra_output(std::string_view name) override {
+    return model_.local->read_output(local_step_, name);
+  }
+
+  void gather_logits(std::span<const float> shard, int rank, size_t rows) {
+    const auto [first, count] = output_shard(vocab_size(), rank, ranks());
+    for (size_t row = 0; row < rows; ++row)
+      std::copy_n(&shard[row * count], count, &logits_[row * vocab_size() + first]);
+  }
+
   StepId local_step_ = 0;
   std::vector<float> received_;
   std::vector<float> logits_;
+};
+
+class GpuRunner final : public ShardedRunner<ModelRunner> {
+ public:
+  using ShardedRunner::ShardedRunner;
+
+  StepId forward(StepInput input) override {
+    const auto held = send_step(input);
+    return model_.local->forward(std::move(input));
+  }
+  std::future<StepOutput> sample(StepId step, std::span<const SampleRow> rows) override {
+    return model_.local->sample(step, rows);
+  }
+  std::span<const float> read_output(StepId step, std::string_view name) override {
+    return model_.local->read_output(step, name);
+  }
+  StepId retain(StepId step, int row) override { return model_.local->retain(step, row); }
+  void release(StepId retained) noexcept override { model_.local->release(retained); }
 };
 
 }  // namespace
 
 std::unique_ptr<ModelRunner> make_sharded_runner(ShardedModel model, std::shared_ptr<WorkerChannel> channel,
                                                  std::shared_ptr<ThreadPool> pool) {
-  return std::make_unique<ShardedRunner>(std::move(model), std::move(channel), std::move(pool));
+  return std::make_unique<CpuRunner>(std::move(model), std::move(channel), std::move(pool));
+}
+
+std::unique_ptr<ModelRunner> make_gpu_runner(ShardedModel model, std::shared_ptr<WorkerChannel> channel) {
+  return std::make_unique<GpuRunner>(std::move(model), std::move(channel));
 }
 
 }  // namespace sluice::mpi

@@ -15,10 +15,14 @@ struct ShardedModel {
   int vocab_size = 0;
   CacheLayout layout;
   std::vector<CacheLayout> rank_layouts;
+  Limits limits;
 };
 
 // It passes each call on to every rank's shard, and gathers the logits on rank 0.
 std::unique_ptr<ModelRunner> make_sharded_runner(ShardedModel model, std::shared_ptr<WorkerChannel> channel,
                                                  std::shared_ptr<ThreadPool> pool);
+
+// The same for GPUs, where rank 0's own runner gets all the logits, and samples them.
+std::unique_ptr<ModelRunner> make_gpu_runner(ShardedModel model, std::shared_ptr<WorkerChannel> channel);
 
 }  // namespace sluice::mpi

@@ -3,13 +3,13 @@
 #include <fmt/core.h>
 
 #include <algorithm>
-#include <cmath>
 #include <stdexcept>
 
 #include "backends/backends.h"
 #include "base/available_memory.h"
 #include "distributed/mpi/rank.h"
 #include "distributed/mpi/runner.h"
+#include "executor/sharded_cache.h"
 
 namespace sluice::mpi {
 namespace {
@@ -27,32 +27,20 @@ struct TensorParallelGroup::State {
   std::vector<Graph> shards;        // rank 0's, of each graph
   std::vector<RankReport> reports;  // by rank
 
-  size_t index_of(const Graph& graph) const {
-    const auto found = std::ranges::find(config.graphs, &graph);
-    if (found == config.graphs.end())
-      throw Unsupported("the worker ranks have not loaded this model; serve it without mpirun");
-    return found - config.graphs.begin();
-  }
-
   size_t weight_bytes(size_t graph) const {
     size_t bytes = 0;
     for (const RankReport& report : reports) bytes += report.shards[graph].weight_bytes;
     return bytes;
   }
 
-  CacheLayout cache_layout(size_t graph) const {
-    const CacheLayout& first = reports.front().shards[graph].layout;
-    CacheLayout total = first;
-    for (const RankReport& report : std::span(reports).subspan(1)) {
-      const CacheLayout& shard = report.shards[graph].layout;
-      // Ids that do not overlap in the sum may do so on a rank that has other proportions.
-      total.can_share &= shard.groups == first.groups && shard.state_bytes == first.state_bytes;
-      total.state_bytes += shard.state_bytes;
-      for (size_t group = 0; group < total.groups.size(); ++group)
-        total.groups[group].block_bytes += shard.groups.at(group).block_bytes;
-    }
-    return total;
+  std::vector<CacheLayout> rank_layouts(size_t graph) const {
+    std::vector<CacheLayout> layouts;
+    layouts.reserve(reports.size());
+    for (const RankReport& report : reports) layouts.push_back(report.shards[graph].layout);
+    return layouts;
   }
+
+  CacheLayout cache_layout(size_t graph) const { return joined_layout(rank_layouts(graph)); }
 
   // The most that a rank holds of all graphs' weights, or of any pool.
   double largest_fraction(const RankReport& report) const {
@@ -60,13 +48,9 @@ struct TensorParallelGroup::State {
     size_t all_weights = 0;
     double most = 0;
     for (size_t graph = 0; graph < shards.size(); ++graph) {
-      const CacheLayout& own = report.shards[graph].layout;
-      const CacheLayout all = cache_layout(graph);
       own_weights += report.shards[graph].weight_bytes;
       all_weights += weight_bytes(graph);
-      most = std::max(most, fraction(own.state_bytes, all.state_bytes));
-      for (size_t group = 0; group < all.groups.size(); ++group)
-        most = std::max(most, fraction(own.groups[group].block_bytes, all.groups[group].block_bytes));
+      most = std::max(most, cache_fraction(report.shards[graph].layout, cache_layout(graph)));
     }
     return std::max(most, fraction(own_weights, all_weights));
   }
@@ -84,14 +68,7 @@ TensorParallelGroup::TensorParallelGroup(const TensorParallelConfig& config,
   state_->reports.push_back(make_report(config, *state_->local, state_->shards));
   const std::string own = identity(config, *state_->local);
   for (int peer = 1; peer < world.ranks(); ++peer) {
-    Message handshake = Message::receive(world, peer);
-    std::string other;
-    handshake.take_list(other);
-    if (other != own) {
-      throw std::runtime_error(fmt::format(
-          "rank {} has {}, but rank 0 has {}; give all the same program, model, flags and SLUICE_CPU_ISA",
-          peer, other, own));
-    }
+    Message handshake = receive_handshake(world, peer, own);
     state_->reports.push_back(take_report(handshake));
   }
 }
@@ -105,7 +82,7 @@ std::string TensorParallelGroup::kernels() const {
 SchedulerHints TensorParallelGroup::hints() const { return state_->local->hints(); }
 
 MemoryProfile TensorParallelGroup::profile(const Graph& graph, const Limits& limits) const {
-  const size_t index = state_->index_of(graph);
+  const size_t index = graph_index(state_->config, graph);
   MemoryProfile profile{state_->cache_layout(index), state_->weight_bytes(index), SIZE_MAX};
   profile.working_bytes =
       state_->local->profile(state_->shards[index], limits).working_bytes * state_->reports.size();
@@ -123,21 +100,14 @@ MemoryProfile TensorParallelGroup::profile(const Graph& graph, const Limits& lim
 }
 
 std::unique_ptr<ModelRunner> TensorParallelGroup::compile(const Graph& graph, const Limits& limits) const {
-  const size_t index = state_->index_of(graph);
+  const size_t index = graph_index(state_->config, graph);
   Graph& shard = state_->shards[index];
   if (shard.nodes().empty()) throw std::logic_error("the ranks have compiled this model already");
-  WorkerChannel& channel = *state_->channel;
-  Message message(WorkerCommand::kCompile, index);
-  put_limits(limits, message);
-  const auto held = channel.command(message);
-  channel.communicator().set_timeout(INFINITY);
-  ShardedModel model{index, state_->local->compile(std::exchange(shard, {}), limits),
-                     graph.nodes().back().width, state_->cache_layout(index)};
-  channel.await_workers();
-  channel.broadcast(Message());
-  channel.start_heartbeat(state_->config.timeout_seconds);
-
-  for (const RankReport& report : state_->reports) model.rank_layouts.push_back(report.shards[index].layout);
+  ShardedModel model{
+      index, nullptr, graph.nodes().back().width, state_->cache_layout(index), state_->rank_layouts(index),
+      limits};
+  state_->channel->compile(index, limits, state_->config.timeout_seconds,
+                           [&] { model.local = state_->local->compile(std::exchange(shard, {}), limits); });
   return make_sharded_runner(std::move(model), state_->channel, state_->config.pool);
 }
 

@@ -1,11 +1,13 @@
-// Megatron-style tensor parallelism on the CPUs of the processes that mpirun starts. Rank 0 has the engine
-// and drives the worker ranks.
+// Megatron-style tensor parallelism on the CPUs or GPUs of the processes that mpirun starts. Rank 0 has the
+// engine and drives the worker ranks.
 #pragma once
 
 #include <memory>
 #include <string>
 #include <vector>
 
+#include "backends/cuda/devices.h"
+#include "backends/cuda/parallelism.h"
 #include "base/thread_pool.h"
 #include "distributed/mpi/communicator.h"
 #include "executor/backend.h"
@@ -24,12 +26,14 @@ struct TensorParallelConfig {
   std::vector<const Graph*> graphs;  // unsharded, and in the same order on all ranks
   Precision precision;
   std::shared_ptr<ThreadPool> pool;
-  std::string version;         // of sluice
-  double timeout_seconds = 0;  // after which a silent rank is lost; loading may take any time
+  std::string version;                 // of sluice
+  double timeout_seconds = 0;          // after which a silent rank is lost; loading may take any time
+  std::vector<cuda::DeviceInfo> gpus;  // this process's; none for the CPU
+  cuda::Parallelism parallelism;       // without its processes. The CPU reads only `expert_parallel`.
 };
 
-// The backend of rank 0. The workers are told to stop once it and its runners are gone. A lost rank is logged
-// and ends the process.
+// The backend of rank 0, on CPUs. The workers are told to stop once it and its runners are gone. A lost rank
+// is logged and ends the process.
 //
 // `profile` and `compile` take only the very objects that `config.graphs` points to, and each can be compiled
 // once. For any other graph they throw Unsupported.
@@ -54,6 +58,10 @@ class TensorParallelGroup final : public Backend {
   struct State;
   std::unique_ptr<State> state_;
 };
+
+// As TensorParallelGroup, for a config with GPUs. Each process has some of the CUDA backend's ranks, which
+// exchange their sums over NCCL, so MPI carries only commands, steps and cache blocks.
+std::unique_ptr<Backend> make_gpu_group(const TensorParallelConfig& config);
 
 // What every other rank runs. Returns when rank 0 stops. The first form joins the other ranks, and ignores
 // SIGINT and SIGTERM from then on: mpirun passes them to every rank, and rank 0 needs the workers to finish

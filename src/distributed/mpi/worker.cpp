@@ -2,9 +2,11 @@
 #include <array>
 #include <cmath>
 #include <stdexcept>
+#include <utility>
 
 #include <csignal>
 #include "backends/backends.h"
+#include "base/log.h"
 #include "distributed/mpi/rank.h"
 
 namespace sluice::mpi {
@@ -15,15 +17,16 @@ class Worker {
   Worker(Communicator& communicator, const TensorParallelConfig& config)
       : communicator_(communicator),
         config_(config),
-        local_(make_cpu_backend(config.precision, config.pool)),
         all_reducer_(communicator),
-        shards_(shard_all(config, communicator, all_reducer_)),
-        runners_(shards_.size()) {}
+        local_(has_gpus() ? gpu_backend(config, communicator, all_reducer_)
+                          : make_cpu_backend(config.precision, config.pool)),
+        shards_(has_gpus() ? std::vector<Graph>() : shard_all(config, communicator, all_reducer_)),
+        runners_(config.graphs.size()) {}
 
   void run() {
     Message handshake;
     handshake.put_list(identity(config_, *local_));
-    put_report(make_report(config_, *local_, shards_), handshake);
+    if (!has_gpus()) put_report(make_report(config_, *local_, shards_), handshake);
     handshake.send(communicator_, 0);
     for (Message message = Message::receive(communicator_, 0); handle(message);)
       message = Message::receive(communicator_, 0);
@@ -31,6 +34,8 @@ class Worker {
   }
 
  private:
+  bool has_gpus() const { return !config_.gpus.empty(); }
+
   // False for the last command.
   bool handle(Message& message) {
     const auto command = message.take<WorkerCommand>();
@@ -38,6 +43,10 @@ class Worker {
     const auto graph = message.take<size_t>();
     if (command == WorkerCommand::kPing) {
       Message().send(communicator_, 0);
+    } else if (command == WorkerCommand::kProfile) {
+      Message reply;
+      put_profile(local_->profile(*config_.graphs.at(graph), take_limits(message)), reply);
+      reply.send(communicator_, 0);
     } else if (command == WorkerCommand::kCompile) {
       compile(graph, take_limits(message));
     } else if (command == WorkerCommand::kForward) {
@@ -51,18 +60,29 @@ class Worker {
   // It ends with a barrier, so that no rank times out while another is still loading.
   void compile(size_t graph, const Limits& limits) {
     communicator_.set_timeout(INFINITY);
-    runners_.at(graph) = local_->compile(shards_[graph], limits);
-    shards_[graph] = {};
+    // The CUDA backend makes its own shards.
+    runners_.at(graph) = has_gpus() ? local_->compile(*config_.graphs.at(graph), limits)
+                                    : local_->compile(std::exchange(shards_[graph], {}), limits);
     Message().send(communicator_, 0);
     Message::receive(communicator_, 0);
     communicator_.set_timeout(config_.timeout_seconds);
   }
 
   void step(ModelRunner& runner, StepInput batch) {
+    if (has_gpus()) return step_on_gpus(runner, std::move(batch));
     try {
       communicator_.exchange(std::array{Send{0, std::as_bytes(runner.run(std::move(batch)))}}, {});
     } catch (const std::out_of_range&) {  // NOLINT(bugprone-empty-catch)
       // Every rank refuses a faulty batch before its first all-reduce, and rank 0 reports that.
+    }
+  }
+
+  // The processes refuse a step together, and any later failure ends this one.
+  static void step_on_gpus(ModelRunner& runner, StepInput batch) {
+    try {
+      runner.forward(std::move(batch));
+    } catch (const std::exception& error) {
+      log::warning(std::string("a step was refused: ") + error.what());
     }
   }
 
@@ -81,8 +101,8 @@ class Worker {
 
   Communicator& communicator_;
   const TensorParallelConfig& config_;
-  std::unique_ptr<Backend> local_;
   AllReducer all_reducer_;
+  std::unique_ptr<Backend> local_;
   std::vector<Graph> shards_;
   std::vector<std::unique_ptr<ModelRunner>> runners_;
   std::vector<std::byte> block_;

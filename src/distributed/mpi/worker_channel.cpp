@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <chrono>
+#include <cmath>
 #include <condition_variable>
 #include <exception>
 
@@ -19,6 +20,18 @@ std::unique_lock<std::mutex> WorkerChannel::command(const Message& message) {
   std::unique_lock lock(mutex_);
   broadcast(message);
   return lock;
+}
+
+void WorkerChannel::compile(size_t graph, const Limits& limits, double timeout_seconds,
+                            const std::function<void()>& compile_own) {
+  Message message(WorkerCommand::kCompile, graph);
+  put_limits(limits, message);
+  const auto held = command(message);
+  communicator_->set_timeout(INFINITY);
+  compile_own();
+  await_workers();
+  broadcast(Message());
+  start_heartbeat(timeout_seconds);
 }
 
 void WorkerChannel::broadcast(const Message& message) {

@@ -1,5 +1,5 @@
-// Chooses where models run: on this machine's CPU, on NVIDIA GPUs, on ggml's devices, or on the CPUs of
-// several ranks.
+// Chooses where models run: on this machine's CPU, on NVIDIA GPUs, on ggml's devices, or in several
+// processes.
 #pragma once
 
 #include <memory>
@@ -9,6 +9,10 @@
 #include "engine/options.h"
 #include "executor/backend.h"
 #include "sluice/engine_args.h"
+
+namespace sluice::models {
+struct Vision;
+}
 
 namespace sluice::llm {
 
@@ -33,9 +37,9 @@ struct ChosenBackend {
 };
 
 // For a model that generates text, and its draft model. The graphs must outlive the result. Logs its choice,
-// and reads no weight.
+// and reads no weight. `vision` is the image encoder that will share the first GPU, if there is one.
 ChosenBackend choose_backend(const EngineArgs& args, const std::vector<const Graph*>& graphs,
-                             int max_model_len, int min_step_tokens);
+                             int max_model_len, int min_step_tokens, const models::Vision* vision = nullptr);
 
 // Throws ConfigError if the settings do not suit the ranks that mpirun has started.
 mpi::TensorParallelConfig tensor_parallel_config(const EngineArgs& args,

@@ -24,8 +24,9 @@ namespace {
 
 bool wants_images(const EngineArgs& args) {
   if (args.multimodal.language_model_only || args.multimodal.limit_images_per_prompt == 0) return false;
-  // Neither ranks nor ggml take images, and a model should not lose its GPU for their sake.
-  return mpi::world_size() == 1 && choose_devices(args).empty();
+  if (has_dummy_weights(args.model)) return false;
+  // ggml takes no images, and a model should not lose its GPU for their sake.
+  return mpi::world_size() > 1 || choose_devices(args).empty();
 }
 
 void check_model(const ModelConfig& config, const models::Model& model) {
@@ -171,8 +172,9 @@ LoadedModel load_generative_model(const EngineArgs& args, const std::filesystem:
   const std::string weights_stamp = weight_cache_stamp(args, location);
   Models models = load_models(args, location);
   const models::Model& model = models.target;
-  ChosenBackend chosen = choose_backend(
-      args, models.graphs(), args.model.max_model_len.value_or(model.max_context), min_step_tokens(model));
+  ChosenBackend chosen =
+      choose_backend(args, models.graphs(), args.model.max_model_len.value_or(model.max_context),
+                     min_step_tokens(model), model.vision.get());
   LoadedModel loaded{.stop_tokens = model.stop_tokens,
                      .images = make_image_processor(args, model, chosen.profiles.front())};
   use_weight_cache(*chosen.backend, args, {location, models.draft_location}, weights_stamp);
@@ -238,8 +240,9 @@ Measurement measure_generative_model(const EngineArgs& args, const std::filesyst
                                                                            : models::WeightSource::kFiles});
   }
   const models::Model& model = models.target;
-  ChosenBackend chosen = choose_backend(
-      args, models.graphs(), args.model.max_model_len.value_or(model.max_context), min_step_tokens(model));
+  ChosenBackend chosen =
+      choose_backend(args, models.graphs(), args.model.max_model_len.value_or(model.max_context),
+                     min_step_tokens(model), model.vision.get());
   chosen.options.speculation = speculation_options(args.speculative, chosen.options.hints);
   size_t vision_weight_bytes = 0;
   size_t vision_bytes = 0;

@@ -41,6 +41,7 @@ MemoryProfile total_of(const Profiles& profiles) {
   for (const MemoryProfile& profile : std::span(profiles).subspan(1)) {
     total.weight_bytes += profile.weight_bytes;
     total.working_bytes += profile.working_bytes;
+    total.offloaded_bytes += profile.offloaded_bytes;
     total.available_bytes = std::min(total.available_bytes, profile.available_bytes);
     for (size_t index = 0; index < total.devices.size(); ++index) {
       DeviceMemory& device = total.devices[index];
@@ -80,14 +81,29 @@ std::optional<size_t> requested_bytes(const Profiles& profiles, const CacheConfi
   return config.kv_cache_memory_bytes;
 }
 
-// As in vLLM, the utilization is a share of all of a device's memory. The fullest device sets the bound.
+// As in vLLM, the utilization is a share of all of a device's memory.
+size_t allowed_bytes(const DeviceMemory& device, const CacheConfig& config, bool has_requested_size) {
+  const double share = has_requested_size ? 1 : config.gpu_memory_utilization.value_or(kDefaultUtilization);
+  return std::min(static_cast<size_t>(share * device.total_bytes),
+                  device.free_bytes - std::min(device.free_bytes, kDriverBytes));
+}
+
+void check_offloaded_weights(const MemoryProfile& total) {
+  const size_t needed = total.offloaded_bytes + total.working_bytes + kProcessBytes;
+  if (total.offloaded_bytes == 0 || needed <= total.available_bytes) return;
+  throw std::runtime_error(
+      fmt::format("too little memory: the experts on the CPU need {}, and {} is available; free some, or use "
+                  "more GPUs or a "
+                  "smaller quantization of the model",
+                  bytes_text(needed), bytes_text(total.available_bytes)));
+}
+
+// The fullest device sets the bound.
 size_t device_cache_budget(const Profiles& profiles, const CacheConfig& config) {
   const std::optional<size_t> requested = requested_bytes(profiles, config);
-  const double share = requested ? 1 : config.gpu_memory_utilization.value_or(kDefaultUtilization);
   size_t budget = requested.value_or(SIZE_MAX);
   for (const DeviceMemory& device : total_of(profiles).devices) {
-    const size_t allowed = std::min(static_cast<size_t>(share * device.total_bytes),
-                                    device.free_bytes - std::min(device.free_bytes, kDriverBytes));
+    const size_t allowed = allowed_bytes(device, config, requested.has_value());
     const size_t needed =
         device.taken_bytes + static_cast<size_t>(device.cache_fraction * requested.value_or(0));
     if (allowed <= needed) {
@@ -147,10 +163,27 @@ size_t image_encoder_bytes(const EngineArgs& args, const models::Model& model) {
                              *model.vision);
 }
 
+size_t device_shortfall(const Profiles& profiles, const CacheConfig& config, const engine::Options& options) {
+  // For the rounding of the devices' fractions.
+  constexpr size_t kMarginBytes = 4096;
+  const std::optional<size_t> requested = requested_bytes(profiles, config);
+  size_t least = 0;
+  for (const MemoryProfile& profile : profiles) least += engine::min_cache_bytes(profile.layout, options);
+  size_t most = 0;
+  for (const DeviceMemory& device : total_of(profiles).devices) {
+    const size_t needed = device.taken_bytes +
+                          static_cast<size_t>(device.cache_fraction * requested.value_or(least)) +
+                          kMarginBytes;
+    most = std::max(most, needed - std::min(needed, allowed_bytes(device, config, requested.has_value())));
+  }
+  return most;
+}
+
 MemoryPlan plan_memory(const Profiles& profiles, const CacheConfig& config, engine::Options options,
                        bool auto_fit, size_t encoder_bytes) {
   const MemoryProfile total = total_of(profiles);
   MemoryPlan plan{.weight_bytes = total.weight_bytes, .working_bytes = total.working_bytes + kProcessBytes};
+  check_offloaded_weights(total);
   const size_t budget = total.devices.empty()
                             ? host_cache_budget(profiles, config, options, encoder_bytes, plan)
                             : device_cache_budget(profiles, config);

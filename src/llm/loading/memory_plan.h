@@ -28,6 +28,10 @@ size_t image_encoder_bytes(const EngineArgs& args, const models::Model& model);
 // The same on any backend, of its own memory.
 size_t image_encoder_bytes(const Backend& backend, const models::Vision& vision);
 
+// The most that any device lacks for the models, and for a cache that holds one sequence.
+size_t device_shortfall(const std::vector<MemoryProfile>& profiles, const CacheConfig& config,
+                        const engine::Options& options);
+
 // `profiles` are the model's, and its draft model's if it has one. With `auto_fit`, max_model_len is lowered
 // until one sequence fits. Throws std::runtime_error, with one line that names the remedy, when there is too
 // little memory.

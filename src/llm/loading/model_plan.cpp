@@ -119,6 +119,7 @@ std::vector<DevicePlan> device_plans(const Measurement& measured, size_t runtime
   for (const MemoryProfile& profile : measured.profiles) {
     for (size_t i = 0; i < devices.size(); ++i) devices[i].weights += profile.devices[i].taken_bytes;
     if (devices.empty()) host.weights += profile.weight_bytes;
+    host.weights += profile.offloaded_bytes;
     host.activations += profile.working_bytes;
   }
   if (devices.empty()) host.kv_cache = cache_bytes;

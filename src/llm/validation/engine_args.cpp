@@ -44,6 +44,7 @@ void validate_cache(const CacheConfig& cache) {
 
 void validate_device(const DeviceConfig& device) {
   check_integer("device.threads", device.threads, 0, 1024);
+  check_double("device.cpu_offload_gb", device.cpu_offload_gb, 0, 1 << 20);
   check_integer("device.cpu_ranks", device.cpu_ranks, 1, 1024);
   check_integer("device.cpu_rank", device.cpu_rank, 0, device.cpu_ranks - 1);
   try {

@@ -3,7 +3,6 @@
 #include <algorithm>
 
 #include "models/families/vision_towers.h"
-#include "models/safetensors_weights.h"
 
 namespace sluice::models {
 namespace {
@@ -135,13 +134,13 @@ void append_sum_of_rows(const Matrix& table, int first, int second, std::vector<
 }  // namespace
 
 std::shared_ptr<const Vision> load_gemma4_vision_tower(const VisionCheckpoint& files) {
-  if (!files.tensors.contains(std::string("model.") + kPositions)) return nullptr;
+  if (!files.has(std::string("model.") + kPositions)) return nullptr;
   Config config = files.root.child("vision_config");
   config.default_to(
       Config(R"({"hidden_activation": "gelu_pytorch_tanh", "rms_norm_eps": 1e-6, "patch_size": 16,
                                "head_dim": 64, "pooling_kernel_size": 3, "position_embedding_size": 10240})",
              "the family's defaults"));
-  const auto weights = safetensors_weights(files.tensors, files.quantization, "model.");
+  const auto weights = files.weights("model.");
   const int width = config.integer("hidden_size", 1, kMaxVisionHiddenSize);
   Vision vision =
       without_graphs(files, config.integer("patch_size", 1, 64), config.integer("pooling_kernel_size", 1, 8));
@@ -171,14 +170,14 @@ std::shared_ptr<const Vision> load_gemma4_vision_tower(const VisionCheckpoint& f
 std::shared_ptr<const Vision> load_gemma4_unified_vision_tower(const VisionCheckpoint& files) {
   constexpr double kEpsilon = 1e-5;
   // transformers' own modules are nested differently from the published tensors.
-  const bool is_published = files.tensors.contains("model.vision_embedder.pos_embedding");
-  if (!is_published && !files.tensors.contains("model.embed_vision.pos_embedding")) return nullptr;
+  const bool is_published = files.has("model.vision_embedder.pos_embedding");
+  if (!is_published && !files.has("model.embed_vision.pos_embedding")) return nullptr;
   const std::string prefix = is_published ? "vision_embedder." : "embed_vision.";
   Config config = files.root.child("vision_config");
   config.default_to(Config(R"({"rms_norm_eps": 1e-6, "patch_size": 16, "pooling_kernel_size": 3,
                                "mm_embed_dim": 3840, "mm_posemb_size": 1120})",
                            "the family's defaults"));
-  const auto weights = safetensors_weights(files.tensors, files.quantization, "model.");
+  const auto weights = files.weights("model.");
   const int width = config.integer("mm_embed_dim", 1, kMaxVisionHiddenSize);
   // One patch is all the pixels of a token.
   Vision vision = without_graphs(

@@ -3,7 +3,6 @@
 #include <algorithm>
 
 #include "models/families/vision_towers.h"
-#include "models/safetensors_weights.h"
 
 namespace sluice::models {
 namespace {
@@ -163,12 +162,12 @@ std::vector<double> image_std(const Config& processor) {
 
 std::shared_ptr<const Vision> load_tower(const VisionCheckpoint& files,
                                          const std::vector<double>& deepstack) {
-  if (!files.tensors.contains("model.visual.pos_embed.weight")) return nullptr;
+  if (!files.has("model.visual.pos_embed.weight")) return nullptr;
   Config config = files.root.child("vision_config");
   config.default_to(Config(R"({"hidden_act": "gelu_pytorch_tanh", "patch_size": 16, "spatial_merge_size": 2,
                                "temporal_patch_size": 2, "num_position_embeddings": 2304})",
                            "the family's defaults"));
-  const auto weights = safetensors_weights(files.tensors, files.quantization, "model.visual.");
+  const auto weights = files.weights("model.visual.");
   const int width = config.integer("hidden_size", 1, kMaxVisionHiddenSize);
   const int last_token = files.text.size("vocab_size", 248320) - 1;
   Vision vision{.patch = config.integer("patch_size", 1, 64),

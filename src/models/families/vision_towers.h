@@ -5,7 +5,9 @@
 
 #include "checkpoint/checkpoint.h"
 #include "models/builder.h"
+#include "models/dummy_weights.h"
 #include "models/formats/formats.h"
+#include "models/safetensors_weights.h"
 #include "models/vision.h"
 
 namespace sluice::models {
@@ -19,6 +21,14 @@ struct VisionCheckpoint {
   Config processor;  // the image processor's settings
   checkpoint::Tensors tensors;
   Quantization quantization;
+  bool is_dummy = false;  // there are no tensors, and the tower is made up from its config
+
+  bool has(const std::string& tensor) const { return is_dummy || tensors.contains(tensor); }
+  // Publishers seldom quantize a tower, so a dummy one is not.
+  std::unique_ptr<Weights> weights(const std::string& prefix) const {
+    return is_dummy ? dummy_weights(root, Config("{}", "no quantization"), {})
+                    : safetensors_weights(tensors, quantization, prefix);
+  }
 };
 
 // Each returns null if the checkpoint has no vision weights.

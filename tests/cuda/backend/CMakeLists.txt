@@ -11,4 +11,4 @@ set_target_properties(cuda_test PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BI
 # One process, so that the emulator reads each kernel once.
 add_test(NAME cuda.emulated COMMAND cuda_test)
 set_tests_properties(cuda.emulated PROPERTIES
-  ENVIRONMENT "LD_LIBRARY_PATH=$<TARGET_FILE_DIR:cuda_emulator>;SLUICE_EMULATED_GPUS=2x2GiB")
+  ENVIRONMENT "LD_LIBRARY_PATH=$<TARGET_FILE_DIR:cuda_emulator>;SLUICE_EMULATED_GPUS=4x2GiB")

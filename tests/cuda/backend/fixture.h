@@ -14,7 +14,7 @@ class OnCuda : public WithRandomWeights {
     std::vector<cuda::DeviceInfo> devices = cuda::devices();
     // One card can stand for two.
     devices.resize(device_count_, devices.back());
-    return cuda::make_backend(precision_, std::make_shared<ThreadPool>(1), devices, false);
+    return cuda::make_backend(precision_, std::make_shared<ThreadPool>(1), devices, parallelism_, false);
   }
 
   Harness harness(std::vector<std::vector<Token>> sequences) const {
@@ -49,6 +49,7 @@ class OnCuda : public WithRandomWeights {
   Graph graph_;
   Precision precision_{.float32 = true};
   size_t device_count_ = 1;
+  cuda::Parallelism parallelism_;
 };
 
 }  // namespace sluice::test

@@ -83,6 +83,18 @@ TEST_F(Batches, RunSplitOverTwoDevices) {
   expect_same_bits_alone_and_batched();
 }
 
+TEST_F(Batches, RunWithSomeOrAllExpertsOnTheCpu) {
+  build_model();
+  for (const size_t bytes : {size_t{1}, size_t{1} << 30}) {
+    parallelism_.offload_bytes = bytes;
+    EXPECT_GT(backend()->profile(graph_, {1, 1, 1, 1}).offloaded_bytes, 0);
+    const std::vector<Token> sequence = tokens(24, kVocabulary);
+    Harness runs = harness({sequence, sequence});
+    EXPECT_LT(largest_difference(runs.run(0, 24), interpret(graph_, sequence)), 0.01);
+    EXPECT_EQ(largest_difference(runs.run(1, 3), runs.logits(0)), 0);
+  }
+}
+
 TEST_F(Batches, GiveOnlyTheRowsAndOutputsAskedFor) {
   build_model();
   const std::vector<Token> sequence = tokens(40, kVocabulary);

@@ -9,6 +9,9 @@ add_library(cuda_emulator MODULE ${sources})
 set_target_properties(
   cuda_emulator PROPERTIES OUTPUT_NAME cuda SUFFIX .so.1 CXX_VISIBILITY_PRESET hidden VISIBILITY_INLINES_HIDDEN ON
                            LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/cuda-emulator)
+# The same file stands in for NCCL, whose work runs on the emulator's streams.
+add_custom_command(TARGET cuda_emulator POST_BUILD
+                   COMMAND ${CMAKE_COMMAND} -E create_symlink libcuda.so.1 ${PROJECT_BINARY_DIR}/cuda-emulator/libnccl.so.2)
 target_include_directories(cuda_emulator PRIVATE ..)
 target_include_directories(cuda_emulator SYSTEM PRIVATE ${SLUICE_CUDA_INCLUDE})
 target_link_libraries(cuda_emulator PRIVATE sluice_options fmt::fmt PkgConfig::FATBIN_CODECS)

@@ -15,6 +15,8 @@ class MoeStage final : public Stage {
            int max_rows)
       : gating_(op.gating),
         weight_on_input_(op.weight_on_input),
+        is_shard_(op.total_experts != 0),
+        first_expert_(op.first_expert),
         top_k_(top_k),
         operands_(std::move(operands)),
         workspace_(workspace),
@@ -59,6 +61,8 @@ class MoeStage final : public Stage {
   }
 
  private:
+  static constexpr int kElsewhere = -1;
+
   struct Expert {
     const PackedProjection* gate;
     const PackedProjection* up;
@@ -74,16 +78,33 @@ class MoeStage final : public Stage {
 
   bool has_gate() const { return experts_.front().gate != nullptr; }
 
-  // A counting sort, which leaves expert e with the pairs from first_pairs_[e] to first_pairs_[e + 1].
+  int expert_of(int choice) const {
+    const float number = route(choice / top_k_)[choice % top_k_] - static_cast<float>(first_expert_);
+    if (number >= 0 && number < static_cast<float>(experts_.size())) return static_cast<int>(number);
+    if (is_shard_) return kElsewhere;
+    throw std::out_of_range("the router chose an expert that the model lacks");
+  }
+
+  // A counting sort, which leaves expert e with the pairs from first_pairs_[e] to first_pairs_[e + 1]. It
+  // covers only the range that was chosen, since a GPU's offloaded experts of all layers are one op.
   void sort_pairs(int rows) {
-    const auto expert_of = [&](int choice) {
-      return static_cast<size_t>(route(choice / top_k_)[choice % top_k_]);
-    };
-    std::ranges::fill(first_pairs_, 0);
-    for (int choice = 0; choice < rows * top_k_; ++choice) ++first_pairs_.at(expert_of(choice) + 2);
-    std::partial_sum(first_pairs_.begin(), first_pairs_.end(), first_pairs_.begin());
+    lowest_ = static_cast<int>(experts_.size());
+    end_ = 0;
     for (int choice = 0; choice < rows * top_k_; ++choice) {
-      const int pair = pairs_[choice] = first_pairs_[expert_of(choice) + 1]++;
+      const int expert = pairs_[choice] = expert_of(choice);
+      if (expert != kElsewhere) lowest_ = std::min(lowest_, expert);
+      end_ = std::max(end_, expert + 1);
+    }
+    if (end_ == 0) return;
+    const std::span<int> firsts = std::span(first_pairs_).subspan(lowest_, end_ - lowest_ + 2);
+    std::ranges::fill(firsts, 0);
+    for (const int expert : std::span(pairs_).first(rows * top_k_)) {
+      if (expert != kElsewhere) ++first_pairs_[expert + 2];
+    }
+    std::partial_sum(firsts.begin(), firsts.end(), firsts.begin());
+    for (int choice = 0; choice < rows * top_k_; ++choice) {
+      if (pairs_[choice] == kElsewhere) continue;
+      const int pair = pairs_[choice] = first_pairs_[pairs_[choice] + 1]++;
       gate_inputs_[pair] = operands_.inputs[0]->bytes(choice / top_k_);
       up_inputs_[pair] = operands_.inputs[1]->bytes(choice / top_k_);
       down_inputs_[pair] = bytes(pair, down_input_at_);
@@ -92,7 +113,7 @@ class MoeStage final : public Stage {
 
   void add_matmuls(const PackedProjection* Expert::* part, std::span<const uint8_t* const> inputs,
                    size_t output_at) {
-    for (size_t expert = 0; expert < experts_.size(); ++expert) {
+    for (int expert = lowest_; expert < end_; ++expert) {
       const int first = first_pairs_[expert];
       const int count = first_pairs_[expert + 1] - first;
       if (count > 0)
@@ -114,6 +135,7 @@ class MoeStage final : public Stage {
   void gate(int choice, Slice slice) const {
     const Kernels& kernels = workspace_.kernels;
     const int pair = pairs_[choice];
+    if (pair == kElsewhere) return;
     const PackedProjection& down = *experts_.front().down;
     float* inner = floats(pair, 0) + slice.start(down.matrix.columns);
     float* up = floats(pair, inner_bytes_) + slice.start(down.matrix.columns);
@@ -135,6 +157,7 @@ class MoeStage final : public Stage {
     float* out = operands_.output->floats(row) + first;
     std::fill_n(out, width, 0.0F);
     for (int rank = 0; rank < top_k_; ++rank) {
+      if (pairs_[row * top_k_ + rank] == kElsewhere) continue;
       workspace_.kernels.add_scaled(floats(pairs_[row * top_k_ + rank], 0) + first,
                                     weight_on_input_ ? 1 : route(row)[top_k_ + rank], width, out);
     }
@@ -142,13 +165,17 @@ class MoeStage final : public Stage {
 
   Gating gating_;
   bool weight_on_input_;
+  bool is_shard_;
+  int first_expert_;
   int top_k_;
   Operands operands_;
   Workspace& workspace_;
   MatMulJob job_;
   std::vector<Expert> experts_;
+  int lowest_ = 0;  // the step has chosen no experts outside [lowest_, end_)
+  int end_ = 0;
   std::vector<int> first_pairs_;
-  std::vector<int> pairs_;  // of each row's choices, in rank order
+  std::vector<int> pairs_;  // of each row's choices, in rank order; kElsewhere if this shard lacks the expert
   std::vector<const uint8_t*> gate_inputs_;
   std::vector<const uint8_t*> up_inputs_;
   std::vector<const uint8_t*> down_inputs_;

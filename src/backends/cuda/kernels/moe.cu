@@ -25,13 +25,18 @@ extern "C" __global__ void __launch_bounds__(kSortThreads)
   int* next = counts + p.experts;
   const int total = p.rows.size() * p.top_k;
   const auto expert_of = [&](int assignment) {
-    const int expert = static_cast<int>(row_of(p.routing, assignment / p.top_k)[assignment % p.top_k]);
-    return min(max(expert, 0), p.experts - 1);
+    return static_cast<int>(row_of(p.routing, assignment / p.top_k)[assignment % p.top_k]);
+  };
+  // The others run on another GPU, or on the CPU.
+  const auto is_here = [&](int assignment) {
+    return static_cast<unsigned>(expert_of(assignment)) < p.experts;
   };
   for (int i = threadIdx.x; i < p.experts; i += kSortThreads) counts[i] = 0;
   for (int i = threadIdx.x; i < p.tiles; i += kSortThreads) p.expert_tiles[i] = {0, 0, 0};
   __syncthreads();
-  for (int i = threadIdx.x; i < total; i += kSortThreads) atomicAdd(counts + expert_of(i), 1);
+  for (int i = threadIdx.x; i < total; i += kSortThreads) {
+    if (is_here(i)) atomicAdd(counts + expert_of(i), 1);
+  }
   __syncthreads();
 
   if (warp_index() == 0) {
@@ -50,8 +55,9 @@ extern "C" __global__ void __launch_bounds__(kSortThreads)
     }
   }
   __syncthreads();
-  for (int i = threadIdx.x; i < total; i += kSortThreads)
-    p.assignments[atomicAdd(next + expert_of(i), 1)] = i;
+  for (int i = threadIdx.x; i < total; i += kSortThreads) {
+    if (is_here(i)) p.assignments[atomicAdd(next + expert_of(i), 1)] = i;
+  }
 }
 
 }  // namespace sluice::cuda

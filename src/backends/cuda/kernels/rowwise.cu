@@ -85,8 +85,24 @@ class RowWorker {
   SLUICE_DEVICE void put(int index, float value) const { store(out_, op_.output.rows.dtype, index, value); }
   SLUICE_DEVICE void put(int index, float4 value) const { store4(out_, op_.output.rows.dtype, index, value); }
 
+  SLUICE_DEVICE float4 sum_ranks(int i) const {
+    const RowOp::SumRanks& op = op_.sum_ranks;
+    const auto term = [&](int rank) {
+      const char* row = reinterpret_cast<const char*>(x_) + rank * op.stride;
+      if (op_.inputs[0].rows.dtype == Dtype::kF32) return reinterpret_cast<const float4*>(row)[i];
+      const uint2 pairs = reinterpret_cast<const uint2*>(row)[i];
+      return float4{bf16_to_float(pairs.x), bf16_to_float(pairs.x >> 16), bf16_to_float(pairs.y),
+                    bf16_to_float(pairs.y >> 16)};
+    };
+    float4 sum = term(0);
+    for (int rank = 1; rank < op.terms; ++rank)
+      sum = each([](float a, float b) { return a + b; }, sum, term(rank));
+    return op.rounds ? each([](float a) { return bf16_to_float(pack_bf16(a, 0)); }, sum) : sum;
+  }
+
   SLUICE_DEVICE float4 elementwise(int i) const {
     using enum RowOp::Kind;
+    if (op_.kind == kSumRanks) return sum_ranks(i);
     const float4 x = load<float4>(x_, i);
     switch (op_.kind) {
       case kAdd:
@@ -106,10 +122,13 @@ class RowWorker {
       case kGlu:
         return each([&](float gate, float up) { return gated(op_.glu.gating, gate, up); }, x,
                     load_or<float4>(op_.kind == kGlu ? y_ : nullptr, i, 1));
+      case kKeepTokens:
+        return row_.token >= op_.keep_tokens.first && row_.token < op_.keep_tokens.end ? x : float4{};
       case kCombineExperts: {
         const RowOp::CombineExperts& op = op_.combine;
         float4 sum{};
         for (int rank = 0; rank < op.top_k; ++rank) {
+          if (static_cast<unsigned>(static_cast<int>(y_[rank])) >= op.experts) continue;
           const float weight = op.weighted ? y_[op.top_k + rank] : 1;
           sum = each([&](float total, float a) { return fmaf(weight, a, total); }, sum,
                      load<float4>(x_ + rank * op.expert_stride, i));

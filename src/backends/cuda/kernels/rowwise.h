@@ -13,7 +13,7 @@ struct Operand {
   int shared_offset = 0;
 };
 
-// graph/ops.h says what each computes. Only outputs may be other than f32.
+// graph/ops.h says what each computes. Only outputs, and the input of kSumRanks, may be other than f32.
 struct RowOp {
   enum class Kind : int {
     // A column of these depends on the same column of the inputs alone, so blocks can share a wide row.
@@ -25,6 +25,8 @@ struct RowOp {
     kClamp,
     kActivate,
     kGlu,
+    kKeepTokens,
+    kSumRanks,
     kCombineExperts,
 
     kGluByRuns,
@@ -59,11 +61,24 @@ struct RowOp {
     GatingParams gating;
     int run;
   };
-  // The first input has the results of the row's experts, `expert_stride` floats apart.
+  // The first input has the results of the row's experts, `expert_stride` floats apart. An expert whose
+  // number is not from 0 to below `experts` runs elsewhere, and has no result.
   struct CombineExperts {
     int top_k;
     int expert_stride;
+    int experts;
     bool weighted;
+  };
+  // The rows of other tokens become zeros.
+  struct KeepTokens {
+    int first;
+    int end;
+  };
+  // The input is `terms` rows of f32 or bf16, `stride` bytes apart, which are added in order.
+  struct SumRanks {
+    int64_t stride;
+    int terms;
+    bool rounds;  // the sum, to bf16
   };
   struct Columns {
     const int* indices;  // a negative one gives 0
@@ -148,6 +163,8 @@ struct RowOp {
     Clamp clamp;
     Glu glu;
     CombineExperts combine;
+    KeepTokens keep_tokens;
+    SumRanks sum_ranks;
     Columns columns;
     Place place;
     Mix mix;

@@ -35,27 +35,40 @@ class StackedMatrix final : public Matrix {
   std::vector<int> ends_;
 };
 
+// The step's rows, with each token replaced by the nearest row of one rank's part of a table.
+ListId shard_rows(Lowering& lowering, int first, int count) {
+  const RowSpace space = lowering.space();
+  return lowering.device().lists.add(
+      "tokens " + std::to_string(space) + " " + std::to_string(first) + " " + std::to_string(count), 1,
+      [=](const StepRows& step, ListId list, StepLists& lists) {
+        std::vector<Row> rows;
+        rows.reserve(step.of[space].size());
+        for (const StepRow& row : step.of[space])
+          rows.push_back({std::clamp(row.token - first, 0, count - 1)});
+        lists.write(list, rows);
+      });
+}
+
 // With `table_rows`, each of a row's `heads` takes the table's row from there, and has columns padded to 16.
-void add_lookup(Lowering& lowering, const MatrixPtr& table, bool by_position, const View& table_rows,
-                int heads, const View& output) {
+void add_lookup(Lowering& lowering, const MatrixPtr& table, bool by_position, ListId rows,
+                const View& table_rows, int heads, const View& output) {
   Weights& weights = lowering.device().weights;
   const bool is_plain = lowering.precision.float32 || table->encoding().codes == Encoding::Codes::kF32;
   const Constant plain = is_plain ? weights.add_table(table) : std::nullopt;
   const PlacedMatrix packed =
       is_plain ? PlacedMatrix{} : weights.add_matrix({{{table}}}, choose_packing(*table, false));
-  lowering.add_stage(
-      {table_rows, output}, [=, width = table->columns(), rows = lowering.row_list()](const Launch& launch) {
-        static const Kernel kernel{"embed", "embed"};
-        const EmbedParams params{packed.at(launch.memory.weights),
-                                 launch.constant(plain),
-                                 width,
-                                 by_position,
-                                 launch.scratch<int>(table_rows),
-                                 launch.list<Row>(rows),
-                                 launch.rows_of(output)};
-        launch.run(
-            {kernel, {launch.rows, ceil_div(width, kEmbedBlockColumns), heads}, kEmbedThreads, 0, &params});
-      });
+  lowering.add_stage({table_rows, output}, [=, width = table->columns()](const Launch& launch) {
+    static const Kernel kernel{"embed", "embed"};
+    const EmbedParams params{packed.at(launch.memory.weights),
+                             launch.constant(plain),
+                             width,
+                             by_position,
+                             launch.scratch<int>(table_rows),
+                             launch.list<Row>(rows),
+                             launch.rows_of(output)};
+    launch.run(
+        {kernel, {launch.rows, ceil_div(width, kEmbedBlockColumns), heads}, kEmbedThreads, 0, &params});
+  });
 }
 
 void lower_ngram_embed(Lowering& lowering, int index, const op::NgramEmbed& ngrams) {
@@ -92,7 +105,7 @@ void lower_ngram_embed(Lowering& lowering, int index, const op::NgramEmbed& ngra
   const int padded = round_up(width, kMmaColumns);
   const View found = lowering.rows(heads * padded, Dtype::kF32);
   add_lookup(lowering, std::make_shared<StackedMatrix>(ngrams.shards, static_cast<int>(rows)), false,
-             table_rows, heads, found);
+             lowering.row_list(), table_rows, heads, found);
   respace(lowering, found, lowering.output(index), heads, width, padded, width);
 }
 
@@ -100,11 +113,16 @@ void lower_ngram_embed(Lowering& lowering, int index, const op::NgramEmbed& ngra
 
 void lower_embed(Lowering& lowering, int index) {
   const Op& op = lowering.node(index).op;
-  if (const auto* embed = std::get_if<op::Embed>(&op)) {
-    add_lookup(lowering, embed->table, embed->by_position, {}, 1, lowering.output(index));
-  } else {
-    lower_ngram_embed(lowering, index, std::get<op::NgramEmbed>(op));
-  }
+  const auto* embed = std::get_if<op::Embed>(&op);
+  if (embed == nullptr) return lower_ngram_embed(lowering, index, std::get<op::NgramEmbed>(op));
+  const View output = lowering.output(index);
+  if (embed->vocab_size == 0)
+    return add_lookup(lowering, embed->table, embed->by_position, lowering.row_list(), {}, 1, output);
+  const int count = embed->table->rows();
+  add_lookup(lowering, embed->table, false, shard_rows(lowering, embed->first_token, count), {}, 1, output);
+  RowOp keep{RowOp::Kind::kKeepTokens, embed->table->columns()};
+  keep.keep_tokens = {embed->first_token, embed->first_token + count};
+  lowering.add_row_op({keep, {output}, output});
 }
 
 }  // namespace sluice::cuda

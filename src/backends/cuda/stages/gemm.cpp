@@ -47,7 +47,7 @@ size_t partial_sum_bytes(const Gemm& gemm, int splits, int max_rows) {
 // The tile suits an expert's average share of the tokens, with some room for the popular ones.
 TokenTiles Routing::token_tiles(int rows) const {
   const int total = rows * top_k;
-  const int share = std::min(rows, 4 * total / (3 * experts));
+  const int share = std::min(rows, 4 * total / (3 * total_experts));
   const int tile = share <= kGemmTiles[0].tokens ? 0 : share <= kGemmTiles[1].tokens ? 1 : 2;
   return {tile, std::min(total, experts + total / kGemmTiles[tile].tokens)};
 }

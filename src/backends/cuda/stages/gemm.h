@@ -14,6 +14,7 @@ struct TokenTiles {
 struct Routing {
   int experts = 0;
   int top_k = 0;
+  int total_experts = 0;  // with those that run elsewhere
   View tiles;
   View assignments;
 

@@ -83,6 +83,8 @@ struct Driver {
   std::vector<std::shared_ptr<Capture>> captures;
   uint64_t next_task = 0;
   uint64_t next_seed = 0;
+  uint64_t host_depth = 0;  // the longest chain of launches that the host has waited for
+  int waiting_ranks = 0;    // in collectives, during which they let go of the mutex
 
   // In devices.cpp.
   Device& device(CUdevice ordinal);
@@ -100,6 +102,8 @@ struct Driver {
   void finish(int device);
   // For the calls that a capture forbids, unless its mode is relaxed.
   void forbid_during_capture();
+  // For the calls that may wait for whole devices, as well.
+  void forbid_during_capture_or_collective();
 
   // In modules.cpp.
   void unload_modules(int device);

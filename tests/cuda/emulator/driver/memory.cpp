@@ -72,7 +72,7 @@ void fill(Driver& driver, Stream& stream, uint64_t target, T value, uint64_t cou
 
 void release(Driver& driver, uint64_t address, bool on_host) {
   driver.current();
-  driver.forbid_during_capture();
+  driver.forbid_during_capture_or_collective();
   if (address == 0) return;
   const Allocation* allocation = driver.memory.find(address);
   require(
@@ -98,7 +98,7 @@ CUresult cuMemGetInfo(size_t* free, size_t* total) {
 CUresult cuMemAlloc(CUdeviceptr* address, size_t bytes) {
   return driver_call(__func__, [&](Driver& driver) {
     const Device& device = driver.current();
-    driver.forbid_during_capture();
+    driver.forbid_during_capture_or_collective();
     require(bytes > 0, CUDA_ERROR_INVALID_VALUE, "an allocation cannot have 0 bytes");
     const uint64_t free = free_bytes(driver, device);
     require(bytes <= free && Memory::footprint(bytes) <= free, CUDA_ERROR_OUT_OF_MEMORY,
@@ -114,7 +114,7 @@ CUresult cuMemFree(CUdeviceptr address) {
 CUresult cuMemHostAlloc(void** pointer, size_t bytes, unsigned int flags) {
   return driver_call(__func__, [&](Driver& driver) {
     driver.current();
-    driver.forbid_during_capture();
+    driver.forbid_during_capture_or_collective();
     require(flags <= (CU_MEMHOSTALLOC_PORTABLE | CU_MEMHOSTALLOC_DEVICEMAP | CU_MEMHOSTALLOC_WRITECOMBINED),
             CUDA_ERROR_INVALID_VALUE, "the flags are {:#x}", flags);
     require(bytes > 0, CUDA_ERROR_INVALID_VALUE, "an allocation cannot have 0 bytes");

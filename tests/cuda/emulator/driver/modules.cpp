@@ -119,7 +119,7 @@ using namespace sluice::emulator;
 CUresult cuModuleLoadData(CUmodule* handle, const void* image) {
   return driver_call(__func__, [&](Driver& driver) {
     const Device& device = driver.current();
-    driver.forbid_during_capture();
+    driver.forbid_during_capture_or_collective();
     require(image != nullptr, CUDA_ERROR_INVALID_VALUE, "the image is null");
     auto module =
         std::make_shared<Module>(Module{device.ordinal, extract_ptx(image, device.card.architecture)});
@@ -134,7 +134,7 @@ CUresult cuModuleLoadData(CUmodule* handle, const void* image) {
 
 CUresult cuModuleUnload(CUmodule handle) {
   return driver_call(__func__, [&](Driver& driver) {
-    driver.forbid_during_capture();
+    driver.forbid_during_capture_or_collective();
     Module& module = *driver.modules.at(handle);
     driver.finish(module.device);
     for (const auto& [name, kernel] : module.kernels) driver.kernels.remove(kernel);
@@ -187,10 +187,12 @@ CUresult cuLaunchKernel(CUfunction handle, unsigned int grid_x, unsigned int gri
             "{} is of device {}, the stream of device {}, and the context of device {}",
             kernel->function->name, kernel->device, stream.device, driver.current().ordinal);
     require(extra == nullptr, CUDA_ERROR_NOT_SUPPORTED, "parameters in `extra` are not emulated");
+    if (stream.capture == nullptr) stream.depth = std::max(stream.depth, driver.host_depth) + 1;
     const Launch launch = {{grid_x, grid_y, grid_z},
                            {block_x, block_y, block_z},
                            shared_bytes,
-                           pack_parameters(*kernel->function, parameters)};
+                           pack_parameters(*kernel->function, parameters),
+                           stream.capture == nullptr ? stream.depth : 0};
     check_launch(*kernel, launch);
     driver.submit(stream, [kernel, launch, &driver] {
       require(!kernel->module->is_unloaded, CUDA_ERROR_LAUNCH_FAILED, "the module of {} has been unloaded",

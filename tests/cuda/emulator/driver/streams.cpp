@@ -90,6 +90,7 @@ void wait_for_event(Driver& driver, Stream& stream, const Event& event) {
     invalidate(*stream.capture, CUDA_ERROR_STREAM_CAPTURE_MERGE, "the event belongs to another capture");
   }
   append(tail_of(driver, stream), event.recorded);
+  stream.depth = std::max(stream.depth, event.depth);
 }
 
 Graph end_capture(Driver& driver, Stream& origin) {
@@ -113,7 +114,7 @@ Graph end_capture(Driver& driver, Stream& origin) {
           "an earlier error has invalidated the capture");
   require(joined.size() == capture->tasks, CUDA_ERROR_STREAM_CAPTURE_UNJOINED,
           "work in another stream was not joined to the stream where the capture began");
-  Graph graph{origin.device};
+  Graph graph{origin.device, {}, capture->has_collective};
   for (const auto& task : joined) graph.nodes.push_back(std::exchange(task->work, nullptr));
   return graph;
 }
@@ -175,6 +176,7 @@ void Driver::run(const Tasks& tasks) {
 
 void Driver::synchronize(Stream& stream) {
   run(awaited_tail(*this, stream));
+  host_depth = std::max(host_depth, stream.depth);
   throw_fault(devices[stream.device]);
 }
 
@@ -201,6 +203,12 @@ void Driver::forbid_during_capture() {
       invalidate(*capture, CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED, "the call is not allowed during a capture");
     }
   }
+}
+
+void Driver::forbid_during_capture_or_collective() {
+  forbid_during_capture();
+  require(waiting_ranks == 0, CUDA_ERROR_ILLEGAL_STATE,
+          "the call may wait for a collective that waits for its other ranks, which would be a deadlock");
 }
 
 }  // namespace sluice::emulator
@@ -269,6 +277,7 @@ CUresult cuEventRecord(CUevent event_handle, CUstream stream_handle) {
     }
     event.recorded = tail_of(driver, stream);
     event.capture = stream.capture;
+    event.depth = stream.depth;
   });
 }
 
@@ -276,6 +285,7 @@ CUresult cuEventSynchronize(CUevent handle) {
   return driver_call(__func__, [&](Driver& driver) {
     const Event& event = *driver.events.at(handle);
     driver.run(awaited_tasks(driver, event));
+    driver.host_depth = std::max(driver.host_depth, event.depth);
     throw_fault(driver.devices[event.device]);
   });
 }
@@ -336,9 +346,13 @@ CUresult cuGraphLaunch(CUgraphExec executable, CUstream handle) {
       invalidate(*stream.capture, CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED,
                  "a graph's launch cannot be captured");
     }
-    driver.submit(stream, [graph = driver.executable_graphs.at(executable)] {
+    const std::shared_ptr<ExecutableGraph> graph = driver.executable_graphs.at(executable);
+    driver.submit(stream, [graph] {
       for (const Work& node : graph->nodes) node();
     });
+    stream.depth = std::max(stream.depth, driver.host_depth) + graph->nodes.size();
+    // NCCL's guide warns that such a launch may block.
+    if (graph->has_collective) driver.run(stream.tail);
   });
 }
 

@@ -37,6 +37,7 @@ struct Capture {
   std::thread::id thread;
   size_t tasks = 0;
   bool is_invalidated = false;
+  bool has_collective = false;
 };
 
 struct Stream {
@@ -47,6 +48,7 @@ struct Stream {
   size_t pending = 0;
   std::shared_ptr<Capture> capture;
   Tasks captured_tail;
+  uint64_t depth = 0;  // the longest chain of launches that its next task follows
 };
 
 struct Event {
@@ -55,11 +57,13 @@ struct Event {
   Tasks recorded;
   std::shared_ptr<Capture> capture;  // if it was last recorded in one
   std::shared_ptr<double> milliseconds;
+  uint64_t depth = 0;
 };
 
 struct Graph {
   int device;
   std::vector<Work> nodes;  // in the order to run them
+  bool has_collective = false;
 };
 
 // The same type, but handles of the two are not interchangeable.

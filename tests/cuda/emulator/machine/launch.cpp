@@ -327,14 +327,16 @@ class DefaultFloatEnvironment {
   std::fenv_t saved_;
 };
 
-void append_counters(const char* path, const Program& program, const Launch& launch,
+void append_counters(const char* path, const Program& program, const Launch& launch, int device,
                      const Counters& counters) {
   std::FILE* file = std::fopen(path, "a");
   require(file != nullptr, CUDA_ERROR_OPERATING_SYSTEM, "SLUICE_EMULATOR_COUNTERS: cannot write to {}", path);
   const auto list = [](const Dim3& size) { return fmt::format("[{}, {}, {}]", size[0], size[1], size[2]); };
-  fmt::print(file, "{{\"kernel\": \"{}\", \"grid\": {}, \"block\": {}, \"shared_bytes\": {}, {}}}\n",
+  fmt::print(file,
+             "{{\"kernel\": \"{}\", \"grid\": {}, \"block\": {}, \"shared_bytes\": {}, \"device\": {}, "
+             "\"depth\": {}, {}}}\n",
              program.name, list(launch.grid), list(launch.block),
-             program.shared_bytes + launch.dynamic_shared_bytes, counters.json());
+             program.shared_bytes + launch.dynamic_shared_bytes, device, launch.depth, counters.json());
   std::fclose(file);
 }
 
@@ -354,7 +356,7 @@ void run_kernel(const Program& program, Launch launch, Memory& memory, int devic
   for (const uint64_t block : order) {
     runner.run({uint32_t(block % width), uint32_t(block / width % height), uint32_t(block / width / height)});
   }
-  if (counters_path != nullptr) append_counters(counters_path, program, launch, counters);
+  if (counters_path != nullptr) append_counters(counters_path, program, launch, device, counters);
 }
 
 }  // namespace sluice::emulator

@@ -13,6 +13,7 @@ struct Launch {
   Dim3 block;
   uint32_t dynamic_shared_bytes;
   std::vector<std::byte> parameters;
+  uint64_t depth = 0;  // for the counters
 };
 
 // Blocks run one after another, and a warp runs until it must wait. `seed` shuffles the order of both.
