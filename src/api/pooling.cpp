@@ -212,12 +212,14 @@ PoolingCall read_embeddings(const Field& body, const PoolingContext& context) {
 
 PoolingCall read_pooling(const Field& body, const PoolingContext& context) {
   const std::string_view name =
-      context.default_task == PoolingTask::kEmbed
+      context.default_task == PoolingTask::kEmbed || context.default_task == PoolingTask::kTokenEmbed
           ? body["task"].one_of({"embed", "token_embed"})
           : body["task"].one_of(
                 {context.default_task == PoolingTask::kClassify ? "classify" : "token_classify"});
-  return read_vectors(body, context, name == "token_embed" ? PoolingTask::kTokenEmbed : context.default_task,
-                      head("pool", context.request), R"("object":"pooling","data":)");
+  const PoolingTask task = name == "token_embed" ? PoolingTask::kTokenEmbed
+                           : name == "embed"     ? PoolingTask::kEmbed
+                                                 : context.default_task;
+  return read_vectors(body, context, task, head("pool", context.request), R"("object":"pooling","data":)");
 }
 
 PoolingCall read_classify(const Field& body, const PoolingContext& context) {

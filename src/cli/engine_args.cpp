@@ -220,14 +220,18 @@ PoolerConfig pooler_config(const Settings& settings) {
   const json::value value = settings.value("--pooler-config");
   const api::Field given(value, "--pooler-config");
   if (!given) return {};
-  const PoolerConfig config{
+  PoolerConfig config{
       .pooling_type = read_pooling_type(given["seq_pooling_type"].or_else(given["pooling_type"])),
       .use_activation = given["use_activation"].or_else(given["normalize"]).boolean(),
-      .dimensions = given["dimensions"].integer(1)};
+      .dimensions = given["dimensions"].integer(1),
+      .task = std::string(given["task"].text()),
+      .enable_chunked_processing = given["enable_chunked_processing"].boolean().value_or(false),
+      .max_embed_len = given["max_embed_len"].integer(1)};
   for (const auto& entry : value.as_object()) {
     const std::string_view key = entry.key();
     const bool is_known = key == "pooling_type" || key == "seq_pooling_type" || key == "use_activation" ||
-                          key == "normalize" || key == "dimensions";
+                          key == "normalize" || key == "dimensions" || key == "task" ||
+                          key == "enable_chunked_processing" || key == "max_embed_len";
     if (!is_known && given[key] && given[key].value() != false)
       given[key].refuse("left out, as it is not supported");
   }

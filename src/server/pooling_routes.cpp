@@ -26,7 +26,7 @@ HttpResponse pool(const RouteContext& http) {
   const Body body(http);
   const llm::Pooler& pooler = http.serving.async_llm().pooler();
   api::PoolingCall call =
-      kRead(body.field, {body.context, pooler.usual_task(), pooler.labels(), &pooler.prompts(), true});
+      kRead(body.field, {body.context, pooler.default_task(), pooler.labels(), &pooler.prompts(), true});
   call.pooling.cache_salt = body.cache_salt();
   if (call.max_input_tokens) check_lengths(pooler, call.pooling, *call.max_input_tokens);
   body.admit();
@@ -50,7 +50,8 @@ HttpResponse pool(const RouteContext& http) {
 api::PoolingCall read_invocation(const api::Field& body, const api::PoolingContext& context) {
   if (body["query"]) return api::read_rerank(body, context);
   if (body["text_1"] || body["data_1"] || body["queries"]) return api::read_score(body, context);
-  if (body["task"] || context.default_task == PoolingTask::kTokenClassify)
+  if (body["task"] || context.default_task == PoolingTask::kTokenClassify ||
+      context.default_task == PoolingTask::kTokenEmbed)
     return api::read_pooling(body, context);
   return context.default_task == PoolingTask::kEmbed ? api::read_embeddings(body, context)
                                                      : api::read_classify(body, context);

@@ -359,3 +359,18 @@ def test_a_rerankers_template_gets_the_pair_and_the_instruction(reranker):
         "probs"
     ]
     assert found == cut == expected
+
+
+def test_a_long_text_is_embedded_in_chunks_and_a_default_task_is_set(embedder):
+    config = {"enable_chunked_processing": True, "max_embed_len": 100, "task": "token_embed"}
+    text = PASSAGE[:300]
+    tokens = embedder.post("/tokenize", prompt=text)["tokens"]
+    chunks = [tokens[start : start + 32] for start in range(0, len(tokens), 32)]
+    mean = np.average(embed(embedder, chunks), axis=0, weights=[len(chunk) for chunk in chunks])
+    with serve(MINILM, "--max-model-len", 32, "--pooler-config", json.dumps(config)) as server:
+        short, long, again = embed(server, ["Hi", text, "Hi"])
+        assert len(chunks) > 1 and long == pytest.approx(mean / np.linalg.norm(mean), abs=1e-6)
+        assert short.tolist() == again.tolist() == embed(embedder, "Hi")[0].tolist()
+        assert "max_embed_len" in server.http.post("/v1/embeddings", json={"input": text * 2}).text
+        assert [pooled(server, "Hi", **task)[0].ndim for task in ({}, {"task": "embed"})] == [2, 1]
+    assert "such as embed" in run("check", MINILM, "--pooler-config.task", "classify").stderr

@@ -109,7 +109,11 @@ PoolerOptions pooler_options(const EngineArgs& args, const models::PoolingModel&
   PoolerOptions options{.rules = model.rules,
                         .hidden_width = model.body.graph.nodes().back().width,
                         .use_activation = args.pooler.use_activation,
-                        .dimensions = args.pooler.dimensions};
+                        .dimensions = args.pooler.dimensions,
+                        .task = args.pooler.task};
+  constexpr int kDefaultMaxEmbedLength = 1 << 17;
+  if (args.pooler.enable_chunked_processing)
+    options.max_embed_len = args.pooler.max_embed_len.value_or(kDefaultMaxEmbedLength);
   int width = options.hidden_width * static_cast<int>(model.rules.reductions.size());
   if (model.head) {
     options.head =

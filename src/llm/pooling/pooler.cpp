@@ -5,6 +5,8 @@
 #include <algorithm>
 #include <array>
 #include <cmath>
+#include <numeric>
+#include <utility>
 
 #include "llm/pooling/reduction.h"
 #include "llm/validation/checks.h"
@@ -35,6 +37,7 @@ struct PoolingState {
   bool uses_head = false;
   Finish finish = Finish::kNone;
   size_t queries = 0;  // when scores are cosines: the number of queries, whose values come last
+  std::vector<std::vector<size_t>> chunk_lengths;  // of each input, if inputs are embedded in chunks
   size_t open = 0;
   PoolingOutput result;
   std::string error;
@@ -51,7 +54,28 @@ struct PoolingState {
   void close() {
     if (--open > 0) return;
     if (queries > 0 && error.empty()) compare_with_queries();
+    if (!chunk_lengths.empty() && error.empty()) average_chunks();
     done(std::move(result), std::move(error));
+  }
+
+  // Each chunk counts by its tokens.
+  void average_chunks() {
+    std::vector<std::vector<float>> chunks = std::exchange(result.values, {});
+    auto chunk = chunks.begin();
+    for (const std::vector<size_t>& lengths : chunk_lengths) {
+      if (lengths.size() == 1) {
+        result.values.push_back(std::move(*chunk++));
+        continue;
+      }
+      const auto total = static_cast<float>(std::reduce(lengths.begin(), lengths.end()));
+      std::vector<float>& mean = result.values.emplace_back(result.width);
+      for (const size_t length : lengths) {
+        for (size_t at = 0; at < mean.size(); ++at)
+          mean[at] += (*chunk)[at] * static_cast<float>(length) / total;
+        ++chunk;
+      }
+      apply_finish(finish, mean);
+    }
   }
 
   void compare_with_queries() {
@@ -145,7 +169,21 @@ PoolingJob::~PoolingJob() {
 Pooler::Pooler(const InputProcessor& inputs, RequestQueue& queue, PoolerOptions options)
     : queue_(queue),
       options_(std::make_shared<PoolerOptions>(std::move(options))),
-      prompts_(inputs, options_->rules) {}
+      prompts_(inputs, options_->rules) {
+  if (!supports(default_task()) || default_task() == PoolingTask::kScore) {
+    throw ConfigError(
+        fmt::format("--pooler-config.task must be one that the model has, such as {}, but is {}",
+                    task_name(usual_task()), quote(options_->task)));
+  }
+}
+
+// kScore stands for a name that /pooling does not have.
+PoolingTask Pooler::default_task() const {
+  if (options_->task.empty()) return usual_task();
+  const auto* found =
+      std::ranges::find_if(kPoolingTasks, [&](const auto& task) { return task.second == options_->task; });
+  return found == kPoolingTasks.end() ? PoolingTask::kScore : found->first;
+}
 
 PoolingTask Pooler::usual_task() const {
   const Output output = options_->rules.output;
@@ -196,7 +234,19 @@ std::unique_ptr<PoolingJob> Pooler::start(const PoolingRequest& pooling, Done do
   }
   const auto state = std::make_shared<PoolingState>(plan(options_, pooling));
   queue_.check_room(static_cast<int>(pooling.inputs.size() + state->queries));
-  std::vector<PoolingPrompt> prompts = prompts_of(pooling);
+  std::vector<PoolingPrompt> prompts;
+  if (options_->max_embed_len > 0 && pooling.task == PoolingTask::kEmbed && pooling.truncation.tokens == 0) {
+    for (const PoolingInput& input : pooling.inputs) {
+      std::vector<size_t>& lengths = state->chunk_lengths.emplace_back();
+      for (PoolingPrompt& chunk : prompts_.chunks(input, options_->max_embed_len)) {
+        lengths.push_back(chunk.tokens.size());
+        prompts.push_back(std::move(chunk));
+      }
+    }
+    queue_.check_room(static_cast<int>(prompts.size()));
+  } else {
+    prompts = prompts_of(pooling);
+  }
   PoolingOutput& result = state->result;
   for (const PoolingPrompt& prompt : prompts) result.prompt_tokens += std::ssize(prompt.tokens);
   const int64_t values = result.width * (state->by_token ? result.prompt_tokens : std::ssize(prompts));

@@ -30,15 +30,20 @@ PoolingPrompts::PoolingPrompts(const InputProcessor& inputs, const models::Pooli
     : inputs_(inputs), rules_(rules), frame_(inputs.tokenizer().post_processor_tokens()) {}
 
 std::vector<Token> PoolingPrompts::text_tokens(const PoolingInput& input, Truncation truncation) const {
+  return text_tokens(input, truncation, inputs_.max_model_len());
+}
+
+std::vector<Token> PoolingPrompts::text_tokens(const PoolingInput& input, Truncation truncation,
+                                               size_t context) const {
   std::vector<Token> tokens;
   if (const auto* given = std::get_if<TextInput>(&input.input)) {
     std::string_view text = given->text;
-    const size_t most = kMaxBytesPerToken * inputs_.max_model_len();
+    const size_t most = kMaxBytesPerToken * context;
     if (text.size() > most && truncation.tokens == 0 && input.max_tokens == 0) {
       throw RequestError(
           input.field,
           fmt::format("{} is too long: {} bytes, for at most {} tokens; truncate_prompt_tokens cuts it",
-                      input.field, text.size(), inputs_.max_model_len()),
+                      input.field, text.size(), context),
           ErrorKind::kContextOverflow);
     }
     if (text.size() > most) text = text.substr(truncation.keep_start ? 0 : text.size() - most, most);
@@ -84,6 +89,28 @@ PoolingPrompt PoolingPrompts::single(const PoolingInput& input, Truncation trunc
   tokens.insert(tokens.begin(), frame_.prefix.begin(), frame_.prefix.end());
   append(tokens, frame_.suffix);
   return {std::move(tokens)};
+}
+
+std::vector<PoolingPrompt> PoolingPrompts::chunks(const PoolingInput& input, size_t max_tokens) const {
+  std::vector<Token> tokens = text_tokens(input, {}, max_tokens);
+  if (const auto* text = std::get_if<TextInput>(&input.input); text != nullptr && text->add_special_tokens) {
+    tokens.insert(tokens.begin(), frame_.prefix.begin(), frame_.prefix.end());
+    append(tokens, frame_.suffix);
+  }
+  if (tokens.empty()) throw RequestError(input.field, input.field + " is empty");
+  if (tokens.size() > max_tokens) {
+    throw RequestError(input.field,
+                       fmt::format("{} is too long: {} tokens > {} maximum (max_embed_len)", input.field,
+                                   tokens.size(), max_tokens),
+                       ErrorKind::kContextOverflow);
+  }
+  std::vector<PoolingPrompt> prompts;
+  for (const Token token : tokens) {
+    if (prompts.empty() || std::ssize(prompts.back().tokens) == inputs_.max_model_len())
+      prompts.emplace_back();
+    prompts.back().tokens.push_back(token);
+  }
+  return prompts;
 }
 
 PoolingPrompt PoolingPrompts::pair(std::vector<Token> first, const PoolingInput& second,

@@ -21,6 +21,8 @@ class PoolingPrompts {
   PoolingPrompts(const InputProcessor& inputs, const models::PoolingRules& rules);
 
   PoolingPrompt single(const PoolingInput& input, Truncation truncation) const;
+  // An input of up to `max_tokens`, cut as vLLM cuts it: after the special tokens are put around it.
+  std::vector<PoolingPrompt> chunks(const PoolingInput& input, size_t max_tokens) const;
   // `first` is from `text_tokens`, as one query often goes with many documents.
   PoolingPrompt pair(std::vector<Token> first, const PoolingInput& second, Truncation truncation) const;
   // Whether the chat template is a reranker's, which takes messages with the roles `query` and `document`.
@@ -30,6 +32,7 @@ class PoolingPrompts {
   std::vector<Token> text_tokens(const PoolingInput& input, Truncation truncation) const;
 
  private:
+  std::vector<Token> text_tokens(const PoolingInput& input, Truncation truncation, size_t context) const;
   size_t text_room(size_t tokens, size_t frame, Truncation truncation, const std::string& field) const;
 
   const InputProcessor& inputs_;

@@ -134,6 +134,10 @@ void validate(const EngineArgs& args) {
     validate_chat(args.chat);
     validate_multimodal(args.multimodal);
     check_integer("pooler.dimensions", args.pooler.dimensions, 1);
+    check_integer("pooler.max_embed_len", args.pooler.max_embed_len, 1);
+    if (args.pooler.max_embed_len && !args.pooler.enable_chunked_processing)
+      refuse("pooler.max_embed_len", "left out without enable_chunked_processing",
+             std::to_string(*args.pooler.max_embed_len));
     check_integer("observability.max_log_len", args.observability.max_log_len, 0);
     check_double("observability.kv_cache_metrics_sample", args.observability.kv_cache_metrics_sample, 0, 1);
   } catch (const RequestError& error) {
