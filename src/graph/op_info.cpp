@@ -47,7 +47,7 @@ OpInfo describe(const op::MixStreams&) { return {"MixStreams", kNone, kReplicate
 OpInfo describe(const op::Sinkhorn&) { return {"Sinkhorn", kNone, kReplicated}; }
 OpInfo describe(const op::Indexer&) { return {"Indexer", kKvRead, kReplicated}; }
 OpInfo describe(const op::SparseAttention&) { return {"SparseAttention", kKvRead, kCustom}; }
-OpInfo describe(const op::PreviousRow&) { return {"PreviousRow", kCarried, kUnsupported}; }
+OpInfo describe(const op::PreviousRow&) { return {"PreviousRow", kCarried, kReplicated}; }
 OpInfo describe(const op::AllReduce&) { return {"AllReduce", kNone, kUnsupported}; }
 OpInfo describe(const op::InputEmbeds&) { return {"InputEmbeds", kNone, kReplicated}; }
 OpInfo describe(const op::MergeEmbeddings&) { return in_place({"MergeEmbeddings", kNone, kReplicated}); }

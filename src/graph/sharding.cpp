@@ -40,12 +40,8 @@ class Sharding {
         cache_heads_(graph.caches().size()) {}
 
   Shard run(const op::AllReduce& all_reduce) && {
-    // A layer may add a head to a cache whose later readers have been planned without it.
-    std::vector<Indices> before;
-    do {
-      before = cache_heads_;
-      plan();
-    } while (before != cache_heads_);
+    if (graph_.draft_head() != nullptr) return run_with_draft_head(all_reduce);
+    settle();
     return build(all_reduce);
   }
 
@@ -274,6 +270,33 @@ class Sharding {
   Projection row_parallel(const Projection& projection) const {
     return {slice_columns(projection.weight, split()->first, split()->count),
             rank_ == 0 ? projection.bias : std::vector<float>()};
+  }
+
+  // A layer may add a head to a cache whose later readers have been planned without it.
+  void settle() {
+    std::vector<Indices> before;
+    do {
+      before = cache_heads_;
+      plan();
+    } while (before != cache_heads_);
+  }
+
+  // The two graphs must hold the same heads of each cache. The draft head chooses those of its own, and is
+  // left out if it needs more of the target's.
+  Shard run_with_draft_head(const op::AllReduce& all_reduce) {
+    Sharding head(*graph_.draft_head(), rank_, ranks_, options_);
+    head.settle();
+    for (const Node& node : head.graph_.nodes()) {
+      if (const auto* write = std::get_if<op::KvWrite>(&node.op))
+        cache_heads_[write->cache] = head.cache_heads_[write->cache];
+    }
+    settle();
+    head.cache_heads_ = cache_heads_;
+    head.vocabulary_shards_ = vocabulary_shards_;
+    head.settle();
+    Shard shard = build(all_reduce);
+    if (head.cache_heads_ == cache_heads_) shard.graph.set_draft_head(head.build(all_reduce).graph);
+    return shard;
   }
 
   void plan() {

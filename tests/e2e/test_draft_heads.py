@@ -48,7 +48,7 @@ HEADS = {
     "gemma4-unified": lambda folder: Gemma4Assistant(folder, "gemma4-unified"),
 }
 # Keys and values are rounded to f16, and on CUDA queries too. Attending to one position more gives 0.03 or more.
-BOUNDS = {"cpu": 0.005, "cuda": 0.015}
+BOUNDS = {"cpu": 0.005, "cuda": 0.015, "ranks": 0.015}
 DRAFTED = "vllm:spec_decode_num_draft_tokens_total"
 ACCEPTED = "vllm:spec_decode_num_accepted_tokens_total"
 
@@ -121,6 +121,15 @@ def test_logits_on_two_cards(checkpoint, emulator, name):
     folder, head = checkpoint(name)
     assert_logits_match(
         head, folder, head.path, device="cuda", env=emulator | {"SLUICE_EMULATED_GPUS": "2x8GiB"}
+    )
+
+
+@needs_emulator
+@pytest.mark.parametrize("name", slow_but(["eagle3-llama"]))
+def test_logits_under_tensor_parallelism(checkpoint, emulator, name):
+    folder, head = checkpoint(name)
+    assert_logits_match(
+        head, folder, head.path, device="ranks", env=emulator | {"SLUICE_EMULATED_GPUS": "2x8GiB"}
     )
 
 

@@ -148,7 +148,7 @@ TEST(OpInfo, SaysWhichOpsKeepStateOrMixRows) {
   EXPECT_THAT(ops_where(Op(), [](const OpInfo& op) { return op.in_place && !op.is_row_wise(); }),
               testing::IsEmpty());
   EXPECT_THAT(ops_where(Op(), [](const OpInfo& op) { return op.sharding == OpInfo::Sharding::kUnsupported; }),
-              ElementsAre("Lora", "AllReduce", "PreviousRow"));
+              ElementsAre("Lora", "AllReduce"));
 }
 
 TEST(Extensions, ThoseNotImplementedAreRefusedByName) {

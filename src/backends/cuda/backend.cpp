@@ -53,7 +53,10 @@ class CudaBackend final : public Backend {
   MemoryProfile profile(const Graph& graph, const Limits& limits) const override {
     MemoryProfile profile = profile_model(graph, limits, options_);
     for (const DevicePtr& device : options_.devices) {
-      if (self_check_) check_kernels(graph, {{device}, options_.precision, options_.pool});
+      for (const Graph* part : {&graph, graph.draft_head()}) {
+        if (self_check_ && part != nullptr)
+          check_kernels(*part, {{device}, options_.precision, options_.pool});
+      }
     }
     return profile;
   }

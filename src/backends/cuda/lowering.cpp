@@ -19,6 +19,12 @@ bool is_one_of(const Op& op) {
 std::vector<RowSpace> row_spaces(const Graph& graph) {
   const std::vector<Node>& nodes = graph.nodes();
   std::vector<RowSpace> spaces(nodes.size(), kLogitRows);
+  // The last layer's queries join its keys and values, as they do when a draft head reads every row.
+  // Otherwise the head would change which GEMMs are fused, and so how their sums are split.
+  for (size_t index = 0, first = 0; index < nodes.size() && !is_one_of<op::PreviousRow>(nodes[index].op);
+       ++index) {
+    while (info(nodes[index].op).writes_state() && first < index) spaces[first++] = kTokenRows;
+  }
   for (size_t index = nodes.size(); index-- > 0;) {
     if (info(nodes[index].op).writes_state()) spaces[index] = kTokenRows;
     if (spaces[index] != kTokenRows) continue;
@@ -181,6 +187,7 @@ int Lowering::lower(int index) {
    : is_one_of<op::Experts>(op)                                       ? lower_experts
    : is_one_of<op::Embed, op::NgramEmbed>(op)                         ? lower_embed
    : is_one_of<op::Indexer, op::SparseAttention, op::Compress>(op)    ? lower_sparse
+   : is_one_of<op::PreviousRow>(op)                                   ? lower_previous_row
    : is_one_of<op::KvWrite>(op)                                       ? lower_kv_write
    : is_one_of<op::Attention, op::MaskedAttention>(op)                ? lower_attention
    : is_one_of<op::CausalConv, op::GatedDelta, op::SelectiveScan>(op) ? lower_recurrent

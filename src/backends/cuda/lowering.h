@@ -117,6 +117,7 @@ void lower_kv_write(Lowering& lowering, int index);
 void lower_attention(Lowering& lowering, int index);
 void lower_recurrent(Lowering& lowering, int index);
 void lower_sparse(Lowering& lowering, int index);
+void lower_previous_row(Lowering& lowering, int index);
 void lower_rowwise(Lowering& lowering, int index);
 void lower_all_reduce(Lowering& lowering, int index);
 

@@ -14,20 +14,28 @@ namespace {
 
 class CudaModelRunner final : public ModelRunner {
  public:
-  CudaModelRunner(const Graph& graph, const Limits& limits, const RunnerOptions& options, Partition partition)
+  // `ranks` is a Partition, or for a draft head the RankGroup of its target.
+  template <typename Ranks>
+  CudaModelRunner(const Graph& graph, const Limits& limits, const RunnerOptions& options, CacheLayout layout,
+                  Ranks&& ranks)
       : limits_(limits),
-        layout_(partition.layout),
+        layout_(std::move(layout)),
         has_encoder_(graph.encoder_nodes() > 0),
         survives_faults_(options.survives_faults),
-        group_(std::move(partition), limits, options),
+        group_(std::forward<Ranks>(ranks), limits, options),
         root_(group_.ranks().front()),
         logits_(root_.program().outputs.find(kMainOutput)->second),
         validator_(graph, layout_, limits),
-        sampler_(options.pool) {}
+        sampler_(options.pool) {
+    if (const Graph* head = graph.draft_head())
+      draft_head_ = std::make_unique<CudaModelRunner>(*head, draft_head_limits(limits), options, layout_,
+                                                      std::as_const(group_));
+  }
 
   int vocab_size() const override { return logits_.width; }
   const CacheLayout& cache_layout() const override { return layout_; }
   const Limits& limits() const override { return limits_; }
+  ModelRunner* draft_head() override { return draft_head_.get(); }
 
   // It waits for the pass, since the engine times it and takes its end as the deadline of the grammars'
   // masks.
@@ -186,13 +194,16 @@ class CudaModelRunner final : public ModelRunner {
   StepId current_ = 0;  // 0 while no pass's outputs are held
   std::vector<RetainedRow> retained_;
   std::map<std::string, std::vector<float>> host_outputs_;
+  std::unique_ptr<ModelRunner> draft_head_;
 };
 
 }  // namespace
 
 std::unique_ptr<ModelRunner> make_model_runner(const Graph& graph, const Limits& limits,
                                                const RunnerOptions& options) {
-  return std::make_unique<CudaModelRunner>(graph, limits, options, Partition(graph, limits, options));
+  Partition partition(graph, limits, options);
+  CacheLayout layout = partition.layout;
+  return std::make_unique<CudaModelRunner>(graph, limits, options, std::move(layout), std::move(partition));
 }
 
 }  // namespace sluice::cuda

@@ -66,6 +66,15 @@ double node_bytes(const Graph& graph, const Op& op, const Precision& precision, 
   return bytes;
 }
 
+// The range of the nodes that fill a draft head's cache. They lie between the hidden states and the lm_head,
+// and must not move the cuts: which experts are offloaded, and so the model's bits, depends on those.
+std::pair<size_t, size_t> draft_head_nodes(const Graph& graph) {
+  if (graph.draft_head() == nullptr) return {};
+  size_t lm_head = graph.nodes().size() - 1;
+  while (!std::holds_alternative<op::Linear>(graph.nodes()[lm_head].op)) --lm_head;
+  return {graph.outputs().find(kHiddenStates)->second.node + 1, lm_head};
+}
+
 // A device may begin at a norm of a whole row, which starts a layer or its second half, unless that would
 // part a cache from a node that uses it.
 std::vector<bool> possible_cuts(const Graph& graph) {
@@ -98,16 +107,18 @@ std::vector<int> place_nodes(const Graph& graph, const Precision& precision, int
   }
   std::map<size_t, size_t> tied;
   std::vector<double> before(nodes.size() + 1);
+  const auto [head_first, head_end] = draft_head_nodes(graph);
   for (size_t index = 0; index < nodes.size(); ++index) {
     const auto* embed = std::get_if<op::Embed>(&nodes[index].op);
     if (shares_table && embed != nullptr && linears.contains(embed->table.get()))
       tied[index] = linears[embed->table.get()];
+    const bool is_free = tied.contains(index) || (index >= head_first && index < head_end);
     before[index + 1] =
-        before[index] +
-        (tied.contains(index) ? 0 : node_bytes(graph, nodes[index].op, precision, max_context));
+        before[index] + (is_free ? 0 : node_bytes(graph, nodes[index].op, precision, max_context));
   }
 
-  const std::vector<bool> possible = possible_cuts(graph);
+  std::vector<bool> possible = possible_cuts(graph);
+  for (size_t index = head_first; index < head_end; ++index) possible[index] = false;
   double memory = 0;
   for (const DeviceInfo& device : devices) memory += device.total_bytes;
   double target = 0;
@@ -147,6 +158,19 @@ std::vector<int> choose_offloaded_experts(const Graph& graph, const Precision& p
     owed[device] -= counts[index] * expert_bytes;
   }
   return counts;
+}
+
+int place_draft_head(const Graph& graph, std::span<const int> node_devices) {
+  std::vector<int> holders(graph.caches().size());
+  for (size_t index = 0; index < graph.nodes().size(); ++index) {
+    for (const int cache : caches_of(graph.nodes()[index].op)) holders[cache] = node_devices[index];
+  }
+  std::set<int> devices;
+  for (const Node& node : graph.draft_head()->nodes()) {
+    for (const int cache : caches_of(node.op)) devices.insert(holders[cache]);
+  }
+  if (devices.size() != 1) throw Unsupported("the draft head's KV caches are not on one GPU");
+  return *devices.begin();
 }
 
 CachePlan::CachePlan(const Graph& graph, const Precision& precision, std::span<const int> node_devices,

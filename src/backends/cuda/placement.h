@@ -22,6 +22,10 @@ std::vector<int> place_nodes(const Graph& graph, const Precision& precision, int
 std::vector<int> choose_offloaded_experts(const Graph& graph, const Precision& precision,
                                           std::span<const int> node_devices, size_t bytes);
 
+// The device that holds the caches which the graph's draft head uses. Throws Unsupported if there are
+// several.
+int place_draft_head(const Graph& graph, std::span<const int> node_devices);
+
 // Every device holds its own layers' part of each block and of each state slot.
 struct CachePlan {
   CachePlan(const Graph& graph, const Precision& precision, std::span<const int> node_devices, int devices);

@@ -69,14 +69,23 @@ MemoryProfile profile_model(const Graph& graph, const Limits& limits, const Runn
   if (std::string note = division_note(partition, options.parallelism); !note.empty())
     profile.notes.push_back(std::move(note));
   const size_t ranks = partition.programs.size();
+  profile.has_draft_head = std::ranges::all_of(
+      partition.programs, [](const auto& program) { return program->draft_head != nullptr; });
   for (size_t index = 0; index < options.devices.size(); ++index) {
     const Program& program = *partition.programs[index % ranks];
     const int stage = static_cast<int>(index / ranks);
     const DeviceProgram& own = program.devices[stage];
     const Program::Output& logits = program.outputs.find(kMainOutput)->second;
     const bool samples = program.part.rank == 0 && logits.view.buffer->device == stage;
-    const size_t working = own.activation_bytes + list_bytes(own, partition.layout, limits) +
-                           (samples ? sampler_bytes(logits.width, limits) : 0);
+    size_t working = own.activation_bytes + list_bytes(own, partition.layout, limits) +
+                     (samples ? sampler_bytes(logits.width, limits) : 0);
+    if (program.draft_head) {
+      const DeviceProgram& head = program.draft_head->devices[stage];
+      const size_t previous_rows =
+          sizeof(float) * program.outputs.find(kDraftHiddenStates)->second.width * limits.max_sequences;
+      working += head.activation_bytes + list_bytes(head, partition.layout, draft_head_limits(limits)) +
+                 with_slack(previous_rows);
+    }
     const size_t nccl = program.part.ranks > 1 ? kNcclBytes : 0;
     const DeviceInfo& info = options.devices[index]->info();
     profile.weight_bytes += own.weights.bytes();

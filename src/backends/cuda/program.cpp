@@ -42,11 +42,13 @@ ModelPart with_devices(ModelPart part, const Graph& graph) {
 }  // namespace
 
 Program::Program(const Graph& graph, const Limits& limits, const Precision& precision,
-                 std::span<const DeviceInfo> targets, ModelPart model_part)
+                 std::span<const DeviceInfo> targets, ModelPart model_part, Program* drafts_for)
     : part(with_devices(std::move(model_part), graph)),
       offloaded_experts(choose_offloaded_experts(graph, precision, part.node_devices, part.offload_bytes)),
       is_pipelined(part.node_devices.back() > 0 && std::ranges::is_sorted(part.node_devices)),
-      cache(graph, precision, part.node_devices, static_cast<int>(targets.size())),
+      cache(drafts_for != nullptr
+                ? drafts_for->cache
+                : CachePlan(graph, precision, part.node_devices, static_cast<int>(targets.size()))),
       max_rows{limits.max_batch_tokens, limits.max_logit_rows, limits.max_batch_tokens},
       devices(targets.size()) {
   using enum Extension;
@@ -57,10 +59,22 @@ Program::Program(const Graph& graph, const Limits& limits, const Precision& prec
            kHashRouting, kUngatedExperts, kWeightOnInput, kShard},
           "the CUDA backend"))
     throw Unsupported(*refusal);
+  const auto swap_weights = [&] {
+    const int device = part.node_devices.front();
+    if (drafts_for != nullptr) std::swap(devices[device].weights, drafts_for->devices[device].weights);
+  };
+  swap_weights();
   Lowering(graph, limits, precision, targets, *this).run();
+  swap_weights();
   for (int device = 0; device < std::ssize(devices); ++device) {
     devices[device].activation_bytes = assign_offsets(buffers, device, false);
     devices[device].pinned_bytes = assign_offsets(buffers, device, true);
+  }
+  if (const Graph* head = graph.draft_head()) {
+    ModelPart of_head{part.rank, part.ranks, part.vocab_size,
+                      std::vector(head->nodes().size(), place_draft_head(graph, part.node_devices))};
+    draft_head = std::make_shared<Program>(*head, draft_head_limits(limits), precision, targets,
+                                           std::move(of_head), this);
   }
 }
 

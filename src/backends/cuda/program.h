@@ -6,6 +6,7 @@
 #include <deque>
 #include <functional>
 #include <map>
+#include <memory>
 #include <optional>
 #include <string>
 #include <vector>
@@ -128,9 +129,10 @@ struct ModelPart {
 };
 
 struct Program {
-  // Throws Unsupported. It reads no weight, and ignores the pools' sizes in `limits`.
+  // Throws Unsupported. It reads no weight, and ignores the pools' sizes in `limits`. With `drafts_for`, the
+  // graph is that program's draft head, and its weights join that one's, so that a shared one is stored once.
   Program(const Graph& graph, const Limits& limits, const Precision& precision,
-          std::span<const DeviceInfo> targets, ModelPart model_part = {});
+          std::span<const DeviceInfo> targets, ModelPart model_part = {}, Program* drafts_for = nullptr);
   Program(const Program&) = delete;
   Program& operator=(const Program&) = delete;
 
@@ -151,6 +153,7 @@ struct Program {
   std::vector<Stage> stages;  // each starts when the one before has ended, on whichever device
   HostExpertPlan host_experts;
   std::map<std::string, Output, std::less<>> outputs;  // only rank 0 has the whole of the main one
+  std::shared_ptr<Program> draft_head;                 // may be null
 };
 
 }  // namespace sluice::cuda

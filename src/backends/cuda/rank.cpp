@@ -45,6 +45,22 @@ Rank::Rank(std::unique_ptr<Program> program, const std::vector<DevicePtr>& devic
   if (program_->part.ranks > 1) load_kernels();
 }
 
+Rank::Rank(const Rank& target, const Limits& limits, const RunnerOptions& options)
+    : program_(target.program_->draft_head),
+      on_launch_(options.on_launch),
+      max_graph_rows_(limits.max_batch_tokens),
+      host_experts_({}, limits.max_batch_tokens, options.precision, options.pool) {
+  for (size_t index = 0; const Gpu& shared : target.gpus_) {
+    const size_t bytes = program_->devices[index++].activation_bytes;
+    Gpu& gpu = gpus_.emplace_back(Gpu{.stream = shared.stream,
+                                      .activations = DeviceBuffer(shared.stream.device(), bytes),
+                                      .memory = shared.memory,
+                                      .communicator = shared.communicator});
+    gpu.memory.activations = gpu.activations.address();
+  }
+  if (program_->part.ranks > 1) load_kernels();
+}
+
 // A step with collectives may load none. Doubling the rows reaches every GEMM tile.
 void Rank::load_kernels() const {
   for (const Stage& stage : program_->stages) {
@@ -102,6 +118,7 @@ void Rank::upload_lists(size_t device, std::span<const StepRows> microbatches) {
     last = program_->devices[device].lists.encode(rows);
   }
   const size_t bytes = earlier.size() + last.size();
+  if (bytes == 0) return;  // a draft head runs on one of the devices
   has_stale_graphs_ |= bytes > gpu.lists.host().size();
   gpu.lists.reserve(gpu.stream.device(), bytes);
   std::ranges::copy(last, std::ranges::copy(earlier, gpu.lists.host().begin()).out);

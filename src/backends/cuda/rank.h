@@ -32,6 +32,9 @@ class Rank {
   Rank(std::unique_ptr<Program> program, const std::vector<DevicePtr>& devices, const Limits& limits,
        const RunnerOptions& options);
 
+  // Runs the draft head of `target`, on its streams, weights, cache and communicators.
+  Rank(const Rank& target, const Limits& limits, const RunnerOptions& options);
+
   const Program& program() const { return *program_; }
   const std::vector<Gpu>& gpus() const { return gpus_; }
 
@@ -63,7 +66,7 @@ class Rank {
   void transfer(const Stage& stage, const StepBounds& bounds) const;
   void run_host_experts(const Stage& stage, const StepBounds& bounds);
 
-  std::unique_ptr<Program> program_;
+  std::shared_ptr<Program> program_;
   std::function<void(const Kernel&)> on_launch_;
   int max_graph_rows_;
   std::vector<Gpu> gpus_;

@@ -30,6 +30,12 @@ RankGroup::RankGroup(Partition partition, const Limits& limits, const RunnerOpti
   if (has_collectives()) connect();
 }
 
+RankGroup::RankGroup(const RankGroup& target, const Limits& limits, const RunnerOptions& options)
+    : processes_(target.processes_) {
+  for (const Rank& rank : target.ranks_) ranks_.emplace_back(rank, limits, options);
+  if (has_collectives()) threads_.grow(static_cast<int>(ranks_.size()));
+}
+
 void RankGroup::connect() {
   threads_.grow(static_cast<int>(ranks_.size()));
   std::vector<Communicator::Id> ids(ranks_.front().gpus().size());

@@ -15,6 +15,9 @@ class RankGroup {
   // Loads the weights, and connects the ranks.
   RankGroup(Partition partition, const Limits& limits, const RunnerOptions& options);
 
+  // For the draft head of `target`.
+  RankGroup(const RankGroup& target, const Limits& limits, const RunnerOptions& options);
+
   const std::deque<Rank>& ranks() const { return ranks_; }
 
   // Waits for the step's end. `make_rows` may throw, to refuse the step.

@@ -32,6 +32,7 @@ def probe(device, model, head, tokens, env=None):
     command = [SLUICE.parent / "draft_head_probe", device, model, head or "", *map(str, tokens)]
     result = subprocess.run(command, capture_output=True, text=True, env=env)
     assert result.returncode == 0, result.stderr
+    assert (device == "ranks") == ("tensor parallelism over" in result.stderr)
     lines = [line.split() for line in result.stdout.splitlines()]
     drafts = [(int(token), torch.tensor([float(logit) for logit in logits])) for token, *logits in lines]
     assert len(drafts) == 2 * DRAFT_TOKENS

@@ -1,6 +1,6 @@
 // Prints a draft head's logits, so that the Python tests can compare them with a reference.
 //
-//   draft_head_probe cpu|cuda MODEL HEAD TOKEN...
+//   draft_head_probe cpu|cuda|ranks MODEL HEAD TOKEN...
 //
 // HEAD is empty for the model's own. Each line of output is a draft token and the logits that it was drawn
 // from: three for the tokens, and three after a prefix hit, for which all but the first 38 are reversed.
@@ -8,7 +8,7 @@
 #include <iostream>
 #include <string>
 
-#include "backends/backends.h"
+#include "backends/cpu/backend.h"
 #include "backends/cuda/backend.h"
 #include "engine/spec_decode/head_drafter.h"
 #include "models/model.h"
@@ -88,17 +88,26 @@ class Probe {
   HeadDrafter drafter_;
 };
 
+// Several GPUs split the model by layers, or with "ranks" by tensor parallelism.
+std::unique_ptr<Backend> make_backend(const std::string& device) {
+  const Precision precision{.float32 = true};
+  const auto pool = std::make_shared<ThreadPool>(1);
+  if (device == "cpu") return std::make_unique<cpu::CpuBackend>(precision, pool);
+  const std::vector<cuda::DeviceInfo> gpus = cuda::devices();
+  const int ranks = device == "ranks" ? static_cast<int>(gpus.size()) : 1;
+  return cuda::make_backend(precision, pool, gpus, {.ranks = ranks}, false);
+}
+
 void run(const std::vector<std::string>& arguments) {
   const models::Model model = models::load(
       arguments.at(2), {.context = kContext, .draft_head = models::DraftHeadOptions{arguments.at(3)}});
   if (!model.draft_head) throw std::runtime_error("there is no head: " + model.draft_head_error);
-  const Precision precision{.float32 = true};
-  const auto pool = std::make_shared<ThreadPool>(1);
-  const std::unique_ptr<Backend> backend = arguments.at(1) == "cuda"
-                                               ? cuda::make_backend(precision, pool, cuda::devices(), false)
-                                               : make_cpu_backend(precision, pool);
+  const std::unique_ptr<Backend> backend = make_backend(arguments.at(1));
   Limits limits{kChunkRows, 2, kChunkRows, kContext, {}, 8};
-  limits.blocks.resize(backend->profile(model.draft_head->graph, limits).layout.groups.size(), 24);
+  const MemoryProfile profile = backend->profile(model.draft_head->graph, limits);
+  for (const std::string& note : profile.notes) std::cerr << note << '\n';
+  if (!profile.has_draft_head) throw std::runtime_error("the backend leaves the head out");
+  limits.blocks.resize(profile.layout.groups.size(), 24);
   const std::unique_ptr<ModelRunner> runner = backend->compile(model.draft_head->graph, limits);
   std::vector<Token> tokens;
   for (const std::string& token : std::span(arguments).subspan(4)) tokens.push_back(std::stoi(token));

@@ -51,7 +51,7 @@ SLUICE_DEVICE void choose_entries(const IndexerParams& p, int row, int entries, 
   __shared__ int counts[kIndexerThreads];
   float* scores = p.scores + static_cast<int64_t>(blockIdx.x) * p.max_entries;
   const int share = ceil_div(entries, kIndexerThreads);
-  const int first = threadIdx.x * share, end = min(first + share, entries);
+  const int first = p.first_entry + threadIdx.x * share, end = min(first + share, entries);
   for (int i = first; i < end; ++i) scores[i] = index_score(p, row, i);
   const auto count_from = [&](uint64_t bound) {
     int count = 0;
@@ -114,11 +114,12 @@ extern "C" __global__ void __launch_bounds__(kIndexerThreads)
   for (int row = blockIdx.x; row < p.rows.size(); row += gridDim.x) {
     const int entries = (p.rows[row].position + 1) / p.keys.layer.compress_ratio;
     float* out = row_of(p.output, row);
-    if (entries > p.top_k) {
+    if (entries - p.first_entry > p.top_k) {
       choose_entries(p, row, entries, out);
       continue;
     }
-    for (int i = threadIdx.x; i < p.top_k; i += kIndexerThreads) out[i] = i < entries ? i : -1;
+    for (int i = threadIdx.x; i < p.top_k; i += kIndexerThreads)
+      out[i] = p.first_entry + i < entries ? p.first_entry + i : -1;
   }
 }
 

@@ -26,6 +26,7 @@ struct IndexerParams {
   int top_k = 0;
   int max_entries = 0;
   float* scores = nullptr;  // [block, max_entries]
+  int first_entry = 0;
 };
 
 inline constexpr int kSparseThreads = 128;

@@ -65,7 +65,7 @@ void lower_indexer(Lowering& lowering, int index, const op::Indexer& indexer) {
   const View scores = lowering.scratch(sizeof(float) * blocks * max_entries);
   lowering.add_stage(
       {queries, weights, output, scores},
-      [=, rows = lowering.row_list(), top_k = indexer.top_k,
+      [=, rows = lowering.row_list(), top_k = indexer.top_k, first_entry = indexer.first_entry,
        heads = node.inputs[0].width / keys.shape().key_dim](const Launch& launch) {
         static const Kernel kernel{"sparse", "indexer"};
         const IndexerParams params{launch.list<Row>(rows),
@@ -76,7 +76,8 @@ void lower_indexer(Lowering& lowering, int index, const op::Indexer& indexer) {
                                    heads,
                                    top_k,
                                    max_entries,
-                                   launch.scratch<float>(scores)};
+                                   launch.scratch<float>(scores),
+                                   first_entry};
         launch.run({kernel, {std::min(blocks, launch.rows), 1, 1}, kIndexerThreads, 0, &params});
       });
 }
