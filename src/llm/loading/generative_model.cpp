@@ -178,8 +178,6 @@ LoadedModel load_generative_model(const EngineArgs& args, const std::filesystem:
   LoadedModel loaded{.stop_tokens = model.stop_tokens,
                      .images = make_image_processor(args, model, chosen.profiles.front())};
   use_weight_cache(*chosen.backend, args, {location, models.draft_location}, weights_stamp);
-  const std::shared_ptr<const Backend> backend = std::move(chosen.backend);
-  if (args.lora.enable_lora) loaded.loras = load_loras(args, model, backend);
   engine::Options& options = chosen.options;
   options.speculation = speculation_options(args.speculative, options.hints);
   if (hooks.make_cache_observer) options.cache_observer = hooks.make_cache_observer();
@@ -192,6 +190,8 @@ LoadedModel load_generative_model(const EngineArgs& args, const std::filesystem:
       add_draft_head(args, models.target, chosen, image_encoder_bytes(args, model));
   if (!why_no_head.empty()) log::warning(why_no_head);
   if (model.draft_head) log::info(fmt::format("drafts come from the {}", model.draft_head->name));
+  const std::shared_ptr<const Backend> backend = std::move(chosen.backend);
+  if (args.lora.enable_lora) loaded.loras = load_loras(args, model, backend);
 
   const MemoryPlan plan = plan_memory(chosen.profiles, args.cache, options, !args.model.max_model_len,
                                       image_encoder_bytes(args, model));
