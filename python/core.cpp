@@ -174,6 +174,7 @@ void bind_model(nb::module_& module) {
       .def("load_adapter", &Model::load_adapter, WithoutGil())
       .def("reset_prefix_cache", &Model::reset_prefix_cache, WithoutGil())
       .def("scrape_metrics", &Model::scrape_metrics, WithoutGil())
+      .def("pause", &Model::pause, WithoutGil())
       .def("unload", &Model::unload, WithoutGil())
       .def("load", &Model::load, WithoutGil())
       .def("is_loaded", &Model::is_loaded, WithoutGil());

@@ -1,7 +1,7 @@
 """A loaded model, which `LLM` and `AsyncLLM` both drive."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from types import SimpleNamespace
 from typing import Any
 
@@ -30,6 +30,8 @@ class Engine:
             get_vocab_size=self.info.vocab_size.__index__,
         )
         self._adapters: dict[LoRARequest, str] = {}
+        self.is_sleeping = False
+        self._sleeping_tags: set[str] = set()  # that `wake_up` has yet to name
 
     def adapter(self, request: LoRARequest | None) -> str:
         """The name under which the engine has the adapter."""
@@ -60,8 +62,20 @@ class Engine:
         if level not in (0, 1, 2):
             raise ValueError(f"level must be 0, 1 or 2, but is {level!r}")
         if level > 0:
-            self.model.unload()
+            self.model.unload(level)
             self._adapters.clear()
+            self._sleeping_tags = {"weights", "kv_cache"}
+        elif self.model.is_loaded():
+            self.model.pause()
+        self.is_sleeping = True
 
-    def wake_up(self) -> None:
-        interruptibly(self.model.load)
+    def wake_up(self, tags: Iterable[str] | None) -> None:
+        named = set(tags or ())
+        if unknown := named - {"weights", "kv_cache", "scheduling"}:
+            raise ValueError(
+                f"tags may hold 'weights', 'kv_cache' and 'scheduling', but has {min(unknown)!r}"
+            )
+        self._sleeping_tags = self._sleeping_tags - named if named else set()
+        if not self._sleeping_tags:
+            interruptibly(self.model.load)
+            self.is_sleeping = False

@@ -183,10 +183,10 @@ class AsyncLLM:
     async def wake_up(self, tags: Iterable[str] | None = None) -> None:
         import asyncio
 
-        await asyncio.to_thread(self._engine.wake_up)
+        await asyncio.to_thread(self._engine.wake_up, tags)
 
     async def is_sleeping(self) -> bool:
-        return not self._engine.model.is_loaded()
+        return self._engine.is_sleeping
 
     def shutdown(self) -> None:
         """Aborts open requests, and frees the model."""

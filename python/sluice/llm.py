@@ -82,7 +82,7 @@ class LLM:
         tokenization_kwargs: Mapping[str, Any] | None = None,
     ) -> list[RequestOutput]:
         """Continues each prompt, with no chat template. The prompts of one call are batched."""
-        self._engine.check_task("generate", "generate")
+        self._check_task("generate", "generate")
         shared = tokenization_fields(tokenization_kwargs)
 
         def read(prompt: Any) -> tuple[str | None, dict[str, Any]]:
@@ -114,7 +114,7 @@ class LLM:
         An image is an `image_url` or `image_pil` part. Beside its raw `text`, each output has the parsed
         `reasoning`, `content` and `tool_calls`.
         """
-        self._engine.check_task("generate", "chat")
+        self._check_task("generate", "chat")
         self._engine.check_chat_template(chat_template)
         if chat_template_content_format != "auto":
             raise ValueError("chat_template_content_format cannot change between calls: give it to LLM(...)")
@@ -150,7 +150,7 @@ class LLM:
         priority: int | Sequence[int] | None = None,
     ) -> list[BeamSearchOutput]:
         """The `beam_width` best continuations of each prompt. The engine limits concurrency itself."""
-        self._engine.check_task("generate", "beam_search")
+        self._check_task("generate", "beam_search")
         settings = vars(params).copy()
         search = {"use_beam_search": True, "length_penalty": settings.pop("length_penalty")}
         sampling = SamplingParams(n=settings.pop("beam_width"), logprobs=0, **settings)
@@ -265,7 +265,7 @@ class LLM:
         wrap: Callable[[str, "array[float]", int, list[int]], Result],
     ) -> list[Result]:
         engine, inputs = self._engine, as_list(prompts)
-        engine.check_task(task, method)
+        self._check_task(task, method)
         params = for_each(pooling_params, len(inputs), "pooling_params", PoolingParams, PoolingParams())
         if other := next((one.task for one in params if one.task not in (None, task)), None):
             raise ValueError(f"pooling_params has the task {other!r}, but this call's is {task!r}")
@@ -294,7 +294,7 @@ class LLM:
         A cross-encoder gives its own score, and an embedding model the cosine.
         """
         engine = self._engine
-        engine.check_task("score", "score")
+        self._check_task("score", "score")
         queries, documents = as_list(data_1, "data_1"), as_list(data_2, "data_2")
         if len(queries) not in (1, len(documents)):
             raise ValueError(
@@ -340,17 +340,25 @@ class LLM:
 
     def reset_prefix_cache(self) -> bool:
         """Forgets every cached prefix."""
-        if not self.is_sleeping():
+        if self._engine.model.is_loaded():
             self._engine.model.reset_prefix_cache()
         return True
 
     def sleep(self, level: int = 1) -> None:
-        """Aborts open requests, and frees the weights and the KV cache. Levels 1 and 2 are alike."""
+        """Aborts open requests, and frees the weights and the KV cache. Level 0 only pauses.
+
+        After level 1, `wake_up` refuses a checkpoint whose files have changed. After level 2, it takes them.
+        """
         self._engine.sleep(level)
 
     def wake_up(self, tags: Sequence[str] | None = None) -> None:
-        """Loads the model again. Any of vLLM's `tags` wakes both the weights and the cache."""
-        self._engine.wake_up()
+        """Loads the model again. With `tags`, it waits until both "weights" and "kv_cache" are named."""
+        self._engine.wake_up(tags)
 
     def is_sleeping(self) -> bool:
-        return not self._engine.model.is_loaded()
+        return self._engine.is_sleeping
+
+    def _check_task(self, task: str, method: str) -> None:
+        self._engine.check_task(task, method)
+        if self._engine.is_sleeping:  # a paused engine would keep the caller waiting for ever
+            raise RuntimeError("the model is asleep: call wake_up() first")

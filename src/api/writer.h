@@ -80,6 +80,7 @@ class Writer {
   void abort(Failure failure);
   bool finished() const { return open_choices_ == 0; }
 
+  const Usage& usage() const { return usage_; }
   bool streams() const { return streams_; }
   // Appends the server-sent events written since the last call.
   void take_stream(std::string& out);
@@ -109,7 +110,6 @@ class Writer {
   const std::vector<Choice>& choices() const { return choices_; }
   const std::vector<RenderedPrompt>& prompts() const { return prompts_; }
   const RenderedPrompt& prompt_of(const Choice& choice) const { return prompts_[choice.index / n_]; }
-  const Usage& usage() const { return usage_; }
 
   // Whether any output has come.
   bool has_begun() const { return has_begun_; }

@@ -4,6 +4,7 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <atomic>
 #include <cerrno>
 #include <chrono>
 #include <climits>
@@ -20,6 +21,11 @@ namespace {
 
 constexpr size_t kMaxBacklogBytes = size_t{1} << 20;
 constexpr std::chrono::seconds kPatienceAtExit{1};
+
+std::string plain_notice(std::string_view notice) { return std::string(notice) + "\n"; }
+
+std::atomic<std::string (*)(std::string_view)> notice_format = plain_notice;
+std::atomic<uint64_t> all_dropped = 0;
 
 // Returns what is left when the stream has had no room for `timeout` milliseconds. A pipe that polls as
 // writable takes PIPE_BUF bytes without blocking. What cannot be written at all is discarded.
@@ -53,6 +59,7 @@ class ErrorStream {
     if (line.empty()) return;
     if (backlog_.size() >= kMaxBacklogBytes) {
       ++dropped_;
+      ++all_dropped;
       return;
     }
     backlog_ += line;
@@ -67,8 +74,8 @@ class ErrorStream {
     while (!backlog_.empty()) {
       std::string bytes = std::exchange(backlog_, {});
       if (const uint64_t count = std::exchange(dropped_, 0))
-        bytes +=
-            std::to_string(count) + " log lines were dropped, because standard error was not being read\n";
+        bytes += notice_format.load()(std::to_string(count) +
+                                      " log lines were dropped, because standard error was not being read");
       lock.unlock();
       write_while_ready(bytes, -1);
       lock.lock();
@@ -92,5 +99,9 @@ class ErrorStream {
 }  // namespace
 
 void write_error_line(std::string_view line) { ErrorStream::instance().write(line); }
+
+uint64_t dropped_error_lines() { return all_dropped; }
+
+void set_notice_format(std::string (*format)(std::string_view notice)) { notice_format = format; }
 
 }  // namespace sluice

@@ -15,7 +15,7 @@ using enum FlagType;
 
 constexpr Flag kApiKey{"--api-key", kText, "", "The server's key, in place of OPENAI_API_KEY."};
 constexpr Flag kModel{"--model --model-name", kText, "",
-                      "The model, in place of the first that the server lists."};
+                      "The model, in place of the first that the server lists for generating text."};
 
 int chat(const Command& /*command*/, const Settings& settings) {
   client::ChatOptions options{settings.text("--url"), api_key(settings), settings.text("--model"),

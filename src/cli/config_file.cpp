@@ -1,3 +1,5 @@
+#include "cli/config_file.h"
+
 #include <fmt/core.h>
 #include <yaml-cpp/yaml.h>
 
@@ -18,23 +20,6 @@ std::string as_text(const YAML::Node& node, bool typed = false) {
   return value.is_string() ? node.Scalar() : api::to_json(value);
 }
 
-void read_entry(const std::string& spelling, const YAML::Node& node, Settings& settings) {
-  const Flag& flag = settings.flag(spelling);
-  if (flag.name() == "--config") throw UsageError("a config file cannot name another");
-  if (node.IsNull() || (node.IsSequence() && node.size() == 0)) return;
-  std::vector<std::string> values;
-  if (node.IsSequence() && (flag.type == FlagType::kList || flag.support == FlagSupport::kSupported)) {
-    for (const auto& item : node) values.push_back(as_text(item));
-  } else {
-    const bool is_number =
-        flag.type == FlagType::kInteger || flag.type == FlagType::kSize || flag.type == FlagType::kNumber;
-    const bool sets_a_key =
-        spelling.find('.') != std::string::npos || flag.target.find('.') != std::string::npos;
-    values.push_back(as_text(node, is_number || sets_a_key));
-  }
-  settings.set(spelling, values);
-}
-
 // yaml-cpp does not take a lone carriage return for the end of a line.
 std::string with_newlines(std::string text) {
   for (size_t at = text.find('\r'); at != std::string::npos; at = text.find('\r', at + 1)) {
@@ -53,31 +38,56 @@ std::string likely_cause(std::string_view text, const std::string& message) {
 
 }  // namespace
 
-void read_config_file(const std::string& path, Settings& settings) {
+void read_config_entry(const std::string& spelling, const YAML::Node& node, Settings& settings) {
+  const Flag& flag = settings.flag(spelling);
+  if (flag.name() == "--config") throw UsageError("a config file cannot name another");
+  if (node.IsNull() || (node.IsSequence() && node.size() == 0)) return;
+  std::vector<std::string> values;
+  if (node.IsSequence() && (flag.type == FlagType::kList || flag.support == FlagSupport::kSupported)) {
+    for (const auto& item : node) values.push_back(as_text(item));
+  } else {
+    const bool is_number =
+        flag.type == FlagType::kInteger || flag.type == FlagType::kSize || flag.type == FlagType::kNumber;
+    const bool sets_a_key =
+        spelling.find('.') != std::string::npos || flag.target.find('.') != std::string::npos;
+    values.push_back(as_text(node, is_number || sets_a_key));
+  }
+  settings.set(spelling, values);
+}
+
+std::string flag_spelling(const std::string& key) { return key.starts_with("--") ? key : "--" + key; }
+
+UsageError fault_at(const std::string& path, const YAML::Mark& mark, std::string_view what) {
+  return UsageError(fmt::format("{}, line {}: {}", path, mark.line + 1, what));
+}
+
+YAML::Node load_yaml_map(std::string_view flag, const std::string& path, std::string_view form) {
   const std::optional<std::string> text = checkpoint::read_text(path);
-  if (!text) throw UsageError(fmt::format("--config names {}, which does not exist", path));
-  const auto fault = [&](const YAML::Mark& mark, std::string_view what) {
-    return UsageError(fmt::format("{}, line {}: {}", path, mark.line + 1, what));
-  };
+  if (!text) throw UsageError(fmt::format("{} names {}, which does not exist", flag, path));
   std::vector<YAML::Node> documents;
   try {
     documents = YAML::LoadAll(with_newlines(*text));
   } catch (const YAML::Exception& error) {
-    throw fault(error.mark, "this is not valid YAML: " + likely_cause(*text, error.msg));
+    throw fault_at(path, error.mark, "this is not valid YAML: " + likely_cause(*text, error.msg));
   }
   const auto is_empty = [](const YAML::Node& document) { return document.IsNull(); };
   const auto first = std::ranges::find_if_not(documents, is_empty);
-  if (first == documents.end()) return;
-  const YAML::Node& root = *first;
-  if (!root.IsMap()) throw fault(root.Mark(), "expected lines of the form `flag: value`");
+  if (first == documents.end()) return {};
+  if (!first->IsMap())
+    throw fault_at(path, first->Mark(), fmt::format("expected lines of the form {}", form));
   if (const auto second = std::find_if_not(first + 1, documents.end(), is_empty); second != documents.end())
-    throw fault(second->Mark(), "a second YAML document starts here; remove the `---` before it");
+    throw fault_at(path, second->Mark(), "a second YAML document starts here; remove the `---` before it");
+  return *first;
+}
+
+void read_config_file(const std::string& path, Settings& settings) {
+  const YAML::Node root = load_yaml_map("--config", path, "`flag: value`");
+  if (!root.IsMap()) return;
   for (const auto& entry : yaml_entries(root)) {
-    const std::string& key = entry.first.Scalar();
     try {
-      read_entry(key.starts_with("--") ? key : "--" + key, entry.second, settings);
+      read_config_entry(flag_spelling(entry.first.Scalar()), entry.second, settings);
     } catch (const UsageError& error) {
-      throw fault(entry.first.Mark(), error.what());
+      throw fault_at(path, entry.first.Mark(), error.what());
     }
   }
 }

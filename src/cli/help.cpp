@@ -18,6 +18,7 @@ Examples:
   sluice serve Qwen/Qwen3-0.6B
   sluice serve ./model.gguf --max-model-len 32k --host 0.0.0.0 --api-key KEY
   sluice serve --config vllm.yaml --dry-run
+  sluice serve --models models.yaml
 )";
 
 constexpr std::string_view kCommonFlags = R"(

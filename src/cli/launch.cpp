@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <cstdlib>
 #include <cstring>
+#include <map>
 
 #include "api/field.h"
 #include "cli/commands.h"
@@ -19,12 +20,30 @@ struct Target {
   std::string key;
   std::string model;
   int context = 0;
+  std::map<std::string, int> contexts;  // of every model there that can chat
 };
 
 struct Launch {
   std::vector<std::pair<std::string, std::string>> variables;
   std::vector<std::string> arguments;
 };
+
+// Another kind of server lists no tasks.
+bool generates(const api::Field& card) {
+  const api::Field tasks = card["supported_tasks"];
+  return !tasks ||
+         std::ranges::any_of(tasks.items(), [](const api::Field& task) { return task.text() == "generate"; });
+}
+
+// The one that was asked for, or else the first that can chat.
+api::Field choose_card(const std::vector<api::Field>& cards, const Target& target) {
+  const auto named =
+      std::ranges::find_if(cards, [&](const api::Field& card) { return card["id"].text() == target.model; });
+  if (named != cards.end()) return *named;
+  // It may answer to any name (--any-model-name), and says so itself if it does not.
+  const auto first = std::ranges::find_if(cards, generates);
+  return first != cards.end() ? *first : cards.front();
+}
 
 Target ask_server(const Settings& settings) {
   Target target{settings.text("--url"), api_key(settings), settings.text("--model")};
@@ -43,22 +62,33 @@ Target ask_server(const Settings& settings) {
   const json::value list = api::parse_json(response.body, "the list of models");
   const std::vector<api::Field> cards = api::Field(list)["data"].items();
   if (cards.empty()) throw std::runtime_error(target.root + " lists no model");
-  if (target.model.empty()) target.model = cards.front()["id"].text();
-  target.context = *cards.front()["max_model_len"].required().integer(1);
+  const api::Field card = choose_card(cards, target);
+  if (target.model.empty()) target.model = card["id"].text();
+  const auto remember = [&](const api::Field& known) {
+    const int context = *known["max_model_len"].required().integer(0);
+    if (context > 0 && generates(known)) target.contexts.emplace(known["id"].text(), context);
+    return context;
+  };
+  std::ranges::for_each(cards, remember);
+  target.context = remember(card);
+  if (target.context == 0 || !generates(card)) {
+    throw std::runtime_error(fmt::format("the model {} at {} cannot chat{}", target.model, target.root,
+                                         target.context == 0 ? "; the server's log has the cause" : ""));
+  }
   // Every client insists on a key.
   if (target.key.empty()) target.key = "unused";
   return target;
 }
 
 // Clients set this much of the context aside for the reply.
-int output_limit(const Target& target) { return std::min(target.context / 4, 32000); }
+int output_limit(int context) { return std::min(context / 4, 32000); }
 
 Launch claude(const Target& target) {
   Launch launch{{{"ANTHROPIC_BASE_URL", target.root},
                  {"ANTHROPIC_AUTH_TOKEN", target.key},
                  {"ANTHROPIC_API_KEY", ""},
                  {"CLAUDE_CODE_MAX_CONTEXT_TOKENS", std::to_string(target.context)},
-                 {"CLAUDE_CODE_MAX_OUTPUT_TOKENS", std::to_string(output_limit(target))},
+                 {"CLAUDE_CODE_MAX_OUTPUT_TOKENS", std::to_string(output_limit(target.context))},
                  {"CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC", "1"}}};
   for (const char* name :
        {"ANTHROPIC_MODEL", "ANTHROPIC_DEFAULT_HAIKU_MODEL", "ANTHROPIC_DEFAULT_SONNET_MODEL",
@@ -90,8 +120,11 @@ Launch codex(const Target& target) {
 Launch opencode(const Target& target) {
   json::object provider{{"npm", "@ai-sdk/openai-compatible"},
                         {"options", {{"baseURL", target.root + "/v1"}, {"apiKey", target.key}}}};
-  provider["models"].emplace_object()[target.model].emplace_object()["limit"] = {
-      {"context", target.context}, {"output", output_limit(target)}};
+  std::map<std::string, int> contexts = target.contexts;
+  contexts.emplace(target.model, target.context);
+  json::object& models = provider["models"].emplace_object();
+  for (const auto& [name, context] : contexts)
+    models[name].emplace_object()["limit"] = {{"context", context}, {"output", output_limit(context)}};
   json::object config{{"model", "sluice/" + target.model}, {"small_model", "sluice/" + target.model}};
   config["provider"].emplace_object()["sluice"] = std::move(provider);
   return {

@@ -4,6 +4,8 @@
 
 #include <algorithm>
 
+#include "base/log.h"
+#include "base/log_format.h"
 #include "cli/commands.h"
 #include "cli/help.h"
 #include "cli/serve_flags.h"
@@ -85,7 +87,12 @@ int main(int count, char** values) {
   try {
     return dispatch(std::vector<std::string>(values + 1, values + count));
   } catch (const std::exception& error) {
-    std::fprintf(stderr, "sluice: %s\n", error.what());
+    if (log::uses_json()) {
+      log::set_level("error");
+      log::error(error.what());
+    } else {
+      std::fprintf(stderr, "sluice: %s\n", error.what());
+    }
     return exit_status(error);
   }
 }

@@ -17,6 +17,7 @@
 #include "cli/startup.h"
 #include "cli/values.h"
 #include "llm/replay/recording.h"
+#include "server/models.h"
 #include "sluice/error.h"
 
 namespace sluice::cli {
@@ -136,7 +137,8 @@ template <typename Sink>
 void run_lines(const Settings& settings, std::vector<Line>& lines, Sink& sink) {
   const server::Options options = app_options(settings);
   WorkerPool unused(0);  // only background responses need its threads
-  server::Serving serving(options, unused, model_loader(settings));
+  server::Models models(options, unused, {{model_spec(settings)}});
+  server::Serving& serving = models.front();  // which nothing unloads
   BatchRunner runner(serving);
   std::atomic<size_t> next = 0;
   std::vector<std::jthread> threads(std::min(

@@ -1,77 +1,145 @@
-#include <fmt/core.h>
-#include <semaphore.h>
+#include <fmt/format.h>
 
+#include <algorithm>
 #include <chrono>
 #include <csignal>
+#include <cstdlib>
+#include <functional>
 
 #include "base/log.h"
+#include "base/log_format.h"
 #include "cli/commands.h"
 #include "cli/engine_args.h"
+#include "cli/models_file.h"
 #include "cli/server_options.h"
+#include "cli/service_manager.h"
+#include "cli/signals.h"
 #include "cli/startup.h"
 #include "distributed/mpi/tensor_parallel.h"
 #include "llm/loading/load.h"
 #include "llm/loading/model_files.h"
-#include "server/app.h"
+#include "server/routes.h"
 
 namespace sluice::cli {
 namespace {
 
 using Clock = std::chrono::steady_clock;
 
-sem_t signalled;
-
-void catch_stop_signals() {
-  sem_init(&signalled, 0, 0);
-  for (const int number : {SIGINT, SIGTERM}) std::signal(number, [](int) { sem_post(&signalled); });
-}
-
-// False if the time ran out first.
-bool await_signal(double seconds) {
-  const auto deadline = Clock::now().time_since_epoch() + std::chrono::duration<double>(seconds);
-  const int64_t nanoseconds = std::chrono::duration_cast<std::chrono::nanoseconds>(deadline).count();
-  const timespec until{nanoseconds / std::nano::den, nanoseconds % std::nano::den};
-  while (sem_clockwait(&signalled, CLOCK_MONOTONIC, &until) != 0) {
-    if (errno != EINTR) return false;
-  }
-  return true;
-}
-
 double seconds_since(Clock::time_point start) {
   return std::chrono::duration<double>(Clock::now() - start).count();
 }
 
-void log_until_signal(const Settings& settings, server::Serving& serving) {
-  const double interval = settings.number("--log-stats-interval");
-  while (!await_signal(interval)) {
-    const std::string summary = serving.metrics().summary(serving.async_llm().engine().stats(), interval);
-    if (!summary.empty() && !settings.on("--disable-log-stats")) log::info(summary);
+// Nothing changes unless all of it can.
+void reload(const Command& command, const Settings& command_line, const Settings& running, server::App& app,
+            server::HttpServer& http, bool& has_keys) {
+  notify_service_manager("RELOADING=1");
+  try {
+    const Settings settings = resolve_serve_settings(command, command_line, Serves::kOneOrSeveral).settings;
+    const std::vector<std::string> keys = settings.list("--api-key");
+    const server::TlsOptions tls = http_options(settings).tls;
+    if (keys.empty() && has_keys)
+      throw UsageError("--api-key is gone, and only a restart opens the server to all");
+    if (tls.certificate_file.empty() != running.text("--ssl-certfile").empty())
+      throw UsageError("only a restart turns HTTPS on or off");
+    if (!tls.certificate_file.empty()) http.reload_tls(tls);
+    app.set_api_keys(keys);
+    has_keys = !keys.empty();
+    log::info(fmt::format("reloaded {} API keys{}; other settings need a restart", keys.size(),
+                          tls.certificate_file.empty() ? "" : " and the certificate"));
+  } catch (const std::exception& error) {
+    log::error(fmt::format("nothing was reloaded: {}", error.what()));
+  }
+  notify_service_manager("READY=1");
+}
+
+void log_stats(const server::Models& models, double seconds) {
+  for (const std::unique_ptr<server::Serving>& model : models.all()) {
+    const std::string summary = model->metrics().summary(model->stats(), seconds);
+    if (!summary.empty()) log::info(models.all().size() > 1 ? model->name() + ": " + summary : summary);
   }
 }
 
-void drain(server::HttpServer& http, const llm::RequestQueue& queue, double seconds) {
+void run_until_stopped(const Settings& settings, const server::Models& models, const server::HttpServer& http,
+                       const std::function<void()>& on_reload) {
+  const double interval = settings.number("--log-stats-interval");
+  const std::optional<double> watchdog = watchdog_seconds();
+  for (Clock::time_point logged = Clock::now();;) {
+    if (watchdog && http.is_responsive() && !models.is_stalled()) notify_service_manager("WATCHDOG=1");
+    const Signal signal =
+        await_signal(std::clamp(interval - seconds_since(logged), 0.0, watchdog ? *watchdog / 3 : interval));
+    if (signal == Signal::kStop) return;
+    if (signal == Signal::kReload) on_reload();
+    if (const double passed = seconds_since(logged); passed >= interval) {
+      logged = Clock::now();
+      if (!settings.on("--disable-log-stats")) log_stats(models, passed);
+    }
+  }
+}
+
+void drain(server::HttpServer& http, const server::Models& models, double seconds) {
   constexpr double kPollSeconds = 0.02;
   constexpr double kFarewellSeconds = 1;  // for the errors to reach their clients
   log::info(
       fmt::format("shutting down: open requests have {} s to finish; signal again to stop now", seconds));
   const Clock::time_point start = Clock::now();
-  while (http.open_requests() + queue.size() > 0) {
-    if (seconds_since(start) >= seconds || await_signal(kPollSeconds)) {
-      log::warning(fmt::format("{} sequences were cut off", queue.size()));
+  while (http.open_requests() + models.open_sequences() > 0) {
+    if (seconds_since(start) >= seconds || await_signal(kPollSeconds) == Signal::kStop) {
+      log::warning(fmt::format("{} sequences were cut off", models.open_sequences()));
       http.cut_off();
       const Clock::time_point cut = Clock::now();
       while (http.open_requests() > 0 && seconds_since(cut) < kFarewellSeconds &&
-             !await_signal(kPollSeconds)) {
+             await_signal(kPollSeconds) != Signal::kStop) {
       }
       return;
     }
   }
 }
 
-int print_settings(const Resolved& resolved) {
+void warn_of_reach(const server::HttpServer& http, const server::HttpOptions& listening,
+                   const server::Options& options) {
+  if (!http.is_local() && options.access.api_keys.empty() && listening.tls.client_certificates < 2) {
+    log::warning(fmt::format("{} is open to the network with no --api-key: anyone who reaches it can use it",
+                             http.address()));
+  }
+  if (http.is_local() && listening.unix_socket.empty() && is_in_container()) {
+    log::info(
+        fmt::format("{} is this container's loopback address, which a published port does not reach; "
+                    "to be reached from outside it, add --host 0.0.0.0",
+                    http.address()));
+  }
+}
+
+server::ModelsSpec models_spec(const Settings& settings, const std::vector<ModelEntry>& entries) {
+  if (entries.empty()) return {{model_spec(settings)}};
+  server::ModelsSpec spec{.loads_on_demand = true};
+  if (settings.given("--models-memory-bytes")) spec.budget_bytes = settings.size("--models-memory-bytes");
+  for (const ModelEntry& entry : entries) {
+    for (const std::string& note : entry.resolved.notes) log::info(entry.name + ": " + note);
+    spec.models.emplace_back(model_spec(entry.resolved.settings)).pinned = entry.pinned;
+  }
+  return spec;
+}
+
+json::object given_settings(const std::vector<ModelEntry>& entries) {
+  json::object models;
+  for (const ModelEntry& entry : entries) {
+    json::object given = entry.resolved.settings.to_json(true);
+    given.erase("models");
+    given["pinned"] = entry.pinned;
+    given["notes"] = json::array(entry.resolved.notes.begin(), entry.resolved.notes.end());
+    models[entry.name] = std::move(given);
+  }
+  return models;
+}
+
+int print_settings(const Resolved& resolved, const std::vector<ModelEntry>& entries) {
   json::object values = resolved.settings.to_json(false);
   const std::vector<std::string> names = model_names(resolved.settings);
   values["served_model_name"] = json::array(names.begin(), names.end());
+  if (!entries.empty()) {
+    values["served_model_name"] = nullptr;
+    values["models"] = given_settings(entries);
+  }
   values["notes"] = json::array(resolved.notes.begin(), resolved.notes.end());
   std::string_view before = "{";
   for (const auto& entry : values) {
@@ -85,13 +153,20 @@ int print_settings(const Resolved& resolved) {
 
 int serve(const Command& command, const Settings& command_line) {
   const Clock::time_point start = Clock::now();
-  const Resolved resolved = resolve_serve_settings(command, command_line);
+  const Resolved resolved = resolve_serve_settings(command, command_line, Serves::kOneOrSeveral);
   const Settings& settings = resolved.settings;
-  if (settings.on("--dry-run")) return print_settings(resolved);
+  const std::vector<ModelEntry> entries = settings.given("--models")
+                                              ? read_models_file(command, command_line, resolved)
+                                              : std::vector<ModelEntry>();
+  if (settings.on("--dry-run")) return print_settings(resolved, entries);
   std::signal(SIGPIPE, SIG_IGN);
+  catch_reload_signal();
+  if (mpi::world_size() > 1 && !entries.empty())
+    throw UsageError("ranks share one model, so --models cannot run under mpirun");
   if (mpi::world_size() > 1 && settings.given("--replay"))
     throw UsageError("--replay has no weights to divide among ranks; run it without mpirun");
   if (mpi::world_rank() > 0) {
+    if (settings.text("--log-format") == "json") log::use_json();
     log::set_level("warning");
     llm::run_worker_rank(engine_args(settings));
     return 0;
@@ -103,21 +178,28 @@ int serve(const Command& command, const Settings& command_line) {
   const server::HttpOptions listening = http_options(settings);
   server::App app(options);
   server::HttpServer http(listening, app);
-  if (!http.is_local() && options.access.api_keys.empty() && listening.tls.client_certificates < 2) {
-    log::warning(fmt::format("{} is open to the network with no --api-key: anyone who reaches it can use it",
-                             http.address()));
-  }
-  server::Serving& serving = app.open(model_loader(settings));
+  warn_of_reach(http, listening, options);
+  notify_service_manager("STATUS=Loading");
+  const server::Models& models = app.open(models_spec(settings, entries));
   catch_stop_signals();
-  log::info(fmt::format("serving {} on {}, ready in {:.2f} s", options.model_names.front(), http.address(),
+  if (server::serves(models, *server::find_route("POST", "/v1/responses").route))
+    log::info(models.front().responses().summary());
+  std::vector<std::string_view> names;
+  for (const std::unique_ptr<server::Serving>& model : models.all()) names.emplace_back(model->name());
+  log::info(fmt::format("serving {} on {}, ready in {:.2f} s", fmt::join(names, ", "), http.address(),
                         seconds_since(start)));
+  notify_service_manager("READY=1\nSTATUS=Serving on " + http.address());
 
-  log_until_signal(settings, serving);
+  bool has_keys = !options.access.api_keys.empty();
+  run_until_stopped(settings, models, http,
+                    [&] { reload(command, command_line, settings, app, http, has_keys); });
+  notify_service_manager("STOPPING=1");
   app.drain();
-  drain(http, serving.async_llm().queue(), settings.number("--shutdown-timeout"));
+  drain(http, models, settings.number("--shutdown-timeout"));
   http.stop();
-  app.stop_workers();
-  return 0;
+  if (app.stop_workers()) return 0;
+  log::warning("a model was still loading, and is abandoned");
+  std::_Exit(0);
 }
 
 int download(const Command& /*command*/, const Settings& settings) {

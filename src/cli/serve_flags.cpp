@@ -120,8 +120,13 @@ void note_substitutes(Resolved& resolved) {
        "the checkpoint's own tokenizer and chat template are used instead.");
 }
 
-void check(const Settings& settings) {
-  if (settings.text("--model").empty())
+void check(const Settings& settings, Serves serves) {
+  const bool has_several = settings.given("--models");
+  if (has_several && serves == Serves::kOne)
+    throw UsageError("only `sluice serve` takes --models; name one model");
+  if (!has_several && settings.given("--models-memory-bytes"))
+    throw UsageError("--models-memory-bytes needs --models");
+  if (settings.text("--model").empty() && !has_several)
     throw UsageError("no model was given: name a hub id, a folder or a GGUF file");
   if (settings.size("--max-model-len") == 0)
     throw UsageError("--max-model-len must be auto or at least 1, but is 0");
@@ -146,7 +151,7 @@ void check(const Settings& settings) {
 
 }  // namespace
 
-Resolved resolve_serve_settings(const Command& command, const Settings& command_line) {
+Resolved resolve_serve_settings(const Command& command, const Settings& command_line, Serves serves) {
   Resolved resolved{Settings(command)};
   read_variables(resolved);
   if (command_line.given("--config")) read_config_file(command_line.text("--config"), resolved.settings);
@@ -164,7 +169,7 @@ Resolved resolve_serve_settings(const Command& command, const Settings& command_
   if (!resolved.settings.list("--lora-modules").empty() && !resolved.settings.given("--enable-lora"))
     resolved.settings.set("--enable-lora", std::span<const std::string>());
   note_substitutes(resolved);
-  check(resolved.settings);
+  check(resolved.settings, serves);
   return resolved;
 }
 

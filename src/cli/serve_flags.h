@@ -20,8 +20,11 @@ struct Resolved {
   std::vector<std::string> notes;
 };
 
+enum class Serves { kOne, kOneOrSeveral };  // models; the second lets --models stand in for MODEL
+
 // Lays the command line over the --config file, and that over the VLLM_ variables. Throws UsageError.
-Resolved resolve_serve_settings(const Command& command, const Settings& command_line);
+Resolved resolve_serve_settings(const Command& command, const Settings& command_line,
+                                Serves serves = Serves::kOne);
 
 // The whole of docs/flags.md.
 std::string flags_page(const Command& command);

@@ -7,11 +7,14 @@
 #include <cstdlib>
 
 #include "cli/trace_options.h"
+#include "cli/values.h"
 
 namespace sluice::cli {
 namespace {
 
-std::filesystem::path default_store() {
+std::filesystem::path store_file(const Settings& settings) {
+  if (const std::string file = settings.text("--response-store"); !file.empty())
+    return lower_case(file) == "none" ? "" : file;
   const char* state = std::getenv("XDG_STATE_HOME");
   const char* home = std::getenv("HOME");
   const std::filesystem::path folder =
@@ -80,33 +83,31 @@ server::Options app_options(const Settings& settings) {
   const bool cache_per_key = settings.on("--prefix-cache-per-api-key");
   if (cache_per_key && settings.list("--api-key").empty())
     throw UsageError("--prefix-cache-per-api-key needs --api-key");
-  return {
-      .model_names = model_names(settings),
+  return {.model_names = model_names(settings),
 
-      .any_model_name = settings.on("--any-model-name"),
-      .access = {settings.list("--api-key"), settings.list("--allowed-origins"),
-                 settings.list("--allowed-methods"), settings.list("--allowed-headers"),
-                 settings.on("--allow-credentials"), cache_per_key},
-      .metrics_need_key = settings.on("--metrics-need-api-key"),
-      .control_routes = settings.on("--enable-control-routes"),
-      .adapter_routes = settings.on("--enable-lora-routes"),
-      .docs = !settings.on("--disable-fastapi-docs"),
-      .root_path = root,
-      .request_id_headers = settings.on("--enable-request-id-headers"),
-      .force_usage = settings.on("--enable-force-include-usage"),
-      .tokens_as_ids = settings.on("--return-tokens-as-token-ids"),
-      .per_request_metrics = settings.on("--enable-per-request-metrics"),
-      .prompt_tokens_details = settings.on("--enable-prompt-tokens-details"),
-      .access_log = !settings.on("--disable-uvicorn-access-log") &&
-                    (level == "info" || level == "debug" || level == "trace"),
-      .unlogged_paths = {unlogged_paths.begin(), unlogged_paths.end()},
-      .cache_dtype = settings.text("--kv-cache-dtype"),
-      .store = {settings.given("--response-store") ? std::filesystem::path(settings.text("--response-store"))
-                                                   : default_store(),
-                settings.size("--response-store-max-age"), settings.size("--response-store-max-bytes")},
-      .tools = tool_options(settings),
-      .traces = trace_options(settings),
-      .max_body_bytes = static_cast<size_t>(settings.size("--max-body-bytes"))};
+          .any_model_name = settings.on("--any-model-name"),
+          .access = {settings.list("--api-key"), settings.list("--allowed-origins"),
+                     settings.list("--allowed-methods"), settings.list("--allowed-headers"),
+                     settings.on("--allow-credentials"), cache_per_key},
+          .metrics_need_key = settings.on("--metrics-need-api-key"),
+          .control_routes = settings.on("--enable-control-routes"),
+          .adapter_routes = settings.on("--enable-lora-routes"),
+          .docs = !settings.on("--disable-fastapi-docs"),
+          .root_path = root,
+          .request_id_headers = settings.on("--enable-request-id-headers"),
+          .force_usage = settings.on("--enable-force-include-usage"),
+          .tokens_as_ids = settings.on("--return-tokens-as-token-ids"),
+          .per_request_metrics = settings.on("--enable-per-request-metrics"),
+          .prompt_tokens_details = settings.on("--enable-prompt-tokens-details"),
+          .access_log = !settings.on("--disable-uvicorn-access-log") &&
+                        (level == "info" || level == "debug" || level == "trace"),
+          .unlogged_paths = {unlogged_paths.begin(), unlogged_paths.end()},
+          .cache_dtype = settings.text("--kv-cache-dtype"),
+          .store = {store_file(settings), settings.size("--response-store-max-age"),
+                    settings.size("--response-store-max-bytes")},
+          .tools = tool_options(settings),
+          .traces = trace_options(settings),
+          .max_body_bytes = static_cast<size_t>(settings.size("--max-body-bytes"))};
 }
 
 }  // namespace sluice::cli

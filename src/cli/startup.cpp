@@ -4,10 +4,12 @@
 #include <unistd.h>
 
 #include <csignal>
+#include <cstdlib>
 
 #include "base/log.h"
+#include "base/log_format.h"
 #include "cli/engine_args.h"
-#include "llm/loading/load.h"
+#include "cli/server_options.h"
 #include "server/cache_events.h"
 
 namespace sluice::cli {
@@ -18,20 +20,23 @@ void exit_on_stop_signals() {
 }
 
 void log_settings(const Resolved& resolved) {
+  if (resolved.settings.text("--log-format") == "json") log::use_json();
   log::set_level(resolved.settings.text("--log-level"));
   log::info(fmt::format("sluice {}, non-default settings: {}", SLUICE_VERSION,
                         api::to_json(resolved.settings.to_json(true))));
   for (const std::string& note : resolved.notes) log::info(note);
 }
 
-server::LoadModel model_loader(const Settings& settings) {
-  return [args = engine_args(settings),
-          events = settings.value("--kv-events-config")](llm::StatLogger& stat_logger) {
-    const auto publish = [&] {
-      return server::make_cache_event_publisher(api::Field(events, "--kv-events-config"));
-    };
-    return llm::load(args, {&stat_logger, publish});
+server::ModelSpec model_spec(const Settings& settings) {
+  const auto publish = [events = settings.value("--kv-events-config")] {
+    return server::make_cache_event_publisher(api::Field(events, "--kv-events-config"));
   };
+  return {app_options(settings), engine_args(settings), {.make_cache_observer = publish}};
+}
+
+bool is_in_container() {
+  return std::getenv("container") != nullptr || std::getenv("KUBERNETES_SERVICE_HOST") != nullptr ||
+         ::access("/.dockerenv", F_OK) == 0 || ::access("/run/.containerenv", F_OK) == 0;
 }
 
 }  // namespace sluice::cli

@@ -207,13 +207,26 @@ FlagSection api_flags() {
            "Every response has X-Request-Id. A client's own is always returned."},
           {"--response-store", kText, "",
            "The SQLite file of stored responses. Unset, sluice/responses.db under XDG_STATE_HOME or "
-           "~/.local/state."},
+           "~/.local/state. none stores nothing."},
           {"--response-store-max-age", kInteger, "2592000", "Seconds that a stored response is kept.", "1"},
           {"--response-store-max-bytes", kSize, "1G", "The oldest responses are dropped beyond this.",
            kBytes},
           {"--record", kText, "", "Appends each request and its raw output to this JSON Lines file."},
           {"--replay", kText, "", "Answers from such a file, and loads no weights."},
       }};
+}
+
+FlagSection several_models_flags() {
+  return {"Several models",
+          {
+              {"--models", kText, "",
+               "In place of MODEL, a YAML map from each served name to its `model`, its flags and `pinned`. "
+               "Models load on first use."},
+              {"--models-memory-bytes", kSize, "",
+               "What those models may take together, on each device. The least recently used is unloaded to "
+               "stay within it. Unset, 0.9 of what is free at start-up.",
+               kBytes},
+          }};
 }
 
 FlagSection network_flags() {
@@ -225,7 +238,8 @@ FlagSection network_flags() {
           {"--uds", kText, "", "A Unix socket, in place of the host and port."},
           {"--root-path", kText, "", "The prefix under which a proxy shows the server."},
           {"--api-key", kList, "",
-           "Keys, one of which a request must bring as a Bearer token or as x-api-key."},
+           "Keys, one of which a request must bring as a Bearer token or as x-api-key. SIGHUP reads them "
+           "from --config again."},
           {"--prefix-cache-per-api-key", kSwitch, "",
            "Each key has its own prefix cache, so none can time another's prompts."},
           {"--metrics-need-api-key", kSwitch, "", "/metrics and /load need a key too."},
@@ -236,7 +250,7 @@ FlagSection network_flags() {
           {"--allowed-methods", kList, "*", "The methods that those pages may use."},
           {"--allowed-headers", kList, "*", "The headers that they may send."},
           {"--allow-credentials", kSwitch, "", "They may send cookies."},
-          {"--ssl-certfile", kText, "", "Serves HTTPS with this certificate chain."},
+          {"--ssl-certfile", kText, "", "Serves HTTPS with this certificate chain. SIGHUP reads it again."},
           {"--ssl-keyfile", kText, "", "Its private key."},
           {"--ssl-ca-certs", kText, "", "The authorities that clients' certificates are checked against."},
           {"--ssl-cert-reqs", kInteger, "0", "Client certificates: 0 none, 1 optional, 2 required.", "0 2"},
@@ -258,6 +272,7 @@ FlagSection log_flags() {
           {"--dry-run", kSwitch, "",
            "Prints the resolved settings as JSON, and exits without touching the model."},
           {"--log-level", kText, "info", "The least that is logged.", "debug info warning error critical"},
+          {"--log-format", kText, "text", "json writes each line as an object.", "text json"},
           {"--uvicorn-log-level", kText, "info", "warning and above turn off the line for each request.",
            "trace debug info warning error critical"},
           {"--disable-uvicorn-access-log", kSwitch, "", "Turns off that line."},
@@ -297,8 +312,9 @@ FlagSection translated_flags() {
 }  // namespace
 
 std::vector<FlagSection> supported_sections() {
-  return {model_flags(), engine_flags(), chat_flags(),    pooling_flags(), adapter_flags(),
-          media_flags(), api_flags(),    network_flags(), log_flags(),     translated_flags()};
+  return {model_flags(),   engine_flags(), chat_flags(),      pooling_flags(),
+          adapter_flags(), media_flags(),  api_flags(),       several_models_flags(),
+          network_flags(), log_flags(),    translated_flags()};
 }
 
 }  // namespace sluice::cli

@@ -22,6 +22,7 @@ constexpr std::string_view kOwnFlags =
     "--response-store-max-bytes --rope-scaling --rope-theta --speculation --speculative-model "
     "--threads --tool-timeout "
     "--cpu-bind --weight-cache-dir --weight-cache-dir-max-bytes "
+    "--log-format --models --models-memory-bytes "
     "--task --override-pooler-config --guided-decoding-disable-any-whitespace "
     "--guided-decoding-disable-additional-properties";
 

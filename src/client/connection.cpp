@@ -55,6 +55,9 @@ std::string Connection::choose_model(const std::string& wanted) const {
   if (!wanted.empty()) return wanted;
   const json::value list = parse(send({.url = root_ + "/v1/models", .bearer = api_key_}).body);
   if (!has(list, "/data/0/id")) throw std::runtime_error(root_ + "/v1/models lists no model; name one");
+  for (const json::value& card : list.at("data").as_array()) {
+    if (text_at(card, "/supported_tasks/0") == "generate") return std::string(text_at(card, "/id"));
+  }
   return std::string(text_at(list, "/data/0/id"));
 }
 

@@ -14,7 +14,8 @@ class Connection {
  public:
   Connection(std::string url, std::string api_key);
 
-  // `wanted`, or if that is empty, the first model that the server lists.
+  // `wanted`, or if that is empty, the first model that the server lists, with any that generate text before
+  // others.
   std::string choose_model(const std::string& wanted) const;
   // Nothing if the server has no /tokenize.
   std::optional<boost::json::array> tokenize(const std::string& model, std::string_view text) const;

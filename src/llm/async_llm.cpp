@@ -63,12 +63,7 @@ std::unique_ptr<RequestStream> AsyncLLM::submit(const GenerateRequest& request, 
 
 std::vector<std::string> AsyncLLM::supported_tasks() const {
   if (!pooler_) return {generates() ? "generate" : "transcription"};
-  std::vector<std::string> tasks;
-  for (const auto& [task, name] : kPoolingTasks) {
-    if (pooler_->supports(task))
-      tasks.emplace(task == pooler_->usual_task() ? tasks.begin() : tasks.end(), name);
-  }
-  return tasks;
+  return pooler_->tasks();
 }
 
 const Pooler& AsyncLLM::pooler() const {

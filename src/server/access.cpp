@@ -7,6 +7,8 @@
 #include <algorithm>
 #include <cctype>
 
+#include "sluice/error.h"
+
 namespace sluice::server {
 namespace {
 
@@ -40,8 +42,17 @@ std::string allowed(const std::vector<std::string>& list, std::string_view asked
 
 }  // namespace
 
-Access::Access(AccessOptions options) : options_(std::move(options)) {
-  for (const std::string& key : options_.api_keys) keys_.push_back(digest(key));
+Access::Access(AccessOptions options) : options_(std::move(options)) { set_keys(options_.api_keys); }
+
+void Access::set_keys(const std::vector<std::string>& keys) {
+  const std::lock_guard lock(mutex_);
+  keys_.clear();
+  for (const std::string& key : keys) keys_.push_back(digest(key));
+}
+
+bool Access::has_keys() const {
+  const std::lock_guard lock(mutex_);
+  return !keys_.empty();
 }
 
 Access::Digest Access::digest(std::string_view key) {
@@ -54,6 +65,7 @@ Access::Digest Access::digest(std::string_view key) {
 bool Access::knows(std::string_view key) const {
   const Digest given = digest(key);
   bool known = false;
+  const std::lock_guard lock(mutex_);
   for (const Digest& candidate : keys_)
     known |= CRYPTO_memcmp(candidate.data(), given.data(), given.size()) == 0;
   return known && !key.empty();
@@ -71,12 +83,15 @@ std::string_view Access::known_key(const HttpRequest& request) const {
 // no client's salt can pass for another key's.
 std::string Access::cache_salt(const HttpRequest& request) const {
   if (!options_.cache_per_key) return {};
-  const Digest key = digest(known_key(request));
+  // A key that was withdrawn since its request came in must not fall into a cache that all such keys share.
+  const std::string_view known = known_key(request);
+  if (known.empty()) throw RequestError("", "the API key has been withdrawn");
+  const Digest key = digest(known);
   return "\xFE" + std::string(key.begin(), key.end());
 }
 
 std::optional<api::Failure> Access::refusal(const HttpRequest& request) const {
-  if (!keys_.empty()) {
+  if (has_keys()) {
     if (!known_key(request).empty()) return std::nullopt;
     return api::Failure{
         401, "the API key is missing or wrong; send it as `Authorization: Bearer KEY` or as `x-api-key`"};

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <array>
+#include <mutex>
 #include <optional>
 #include <string>
 #include <vector>
@@ -24,6 +25,9 @@ class Access {
  public:
   explicit Access(AccessOptions options);
 
+  // Replaces the keys while requests are being checked.
+  void set_keys(const std::vector<std::string>& keys);
+
   // For a route that is not open to all.
   std::optional<api::Failure> refusal(const HttpRequest& request) const;
 
@@ -37,11 +41,13 @@ class Access {
  private:
   using Digest = std::array<unsigned char, 32>;
   static Digest digest(std::string_view key);
+  bool has_keys() const;
   bool knows(std::string_view key) const;
   // Empty if the request brings none.
   std::string_view known_key(const HttpRequest& request) const;
 
   AccessOptions options_;
+  mutable std::mutex mutex_;
   std::vector<Digest> keys_;
 };
 

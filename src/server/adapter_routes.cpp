@@ -15,6 +15,8 @@ HttpResponse load(const RouteContext& http) {
   const api::json::value value = api::parse_object(http.request.body, "the body");
   const api::Field body(value);
   const std::string name(body["lora_name"].required().text());
+  if (const Serving* other = http.models.find(name); other != nullptr && other != &http.serving)
+    throw RequestError("lora_name", "the name " + api::excerpt(name) + " is taken");
   http.serving.async_llm().loras()->load(name, std::string(body["lora_path"].required().text()),
                                          body["load_inplace"].boolean().value_or(false));
   return success(name, "added");

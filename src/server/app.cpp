@@ -5,8 +5,9 @@
 #include <algorithm>
 
 #include "base/log.h"
+#include "server/access_log.h"
 #include "server/content_encoding.h"
-#include "server/routes.h"
+#include "server/model_choice.h"
 #include "sluice/error.h"
 
 namespace sluice::server {
@@ -18,16 +19,11 @@ constexpr int kWorkerThreads = 4;
 constexpr size_t kLargeBodyBytes = size_t{1} << 20;
 constexpr int kLargeBodyThreads = 2;
 
-HttpResponse failure_response(std::string_view path, const api::Failure& failure) {
-  const api::Protocol protocol =
-      path.starts_with("/v1/messages") ? api::Protocol::kAnthropic : api::Protocol::kOpenAi;
-  api::Failure shown = failure;
-  if (shown.status == 429) shown.code = "rate_limit_exceeded";
-  HttpResponse response{shown.status, api::to_json(api::error_body(protocol, shown))};
-  if (shown.status == 429 || shown.status == 503) response.headers.emplace_back("Retry-After", "1");
-  if (shown.status == 401) response.headers.emplace_back("WWW-Authenticate", "Bearer");
-  return response;
-}
+// The producer goes first, since it uses the model.
+struct LeasedProducer {
+  Lease lease;
+  std::shared_ptr<Producer> producer;
+};
 
 std::string allowed_methods(std::string_view path) {
   std::vector<std::string_view> methods = {"GET", "HEAD", "POST", "DELETE"};
@@ -43,13 +39,44 @@ App::App(Options options)
       pool_(kWorkerThreads),
       large_body_pool_(kLargeBodyThreads) {}
 
-Serving& App::open(const LoadModel& load) {
-  serving_ = std::make_unique<Serving>(options_, pool_, load);
+Models& App::open(ModelsSpec spec) {
+  models_ = std::make_unique<Models>(options_, pool_, std::move(spec));
   // Some of them will be waiting for a download.
-  if (serving_->async_llm().inputs().images() != nullptr || options_.adapter_routes)
-    pool_.grow(3 * kWorkerThreads);
+  const auto downloads = [](const std::unique_ptr<Serving>& model) {
+    const ModelCard card = model->card();
+    return card.takes_images || card.tasks.empty() || model->options().adapter_routes;
+  };
+  if (std::ranges::any_of(models_->all(), downloads)) pool_.grow(3 * kWorkerThreads);
   ready_ = true;
-  return *serving_;
+  return *models_;
+}
+
+bool App::stop_workers() {
+  const bool is_idle = !models_ || models_->pool().stop();
+  sleep_thread_.stop();
+  large_body_pool_.stop();
+  pool_.stop();
+  return is_idle;
+}
+
+HttpResponse App::failure_response(const HttpRequest& request, api::Failure failure) const {
+  const api::Protocol protocol =
+      route_path(request).starts_with("/v1/messages") ? api::Protocol::kAnthropic : api::Protocol::kOpenAi;
+  request.record->set_reason(failure.message);
+  const int status = failure.status;
+  if (status == 429) failure.code = "rate_limit_exceeded";
+  HttpResponse response{status, api::to_json(api::error_body(protocol, failure))};
+  if (status == 429 || status == 503) response.headers.emplace_back("Retry-After", "1");
+  if (status == 401) response.headers.emplace_back("WWW-Authenticate", "Bearer");
+  return response;
+}
+
+HttpResponse App::failure_response(const HttpRequest& request, const std::exception& error) const {
+  if (dynamic_cast<const Unavailable*>(&error) != nullptr)
+    return failure_response(request, api::Failure{503, error.what()});
+  const api::Failure failure = api::to_failure(error);
+  if (failure.status >= 500) log::error(fmt::format("{} failed: {}", route_path(request), error.what()));
+  return failure_response(request, failure);
 }
 
 // A proxy may or may not have taken the root path off.
@@ -79,7 +106,7 @@ std::optional<api::Failure> App::refusal(const HttpRequest& request) const {
     if (auto failure = access_.refusal(request)) return failure;
   }
   if (!ready_) return api::Failure{503, "the model is still loading"};
-  if (!serves(*serving_, *match.route)) return unserved(*serving_, *match.route);
+  if (!serves(*models_, *match.route)) return unserved(models_->front(), *match.route);
   if (draining_ && access_level != AccessLevel::kMonitor)
     return api::Failure{503, "the server is shutting down"};
   if (const std::string_view coding = request.header("content-encoding"); !parse_content_encoding(coding)) {
@@ -96,7 +123,7 @@ std::optional<HttpResponse> App::screen(const HttpRequest& request) {
   }
   const std::optional<api::Failure> failure = refusal(request);
   if (!failure) return std::nullopt;
-  HttpResponse response = failure_response(route_path(request), *failure);
+  HttpResponse response = failure_response(request, *failure);
   // A browser still gets the page, which says that the model is loading and waits for it.
   if (response.status == 503 && route_path(request) == "/" &&
       request.header("accept").starts_with("text/html")) {
@@ -108,17 +135,22 @@ std::optional<HttpResponse> App::screen(const HttpRequest& request) {
 }
 
 void App::handle(const std::shared_ptr<HttpRequest>& request, std::function<void(HttpResponse)> respond) {
-  const Match match = find_route(request->method, route_path(*request));
-  if (match.route->runs_inline) return respond(run(*match.route, *request, match.id));
-  post(request, request->body.size() > kLargeBodyBytes, std::move(respond));
+  const Route& route = *find_route(request->method, route_path(*request)).route;
+  // To choose among several models, the body has to be parsed.
+  if (route.runs_inline && (route.scope != Scope::kModel || models_->all().size() == 1))
+    return dispatch(request, respond);
+  post(request, route, request->body.size() > kLargeBodyBytes, std::move(respond));
 }
 
-void App::post(const std::weak_ptr<HttpRequest>& waiting, bool is_large,
-               std::function<void(HttpResponse)> respond) {
-  (is_large ? large_body_pool_ : pool_).post([this, waiting, is_large, respond = std::move(respond)] {
+WorkerPool& App::workers_for(const Route& route, bool is_large) {
+  return route.scope == Scope::kSleep ? sleep_thread_ : is_large ? large_body_pool_ : pool_;
+}
+
+void App::post(const std::weak_ptr<HttpRequest>& waiting, const Route& route, bool is_large,
+               Respond respond) {
+  workers_for(route, is_large).post([this, waiting, &route, is_large, respond = std::move(respond)] {
     const std::shared_ptr<HttpRequest> request = waiting.lock();
     if (!request) return;
-    const Match match = find_route(request->method, route_path(*request));
     const auto encoding = parse_content_encoding(request->header("content-encoding"));
     if (encoding != ContentEncoding::kIdentity && !request->body.empty()) {
       const size_t limit =
@@ -127,10 +159,10 @@ void App::post(const std::weak_ptr<HttpRequest>& waiting, bool is_large,
       try {
         plain = decompress(*encoding, request->body, limit);
       } catch (const std::exception& error) {
-        return respond(failure_response(match.route->path, api::to_failure(error)));
+        return respond(failure_response(*request, error));
       }
       // Only now is it known to be a large body.
-      if (!plain && limit < options_.max_body_bytes) return post(waiting, true, respond);
+      if (!plain && limit < options_.max_body_bytes) return post(waiting, route, true, respond);
       if (!plain) {
         return respond(refuse(
             *request, 413,
@@ -138,25 +170,56 @@ void App::post(const std::weak_ptr<HttpRequest>& waiting, bool is_large,
       }
       request->body = std::move(*plain);
     }
-    respond(run(*match.route, *request, match.id));
+    dispatch(request, respond);
   });
 }
 
-HttpResponse App::run(const Route& route, HttpRequest& request, std::string_view id) {
-  if (!serves(*serving_, route)) return failure_response(route.path, unserved(*serving_, route));
+// A request that waits for its model holds no thread.
+void App::dispatch(const std::shared_ptr<HttpRequest>& request, const Respond& respond) {
+  const Route& route = *find_route(request->method, route_path(*request)).route;
+  Serving* model = nullptr;
+  Lease lease;
   try {
-    return route.handle({*serving_, access_, route, request, id});
-  } catch (const Unavailable& error) {
-    return failure_response(route.path, {503, error.what()});
+    model = &choose_model(*models_, route, *request);
+    if (route.scope == Scope::kModel && serves(*model, route)) {
+      request->record->set_model(model->name());
+      WorkerPool& workers = workers_for(route, request->body.size() > kLargeBodyBytes);
+      const auto ready = [this, &workers, model, respond, waiting = std::weak_ptr(request)](
+                             const Lease& granted, const std::string& failure) {
+        workers.post([this, model, respond, waiting, granted, failure] {
+          if (const std::shared_ptr<HttpRequest> waited = waiting.lock())
+            respond(granted ? run(*model, *waited, granted) : refuse(*waited, 503, failure));
+        });
+      };
+      lease = models_->pool().acquire(*model, {request, ready});
+      if (!lease) return;
+    }
   } catch (const std::exception& error) {
-    const api::Failure failure = api::to_failure(error);
-    if (failure.status >= 500) log::error(fmt::format("{} failed: {}", route.path, error.what()));
-    return failure_response(route.path, failure);
+    return respond(failure_response(*request, error));
+  }
+  respond(run(*model, *request, lease));
+}
+
+HttpResponse App::run(Serving& model, HttpRequest& request, const Lease& lease) {
+  const Match match = find_route(request.method, route_path(request));
+  const Route& route = *match.route;
+  if (!serves(model, route) || (route.scope == Scope::kModel && !lease))
+    return failure_response(request, unserved(model, route));
+  try {
+    HttpResponse response = route.handle({model, access_, route, request, match.id, *models_, lease});
+    if (response.producer) {
+      const auto leased =
+          std::make_shared<LeasedProducer>(LeasedProducer{lease, std::move(response.producer)});
+      response.producer = std::shared_ptr<Producer>(leased, leased->producer.get());
+    }
+    return response;
+  } catch (const std::exception& error) {
+    return failure_response(request, error);
   }
 }
 
 HttpResponse App::refuse(const HttpRequest& request, int status, std::string message) {
-  return failure_response(route_path(request), {status, std::move(message)});
+  return failure_response(request, api::Failure{status, std::move(message)});
 }
 
 void App::finish(const HttpRequest& request, HttpResponse& response) {
@@ -168,20 +231,22 @@ void App::finish(const HttpRequest& request, HttpResponse& response) {
   if (ready_) {
     const Route* route = find_route(request.method, route_path(request)).route;
     response.on_end =
-        serving_->metrics().http().observe(request, route != nullptr ? route->path : "none", response);
+        models_->http_metrics().observe(request, route != nullptr ? route->path : "none", response);
     // Only for a client that has been let in, since the metrics may need a key.
     const std::string_view format = request.header("endpoint-load-metrics-format");
     if (!format.empty() && response.status == 200 && route != nullptr &&
         route->access_level == AccessLevel::kUser) {
-      if (std::string report = orca_report(format, serving_->async_llm().engine().stats()); !report.empty())
+      const Serving* named = models_->find(request.record->facts().model);
+      const Serving& model = named != nullptr ? *named : models_->front();
+      if (std::string report = orca_report(format, model.stats()); !report.empty())
         response.headers.emplace_back("endpoint-load-metrics", std::move(report));
     }
   }
-  if (options_.access_log &&
-      std::ranges::find(options_.unlogged_paths, route_path(request)) == options_.unlogged_paths.end()) {
-    log::info(fmt::format("{} {} {} {}", request.peer, request.method, request.path.substr(0, 200),
-                          response.status));
-  }
+}
+
+void App::end(const HttpRequest& request, int status) {
+  if (options_.access_log && std::ranges::count(options_.unlogged_paths, route_path(request)) == 0)
+    log_access(request, status);
 }
 
 }  // namespace sluice::server

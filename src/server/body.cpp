@@ -17,6 +17,7 @@ Body::Body(const RouteContext& http, api::json::object fields)
   // As in vLLM, a gateway can set the priority without rewriting the body.
   if (const std::string_view priority = http.request.header("x-vllm-priority"); !priority.empty())
     value_.as_object()["priority"] = priority;
+  if (!adapter.empty()) http.request.record->set_model(adapter);
 }
 
 std::string Body::cache_salt() const { return cache_salt(api::read_cache_salt(field)); }
@@ -45,7 +46,10 @@ Origin Body::admit() const {
     return std::string(http_.request.header(name).substr(0, kMaxTracedHeaderBytes));
   };
   return {http_.serving.recorded(http_.route.path, field),
-          {header("x-request-id"), header("traceparent"), header("tracestate")}};
+          {header("x-request-id"), header("traceparent"), header("tracestate")},
+          {},
+          http_.lease,
+          http_.request.record};
 }
 
 }  // namespace sluice::server

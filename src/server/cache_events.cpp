@@ -84,6 +84,9 @@ class Publisher final : public engine::CacheObserver {
     thread_ = std::jthread([this](const std::stop_token& stop) { run(stop); });
   }
 
+  // The cache ends with its model, which routers must hear when that sleeps or is swapped out.
+  ~Publisher() override { on_cleared(); }
+
   void on_stored(uint64_t hash, std::optional<uint64_t> parent, std::span<const Token> tokens) override {
     const std::lock_guard lock(mutex_);
     if (!follows(Event::Kind::kStored) || waiting_.back().hashes.back() != parent)

@@ -76,6 +76,7 @@ class HttpConnection final : public Connection, public std::enable_shared_from_t
   }
 
   void close() override {
+    if (state_ == State::kHandling || response_.producer) context_.handler.end(*request_, kClientLeft);
     enter(State::kClosed);
     response_ = {};
     error_code ignored;
@@ -215,6 +216,7 @@ class HttpConnection final : public Connection, public std::enable_shared_from_t
       if (response_.body.size() > kCopiedBodyBytes) pieces_.push_front(std::exchange(response_.body, {}));
       output_ += response_.body;
     }
+    context_.handler.end(*request_, response_.status);
     response_ = {};
     flush();
   }
@@ -249,6 +251,7 @@ class HttpConnection final : public Connection, public std::enable_shared_from_t
 
   void end_stream() {
     if (chunked_) append_chunk(output_, {});
+    context_.handler.end(*request_, response_.status);
     response_ = {};
   }
 

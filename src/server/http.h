@@ -10,6 +10,8 @@
 #include <utility>
 #include <vector>
 
+#include "server/request_record.h"
+
 namespace sluice::server {
 
 using Headers = std::vector<std::pair<std::string, std::string>>;
@@ -22,6 +24,7 @@ struct HttpRequest {
   std::string body;
   std::string peer;
   std::chrono::steady_clock::time_point arrival = std::chrono::steady_clock::now();
+  std::shared_ptr<RequestRecord> record = std::make_shared<RequestRecord>();
 
   // Empty when absent.
   std::string_view header(std::string_view name) const;
@@ -67,6 +70,9 @@ struct HttpResponse {
   }
 };
 
+// In place of a status, as nginx logs it.
+inline constexpr int kClientLeft = 499;
+
 // Called on the I/O thread, so no method may block or throw.
 class Handler {
  public:
@@ -82,6 +88,9 @@ class Handler {
   virtual HttpResponse refuse(const HttpRequest& request, int status, std::string message) = 0;
   // Has the last word on every response, just before its head is sent.
   virtual void finish(const HttpRequest& request, HttpResponse& response) = 0;
+  // Called once for each request that was answered or handled: when the last byte is ready, or the client has
+  // gone.
+  virtual void end(const HttpRequest& request, int status) = 0;
 };
 
 }  // namespace sluice::server

@@ -15,6 +15,8 @@
 #include <filesystem>
 #include <fstream>
 
+#include "base/error_stream.h"
+
 namespace sluice::server {
 namespace {
 
@@ -59,6 +61,9 @@ void add_process_metrics(std::vector<prometheus::MetricFamily>& families) {
   add("process_start_time_seconds", "When the process started, since 1970.", kStartSeconds);
   add("process_open_fds", "Open file descriptors.", static_cast<double>(open));
   add("process_max_fds", "The limit on those.", static_cast<double>(files.rlim_cur));
+  add("sluice:log_lines_dropped_total",
+      "Log lines that were dropped, because standard error was not being read.",
+      static_cast<double>(dropped_error_lines()));
 }
 
 }  // namespace

@@ -9,6 +9,7 @@
 #include <boost/asio/post.hpp>
 #include <boost/asio/steady_timer.hpp>
 #include <filesystem>
+#include <future>
 #include <thread>
 
 #include "base/log.h"
@@ -33,6 +34,10 @@ asio::ssl::context make_tls(const TlsOptions& options) {
         tls.use_certificate_chain_file(options.certificate_file, error));
   const std::string& key = options.key_file.empty() ? options.certificate_file : options.key_file;
   check("--ssl-keyfile", key, tls.use_private_key_file(key, asio::ssl::context::pem, error));
+  // OpenSSL takes a key of another type than the certificate's without a word.
+  if (SSL_CTX_check_private_key(tls.native_handle()) != 1)
+    throw std::runtime_error(
+        fmt::format("--ssl-keyfile cannot use {}: it is not the certificate's key", key));
   if (!options.authorities_file.empty()) {
     check("--ssl-ca-certs", options.authorities_file, tls.load_verify_file(options.authorities_file, error));
   }
@@ -107,7 +112,18 @@ class HttpServer::Loop {
     asio::post(io_, [this] { for_each_connection(&Connection::cut_off); });
   }
 
+  // An open connection holds its own reference to OpenSSL's old context.
+  void replace_tls(asio::ssl::context tls) {
+    const auto done = std::make_shared<std::promise<void>>();
+    asio::post(io_, [this, &tls, done] {
+      context.tls = std::move(tls);
+      done->set_value();
+    });
+    done->get_future().wait();
+  }
+
   ConnectionContext context;
+  std::atomic<std::chrono::steady_clock::time_point> last_tick;
   std::string address;
   bool local = true;
 
@@ -160,6 +176,7 @@ class HttpServer::Loop {
   }
 
   void tick() {
+    last_tick = std::chrono::steady_clock::now();
     timer_.expires_after(std::chrono::duration_cast<asio::steady_timer::duration>(
         std::chrono::duration<double>(kTickSeconds)));
     timer_.async_wait([this](error_code error) {
@@ -202,6 +219,10 @@ HttpServer::~HttpServer() = default;
 
 const std::string& HttpServer::address() const { return loop_->address; }
 bool HttpServer::is_local() const { return loop_->local; }
+bool HttpServer::is_responsive() const {
+  return std::chrono::steady_clock::now() - loop_->last_tick.load() < std::chrono::seconds(5);
+}
+void HttpServer::reload_tls(const TlsOptions& options) { loop_->replace_tls(make_tls(options)); }
 int HttpServer::open_requests() const { return loop_->context.open_requests; }
 void HttpServer::cut_off() { loop_->cut_off(); }
 void HttpServer::stop() { loop_->stop(); }

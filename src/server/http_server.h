@@ -38,8 +38,13 @@ class HttpServer {
   // Such as "http://127.0.0.1:8000".
   const std::string& address() const;
   bool is_local() const;
+  // Whether the I/O thread has run in the last few seconds.
+  bool is_responsive() const;
   // Requests that have begun to arrive and are not fully answered.
   int open_requests() const;
+  // New connections use these files, and open ones go on. Throws std::runtime_error, and then changes
+  // nothing.
+  void reload_tls(const TlsOptions& options);
   // Ends every open request with an error: a 503, or the error event of its stream.
   void cut_off();
   // Stops the I/O thread and drops every connection. The handler may still use `respond` and `wake`.

@@ -46,7 +46,9 @@ api::ResponseCall read_response(const RouteContext& http, const Body& body) {
 }
 
 HttpResponse create_response(const RouteContext& http) {
-  const Body body(http);
+  json::object fields = api::parse_object(std::exchange(http.request.body, {}), "the body");
+  http.serving.responses().limit_request(fields);
+  const Body body(http, std::move(fields));
   api::ResponseCall read = read_response(http, body);
   read.call.request.cache_salt = body.cache_salt();
   body.read_routing(read.call);
@@ -163,14 +165,15 @@ std::vector<Route> inference_routes() {
       post("/v1/messages/count_tokens", count_message_tokens, "The length of a Messages request's prompt"),
       post("/v1/responses", create_response, "OpenAI Responses"),
       post("/v1/responses/input_tokens", count_response_tokens, "The length of a Responses request's prompt"),
-      post("/v1/responses/{id}/cancel", cancel_response, "Cancel a background response"),
+      {"POST", "/v1/responses/{id}/cancel", AccessLevel::kUser, false, cancel_response,
+       "Cancel a background response", Capability::kGenerate, Scope::kServer},
       // An id may hold slashes, so the longer path comes first.
       {"GET", "/v1/responses/{id}/input_items", AccessLevel::kUser, false, list_input_items,
-       "The items that a stored response was made from", Capability::kGenerate},
+       "The items that a stored response was made from", Capability::kGenerate, Scope::kServer},
       {"GET", "/v1/responses/{id}", AccessLevel::kUser, false, get_response,
-       "A stored response, or with ?stream=true its events", Capability::kGenerate},
+       "A stored response, or with ?stream=true its events", Capability::kGenerate, Scope::kServer},
       {"DELETE", "/v1/responses/{id}", AccessLevel::kUser, false, delete_response, "Delete a stored response",
-       Capability::kGenerate},
+       Capability::kGenerate, Scope::kServer},
       post("/invocations", invoke, "Whichever request the model takes, as SageMaker sends it",
            Capability::kGenerateOrPool),
       post("/inference/v1/generate", generate<api::read_generate>, "Token ids in, token ids out"),

@@ -188,9 +188,10 @@ std::vector<Family> families(const Stats& stats, const Metrics::Totals& totals, 
        {Sample(totals.rejections.load(), {{"reason", "max_num_queued_reqs"}})}},
       {"vllm:corrupted_requests_total", "Sequences whose logits were not finite.", {totals.corrupted.load()}},
       {"vllm:engine_sleep_state",
-       "Whether the engine is awake. Its weights never leave memory.",
-       {Sample(!stats.paused, {{"sleep_state", "awake"}}), Sample(0, {{"sleep_state", "weights_offloaded"}}),
-        Sample(0, {{"sleep_state", "discard_all"}})}},
+       "Whether the engine is awake, or asleep at level 1 or at level 2.",
+       {Sample(!stats.paused, {{"sleep_state", "awake"}}),
+        Sample(cache.sleep_level == 1, {{"sleep_state", "weights_offloaded"}}),
+        Sample(cache.sleep_level == 2, {{"sleep_state", "discard_all"}})}},
       {"vllm:lora_requests_info", "The adapters in use, as labels.",
        adapters_in_use(totals, cache.max_loras)},
       {"vllm:mm_cache_queries_total", "Images looked up in their cache.", {cache.image_queries}},
@@ -299,7 +300,7 @@ void Metrics::on_finish(const FinishedRequestStats& report) {
   }
 }
 
-std::string Metrics::scrape(const Stats& stats, const CacheInfo& cache) const {
+std::vector<prometheus::MetricFamily> Metrics::collect(const Stats& stats, const CacheInfo& cache) const {
   const Labels common = {{"engine", "0"}, {"model_name", model_name_}};
   std::vector<prometheus::MetricFamily> collected;
   for (const Family& family : families(stats, *totals_, cache)) {
@@ -324,7 +325,11 @@ std::string Metrics::scrape(const Stats& stats, const CacheInfo& cache) const {
   collected.push_back(
       {"vllm:iteration_tokens_total", "Tokens in a step.", MetricType::Histogram, {step_sizes(stats)}});
   collected.back().metric.front().label = common;
-  return prometheus::TextSerializer().Serialize(collected) + http_.scrape();
+  return collected;
+}
+
+std::string Metrics::scrape(const Stats& stats, const CacheInfo& cache) const {
+  return prometheus::TextSerializer().Serialize(collect(stats, cache));
 }
 
 std::string Metrics::summary(const Stats& stats, double seconds) {

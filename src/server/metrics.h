@@ -4,10 +4,14 @@
 #include <cstdint>
 #include <memory>
 #include <string>
+#include <vector>
 
 #include "engine/stats.h"
 #include "llm/stat_logger.h"
-#include "server/http_metrics.h"
+
+namespace prometheus {
+struct MetricFamily;
+}
 
 namespace sluice::server {
 
@@ -20,6 +24,7 @@ struct CacheInfo {
   uint64_t image_hits = 0;
   int max_loras = 0;  // in one batch; 0 without --enable-lora
   int max_model_len = 0;
+  int sleep_level = 0;  // 1 or 2 while the model is unloaded for a sleep
 };
 
 // Any thread may call any method, and none waits for the engine.
@@ -36,9 +41,8 @@ class Metrics final : public llm::StatLogger {
   void on_kv_block_time(llm::KvBlockTime kind, double seconds) override;
   std::shared_ptr<void> track_adapter(const std::string& name, bool running) override;
 
-  HttpMetrics& http() { return http_; }
-
-  // In Prometheus' text format.
+  std::vector<prometheus::MetricFamily> collect(const engine::Stats& stats, const CacheInfo& cache) const;
+  // The same in Prometheus' text format.
   std::string scrape(const engine::Stats& stats, const CacheInfo& cache) const;
   // Covers the `seconds` since the last call. Empty if the server has been idle since.
   std::string summary(const engine::Stats& stats, double seconds);
@@ -47,7 +51,6 @@ class Metrics final : public llm::StatLogger {
 
  private:
   std::string model_name_;
-  HttpMetrics http_;
   std::unique_ptr<Totals> totals_;
 };
 

@@ -258,15 +258,22 @@ routes:
     reply:
       members: {tokenizer_class!: *string, model_max_length!: *count, chat_template!: *string, dialect!: *string}
       additionalProperties: {type: string, description: "A special token, such as eos_token."}
-  POST /pause: &pause
-    query: {mode: {type: string, enum: [abort, wait, keep], default: abort}, clear_cache: {type: boolean, default: true}}
+  POST /pause:
+    query:
+      mode: &pause_mode {type: string, enum: [abort, wait, keep], default: abort}
+      clear_cache: {type: boolean, default: true}
+      model: &one_model {type: string, description: "One of several models, in place of all."}
     reply: {members: {status!: {const: paused}}}
-  POST /sleep: *pause
-  POST /resume: &resume {reply: {members: {status!: {const: resumed}}}}
-  POST /wake_up: *resume
-  GET /is_paused: {reply: {members: {is_paused!: *boolean}}}
-  GET /is_sleeping: {reply: {members: {is_sleeping!: *boolean}}}
-  POST /reset_prefix_cache: {reply: {members: {success!: {const: true}}}}
+  POST /sleep:
+    query: {level: {type: integer, minimum: 0, maximum: 2, default: 1}, mode: *pause_mode, model: *one_model}
+    reply: {members: {status!: {const: sleeping}, level!: *count}}
+  POST /resume: {query: {model: *one_model}, reply: {members: {status!: {const: resumed}}}}
+  POST /wake_up:
+    query: {tags: {type: array, items: {enum: [weights, kv_cache, scheduling]}}, model: *one_model}
+    reply: {members: {status!: {enum: [awake, sleeping]}, tags!: {type: [array, "null"], items: *string}}}
+  GET /is_paused: {query: {model: *one_model}, reply: {members: {is_paused!: *boolean}}}
+  GET /is_sleeping: {query: {model: *one_model}, reply: {members: {is_sleeping!: *boolean}}}
+  POST /reset_prefix_cache: {query: {model: *one_model}, reply: {members: {success!: *boolean}}}
   POST /is_scaling_elastic_ep:
     reply:
       members:
@@ -1054,6 +1061,7 @@ components:
         max_model_len!: *count
         supported_tasks!: {type: array, items: *string}
         input_modalities!: {type: array, items: {enum: [text, image, audio]}}
+        status!: {enum: [loaded, loading, unloaded, sleeping, failed]}
         permission!: *none
         type!: {const: model}
         display_name!: *string

@@ -1,6 +1,8 @@
 // The routes that people read in a browser, and the OpenAPI document.
 #include <fmt/core.h>
 
+#include <algorithm>
+
 #include "server/openapi.h"
 #include "server/routes.h"
 
@@ -34,18 +36,19 @@ HttpResponse html(const char (&page)[kSize]) {
 HttpResponse page(const RouteContext& /*http*/) { return chat_page(); }
 HttpResponse docs(const RouteContext& /*http*/) { return html(kDocsPage); }
 
-std::vector<Route> listed_routes(const Serving& serving) {
+std::vector<Route> listed_routes(const RouteContext& http) {
+  const bool has_infill =
+      std::ranges::any_of(http.models.all(), [](const auto& model) { return model->card().supports_infill; });
   std::vector<Route> routes = all_routes();
   std::erase_if(routes, [&](const Route& route) {
-    return (route.access_level == AccessLevel::kControl && !serving.options().control_routes) ||
-           !serves(serving, route) ||
-           (route.path == "/infill" && !serving.async_llm().inputs().chat().supports_infill());
+    return (route.access_level == AccessLevel::kControl && !http.serving.options().control_routes) ||
+           !serves(http.models, route) || (route.path == "/infill" && !has_infill);
   });
   return routes;
 }
 
 HttpResponse openapi(const RouteContext& http) {
-  return json_response(openapi_document(listed_routes(http.serving), http.serving.options()));
+  return json_response(openapi_document(listed_routes(http), http.serving.options()));
 }
 
 }  // namespace
@@ -53,12 +56,12 @@ HttpResponse openapi(const RouteContext& http) {
 HttpResponse chat_page() { return html(kChatPage); }
 
 std::vector<Route> page_routes() {
-  return {
+  return without_model({
       {"GET", "/", AccessLevel::kAnyone, true, page, "A chat, live plots and client set-up"},
       {"GET", "/docs", AccessLevel::kDocs, false, docs, "Each route's schemas, with an example to send"},
       {"GET", "/redoc", AccessLevel::kDocs, false, docs, "The same as /docs"},
       {"GET", "/openapi.json", AccessLevel::kDocs, false, openapi, "The routes as an OpenAPI document"},
-  };
+  });
 }
 
 }  // namespace sluice::server

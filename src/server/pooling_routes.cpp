@@ -31,14 +31,19 @@ HttpResponse pool(const RouteContext& http) {
   if (call.max_input_tokens) check_lengths(pooler, call.pooling, *call.max_input_tokens);
   body.admit();
   const auto outbox = std::make_shared<Outbox>();
-  auto done = [outbox, &workers = http.serving.pool(), write = std::move(call.write),
+  // The reply may be written after its client has gone, and that reads the model's labels.
+  auto done = [outbox, lease = http.lease, record = http.request.record, &workers = http.serving.pool(),
+               write = std::move(call.write),
                metadata = std::move(call.metadata)](PoolingOutput result, std::string error) mutable {
+    const Lease held = std::move(lease);
     if (!error.empty()) {
+      record->set_reason(error);
       outbox->end(api::to_json(api::error_body(api::Protocol::kOpenAi, {500, std::move(error)})), 500);
       return;
     }
+    record->set_tokens({.prompt = result.prompt_tokens});
     workers.post(
-        [outbox, write = std::move(write), metadata = std::move(metadata), result = std::move(result)] {
+        [outbox, held, write = std::move(write), metadata = std::move(metadata), result = std::move(result)] {
           if (metadata) outbox->add_header("metadata", metadata(result));
           outbox->end(write(result));
         });

@@ -5,15 +5,26 @@
 namespace sluice::server {
 
 ReplyProducer::ReplyProducer(Serving& serving, api::Call call, api::Protocol protocol, Origin origin)
-    : writer_(std::move(call.writer)),
+    : lease_(origin.lease),
+      record_(origin.record),
+      writer_(std::move(call.writer)),
       stream_(serving.submit(call.request, writer_->streams(), std::move(origin))),
       protocol_(protocol) {
   writer_->start(stream_->take_prompts(), call.request.n);
+  update_record();
+}
+
+void ReplyProducer::update_record() const {
+  if (!record_) return;
+  const api::Usage& usage = writer_->usage();
+  record_->set_tokens({usage.prompt, usage.cached, usage.output});
+  if (writer_->failure()) record_->set_reason(writer_->failure()->message);
 }
 
 bool ReplyProducer::advance() {
   if (writer_->finished()) return true;
   for (RequestOutput& output : stream_->take()) writer_->add(std::move(output));
+  update_record();
   return writer_->finished();
 }
 
@@ -32,6 +43,7 @@ bool ReplyProducer::pull(std::string& out) {
 
 bool ReplyProducer::abort(std::string_view message) {
   if (!advance()) writer_->abort({503, std::string(message)});
+  update_record();
   return true;
 }
 

@@ -28,6 +28,10 @@ class ReplyProducer : public Producer {
   void cancel();
 
  private:
+  void update_record() const;
+
+  Lease lease_;
+  std::shared_ptr<RequestRecord> record_;  // may be null
   std::unique_ptr<api::Writer> writer_;
   std::unique_ptr<RequestStream> stream_;
   api::Protocol protocol_;

@@ -8,6 +8,7 @@
 #include <algorithm>
 #include <cerrno>
 
+#include "base/available_memory.h"
 #include "base/log.h"
 
 namespace sluice::server {
@@ -89,9 +90,18 @@ std::error_code check_writable(const std::filesystem::path& file) {
   return {};
 }
 
+std::string age_text(int64_t seconds) {
+  for (const auto& [unit, name] :
+       {std::pair{86400, "day"}, std::pair{3600, "hour"}, std::pair{60, "minute"}}) {
+    if (seconds % unit == 0) return fmt::format("{} {}{}", seconds / unit, name, seconds == unit ? "" : "s");
+  }
+  return fmt::format("{} s", seconds);
+}
+
 }  // namespace
 
 ResponseStore::ResponseStore(StoreOptions options) : options_(std::move(options)) {
+  if (!is_on()) return;
   const std::error_code error = check_writable(options_.file);
   if (!error) return;
   log::warning(
@@ -101,6 +111,15 @@ ResponseStore::ResponseStore(StoreOptions options) : options_(std::move(options)
                   options_.file.string(), error.message()));
   options_.file = kInMemory;
   options_.max_bytes = std::min(options_.max_bytes, kMaxBytesInMemory);
+}
+
+std::string ResponseStore::summary() const {
+  if (!is_on()) return "responses are not stored (--response-store none)";
+  return fmt::format(
+      "/v1/responses stores requests and replies in {} for {}, up to {}; --response-store none turns that "
+      "off",
+      options_.file == kInMemory ? "memory" : options_.file.string(), age_text(options_.max_age_seconds),
+      bytes_text(options_.max_bytes));
 }
 
 sqlite3* ResponseStore::database() {

@@ -14,7 +14,7 @@ struct sqlite3;
 namespace sluice::server {
 
 struct StoreOptions {
-  std::filesystem::path file;
+  std::filesystem::path file;  // empty: nothing is stored
   int64_t max_age_seconds = int64_t{30} * 24 * 3600;
   int64_t max_bytes = int64_t{1} << 30;
 };
@@ -30,6 +30,11 @@ class ResponseStore {
 
   // If the file cannot be written, it warns and keeps responses in memory.
   explicit ResponseStore(StoreOptions options);
+
+  // If not, the methods that touch the disk must not be called.
+  bool is_on() const { return !options_.file.empty(); }
+  // For the log: where responses are kept, and for how long.
+  std::string summary() const;
 
   // Adds or replaces an entry, and drops the oldest ones that are then beyond the bounds. `now` is Unix time.
   void put(std::string_view id, const Entry& entry, int64_t now);

@@ -2,6 +2,8 @@
 
 #include <fmt/format.h>
 
+#include <algorithm>
+
 namespace sluice::server {
 namespace {
 
@@ -23,37 +25,50 @@ std::optional<std::string_view> match_path(std::string_view pattern, std::string
 const std::vector<Route>& all_routes() {
   static const std::vector<Route> routes = [] {
     std::vector<Route> all = inference_routes();
-    for (const std::vector<Route>& more : {pooling_routes(), speech_routes(), adapter_routes(),
-                                           operation_routes(), scaling_routes(), page_routes()})
+    for (const std::vector<Route>& more :
+         {pooling_routes(), speech_routes(), adapter_routes(), operation_routes(), control_routes(),
+          scaling_routes(), page_routes()})
       all.insert(all.end(), more.begin(), more.end());
     return all;
   }();
   return routes;
 }
 
+std::vector<Route> without_model(std::vector<Route> routes) {
+  for (Route& route : routes) route.scope = Scope::kServer;
+  return routes;
+}
+
 bool serves(const Serving& serving, const Route& route) {
-  const llm::AsyncLLM& model = serving.async_llm();
+  if (route.needs == Capability::kNone) return true;
+  const ModelCard card = serving.card();
+  if (route.needs == Capability::kLoadAdapters)
+    return serving.options().adapter_routes && card.takes_adapters;
+  if (card.tasks.empty()) return true;
   switch (route.needs) {
     case Capability::kGenerateOrPool:
-      return model.generates() || model.pools();
+      return !card.has_task("transcription");
     case Capability::kGenerate:
-      return model.generates();
+      return card.has_task("generate");
     case Capability::kPool:
-      return model.pools();
+      return !card.has_task("generate") && !card.has_task("transcription");
     case Capability::kEmbed:
-      return model.pools() && model.pooler().supports(PoolingTask::kEmbed);
+      return card.has_task("embed");
     case Capability::kClassify:
-      return model.pools() && model.pooler().supports(PoolingTask::kClassify);
+      return card.has_task("classify");
     case Capability::kScore:
-      return model.pools() && model.pooler().supports(PoolingTask::kScore);
+      return card.has_task("score");
     case Capability::kTranscribe:
-      return model.transcribes();
+      return card.has_task("transcription");
     case Capability::kLoadAdapters:
-      return serving.options().adapter_routes && model.loras() != nullptr;
     case Capability::kNone:
       break;
   }
   return true;
+}
+
+bool serves(const Models& models, const Route& route) {
+  return std::ranges::any_of(models.all(), [&](const auto& model) { return serves(*model, route); });
 }
 
 api::Failure unserved(const Serving& serving, const Route& route) {
@@ -64,8 +79,8 @@ api::Failure unserved(const Serving& serving, const Route& route) {
     const bool is_minor = other.path.find('{') != std::string_view::npos || other.path.ends_with("/render");
     if (other.needs != Capability::kNone && serves(serving, other) && !is_minor) paths.push_back(other.path);
   }
-  return {404, fmt::format("the model {} cannot serve {}. It serves {}",
-                           serving.options().model_names.front(), route.path, fmt::join(paths, ", "))};
+  return {404, fmt::format("the model {} cannot serve {}. It serves {}", serving.name(), route.path,
+                           fmt::join(paths, ", "))};
 }
 
 Match find_route(std::string_view method, std::string_view path) {

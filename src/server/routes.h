@@ -1,7 +1,6 @@
 // The table of routes. It decides access, and /openapi.json and /docs are written from it.
 #pragma once
 
-#include <stdexcept>
 #include <string_view>
 #include <vector>
 
@@ -31,12 +30,20 @@ enum class Capability {
   kLoadAdapters
 };
 
+enum class Scope {
+  kModel,   // it runs once the model that the request names is loaded, and holds a Lease on it
+  kServer,  // it loads no model
+  kSleep,   // likewise, and it may wait for long, so all such routes share one thread of their own
+};
+
 struct RouteContext {
   Serving& serving;
   const Access& access;
   const Route& route;
   HttpRequest& request;
   std::string_view id;  // what stood for {id} in the path
+  Models& models;
+  Lease lease;  // on `serving`, with Scope::kModel
 };
 
 struct Route {
@@ -47,12 +54,7 @@ struct Route {
   HttpResponse (*handle)(const RouteContext&);  // may throw RequestError or Unavailable
   std::string_view summary;
   Capability needs = Capability::kNone;
-};
-
-// The server cannot take the request now.
-class Unavailable : public std::runtime_error {
- public:
-  using std::runtime_error::runtime_error;
+  Scope scope = Scope::kModel;
 };
 
 std::vector<Route> inference_routes();
@@ -63,10 +65,15 @@ std::vector<Route> speech_routes();
 std::vector<Route> adapter_routes();
 std::vector<Route> operation_routes();
 std::vector<Route> scaling_routes();
+std::vector<Route> control_routes();
 std::vector<Route> page_routes();
 const std::vector<Route>& all_routes();
+// Gives each Scope::kServer.
+std::vector<Route> without_model(std::vector<Route> routes);
 
+// It is true of a model that could not be read, so that a request has it tried again.
 bool serves(const Serving& serving, const Route& route);
+bool serves(const Models& models, const Route& route);
 // The answer to a route that it does not serve.
 api::Failure unserved(const Serving& serving, const Route& route);
 

@@ -20,7 +20,9 @@ HttpResponse transcribe(const RouteContext& http) {
   const auto on_text = [=](std::string_view text) {
     if (const std::string event = writer->add(text); !event.empty()) outbox->write(event);
   };
-  const auto on_end = [=](const TranscriptionOutput& output, const std::string& error) {
+  const auto on_end = [=, record = http.request.record](const TranscriptionOutput& output,
+                                                        const std::string& error) {
+    record->set_reason(error);
     outbox->end(error.empty() ? writer->end(output) : writer->fail(error), error.empty() ? 200 : 500);
   };
   return {.content_type = writer->streams() ? kEventStreamType : writer->content_type(),

@@ -151,11 +151,21 @@ class StoredResponses::Follower final : public Producer {
 };
 
 void StoredResponses::keep(const std::string& id, const ResponseStore::Entry& entry) {
+  if (!store_.is_on()) return;
   try {
     store_.put(id, entry, api::unix_seconds());
   } catch (const std::exception& error) {
     log::warning(fmt::format("{} was not stored: {}", id, error.what()));
   }
+}
+
+void StoredResponses::limit_request(api::json::object& body) const {
+  if (store_.is_on()) return;
+  const api::json::value flags = {{"store", body["store"]}, {"background", body["background"]}};
+  api::Field(flags)["store"].boolean();
+  if (const api::Field background = api::Field(flags)["background"]; background.boolean().value_or(false))
+    background.refuse("false on a server that stores no responses (--response-store none)");
+  body["store"] = false;
 }
 
 HttpResponse StoredResponses::start(Serving& serving, api::ResponseCall call, bool streams, Origin origin) {
@@ -196,6 +206,13 @@ std::shared_ptr<StoredResponses::Background> StoredResponses::running(std::strin
 }
 
 std::optional<api::StoredResponse> StoredResponses::find(std::string_view id) {
+  if (!store_.is_on()) {
+    throw RequestError("response_id",
+                       fmt::format("no response with the id {} is stored: this server stores none "
+                                   "(--response-store none), so send the whole conversation",
+                                   api::excerpt(id)),
+                       ErrorKind::kNotFound);
+  }
   if (const auto background = running(id)) return background->snapshot();
   std::optional<ResponseStore::Entry> entry = store_.find(id, api::unix_seconds());
   if (!entry) return std::nullopt;

@@ -23,6 +23,9 @@ class StoredResponses {
  public:
   StoredResponses(StoreOptions options, WorkerPool& pool) : store_(std::move(options)), pool_(pool) {}
 
+  std::string summary() const { return store_.summary(); }
+  // With the store off, sets a request's `store` to false, which its reply then shows.
+  void limit_request(api::json::object& body) const;
   HttpResponse start(Serving& serving, api::ResponseCall call, bool streams, Origin origin);
 
   std::optional<api::StoredResponse> find(std::string_view id);

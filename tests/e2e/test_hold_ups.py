@@ -108,7 +108,9 @@ def test_an_unread_log_drops_lines_and_counts_them(tmp_path):
                 body = {"prompt": "x" * 100_000, "max_tokens": 1}
                 assert client.post("/v1/completions", json=body).status_code == 200
             assert client.get("/health").status_code == 200
+            counted = client.get("/metrics").text.split("\nsluice:log_lines_dropped_total ")[1].split()[0]
             report = next(line for line in process.stderr if b"log lines were dropped" in line)
+            assert int(counted) == int(report.split()[0])
             assert int(report.split()[0]) >= 15
         finally:
             deadline.cancel()

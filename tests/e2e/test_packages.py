@@ -100,8 +100,11 @@ def test_the_example_builds_against_the_installed_library(tmp_path, smollm2):
 def test_deb(tmp_path, answers):
     call("make", "deb")
     assert "libcurl4" in call("dpkg-deb", "--field", newest("*.deb"), "Depends")
-    call("dpkg-deb", "--extract", newest("*.deb"), tmp_path)
-    answers(tmp_path / "usr" / "bin" / "sluice")
+    call("dpkg-deb", "--raw-extract", newest("*.deb"), tmp_path / "deb")
+    assert (tmp_path / "deb/usr/lib/systemd/system/sluice.service").exists()
+    assert "/usr/share/sluice/sluice.yaml" in (tmp_path / "deb/DEBIAN/postinst").read_text()
+    assert (tmp_path / "deb/usr/share/sluice/sluice.yaml").exists()
+    answers(tmp_path / "deb" / "usr" / "bin" / "sluice")
 
 
 def test_wheel(tmp_path, answers, smollm2):

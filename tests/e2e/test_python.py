@@ -252,6 +252,13 @@ def test_sleep_and_del_free_the_model(smollm2, caplog):
     assert other.is_sleeping() and resident_megabytes() < loaded - 200
     with pytest.raises(RuntimeError, match="wake_up"):
         other.generate("Hi")
+    other.wake_up(["weights"])
+    assert other.is_sleeping()
+    other.wake_up(["kv_cache"])
+    assert other.generate("Hi", params)[0].outputs == before
+    other.sleep(0)
+    with pytest.raises(RuntimeError, match="wake_up"):
+        other.generate("Hi")
     other.wake_up()
     assert other.generate("Hi", params)[0].outputs == before
 

@@ -31,13 +31,14 @@ int health(App& app) {
 }
 
 void open(App& app, const engine::Stats& stats) {
-  app.open([&](llm::StatLogger& stat_logger) {
+  const auto load = [&](const EngineArgs& /*args*/, const llm::Hooks& hooks) {
     llm::LoadedTokenizer tokenizer{
         std::make_unique<chat::Processor>(chat::Assets{text::byte_tokenizer_json({})}, chat::Options())};
     return LLM(std::make_unique<llm::AsyncLLM>(EngineArgs(), std::move(tokenizer),
                                                llm::LoadedModel{std::make_unique<ReportingClient>(stats)},
-                                               &stat_logger));
-  });
+                                               hooks.stat_logger));
+  };
+  app.open({{ModelSpec{.options = {.model_names = {"model"}}, .load = load}}});
 }
 
 int health_with(const engine::Stats& stats) {

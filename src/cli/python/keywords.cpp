@@ -13,11 +13,12 @@
 namespace sluice::python {
 namespace {
 
-constexpr std::array<std::string_view, 2> kServerSections = {"APIs", "Network and access"};
+constexpr std::array<std::string_view, 3> kServerSections = {"APIs", "Several models", "Network and access"};
 // Exceptions to the rule of their sections.
 constexpr std::array<std::string_view, 4> kEngineFlags = {"--served-model-name", "--stream-interval",
                                                           "--record", "--replay"};
-constexpr std::array<std::string_view, 10> kServerFlags = {"--tool-server",
+constexpr std::array<std::string_view, 11> kServerFlags = {"--log-format",
+                                                           "--tool-server",
                                                            "--max-tool-calls",
                                                            "--tool-timeout",
                                                            "--enable-lora-routes",

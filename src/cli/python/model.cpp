@@ -6,7 +6,7 @@
 #include "base/limits.h"
 #include "hub/hub.h"
 #include "llm/async_llm.h"
-#include "llm/loading/load.h"
+#include "llm/loading/reloader.h"
 #include "llm/validation/requests.h"
 #include "server/metrics.h"
 
@@ -34,27 +34,32 @@ Input read_input(const api::Field& body, const llm::AsyncLLM& model) {
 Model::Model(const Keywords& keywords) : args_(read_keywords(keywords)) {
   const std::vector<std::string>& names = args_.model.served_model_name;
   metrics_ = std::make_shared<server::Metrics>(names.empty() ? args_.model.model : names.front());
+  reloader_ = std::make_unique<llm::Reloader>(args_, llm::Hooks{metrics_.get()});
   load();
 }
 
+Model::~Model() = default;
+
 void Model::load() {
   const std::lock_guard lock(mutex_);
-  if (llm_) return;
+  if (llm_) return llm_->impl().engine().unpause();
   try {
     // A request may outlive this object, and its engine still reports to the metrics.
-    struct Loaded {
-      std::shared_ptr<server::Metrics> metrics;
-      LLM llm;
-    };
-    const auto loaded = std::make_shared<Loaded>(Loaded{metrics_, llm::load(args_, {metrics_.get()})});
-    llm_ = {loaded, &loaded->llm};
+    llm_ = {new LLM(reloader_->load({.same_weights = sleep_level_ == 1})),
+            [metrics = metrics_](const LLM* loaded) {
+              delete loaded;
+              llm::release_freed_memory();
+            }};
   } catch (const hub::ModelUnavailable& error) {
     throw ConfigError(error.what());
   }
 }
 
-void Model::unload() {
+void Model::pause() const { loaded()->impl().engine().pause(engine::PauseMode::kKeep); }
+
+void Model::unload(int level) {
   const std::lock_guard lock(mutex_);
+  sleep_level_ = level;
   if (const std::shared_ptr<LLM> llm = std::exchange(llm_, nullptr))
     llm->impl().engine().pause(engine::PauseMode::kAbort);
 }

@@ -14,6 +14,10 @@
 #include "sluice/llm.h"
 #include "text/tokenizer.h"
 
+namespace sluice::llm {
+class Reloader;
+}
+
 namespace sluice::server {
 class Metrics;
 }
@@ -59,6 +63,7 @@ struct ModelInfo {
 class Model {
  public:
   explicit Model(const Keywords& keywords);
+  ~Model();
 
   ModelInfo info() const;
   text::Tokenizer tokenizer() const;
@@ -75,8 +80,11 @@ class Model {
   void reset_prefix_cache() const;
   std::string scrape_metrics() const;  // in Prometheus' text format
 
-  // Aborts the open requests, and frees the weights and the cache once those are destroyed.
-  void unload();
+  // Open requests and new ones wait, until `load`.
+  void pause() const;
+  // Aborts the open requests, and frees the weights and the cache once those are destroyed. After a `level`
+  // of 1, `load` refuses a checkpoint that has changed.
+  void unload(int level);
   void load();
   bool is_loaded() const;
 
@@ -86,6 +94,8 @@ class Model {
   EngineArgs args_;
   std::shared_ptr<server::Metrics> metrics_;
   mutable std::mutex mutex_;
+  std::unique_ptr<llm::Reloader> reloader_;
+  int sleep_level_ = 0;
   std::shared_ptr<LLM> llm_;
 };
 

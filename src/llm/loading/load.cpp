@@ -24,9 +24,6 @@ namespace {
 
 using models::RunnerType;
 
-// A replay script has no context length of its own. This one holds what agents send.
-constexpr int kReplayMaxModelLen = 131072;
-
 EngineArgs with_implied_settings(EngineArgs args) {
   if (!args.lora.lora_modules.empty()) args.lora.enable_lora = true;
   if (args.model.served_model_name.empty()) args.model.served_model_name = {args.model.model};
@@ -86,7 +83,7 @@ LoadEngine engine_loader(RunnerType type, const std::filesystem::path& location,
 
 std::pair<LoadedTokenizer, LoadedModel> load_weights(const EngineArgs& given, Hooks hooks) {
   const chat::Options options = chat_options(given.chat);
-  const std::filesystem::path location = locate_checked(given);
+  const std::filesystem::path location = hooks.locate ? hooks.locate(given) : locate_checked(given);
   const EngineArgs args = with_nearest_quantization(given, location);
   if (has_dummy_weights(args.model))
     log::warning("--load-format is dummy: the weights are random, and so is the output");

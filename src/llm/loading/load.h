@@ -1,6 +1,7 @@
 // From EngineArgs to a running LLM.
 #pragma once
 
+#include <filesystem>
 #include <functional>
 #include <memory>
 
@@ -12,12 +13,17 @@
 
 namespace sluice::llm {
 
+// A replay script has no context length of its own. This one holds what agents send.
+inline constexpr int kReplayMaxModelLen = 131072;
+
 // How a server watches the engine.
 struct Hooks {
   StatLogger* stat_logger = nullptr;  // must outlive the LLM
   // Called only for a model that generates text. It may give null.
   std::function<std::shared_ptr<engine::CacheObserver>()> make_cache_observer;
   std::shared_ptr<engine::KvConnector> kv_connector;  // `load` sets it, for all of a model's engines
+  // If set, it finds the model's files in place of locate_checked.
+  std::function<std::filesystem::path(const EngineArgs&)> locate;
 };
 
 // The checkpoint's own, unless the settings ask for another.

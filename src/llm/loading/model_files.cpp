@@ -1,5 +1,11 @@
 #include "llm/loading/model_files.h"
 
+#include <fmt/core.h>
+
+#include <thread>
+
+#include "base/log.h"
+#include "base/log_format.h"
 #include "checkpoint/checkpoint.h"
 #include "checkpoint/gguf_tokenizer.h"
 #include "hub/gguf_source.h"
@@ -8,11 +14,27 @@
 #include "sluice/error.h"
 
 namespace sluice::llm {
+namespace {
+
+// The hub's own reports are plain lines, which would break a JSON log.
+void report_to_log(hub::HubOptions& hub) {
+  hub.on_progress = [](const hub::DownloadProgress& progress) {
+    if (progress.done == progress.total)
+      log::info(fmt::format("downloaded {}: {} bytes", progress.file, progress.total));
+  };
+  hub.pause = [](std::chrono::seconds length, const std::string& cause) {
+    log::warning(fmt::format("trying again in {} s ({})", length.count(), cause));
+    std::this_thread::sleep_for(length);
+  };
+}
+
+}  // namespace
 
 std::filesystem::path locate(const std::string& model, const std::string& revision, bool weights,
                              const ModelConfig& config,
                              std::function<bool(const hub::PendingDownload&)> approve) {
   hub::HubOptions hub = hub::HubOptions::from_environment();
+  if (log::uses_json()) report_to_log(hub);
   hub.revision = revision;
   hub.weights = weights && !has_dummy_weights(config);
   hub.approve = std::move(approve);

@@ -11,6 +11,7 @@
 #include "checkpoint/checkpoint.h"
 #include "checkpoint/gguf_tokenizer.h"
 #include "distributed/mpi/tensor_parallel.h"
+#include "engine/engine.h"
 #include "graph/op_info.h"
 #include "hub/hub.h"
 #include "llm/data_parallel/placement.h"
@@ -114,7 +115,8 @@ std::vector<DevicePlan> device_plans(const Measurement& measured, size_t runtime
     devices.push_back(
         {.name = device.name,
          .kv_cache = static_cast<size_t>(device.cache_fraction * static_cast<double>(cache_bytes)),
-         .available = device.free_bytes});
+         .available = device.free_bytes,
+         .cache_fraction = device.cache_fraction});
   }
   for (const MemoryProfile& profile : measured.profiles) {
     for (size_t i = 0; i < devices.size(); ++i) devices[i].weights += profile.devices[i].taken_bytes;
@@ -122,7 +124,10 @@ std::vector<DevicePlan> device_plans(const Measurement& measured, size_t runtime
     host.weights += profile.offloaded_bytes;
     host.activations += profile.working_bytes;
   }
-  if (devices.empty()) host.kv_cache = cache_bytes;
+  if (devices.empty()) {
+    host.kv_cache = cache_bytes;
+    host.cache_fraction = 1;
+  }
   devices.push_back(host);
   return devices;
 }
@@ -136,6 +141,7 @@ void add_other_engines(const Placements& placed, const Measurement& measured, Mo
     host.weights += first.back().weights - measured.vision_weight_bytes;
     host.activations += first.back().activations - (measured.vision_bytes - measured.vision_weight_bytes);
     host.kv_cache += first.back().kv_cache;
+    host.cache_fraction += first.back().cache_fraction;
     for (size_t index = 0; index + 1 < first.size(); ++index) {
       plan.devices.insert(plan.devices.end() - 1, first[index])->name = placed.engines[rank].gpus.at(index);
     }
@@ -186,6 +192,41 @@ std::string dialect_of(const EngineArgs& args, const fs::path& model) {
   return chat::dialect_name(assets, chat_options(args.chat));
 }
 
+// Fills in the plan's members for a server with several models.
+void add_cache_sizes(const EngineArgs& args, const Measurement& measured, const Fit& asked, ModelPlan& plan) {
+  constexpr int kShortestUsefulContext = 4096;
+  constexpr int kPoolingSteps = 4;
+  const auto bytes_for = [&](int tokens) {
+    engine::Options options = measured.options;
+    options.max_model_len = tokens;
+    size_t bytes = 0;
+    for (const MemoryProfile& profile : measured.profiles)
+      bytes += engine::min_cache_bytes(profile.layout, options);
+    return bytes;
+  };
+  const int length = plan.max_model_len = measured.options.max_model_len;
+  const CacheConfig& cache = args.cache;
+  const bool generates = plan.runner == RunnerType::kGenerate;
+  const bool auto_fit = generates && !args.model.max_model_len;
+  if (cache.kv_cache_memory_bytes) {
+    plan.least_cache_bytes = *cache.kv_cache_memory_bytes;
+  } else if (!generates) {
+    const size_t steps = bytes_for(kPoolingSteps * measured.options.max_num_batched_tokens);
+    plan.least_cache_bytes = std::max(bytes_for(length), std::min<size_t>(*measured.cache_bytes, steps));
+  } else if (asked.memory && (cache.num_gpu_blocks_override || cache.gpu_memory_utilization)) {
+    plan.least_cache_bytes = asked.memory->cache_bytes;
+  } else {
+    plan.least_cache_bytes = bytes_for(auto_fit ? std::min(length, kShortestUsefulContext) : length);
+    plan.whole_cache_bytes = bytes_for(length);
+  }
+  // Without the graph, which keeps the checkpoint mapped.
+  const Measurement sizes{.profiles = measured.profiles, .options = measured.options};
+  plan.context_with = [sizes, length, auto_fit](size_t bytes) {
+    const Fit result = fit(sizes, {.kv_cache_memory_bytes = static_cast<int64_t>(bytes)}, length, auto_fit);
+    return result.memory ? result.memory->max_model_len : 0;
+  };
+}
+
 ModelPlan plan_checkpoint(const EngineArgs& given, const fs::path& location, WeightSource source) {
   EngineArgs args = with_nearest_quantization(given, location);
   const Placements placed =
@@ -206,7 +247,10 @@ ModelPlan plan_checkpoint(const EngineArgs& given, const fs::path& location, Wei
       .model_context = measured.max_context,
       .longest_context = longest.memory ? longest.memory->max_model_len : 0,
       .shortage = asked.shortage,
-      .warnings = measured.model.warnings};
+      .warnings = measured.model.warnings,
+      .tasks = measured.tasks,
+      .takes_images = measured.model.vision != nullptr};
+  add_cache_sizes(args, measured, asked, plan);
   add_other_engines(placed, measured, plan);
   if (asked.memory)
     plan.warnings.insert(plan.warnings.end(), asked.memory->warnings.begin(), asked.memory->warnings.end());

@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <filesystem>
+#include <functional>
 #include <optional>
 #include <string>
 #include <vector>
@@ -20,6 +21,7 @@ struct DevicePlan {
   size_t activations = 0;  // of the largest step
   size_t kv_cache = 0;     // the most. On the CPU, it takes memory only as it fills.
   size_t available = 0;
+  double cache_fraction = 0;  // of the whole KV cache
 
   size_t loaded() const { return weights + runtime; }
   size_t peak() const { return loaded() + activations + kv_cache; }
@@ -38,6 +40,14 @@ struct ModelPlan {
   std::string shortage;               // why it does not fit; empty if it does
   std::vector<std::string> remedies;  // each would make it fit, or fit the whole context
   std::vector<std::string> warnings;
+
+  // For a server that lists the model, and sizes its KV cache, before loading it.
+  std::vector<std::string> tasks;  // as AsyncLLM::supported_tasks
+  bool takes_images = false;
+  int max_model_len = 0;         // as the settings ask
+  size_t least_cache_bytes = 0;  // that is of use, or what the settings give
+  size_t whole_cache_bytes = 0;  // for one sequence of `max_model_len`; 0 if the cache should not grow
+  std::function<int(size_t cache_bytes)> context_with;  // 0 if the cache is too small; may be empty
 
   bool fits() const { return shortage.empty(); }
 };

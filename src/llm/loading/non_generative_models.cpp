@@ -174,23 +174,25 @@ LoadedModel load_speech_model(const EngineArgs& args, const std::filesystem::pat
 
 Measurement measure_non_generative_model(const EngineArgs& args, const std::filesystem::path& location,
                                          models::WeightSource source, models::RunnerType runner) {
-  const auto measure = [&](const models::Model& model, int length, int encoder_rows) {
+  const auto measure = [&](const models::Model& model, int length, int encoder_rows,
+                           std::vector<std::string> tasks) {
     const EngineSizes sizes =
         size_engine(args, model, length, encoder_rows, runner == models::RunnerType::kPooling);
     return Measurement{.model = model,
                        .max_context = length,
                        .profiles = {sizes.profile},
                        .options = sizes.options,
-                       .cache_bytes = sizes.cache_bytes};
+                       .cache_bytes = sizes.cache_bytes,
+                       .tasks = std::move(tasks)};
   };
   if (runner == models::RunnerType::kPooling) {
     const models::PoolingModel model = read_pooling_model(args, location, source, {});
     const int length = args.model.max_model_len.value_or(model.rules.usual_length);
-    return measure(model.body, length, model.rules.segments > 0 ? length : 0);
+    return measure(model.body, length, model.rules.segments > 0 ? length : 0, pooling_tasks(model.rules));
   }
   const models::SpeechModel model =
       models::load_speech(location, {.config_overrides = args.model.hf_overrides, .source = source});
-  return measure(model.body, model.body.max_context, model.rules.audio_rows);
+  return measure(model.body, model.body.max_context, model.rules.audio_rows, {"transcription"});
 }
 
 }  // namespace sluice::llm

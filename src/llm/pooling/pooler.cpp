@@ -23,6 +23,19 @@ using Output = models::PoolingRules::Output;
 // In one reply. As JSON they take some 400 MB.
 constexpr int64_t kMaxValues = int64_t{1} << 25;
 
+PoolingTask usual_task_of(const models::PoolingRules& rules) {
+  return rules.output == Output::kEmbedding ? PoolingTask::kEmbed
+         : rules.output == Output::kClasses ? PoolingTask::kClassify
+                                            : PoolingTask::kTokenClassify;
+}
+
+bool has_task(const models::PoolingRules& rules, PoolingTask task) {
+  const PoolingTask usual = usual_task_of(rules);
+  if (task == PoolingTask::kScore)
+    return usual == PoolingTask::kEmbed || (usual == PoolingTask::kClassify && rules.labels.size() == 1);
+  return task == usual || (task == PoolingTask::kTokenEmbed && usual == PoolingTask::kEmbed);
+}
+
 std::string_view task_name(PoolingTask task) { return kPoolingTasks.at(static_cast<size_t>(task)).second; }
 
 bool is_by_token(PoolingTask task) {
@@ -185,18 +198,17 @@ PoolingTask Pooler::default_task() const {
   return found == kPoolingTasks.end() ? PoolingTask::kScore : found->first;
 }
 
-PoolingTask Pooler::usual_task() const {
-  const Output output = options_->rules.output;
-  return output == Output::kEmbedding ? PoolingTask::kEmbed
-         : output == Output::kClasses ? PoolingTask::kClassify
-                                      : PoolingTask::kTokenClassify;
-}
+PoolingTask Pooler::usual_task() const { return usual_task_of(options_->rules); }
 
-bool Pooler::supports(PoolingTask task) const {
-  const PoolingTask usual = usual_task();
-  if (task == PoolingTask::kScore)
-    return usual == PoolingTask::kEmbed || (usual == PoolingTask::kClassify && labels().size() == 1);
-  return task == usual || (task == PoolingTask::kTokenEmbed && usual == PoolingTask::kEmbed);
+bool Pooler::supports(PoolingTask task) const { return has_task(options_->rules, task); }
+
+std::vector<std::string> pooling_tasks(const models::PoolingRules& rules) {
+  std::vector<std::string> tasks;
+  for (const auto& [task, name] : kPoolingTasks) {
+    if (has_task(rules, task))
+      tasks.emplace(task == usual_task_of(rules) ? tasks.begin() : tasks.end(), name);
+  }
+  return tasks;
 }
 
 std::vector<PoolingPrompt> Pooler::prompts_of(const PoolingRequest& pooling) const {

@@ -25,6 +25,9 @@ inline constexpr std::array<std::pair<PoolingTask, std::string_view>, 5> kPoolin
      {PoolingTask::kTokenEmbed, "token_embed"},
      {PoolingTask::kTokenClassify, "token_classify"}}};
 
+// The names of those that a model with these rules has. The usual one is first.
+std::vector<std::string> pooling_tasks(const models::PoolingRules& rules);
+
 struct PoolerOptions {
   models::PoolingRules rules;
   int hidden_width = 0;
@@ -62,6 +65,7 @@ class Pooler {
   PoolingTask usual_task() const;
   // What /pooling does when the request names no task.
   PoolingTask default_task() const;
+  std::vector<std::string> tasks() const { return pooling_tasks(options_->rules); }
   const std::vector<std::string>& labels() const { return options_->rules.labels; }
   const std::map<std::string, std::string>& prompts() const { return options_->prompts; }
 

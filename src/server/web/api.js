@@ -23,11 +23,20 @@ async function causeOf(reply) {
   return `${message[0].toUpperCase()}${message.slice(1)}${/[.?!]$/.test(message) ? "" : "."}`;
 }
 
+/** The model that requests name. It is empty unless the server lists several. */
+export const target = { model: "" };
+
+function encoded(body) {
+  if (!(body instanceof FormData)) return JSON.stringify({ model: target.model || undefined, ...body });
+  if (target.model) body.set("model", target.model);
+  return body;
+}
+
 export async function request(path, body, signal) {
   if (/[^ -~]/.test(saved.key))
     throw new ApiError(401, "The API key is wrong: it has a character that is not ASCII.");
   const headers = saved.key ? { authorization: `Bearer ${saved.key}` } : {};
-  const sent = body && { method: "POST", body: body instanceof FormData ? body : JSON.stringify(body) };
+  const sent = body && { method: "POST", body: encoded(body) };
   const reply = await fetch(root + path, { headers, signal, ...sent }).catch(() => {
     throw new ApiError(0, "The server does not answer.");
   });

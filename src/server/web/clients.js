@@ -54,7 +54,7 @@ function curl({ id: model, supported_tasks: tasks }) {
     generate: ["/v1/chat/completions", ...json({ messages: [{ role: "user", content: "Hello" }] })],
     embed: ["/v1/embeddings", ...json({ input: "Hello" })],
     score: ["/v1/rerank", ...json({ query: "Hello", documents: ["Hi", "Goodbye"] })],
-    transcription: ["/v1/audio/transcriptions", "-F file=@speech.wav"],
+    transcription: ["/v1/audio/transcriptions", "-F file=@speech.wav", `--form-string ${quoted(`model=${model}`)}`],
   };
   const task = Object.keys(examples).find((name) => tasks.includes(name));
   const [path, ...options] = examples[task] ?? ["/pooling", ...json({ input: "Hello" })];
@@ -62,15 +62,16 @@ function curl({ id: model, supported_tasks: tasks }) {
   return command(`curl ${quoted(root + path)}`, ...key, ...options);
 }
 
-/** `model` is an entry of /v1/models. */
-export function showClients(model) {
+/** `model` is an entry of /v1/models. `mustName` is true if that lists others too. */
+export function showClients(model, mustName) {
+  const choice = mustName ? ` --model=${quoted(model.id)}` : "";
   const key = saved.key || "unused";
   $("clients").replaceChildren();
   for (const [title, name, manual] of model.supported_tasks.includes("generate") ? agents(model, key) : []) {
     const details = addDetails($("clients"), title);
     addCode(
       details,
-      `sluice launch ${name} --url ${quoted(root)}${saved.key ? ` --api-key=${quoted(key)}` : ""}`,
+      `sluice launch ${name} --url ${quoted(root)}${choice}${saved.key ? ` --api-key=${quoted(key)}` : ""}`,
     );
     add(details, "small", "Or, on a machine without sluice:");
     addCode(details, manual);
