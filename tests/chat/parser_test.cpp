@@ -103,21 +103,22 @@ class TurnWriter {
     return some;
   }
 
-  static std::string in_gemma(const json::value& value) {
-    if (value.is_string()) return std::string(kGemmaQuote).append(value.get_string()).append(kGemmaQuote);
+  static std::string in_gemma(const json::value& value, std::string_view quote) {
+    if (value.is_string()) return std::string(quote).append(value.get_string()).append(quote);
     std::string items;
     if (value.is_array()) {
-      for (const json::value& item : value.get_array()) items += (items.empty() ? "" : ",") + in_gemma(item);
+      for (const json::value& item : value.get_array())
+        items += (items.empty() ? "" : ",") + in_gemma(item, quote);
       return "[" + items + "]";
     }
     if (!value.is_object()) return json::serialize(value);
     for (const auto& [key, item] : value.get_object())
-      items += (items.empty() ? "" : ",") + std::string(key) + ":" + in_gemma(item);
+      items += (items.empty() ? "" : ",") + std::string(key) + ":" + in_gemma(item, quote);
     return "{" + items + "}";
   }
 
   static std::string written(const ToolCallFormat& format, const json::object& arguments) {
-    if (format.syntax == ArgumentSyntax::kGemma) return in_gemma(arguments);
+    if (format.syntax == ArgumentSyntax::kGemma) return in_gemma(arguments, format.quote);
     if (format.syntax == ArgumentSyntax::kNamedJson) return json::serialize(arguments);
     if (format.syntax == ArgumentSyntax::kJsonObject) return json::serialize(arguments) + "}";
     const Tags& tags = format.tags;

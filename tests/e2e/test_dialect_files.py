@@ -113,3 +113,38 @@ def test_muse_glimmer_has_its_headers_dropped_and_constrained(tmp_path):
             [],
             True,
         )
+
+
+@pytest.mark.parametrize(
+    ("name", "markers", "call", "end"),
+    [
+        (
+            "functiongemma",
+            ["<start_function_call>", "<end_function_call>", "<escape>", "<start_function_response>"],
+            "<start_function_call>call:f{n:N,text:<escape>TEXT<escape>}<end_function_call>",
+            "<start_function_response>",
+        ),
+        (
+            "minicpm5",
+            ["<function", "</function>", "<param", "</param>", "<|im_end|>"],
+            '<function name="f"><param name="n">N</param>'
+            '<param name="text"><![CDATA[TEXT]]></param></function>',
+            "<|im_end|>",
+        ),
+    ],
+)
+def test_a_string_between_a_dialects_own_quotes_may_hold_anything(tmp_path, name, markers, call, end):
+    text = 'a, b: "c" & </param> ]] <|"|>\n'
+    tools = [function("f", {"properties": {"n": {"type": "integer"}, "text": {"type": "string"}}})]
+    with Probe() as probe:
+        template = "{# " + call + " #}{{ messages[0].content }}"
+        assert probe("load", folder=vocabularies.bytes_only(tmp_path, markers), template=template) == name
+
+        def turn(number):
+            raw = call.replace("N", number, 1).replace("TEXT", text) + end
+            return probe.generate(tokens=probe("encode", text=raw), tools=tools, required=True)
+
+        reply = turn("2")
+        assert not reply["refused"]
+        assert reply["summary"]["tool_calls"] == [{"name": "f", "arguments": {"n": 2, "text": text}}]
+        assert turn("two")["refused"]

@@ -46,6 +46,7 @@ std::vector<std::string_view> Dialect::markers() const {
     const Tags& tags = format.tags;
     all.insert(all.end(), {format.section_open, format.open, format.name_close, format.close,
                            format.section_close, tags.key_open, tags.key_close, tags.value_close, tags.end});
+    if (format.quote != kGemmaQuote) all.push_back(format.quote);
   }
   return all;
 }
@@ -53,6 +54,9 @@ std::vector<std::string_view> Dialect::markers() const {
 bool Dialect::uses(std::string_view token) const {
   if (std::ranges::count(stops, token) > 0) return false;
   if (ids == CallIds::kNineLetters && token == "[CALL_ID]") return true;
+  const auto has_cdata = [](const ToolCallFormat& format) { return format.tags.cdata; };
+  if ((token == kCdataOpen || token == kCdataClose) && std::ranges::any_of(call_formats, has_cdata))
+    return true;
   return std::ranges::any_of(
       markers(), [&](std::string_view marker) { return marker.find(token) != std::string_view::npos; });
 }

@@ -23,6 +23,8 @@ enum class ArgumentSyntax {
 };
 
 inline constexpr std::string_view kGemmaQuote = "<|\"|>";
+inline constexpr std::string_view kCdataOpen = "<![CDATA[";
+inline constexpr std::string_view kCdataClose = "]]>";
 
 // How much evidence the parser needs before it treats a format's first marker as the start of a tool call.
 enum class Confidence {
@@ -43,6 +45,7 @@ struct Tags {
   bool trims_line_feeds = false;    // strip one from each end of a value
   bool closer_may_be_data = false;  // `value_close` may occur inside a value, so check what follows it
   bool python_literals = false;     // the template writes True and None
+  bool cdata = false;               // a value may be an XML CDATA section
 };
 
 // section = section_open call (separator call)* section_close
@@ -59,6 +62,7 @@ struct ToolCallFormat {
   std::string_view arguments_key = "arguments";
   Confidence confidence = Confidence::kUnambiguous;
   Place place = Place::kAnywhere;
+  std::string_view quote = kGemmaQuote;  // around a string, in Gemma's syntax
 
   // The first marker, which tells the parser to try this format. Empty if a call starts with its name.
   std::string_view trigger() const;

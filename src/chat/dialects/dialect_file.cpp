@@ -128,6 +128,7 @@ class Reader {
     read(keys["trims_line_feeds"], tags.trims_line_feeds);
     read(keys["closer_may_be_data"], tags.closer_may_be_data);
     read(keys["python_literals"], tags.python_literals);
+    read(keys["cdata"], tags.cdata);
     keys.refuse_others();
   }
 
@@ -145,6 +146,7 @@ class Reader {
     read(keys["section_close"], format.section_close);
     if (const YAML::Node tags = keys["tags"]) read_tags(Keys(tags), format.tags);
     read(keys["arguments_key"], format.arguments_key);
+    read(keys["quote"], format.quote);
     read(keys["confidence"], format.confidence, {"unambiguous", "ambiguous", "near_miss"});
     read(keys["place"], format.place, {"anywhere", "line_start", "answer_start"});
     keys.refuse_others();
@@ -164,6 +166,8 @@ class Reader {
     }
     require(format.syntax != ArgumentSyntax::kTagged || trim(tags.value_close).starts_with('<'), node,
             "the tag value_close must start with <");
+    require(format.quote.size() > 1 && format.quote.starts_with('<'), node,
+            "`quote` must be a marker that starts with <");
     return format;
   }
 

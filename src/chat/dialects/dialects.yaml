@@ -91,6 +91,25 @@ dialects:
     ignored_tokens: ['<|"|>', "<tool_response|>", "<|think|>"]
     calls_end_reasoning: true
 
+  - name: functiongemma
+    template_markers: [["<start_function_call>"]]
+    call_formats:
+      - {syntax: gemma, open: "<start_function_call>call:", close: "<end_function_call>", quote: "<escape>"}
+    stops: ["<end_of_turn>", "<start_function_response>", "<eos>"]
+
+  - name: minicpm5
+    template_markers: [["<function name=", "<param name="]]
+    reasoning: {open: "<think>", close: "</think>", before_close: "\n", after_close: "\n\n"}
+    call_formats:
+      - syntax: tagged
+        open: '<function name="'
+        name_close: '">'
+        separator: "\n"
+        tags:
+          {key_open: '<param name="', key_close: '">', value_close: "</param>", end: "</function>",
+           python_literals: true, cdata: true}
+    stops: ["<|im_end|>"]
+
   # Harmony has its own parser and grammar, and so lists no call formats.
   - name: harmony
     aliases: [openai]

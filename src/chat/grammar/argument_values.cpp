@@ -73,7 +73,8 @@ std::string ArgumentGrammar::raw_text(const json::value& schema, const std::stri
   constexpr int64_t kShortMinimum = 16;
   constexpr int64_t kShortMaximum = 256;
   // One or two characters that cannot begin any format's closer.
-  const std::string safe = "([^<]|<[^<\\x2F|t])";
+  const char own = format_.tags.cdata ? '!' : format_.quote[1];
+  const std::string safe = "([^<]|<[^<\\x2F|t" + (own == '|' ? "" : escape_regex({&own, 1})) + "])";
   const std::string any_text(kAnyText);
   const std::string free = " & ~/" + any_text + "(" + forbidden + ")" + any_text + "/";
   const int64_t min_count = count_member(schema, "minLength").value_or(0);
@@ -138,7 +139,13 @@ std::string ArgumentGrammar::tagged_value(const json::value& choice) {
         member(choice, "format") == nullptr)
       closer = any_of({closer, literal(tag + "\n")});
   }
-  const std::string text = as_text + raw_text(choice, forbidden, closer);
+  if (tags.cdata) forbidden += "|" + escape_regex(kCdataOpen);
+  std::string text = as_text + raw_text(choice, forbidden, closer);
+  if (tags.cdata && !constrains_text(choice)) {
+    text += " | " + as_text + literal(kCdataOpen) + " " +
+            raw_text(choice, escape_regex(kCdataClose),
+                     literal(std::string(kCdataClose).append(tags.value_close)));
+  }
   return type.empty() && !tags.json_key_close.empty() ? text + " | " + as_json + json_value(choice) + close
                                                       : text;
 }
@@ -155,9 +162,9 @@ std::string ArgumentGrammar::native_value(const json::value& choice) {
   if (type != "string") return json_value(choice);
   if (python)
     return json_value(choice) + (constrains_text(choice) ? "" : R"( | /'([^'\\\n]|\\[\\'"nrt])*'/)");
-  return literal(kGemmaQuote) + " " +
-         raw_text(choice, escape_regex(kGemmaQuote) + "|" + escape_regex("<tool_call|>"),
-                  literal(kGemmaQuote));
+  return literal(format_.quote) + " " +
+         raw_text(choice, escape_regex(format_.quote) + "|" + escape_regex("<tool_call|>"),
+                  literal(format_.quote));
 }
 
 std::string ArgumentGrammar::native_array(const json::value& schema) {
@@ -203,7 +210,7 @@ std::string ArgumentGrammar::native_constant(const json::value& constant) const 
     return python && !constant.is_number() ? any_of({plain, literal(in_python)}) : plain;
   }
   const std::string text(constant.get_string());
-  if (!python) return literal(kGemmaQuote) + " " + literal(text + std::string(kGemmaQuote));
+  if (!python) return literal(format_.quote) + " " + literal(text + std::string(format_.quote));
   const bool is_plain = text.find_first_of("'\\\n") == std::string::npos;
   return is_plain ? any_of({literal(literal(text)), literal("'" + text + "'")}) : literal(literal(text));
 }

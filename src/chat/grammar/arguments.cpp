@@ -140,7 +140,7 @@ std::string ArgumentGrammar::key(std::string_view name, bool is_top) const {
   }
   if (format_.syntax == ArgumentSyntax::kGemma) {
     const bool can_be_bare = !text.empty() && text.find_first_of(":=,<{}\"'\n ]") == std::string::npos;
-    const std::string quote(can_be_bare ? "" : kGemmaQuote);
+    const std::string quote(can_be_bare ? "" : format_.quote);
     return literal(quote + text + quote + ":") + " ";
   }
   if (format_.syntax == ArgumentSyntax::kPython && is_top) return literal(text + "=") + " ";

@@ -267,7 +267,7 @@ std::string without_anchors(std::string_view pattern) {
 std::string tool_input_value(Lark& lark, const ToolCallFormat& format, const OutputFormat& input) {
   const bool is_tagged = format.syntax == ArgumentSyntax::kTagged;
   const bool in_json = !is_tagged && format.syntax != ArgumentSyntax::kGemma;
-  const std::string_view opener = in_json ? "\"" : is_tagged ? format.tags.key_close : kGemmaQuote;
+  const std::string_view opener = in_json ? "\"" : is_tagged ? format.tags.key_close : format.quote;
   const std::string_view closer = is_tagged ? format.tags.value_close : opener;
   Embedder embedder(lark,
                     input.kind == OutputFormat::Kind::kRegex

@@ -3,7 +3,6 @@
 #include <cctype>
 #include <charconv>
 
-#include "chat/dialects/dialect.h"
 #include "chat/white_space.h"
 #include "text/utf8.h"
 
@@ -66,7 +65,7 @@ Task read_escape(Input& input, LiteralSyntax syntax, std::string& json) {
 
 // At a comma inside a Gemma string: whether `key:` and an opening delimiter follow, which means that the
 // model left out this string's closing delimiter.
-Task sees_next_string_member(Input& input) {
+Task sees_next_string_member(Input& input, std::string_view delimiter) {
   constexpr size_t kMaxKeyBytes = 64;
   size_t ahead = 1;
   for (; ahead <= kMaxKeyBytes; ++ahead) {
@@ -74,8 +73,8 @@ Task sees_next_string_member(Input& input) {
     if (std::isalnum(byte) == 0 && byte != '_' && byte != '-' && (byte != ' ' || ahead > 1)) break;
   }
   if (ahead == 1 || !co_await input.at(":", ahead)) co_return false;
-  if (!co_await input.at(kGemmaQuote, ahead + 1)) co_return false;
-  const int next = co_await input.peek(ahead + 1 + kGemmaQuote.size());
+  if (!co_await input.at(delimiter, ahead + 1)) co_return false;
+  const int next = co_await input.peek(ahead + 1 + delimiter.size());
   co_return next != ',' && next != '}' && next != ']' && next != ')' && next != Input::kEnd &&
       !is_space(next);
 }
@@ -112,7 +111,7 @@ void append_quoted(std::string_view text, std::string& json) {
   json += '"';
 }
 
-Task read_quoted_string(Input& input, LiteralSyntax syntax, std::string& json) {
+Task read_quoted_string(Input& input, LiteralSyntax syntax, std::string_view delimiter, std::string& json) {
   std::string quote(3, static_cast<char>(co_await input.peek()));
   if (syntax != LiteralSyntax::kPython || !co_await input.at(quote)) quote.resize(1);
   input.advance(quote.size());
@@ -120,8 +119,8 @@ Task read_quoted_string(Input& input, LiteralSyntax syntax, std::string& json) {
   while (!co_await input.at(quote)) {
     const int byte = co_await input.peek();
     if (byte == Input::kEnd) co_return false;
-    if (byte == '<' && syntax == LiteralSyntax::kGemma && co_await input.at(kGemmaQuote)) {
-      quote = kGemmaQuote;
+    if (byte == '<' && syntax == LiteralSyntax::kGemma && co_await input.at(delimiter)) {
+      quote = delimiter;
     } else if (byte == '\\') {
       if (!co_await read_escape(input, syntax, json)) co_return false;
     } else {
@@ -134,18 +133,18 @@ Task read_quoted_string(Input& input, LiteralSyntax syntax, std::string& json) {
   co_return true;
 }
 
-Task read_gemma_string(Input& input, std::string closers, std::string& json) {
+Task read_gemma_string(Input& input, std::string_view delimiter, std::string closers, std::string& json) {
   const std::string ending = std::move(closers) + "<tool_call|>";
-  input.advance(kGemmaQuote.size());
+  input.advance(delimiter.size());
   json += '"';
   while (true) {
     const int byte = co_await input.peek();
     if (byte == Input::kEnd) co_return false;
-    if (byte == '<' && co_await input.at(kGemmaQuote)) {
-      input.advance(kGemmaQuote.size());
+    if (byte == '<' && co_await input.at(delimiter)) {
+      input.advance(delimiter.size());
       break;
     }
-    if (byte == ',' && co_await sees_next_string_member(input)) break;
+    if (byte == ',' && co_await sees_next_string_member(input, delimiter)) break;
     if (byte == ending[0] && co_await sees_call_end(input, ending)) break;
     input.advance();
     if (byte == '"' && co_await sees_call_end(input, ending)) break;

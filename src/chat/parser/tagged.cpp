@@ -83,6 +83,8 @@ Task TaggedArgumentParser::pair(std::string& json) {
 Task TaggedArgumentParser::value(const TypeNames& types, std::string& json) {
   const bool on_own_lines = tags_.trims_line_feeds && co_await input_.at("\n");
   if (on_own_lines) input_.advance();
+  const bool in_cdata = tags_.cdata && co_await input_.at(kCdataOpen);
+  if (in_cdata) input_.advance(kCdataOpen.size());
   const size_t start = input_.position();
   std::string held;
   bool streaming = false;
@@ -95,7 +97,14 @@ Task TaggedArgumentParser::value(const TypeNames& types, std::string& json) {
     const int byte = co_await input_.peek();
     if (byte == Input::kEnd) co_return false;
     const size_t here = input_.position();
-    if (byte == '\n' && tags_.trims_line_feeds) {
+    if (in_cdata) {
+      if (byte == ']' && co_await input_.at(kCdataClose)) {
+        input_.advance(kCdataClose.size());
+        if (co_await input_.take(tags_.value_close)) break;
+        input_.rewind(here);
+      }
+      input_.advance();
+    } else if (byte == '\n' && tags_.trims_line_feeds) {
       input_.advance();
       if (co_await take_value_end(true, on_own_lines)) break;
     } else {

@@ -138,7 +138,7 @@ Task ToolCallParser::named_call() {
   const LiteralSyntax syntax = format_.syntax == ArgumentSyntax::kGemma    ? LiteralSyntax::kGemma
                                : format_.syntax == ArgumentSyntax::kPython ? LiteralSyntax::kPython
                                                                            : LiteralSyntax::kJson;
-  ValueParser parser(input_, syntax, lenient, trim(format_.close));
+  ValueParser parser(input_, syntax, lenient, trim(format_.close), format_.quote);
   co_return co_await parser.arguments(output_.arguments());
 }
 

@@ -68,9 +68,9 @@ Task ValueParser::value(std::string& json) {
     json += byte == '{' ? '}' : ']';
     co_return true;
   }
-  if (byte == '"' || byte == '\'') co_return co_await read_quoted_string(input_, syntax_, json);
-  if (syntax_ == LiteralSyntax::kGemma && co_await input_.at(kGemmaQuote)) {
-    co_return co_await read_gemma_string(input_, closers_, json);
+  if (byte == '"' || byte == '\'') co_return co_await read_quoted_string(input_, syntax_, quote_, json);
+  if (syntax_ == LiteralSyntax::kGemma && co_await input_.at(quote_)) {
+    co_return co_await read_gemma_string(input_, quote_, closers_, json);
   }
   co_return co_await word(json);
 }
@@ -120,7 +120,7 @@ Task ValueParser::container(bool is_object, std::string& json) {
 Task ValueParser::key(std::string& json) {
   if (is_one_of(co_await input_.peek(), "\"'<")) {
     const bool quoted =
-        !co_await input_.at("<") || (syntax_ == LiteralSyntax::kGemma && co_await input_.at(kGemmaQuote));
+        !co_await input_.at("<") || (syntax_ == LiteralSyntax::kGemma && co_await input_.at(quote_));
     if (!quoted || !co_await value(json)) co_return false;
   } else {
     const size_t start = input_.position();
@@ -164,12 +164,12 @@ Task ValueParser::gemma_text_without_opener(std::string& json) {
   if (!input_.can_backtrack()) co_return false;
   const size_t start = input_.position();
   while (co_await input_.peek() != Input::kEnd) {
-    if (co_await input_.at(kGemmaQuote) || co_await input_.at(call_close_)) break;
+    if (co_await input_.at(quote_) || co_await input_.at(call_close_)) break;
     input_.advance();
   }
   const std::string text(input_.since(start));
-  if (co_await input_.at(kGemmaQuote) && !trim_end(text).ends_with(':') && !text.ends_with('[')) {
-    input_.advance(kGemmaQuote.size());
+  if (co_await input_.at(quote_) && !trim_end(text).ends_with(':') && !text.ends_with('[')) {
+    input_.advance(quote_.size());
     append_quoted(text, json);
     co_return true;
   }

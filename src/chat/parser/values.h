@@ -5,6 +5,7 @@
 #include <string>
 #include <string_view>
 
+#include "chat/dialects/dialect.h"
 #include "chat/parser/input.h"
 #include "chat/parser/strings.h"
 
@@ -13,8 +14,9 @@ namespace sluice::chat {
 class ValueParser {
  public:
   // With `lenient`, a missing comma or quote is repaired too, and `call_close` may replace the closing brace.
-  ValueParser(Input& input, LiteralSyntax syntax, bool lenient = false, std::string_view call_close = {})
-      : input_(input), syntax_(syntax), lenient_(lenient), call_close_(call_close) {}
+  ValueParser(Input& input, LiteralSyntax syntax, bool lenient = false, std::string_view call_close = {},
+              std::string_view quote = kGemmaQuote)
+      : input_(input), syntax_(syntax), lenient_(lenient), call_close_(call_close), quote_(quote) {}
 
   Task value(std::string& json);
   // Parses the object at `{` or `(`, and writes it without its closing brace.
@@ -31,6 +33,7 @@ class ValueParser {
   LiteralSyntax syntax_;
   bool lenient_;
   std::string_view call_close_;
+  std::string_view quote_;
   std::string closers_;  // of the open containers, innermost first
 };
 
