@@ -20,7 +20,8 @@ namespace {
 constexpr std::string_view kServerSections = "Network and access|Start-up and log|Several models";
 constexpr std::string_view kModelFlags = "--enable-log-requests --enable-log-outputs --max-log-len";
 constexpr std::string_view kServerFlags =
-    "--threads --cpu-bind --sse-keep-alive-interval --enable-request-id-headers --response-store "
+    "--threads --cpu-bind --numa-bind --numa-bind-nodes --numa-bind-cpus --sse-keep-alive-interval "
+    "--enable-request-id-headers --response-store "
     "--response-store-max-age --response-store-max-bytes --tool-server --tool-server-headers "
     "--max-tool-calls "
     "--tool-timeout";

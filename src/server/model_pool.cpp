@@ -13,6 +13,8 @@ namespace {
 // A load that fails may have unloaded others first, so clients that retry must not repeat it without end.
 constexpr std::chrono::seconds kRetryAfterFailure{5};
 constexpr std::chrono::milliseconds kAbortAgain{50};
+// A pause, and the start of a sleep, notify nobody.
+constexpr std::chrono::seconds kLookAgain{1};
 constexpr const char* kShuttingDown = "the server is shutting down";
 
 int context_of(const llm::ModelPlan& plan, size_t cache_bytes) {
@@ -119,9 +121,21 @@ Lease ModelPool::lease_if_loaded(const Serving& model) {
   return slot.state == State::kLoaded ? lease(slot, false) : nullptr;
 }
 
+std::vector<Residency> ModelPool::residencies() const {
+  std::vector<Residency> all;
+  all.reserve(slots_.size());
+  const Lock lock(mutex_);
+  for (const Slot& slot : slots_) all.push_back(residency_of(slot));
+  return all;
+}
+
 Residency ModelPool::residency(const Serving& model) const {
   const Slot& slot = *std::ranges::find(slots_, &model, [](const Slot& each) { return &each.model; });
   const Lock lock(mutex_);
+  return residency_of(slot);
+}
+
+Residency ModelPool::residency_of(const Slot& slot) const {
   const bool is_asleep = slot.sleep_level > 0 && slot.state == State::kUnloaded;
   return {.status = slot.state == State::kLoaded    ? "loaded"
                     : slot.state == State::kLoading ? "loading"
@@ -268,9 +282,14 @@ void ModelPool::make_room(Slot& slot, Lock& lock) {
     if (victim != nullptr && victim->leases == 0) {
       log::info(fmt::format("unloading {}, to make room for {}", victim->model.name(), slot.model.name()));
       unload(*victim, lock);
+    } else if (victim != nullptr && victim->model.paused && slot.sleep_level > 0) {
+      // A sleep or a waking waits for this load, and /resume waits for that.
+      failure = fmt::format("the model {} has to make room, but is paused with open requests",
+                            victim->model.name());
+      break;
     } else if (victim != nullptr || std::ranges::any_of(slots_, is_changing)) {
       if (victim != nullptr) victim->is_draining = true;
-      changed_.wait(lock);
+      changed_.wait_for(lock, kLookAgain);
     } else {
       failure = "pinned models take the budget (--models-memory-bytes)";
       break;

@@ -59,6 +59,8 @@ class ModelPool {
   Lease acquire(const Serving& model, Waiter waiter);
   // Null unless the model is loaded. It does not count as a use.
   Lease lease_if_loaded(const Serving& model);
+  // Of each model in order, all at one moment.
+  std::vector<Residency> residencies() const;
   Residency residency(const Serving& model) const;
 
   // As Engine::pause, and it holds for later loads too. Waits.
@@ -95,6 +97,7 @@ class ModelPool {
   };
 
   Slot& slot_of(const Serving& model);
+  Residency residency_of(const Slot& slot) const;
   Lease lease(Slot& slot, bool is_use);
   void settle(Slot& slot, Lock& lock);
   void refuse_waiters(Slot& slot, const std::string& failure, Lock& lock);

@@ -87,8 +87,10 @@ bool Models::is_stalled() const {
 // The format wants all of a metric's samples together.
 std::string Models::scrape() const {
   Families merged;
-  for (const std::unique_ptr<Serving>& model : models_) {
-    const Residency residency = pool_.residency(*model);
+  const std::vector<Residency> residencies = pool_.residencies();
+  for (size_t index = 0; index < models_.size(); ++index) {
+    const std::unique_ptr<Serving>& model = models_[index];
+    const Residency& residency = residencies[index];
     CacheInfo cache = model->cache_info();
     cache.sleep_level = residency.sleep_level;
     Families families = model->metrics().collect(model->stats(), cache);

@@ -6,13 +6,14 @@ import pytest
 from support.server import run
 
 
-def test_the_help_of_serve_fits_a_screen_and_names_real_flags():
+def test_the_help_of_serve_fits_a_screen_and_names_real_flags(tmp_path):
+    (tmp_path / "models.yaml").write_text("chat: some/model")
     text = run("serve", "--help").stdout
     lines = text.splitlines()
     assert len(lines) <= 24 and max(map(len, lines)) <= 80
     for line in lines:
         if line.startswith("  sluice serve") and "--config" not in line:
-            assert run(*line.split()[1:], "--dry-run").returncode == 0, line
+            assert run(*line.split()[1:], "--dry-run", cwd=tmp_path).returncode == 0, line
         if line.startswith("  --"):
             flag = line.split()[0].strip(",")
             assert f"\n  {flag}" in "\n" + run("serve", "--help=" + flag).stdout

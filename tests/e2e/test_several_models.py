@@ -150,6 +150,17 @@ def test_a_busy_model_finishes_before_it_makes_room(small, tmp_path):
         assert loaded(server) == "b"
 
 
+def test_a_sleep_does_not_wait_for_a_load_that_a_paused_model_holds_up(small, tmp_path):
+    flags = [*BIG_CACHE, "--models-memory-bytes", "1.5G", "--enable-control-routes"]
+    with serve_models(tmp_path, small, *flags) as server, ThreadPoolExecutor() as threads:
+        server.http.post("/pause?mode=keep&model=b")
+        server.post("/v1/responses", model="b", input="Hi", background=True)
+        other = threads.submit(server.http.post, "/v1/completions", json={"model": "a", "prompt": "Hi"})
+        wait_for(lambda: statuses(server)["a"] == "loading")
+        assert server.http.post("/sleep", timeout=60).status_code == 200
+        assert other.result().status_code == 503 and loaded(server) == ""
+
+
 def test_caches_share_the_budget_so_that_models_which_fit_together_stay(small, tmp_path):
     models = {**small, "c": {"model": small["c"], "lora-modules": [f"tuned={write_lora(tmp_path / 'lora')}"]}}
     with serve_models(tmp_path, models, "--models-memory-bytes", "1G") as server:
