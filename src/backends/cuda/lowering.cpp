@@ -267,6 +267,20 @@ View Lowering::scratch(size_t bytes) {
   return {bytes == 0 ? nullptr : &program_.buffers.emplace_back(Buffer{device_, space_, 0, bytes})};
 }
 
+View Lowering::draft_rows(int width) {
+  const View view = rows(width, Dtype::kF32);
+  view.buffer->bytes = static_cast<size_t>(view.buffer->stride) * std::max(1, program_.max_draft_rows);
+  view.buffer->first_stage = 0;
+  view.buffer->last_stage = INT_MAX;
+  return view;
+}
+
+View Lowering::discarded_draft_rows(int width) {
+  View& view = discarded_[{device_, width}];
+  if (view.buffer == nullptr) view = draft_rows(width);
+  return view;
+}
+
 // In the space in which it was computed.
 View Lowering::brought_here(Value value) {
   const View source = results_[value.node];
@@ -304,6 +318,10 @@ void Lowering::use(const View& view) {
 void Lowering::add_stage(std::initializer_list<View> used, std::function<void(const Launch&)> launch) {
   begin_stage({device_, space_, Stage::Kind::kLaunch, std::move(launch)});
   for (const View& view : used) use(view);
+}
+
+void Lowering::add_accept_stage(std::function<void(const Launch&)> launch) {
+  program_.accept_stages.push_back({device_, space_, Stage::Kind::kLaunch, std::move(launch)});
 }
 
 void Lowering::add_row_op(PlannedRowOp planned) {

@@ -64,11 +64,15 @@ class Lowering {
   // With `copies`, each row of the space has that many consecutive ones.
   View rows(int width, Dtype dtype, int copies = 1);
   View scratch(size_t bytes);
+  // Rows of floats that outlast the step, one for each draft row. All ops share the second kind.
+  View draft_rows(int width);
+  View discarded_draft_rows(int width);
 
   void add_stage(std::initializer_list<View> used, std::function<void(const Launch&)> launch);
   // Has the CPU run a MoE layer's offloaded experts from `input` to `output`, while the GPU runs the stages
   // that are added from now on. `finish` is called before the first node that needs the layer's result.
   void start_host_experts(int index, const View& input, const View& output, std::function<void()> finish);
+  void add_accept_stage(std::function<void(const Launch&)> launch);
   // Joins the stage before, if that is row-wise too and has room.
   void add_row_op(PlannedRowOp planned);
 
@@ -97,6 +101,7 @@ class Lowering {
   std::map<int, std::shared_ptr<RowStage>> row_stages_;           // by stage
   std::function<void()> finish_host_experts_;  // of `host_node_`; empty while the CPU has no work
   int host_node_ = 0;
+  std::map<std::pair<int, int>, View> discarded_;  // by device and width
   int index_ = 0;
   int device_ = 0;
   RowSpace space_ = kTokenRows;

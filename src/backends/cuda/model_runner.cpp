@@ -7,6 +7,7 @@
 
 #include "backends/cuda/rank_group.h"
 #include "backends/cuda/sampler.h"
+#include "executor/draft_rows.h"
 #include "executor/step_validator.h"
 
 namespace sluice::cuda {
@@ -43,6 +44,7 @@ class CudaModelRunner final : public ModelRunner {
     current_ = 0;
     const auto make_rows = [&]() -> const StepRows& {
       validator_.check(input);
+      drafts_.assign(input, max_draft_rows());
       rows_.assign(input, has_encoder_);
       return rows_;
     };
@@ -77,6 +79,13 @@ class CudaModelRunner final : public ModelRunner {
     for (int row = 1; row < source.rows; ++row)
       std::memmove(&values[row * width], &values[row * stride], width * sizeof(float));
     return std::span(values).first(source.rows * width);
+  }
+
+  int max_draft_rows() const override { return root_.program().max_draft_rows; }
+  void accept_drafts(std::span<const int> accepted) override {
+    const StepInput drafts = drafts_.take(accepted);
+    rows_.assign(drafts, false);
+    group_.accept_drafts(rows_, static_cast<int>(drafts.sequences.size()));
   }
 
   StepId retain(StepId step, int row) override {
@@ -189,6 +198,7 @@ class CudaModelRunner final : public ModelRunner {
   StepValidator validator_;
   DeviceSampler sampler_;
   StepRows rows_;
+  DraftRows drafts_;
   int logit_rows_ = 0;
   StepId last_id_ = 0;
   StepId current_ = 0;  // 0 while no pass's outputs are held

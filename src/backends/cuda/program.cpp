@@ -10,6 +10,8 @@ namespace sluice::cuda {
 namespace {
 
 constexpr int kAlignment = 256;
+// Each takes the inputs of all recurrent ops, which is about a thirtieth of a Gated DeltaNet state.
+constexpr int kMaxDraftRows = 64;
 
 // Largest first, each at the lowest offset that no buffer of an overlapping lifetime has. Returns the total.
 size_t assign_offsets(std::deque<Buffer>& all, int device, bool on_host) {
@@ -50,6 +52,7 @@ Program::Program(const Graph& graph, const Limits& limits, const Precision& prec
                 ? drafts_for->cache
                 : CachePlan(graph, precision, part.node_devices, static_cast<int>(targets.size()))),
       max_rows{limits.max_batch_tokens, limits.max_logit_rows, limits.max_batch_tokens},
+      max_draft_rows(std::min(kMaxDraftRows, limits.max_logit_rows)),
       devices(targets.size()) {
   using enum Extension;
   if (const auto refusal = require_extensions(

@@ -62,6 +62,7 @@ struct StepBounds {
   int sequences = 0;
   bool is_exact = false;    // the launches are for this step alone, and not for a graph
   int first_logit_row = 0;  // of this microbatch, among the step's
+  bool has_drafts = false;  // some StepSequence::draft_rows is not 0
 };
 
 // What a stage makes its launches with.
@@ -148,10 +149,12 @@ struct Program {
   bool is_pipelined;
   CachePlan cache;
   std::array<int, kRowSpaces> max_rows;
+  int max_draft_rows = 0;
   std::vector<DeviceProgram> devices;
   std::deque<Buffer> buffers;
   std::vector<Stage> stages;  // each starts when the one before has ended, on whichever device
   HostExpertPlan host_experts;
+  std::vector<Stage> accept_stages;  // the recurrent ops again, on the draft rows that they kept
   std::map<std::string, Output, std::less<>> outputs;  // only rank 0 has the whole of the main one
   std::shared_ptr<Program> draft_head;                 // may be null
 };

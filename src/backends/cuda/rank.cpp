@@ -71,7 +71,11 @@ void Rank::load_kernels() const {
     };
     for (int rows = 0, most = program_->max_rows[stage.space]; rows < most;) {
       rows = std::clamp(2 * rows, 1, most);
-      stage.launch({gpu.memory, program_->devices[stage.device].lists, {{rows, rows, rows}, 1}, rows, load});
+      stage.launch({gpu.memory,
+                    program_->devices[stage.device].lists,
+                    {.rows = {rows, rows, rows}, .sequences = 1, .has_drafts = true},
+                    rows,
+                    load});
     }
   }
 }
@@ -84,7 +88,11 @@ void Rank::connect(std::span<const Communicator::Id> ids) {
 
 void Rank::prepare(const StepRows& rows, int sequences) {
   const int tokens = static_cast<int>(rows.of[kTokenRows].size());
-  const int most = program_->is_pipelined ? kMostMicrobatchesPerStage * static_cast<int>(gpus_.size()) : 1;
+  has_drafts_ = std::ranges::any_of(rows.of[kTokenRows],
+                                    [](const StepRow& row) { return row.sequence->draft_rows > 0; });
+  // Draft rows are kept in the order of one list of sequences.
+  const int most =
+      program_->is_pipelined && !has_drafts_ ? kMostMicrobatchesPerStage * static_cast<int>(gpus_.size()) : 1;
   const int count = std::min(most, tokens / kLeastMicrobatchRows);
   const std::vector<StepRows> several = count > 1 ? rows.microbatches(count) : std::vector<StepRows>();
   const std::span<const StepRows> parts = count > 1 ? std::span(several) : std::span(&rows, 1);
@@ -104,6 +112,7 @@ void Rank::prepare(const StepRows& rows, int sequences) {
                            tokens > 0 && tokens <= kMaxGraphRows;
   graph_rows_ = suits_graph ? std::min(graph_rows(tokens), max_graph_rows_) : 0;
   if (suits_graph) microbatches_ = {{{graph_rows_, graph_rows_, 0}, graph_rows_}};
+  microbatches_.front().has_drafts = has_drafts_;
 }
 
 void Rank::upload_lists(size_t device, std::span<const StepRows> microbatches) {
@@ -142,7 +151,7 @@ void Rank::drop_graphs() {
 // The first step of a size is launched directly, which loads its kernels and lets NCCL make its connections.
 // The second is captured.
 bool Rank::capture_is_due() const {
-  const auto found = graphs_.find(graph_rows_);
+  const auto found = graphs_.find(graph_key());
   return found != graphs_.end() && found->second.empty();
 }
 
@@ -156,17 +165,23 @@ void Rank::capture() {
           gpus_[stages.front().device].stream.capture([&] { launch(stages, microbatches_.front()); });
     first += std::max<size_t>(1, stages.size());
   }
-  graphs_[graph_rows_] = std::move(graphs);
+  graphs_[graph_key()] = std::move(graphs);
 }
 
 void Rank::run() {
-  const auto found = graphs_.find(graph_rows_);
+  const auto found = graphs_.find(graph_key());
   for (size_t index = 0; index < microbatches_.size(); ++index) {
     use_lists_of(index);
     run_stages(microbatches_[index], found != graphs_.end() ? &found->second : nullptr);
   }
-  if (graph_rows_ > 0) graphs_.try_emplace(graph_rows_);
+  if (graph_rows_ > 0) graphs_.try_emplace(graph_key());
   wait();
+}
+
+void Rank::accept_drafts(const StepRows& rows, int sequences) {
+  prepare(rows, sequences);
+  use_lists_of(0);
+  for (const Stage& stage : program_->accept_stages) launch({&stage, 1}, microbatches_.front());
 }
 
 void Rank::wait() const {

@@ -51,11 +51,14 @@ class Rank {
   // Waits for the end.
   void run();
   void wait() const;
+  // Launches the recurrent ops on the rows of DraftRows::take. It has no collective, and does not wait.
+  void accept_drafts(const StepRows& rows, int sequences);
 
  private:
   // A graph for each run of kernels on one device, by the index of its first stage.
   using StepGraphs = std::map<size_t, GraphPtr>;
 
+  std::pair<int, bool> graph_key() const { return {graph_rows_, has_drafts_}; }
   void load_kernels() const;
   void upload_lists(size_t device, std::span<const StepRows> microbatches);
   void use_lists_of(size_t microbatch);
@@ -71,12 +74,13 @@ class Rank {
   int max_graph_rows_;
   std::vector<Gpu> gpus_;
   HostExperts host_experts_;
-  // By rows. It follows `gpus_`, since NCCL wants graphs to end before their communicators.
-  std::map<int, StepGraphs> graphs_;
+  // By graph_key. It follows `gpus_`, since NCCL wants graphs to end before their communicators.
+  std::map<std::pair<int, bool>, StepGraphs> graphs_;
   bool has_stale_graphs_ = false;
   std::vector<StepBounds> microbatches_;
   int graph_rows_ = 0;  // 0 if the step is not one for a graph
   int logit_rows_ = 0;
+  bool has_drafts_ = false;
 };
 
 }  // namespace sluice::cuda

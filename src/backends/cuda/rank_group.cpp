@@ -81,6 +81,11 @@ void RankGroup::run(const std::function<const StepRows&()>& make_rows, int seque
   on_each_rank(&Rank::run, processes_.count > 1);
 }
 
+void RankGroup::accept_drafts(const StepRows& rows, int sequences) {
+  for (Rank& rank : ranks_) rank.accept_drafts(rows, sequences);
+  std::ranges::for_each(ranks_, &Rank::wait);
+}
+
 void RankGroup::on_each_rank(const std::function<void(Rank&)>& work, bool has_timeout) {
   std::vector<std::future<void>> ends;
   for (Rank& rank : ranks_) {

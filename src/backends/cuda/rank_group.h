@@ -23,6 +23,9 @@ class RankGroup {
   // Waits for the step's end. `make_rows` may throw, to refuse the step.
   void run(const std::function<const StepRows&()>& make_rows, int sequences);
 
+  // As Rank::accept_drafts on each, and waits for all.
+  void accept_drafts(const StepRows& rows, int sequences);
+
  private:
   bool has_collectives() const { return ranks_.front().program().part.ranks > 1; }
   void connect();

@@ -58,15 +58,22 @@ class ProbeRun {
     runner_ = compile(Limits{length, 1, length, length, {static_cast<int>(blocks_.size())}, 1});
   }
 
-  StepId forward(int rows) {
+  StepId forward(int rows, int draft_rows = 0) {
     StepInput input{std::vector<Token>(rows), {{0, rows, position_, {blocks_}}}, std::vector<int>(rows)};
     std::iota(input.tokens.begin(), input.tokens.end(), position_);
     std::iota(input.logit_rows.begin(), input.logit_rows.end(), 0);
+    input.sequences.front().draft_rows = draft_rows;
     position_ += rows;
     return runner_->forward(std::move(input));
   }
 
-  std::span<const float> step(int rows) { return runner_->read_output(forward(rows), kMainOutput); }
+  // With recurrent ops, the last rows are an accepted draft, so that the next step checks their rollback too.
+  std::span<const float> step(int rows) {
+    const std::array drafts = {runner_->cache_layout().state_bytes > 0 ? std::min(rows - 1, 2) : 0};
+    const StepId id = forward(rows, drafts[0]);
+    if (drafts[0] > 0) runner_->accept_drafts(drafts);
+    return runner_->read_output(id, kMainOutput);
+  }
   ModelRunner& runner() const { return *runner_; }
   void restart() { position_ = 0; }
 

@@ -237,6 +237,11 @@ TEST_F(Ops, GatedDelta) {
   EXPECT_LT(error(20, 11), 3e-6);
 }
 
+TEST_F(Ops, EveryStateRollsBackToAnyDraftPosition) {
+  graph_ = every_recurrent_op(kVocabulary);
+  expect_exact_rollback([&](auto sequences) { return harness(std::move(sequences)); });
+}
+
 TEST_F(Ops, SelectiveScan) {
   graph_.add(op::SelectiveScan{4, 5, 2, 9, {0.01F, 0.3F, 1, 9}, normal(4), normal(4), 0.1F, 1.5F},
              {input(20 + 2 * 18), input(4)});

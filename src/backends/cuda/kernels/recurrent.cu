@@ -24,8 +24,9 @@ class Scan {
     for (int j = 0; j < kVectors; ++j)
       state_[j] = is_live && sequence_.position > 0 && vector(j) < vectors ? stored[vector(j)] : float4{};
 
-    for (int first = 0; first < sequence_.rows; first += kTokens) {
-      const int count = min(kTokens, sequence_.rows - first);
+    const int confirmed = sequence_.confirmed_rows();
+    for (int first = 0, count = 0; first < sequence_.rows; first += count) {
+      count = min(kTokens, (first < confirmed ? confirmed : sequence_.rows) - first);
       __syncthreads();
       for (int i = threadIdx.x / kScanLanes; i < round_up(count, kWarpSize / kScanLanes); i += kScanColumns)
         prepare(sequence_.first_row + first + min(i, count - 1), tokens[i]);
@@ -36,10 +37,11 @@ class Scan {
         if (is_live && threadIdx.x % kScanLanes == 0)
           row_of(p_.output, sequence_.first_row + first + i)[head() * p_.value_dim + column] = result;
       }
-    }
+      if (first + count != confirmed) continue;
 #pragma unroll
-    for (int j = 0; j < kVectors; ++j) {
-      if (is_live && vector(j) < vectors) stored[vector(j)] = state_[j];
+      for (int j = 0; j < kVectors; ++j) {
+        if (is_live && vector(j) < vectors) stored[vector(j)] = state_[j];
+      }
     }
   }
 
@@ -176,7 +178,17 @@ extern "C" __global__ void __launch_bounds__(kConvThreads) causal_conv(const __g
     row_of(p.output, sequence.first_row + row)[channel] = activate(p.activation, sum);
   }
   if (blockIdx.z > 0) return;
-  for (int i = 0; i < kept; ++i) state[i * p.channels] = input(sequence.rows - kept + i);
+  for (int i = 0; i < kept; ++i) state[i * p.channels] = input(sequence.confirmed_rows() - kept + i);
+}
+
+extern "C" __global__ void __launch_bounds__(kKeepThreads) keep_drafts(const __grid_constant__ KeepParams p) {
+  const int column = blockIdx.x * kKeepThreads + threadIdx.x;
+  if (blockIdx.y >= p.sequences.size() || column >= p.widths[blockIdx.z]) return;
+  const Sequence sequence = p.sequences[blockIdx.y];
+  for (int row = 0; row < sequence.draft_rows; ++row) {
+    row_of(p.kept[blockIdx.z], sequence.kept_row + row)[column] =
+        row_of(p.inputs[blockIdx.z], sequence.first_row + sequence.confirmed_rows() + row)[column];
+  }
 }
 
 }  // namespace sluice::cuda

@@ -10,6 +10,10 @@ struct Sequence {
   int rows;
   int position;
   int state_slot;
+  int draft_rows;  // the last of its rows, which must not change the state
+  int kept_row;    // where their inputs are kept
+
+  SLUICE_SHARED int confirmed_rows() const { return rows - draft_rows; }
 };
 
 // One op's part of every state slot.
@@ -21,6 +25,16 @@ struct StateSlots {
     return reinterpret_cast<float*>(data + sequence.state_slot * slot_bytes);
   }
 };
+
+// Copies the draft rows of an op's inputs. The grid is (columns, sequences, inputs).
+struct KeepParams {
+  static constexpr int kMaxInputs = 3;
+  StepList<Sequence> sequences;
+  Rows inputs[kMaxInputs];
+  Rows kept[kMaxInputs];
+  int widths[kMaxInputs] = {};
+};
+inline constexpr int kKeepThreads = 256;
 
 // The state is the latest (taps - 1) * dilation inputs, oldest first. The grid is (channels, sequences,
 // shares of a sequence's rows).

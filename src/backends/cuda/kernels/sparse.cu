@@ -175,21 +175,28 @@ extern "C" __global__ void __launch_bounds__(kCompressThreads)
   const auto kept = [&](int position) {
     return p.state.of(sequence) + position % (halves * p.ratio) * (has_scores ? 2 : 1) * input_width;
   };
+  const auto given = [&](const Rows& rows, int position, int i) {
+    return row_of(rows, sequence.first_row + position - sequence.position)[i];
+  };
+  const auto biased_score = [&](int position, int i) {
+    return given(p.scores, position, i) + p.position_bias[position % p.ratio * input_width + i];
+  };
+  // A draft's rows stay out of the ring, where they would replace rows that a rollback needs.
+  const int first_draft = sequence.position + sequence.confirmed_rows();
   for (int row = sequence.first_row, position = sequence.position; row < sequence.first_row + sequence.rows;
        ++row, ++position) {
-    for (int i = column; i < input_width; i += p.width) {
-      kept(position)[i] = row_of(p.input, row)[i];
-      if (has_scores)
-        kept(position)[input_width + i] =
-            row_of(p.scores, row)[i] + p.position_bias[position % p.ratio * input_width + i];
+    for (int i = column; i < input_width && position < first_draft; i += p.width) {
+      kept(position)[i] = given(p.input, position, i);
+      if (has_scores) kept(position)[input_width + i] = biased_score(position, i);
     }
     float pooled = 0;
     if ((position + 1) % p.ratio == 0) {
       SoftmaxTotal total;
       for (int at = max(0, position + 1 - halves * p.ratio); at <= position; ++at) {
         const int i = p.overlap && at > position - p.ratio ? p.width + column : column;
-        pooled =
-            total.add(has_scores ? kept(at)[input_width + i] * kLog2E : 0, 1).merged(pooled, kept(at)[i]);
+        const bool is_kept = at < first_draft;
+        const float score = !has_scores ? 0 : is_kept ? kept(at)[input_width + i] : biased_score(at, i);
+        pooled = total.add(score * kLog2E, 1).merged(pooled, is_kept ? kept(at)[i] : given(p.input, at, i));
       }
       pooled /= total.sum;
     }
@@ -219,7 +226,8 @@ extern "C" __global__ void __launch_bounds__(kNgramThreads)
     p.table_rows[sequence.first_row * heads + i] = p.head_offsets[head] + (hash % size + size) % size;
   }
   __syncthreads();
-  for (int i = 0; threadIdx.x == 0 && i < p.kept; ++i) state[i] = token(sequence.rows - p.kept + i);
+  for (int i = 0; threadIdx.x == 0 && i < p.kept; ++i)
+    state[i] = token(sequence.confirmed_rows() - p.kept + i);
 }
 
 }  // namespace sluice::cuda

@@ -84,22 +84,23 @@ void lower_ngram_embed(Lowering& lowering, int index, const op::NgramEmbed& ngra
   Weights& weights = lowering.device().weights;
   const std::array constants = {weights.add(ngrams.multipliers), weights.add(ngrams.head_sizes),
                                 weights.add(ngrams.head_offsets)};
-  lowering.add_stage(
-      {table_rows}, [=, sequences = Sequences(lowering, index), tokens = lowering.row_list(),
-                     per_ngram = ngrams.heads_per_ngram, separator = ngrams.separator](const Launch& launch) {
-        static const Kernel kernel{"sparse", "ngram_rows"};
-        const NgramParams params{sequences.list(launch),
-                                 launch.list<Row>(tokens),
-                                 sequences.state(launch),
-                                 launch.constant<int64_t>(constants[0]),
-                                 launch.constant<int64_t>(constants[1]),
-                                 launch.constant<int64_t>(constants[2]),
-                                 heads / per_ngram,
-                                 per_ngram,
-                                 separator,
-                                 launch.scratch<int>(table_rows)};
-        launch.run({kernel, {launch.bounds.sequences, 1, 1}, kNgramThreads, 0, &params});
-      });
+  add_recurrent_stage(lowering, index, {.output = table_rows},
+                      [=, sequences = Sequences(lowering, index), tokens = lowering.row_list(),
+                       per_ngram = ngrams.heads_per_ngram, separator = ngrams.separator](
+                          const Launch& launch, const RecurrentOperands& operands) {
+                        static const Kernel kernel{"sparse", "ngram_rows"};
+                        const NgramParams params{sequences.list(launch),
+                                                 launch.list<Row>(tokens),
+                                                 sequences.state(launch),
+                                                 launch.constant<int64_t>(constants[0]),
+                                                 launch.constant<int64_t>(constants[1]),
+                                                 launch.constant<int64_t>(constants[2]),
+                                                 heads / per_ngram,
+                                                 per_ngram,
+                                                 separator,
+                                                 launch.scratch<int>(operands.output)};
+                        launch.run({kernel, {launch.bounds.sequences, 1, 1}, kNgramThreads, 0, &params});
+                      });
 
   const int width = ngrams.shards.front()->columns();
   const int padded = round_up(width, kMmaColumns);

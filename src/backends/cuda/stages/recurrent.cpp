@@ -18,29 +18,30 @@ void lower_conv(Lowering& lowering, int index, const op::CausalConv& conv) {
   const Constant bias = lowering.device().weights.add(conv.bias);
   const View input = lowering.input(lowering.node(index).inputs[0]);
   const View output = lowering.output(index);
-  lowering.add_stage(
-      {input, output}, [=, sequences = Sequences(lowering, index), taps = conv.taps, dilation = conv.dilation,
-                        activation = gating_params({conv.activation}).activation](const Launch& launch) {
-        static const Kernel kernel{"recurrent", "causal_conv"};
-        const ConvParams params{sequences.list(launch),
-                                sequences.state(launch),
-                                launch.rows_of(input),
-                                launch.rows_of(output),
-                                launch.constant(weight),
-                                launch.constant(bias),
-                                channels,
-                                taps,
-                                dilation,
-                                activation};
-        const int longest = std::max(1, launch.rows + 1 - launch.bounds.sequences);
-        launch.run(
-            {kernel,
-             {ceil_div(channels, kConvThreads), launch.bounds.sequences,
-              std::min(ceil_div(longest, kConvRowsPerBlock), std::max(4, 64 / launch.bounds.sequences))},
-             kConvThreads,
-             0,
-             &params});
-      });
+  add_recurrent_stage(lowering, index, {{input}, output},
+                      [=, sequences = Sequences(lowering, index), taps = conv.taps, dilation = conv.dilation,
+                       activation = gating_params({conv.activation}).activation](
+                          const Launch& launch, const RecurrentOperands& operands) {
+                        static const Kernel kernel{"recurrent", "causal_conv"};
+                        const ConvParams params{sequences.list(launch),
+                                                sequences.state(launch),
+                                                launch.rows_of(operands.inputs[0]),
+                                                launch.rows_of(operands.output),
+                                                launch.constant(weight),
+                                                launch.constant(bias),
+                                                channels,
+                                                taps,
+                                                dilation,
+                                                activation};
+                        const int longest = std::max(1, launch.rows + 1 - launch.bounds.sequences);
+                        launch.run({kernel,
+                                    {ceil_div(channels, kConvThreads), launch.bounds.sequences,
+                                     std::min(ceil_div(longest, kConvRowsPerBlock),
+                                              std::max(4, 64 / launch.bounds.sequences))},
+                                    kConvThreads,
+                                    0,
+                                    &params});
+                      });
 }
 
 // `shape` has all but the addresses.
@@ -56,26 +57,26 @@ void lower_scan(Lowering& lowering, int index, const ScanParams& shape, const st
   const View time_steps = lowering.input(node.inputs[1]);
   const View betas = node.inputs.size() > 2 ? lowering.input(node.inputs[2]) : View{};
   const View output = lowering.output(index);
-  lowering.add_stage(
-      {input, time_steps, betas, output},
-      [=, kernel = Kernel{"recurrent", "scan_" + std::to_string(*size)},
-       sequences = Sequences(lowering, index), heads = node.width / shape.value_dim](const Launch& launch) {
-        ScanParams params = shape;
-        params.sequences = sequences.list(launch);
-        params.state = sequences.state(launch);
-        params.input = launch.rows_of(input);
-        params.time_steps = launch.rows_of(time_steps);
-        params.betas = launch.rows_of(betas);
-        params.output = launch.rows_of(output);
-        params.decay_rate = launch.constant(constants[0]);
-        params.dt_bias = launch.constant(constants[1]);
-        params.skip = launch.constant(constants[2]);
-        launch.run({kernel,
-                    {ceil_div(shape.value_dim, kScanColumns), heads, launch.bounds.sequences},
-                    kScanThreads,
-                    0,
-                    &params});
-      });
+  add_recurrent_stage(lowering, index, {{input, time_steps, betas}, output},
+                      [=, kernel = Kernel{"recurrent", "scan_" + std::to_string(*size)},
+                       sequences = Sequences(lowering, index), heads = node.width / shape.value_dim](
+                          const Launch& launch, const RecurrentOperands& operands) {
+                        ScanParams params = shape;
+                        params.sequences = sequences.list(launch);
+                        params.state = sequences.state(launch);
+                        params.input = launch.rows_of(operands.inputs[0]);
+                        params.time_steps = launch.rows_of(operands.inputs[1]);
+                        params.betas = launch.rows_of(operands.inputs[2]);
+                        params.output = launch.rows_of(operands.output);
+                        params.decay_rate = launch.constant(constants[0]);
+                        params.dt_bias = launch.constant(constants[1]);
+                        params.skip = launch.constant(constants[2]);
+                        launch.run({kernel,
+                                    {ceil_div(shape.value_dim, kScanColumns), heads, launch.bounds.sequences},
+                                    kScanThreads,
+                                    0,
+                                    &params});
+                      });
 }
 
 }  // namespace

@@ -23,9 +23,12 @@ class Sequences {
  private:
   static void write(RowSpace space, const StepRows& rows, ListId list, StepLists& lists) {
     std::vector<Sequence> sequences;
+    int kept_rows = 0;
     rows.for_each_sequence(space, [&](int first, int end) {
       const StepRow& row = rows.of[space][first];
-      sequences.push_back({first, end - first, row.position, row.sequence->state_slot});
+      sequences.push_back(
+          {first, end - first, row.position, row.sequence->state_slot, row.sequence->draft_rows, kept_rows});
+      kept_rows += row.sequence->draft_rows;
     });
     lists.write(list, sequences);
   }
@@ -34,5 +37,15 @@ class Sequences {
   int64_t slot_bytes_;
   ListId list_;
 };
+
+struct RecurrentOperands {
+  std::array<View, KeepParams::kMaxInputs> inputs;  // the node's; the rest are empty
+  View output;
+};
+using RecurrentLaunch = std::function<void(const Launch&, const RecurrentOperands&)>;
+
+// The stage also keeps its inputs' draft rows, and ModelRunner::accept_drafts launches it again on those.
+void add_recurrent_stage(Lowering& lowering, int index, const RecurrentOperands& operands,
+                         const RecurrentLaunch& launch_op);
 
 }  // namespace sluice::cuda

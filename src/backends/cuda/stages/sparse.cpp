@@ -120,25 +120,26 @@ void lower_compress(Lowering& lowering, int index, const op::Compress& compress)
   const View input = lowering.input(node.inputs[0]);
   const View scores = second_input(lowering, node);
   const View output = lowering.output(index);
-  lowering.add_stage({input, scores, output},
-                     [=, sequences = Sequences(lowering, index), ratio = compress.ratio,
-                      width = compress.width, overlap = compress.overlap](const Launch& launch) {
-                       static const Kernel kernel{"sparse", "compress"};
-                       const CompressParams params{sequences.list(launch),
-                                                   sequences.state(launch),
-                                                   launch.rows_of(input),
-                                                   launch.rows_of(scores),
-                                                   launch.rows_of(output),
-                                                   launch.constant(bias),
-                                                   ratio,
-                                                   width,
-                                                   overlap};
-                       launch.run({kernel,
-                                   {ceil_div(width, kCompressThreads), launch.bounds.sequences, 1},
-                                   kCompressThreads,
-                                   0,
-                                   &params});
-                     });
+  add_recurrent_stage(
+      lowering, index, {{input, scores}, output},
+      [=, sequences = Sequences(lowering, index), ratio = compress.ratio, width = compress.width,
+       overlap = compress.overlap](const Launch& launch, const RecurrentOperands& operands) {
+        static const Kernel kernel{"sparse", "compress"};
+        const CompressParams params{sequences.list(launch),
+                                    sequences.state(launch),
+                                    launch.rows_of(operands.inputs[0]),
+                                    launch.rows_of(operands.inputs[1]),
+                                    launch.rows_of(operands.output),
+                                    launch.constant(bias),
+                                    ratio,
+                                    width,
+                                    overlap};
+        launch.run({kernel,
+                    {ceil_div(width, kCompressThreads), launch.bounds.sequences, 1},
+                    kCompressThreads,
+                    0,
+                    &params});
+      });
 }
 
 }  // namespace
