@@ -20,6 +20,15 @@ namespace {
 
 using namespace sharding;
 
+// Puts a rank's columns at their place in `width`, so that an all-reduce gathers all ranks'.
+Value among_zeros(Graph& graph, Value own, ColumnRange place, int width) {
+  op::Columns spread{std::vector<int>(width)};
+  op::Affine mask{std::vector<float>(width)};
+  std::iota(&spread.indices[place.first], &spread.indices[place.first] + place.count, 0);
+  std::fill_n(&mask.weight[place.first], place.count, 1.0F);
+  return graph.add(std::move(mask), {graph.add(std::move(spread), {own})});
+}
+
 // What a node becomes on this rank.
 struct NodeShard {
   Op op;
@@ -119,6 +128,7 @@ class Sharding {
   }
 
   NodeShard operator()(const op::Norm& op) const {
+    if (split()) return {op, {indices_of(*split())}, all(node().width)};
     const Indices columns = members(groups_touched(wanted_, op.width), op.width);
     return {op, {columns}, columns};
   }
@@ -333,8 +343,10 @@ class Sharding {
       inputs.reserve(shard.inputs.size());
       for (size_t input = 0; input < shard.inputs.size(); ++input)
         inputs.push_back(narrowed(node().inputs[input].node, shard.inputs[input]));
+      const bool gathers = split() && std::holds_alternative<op::Norm>(shard.op);
+      if (gathers) inputs = {built.add(all_reduce, {among_zeros(built, inputs[0], *split(), node().width)})};
       const Value value = built.add(std::move(shard.op), std::move(inputs));
-      values.push_back(split() ? built.add(all_reduce, {value}) : value);
+      values.push_back(split() && !gathers ? built.add(all_reduce, {value}) : value);
       origins.resize(built.nodes().size(), static_cast<int>(index_));
     }
     for (const auto& [name, value] : graph_.outputs()) built.add_output(name, values[value.node]);

@@ -1,6 +1,7 @@
 #include "graph/split_points.h"
 
 #include <algorithm>
+#include <climits>
 #include <map>
 #include <numeric>
 
@@ -37,7 +38,10 @@ class SplitPlanner {
   std::vector<std::optional<ColumnRange>> run() && {
     for (const Node& node : graph_.nodes()) {
       splits_.push_back(split_of(node));
-      granularities_.push_back(splits_.back() ? std::nullopt : granularity_of(node));
+      if (std::holds_alternative<op::Embed>(node.op) && hidden_size_ == INT_MAX) hidden_size_ = node.width;
+      granularities_.push_back(!splits_.back()                             ? granularity_of(node)
+                               : std::holds_alternative<op::Norm>(node.op) ? std::optional(Granularity())
+                                                                           : std::nullopt);
     }
     return std::move(splits_);
   }
@@ -54,6 +58,7 @@ class SplitPlanner {
         return std::nullopt;
       return output_shard(embed->table->rows(), rank_, ranks_);
     }
+    if (const auto* norm = std::get_if<op::Norm>(&node.op)) return gathered_columns(*norm, node.inputs[0]);
     const auto* linear = std::get_if<op::Linear>(&node.op);
     if (linear == nullptr || !granularities_[node.inputs[0].node]) return std::nullopt;
     // The second half of a low-rank projection is column-parallel, which needs no all-reduce.
@@ -61,6 +66,20 @@ class SplitPlanner {
         node.width > node.inputs[0].width)
       return std::nullopt;
     return split(*linear->projection.weight, *granularities_[node.inputs[0].node]);
+  }
+
+  // A norm over all heads, as OLMo's of its queries or Mamba-2's with one group, would have every rank
+  // compute all of its input. That is cheaper than gathering it only for a narrow latent.
+  std::optional<ColumnRange> gathered_columns(const op::Norm& norm, const Value& input) const {
+    constexpr int kUnit = 16;
+    const std::optional<Granularity>& granularity = granularities_[input.node];
+    if (!granularity || norm.width != input.width || input.width < hidden_size_ / 2) return std::nullopt;
+    for (const int run : {granularity->group, granularity->head}) {
+      const int unit = std::lcm(run, kUnit);
+      if (units_in(input.width, unit) >= ranks_)
+        return shard_range(input.width, unit, rank_, ranks_, granularity->cache.value_or(0));
+    }
+    return std::nullopt;
   }
 
   // Ranks take turns at the larger shard, but layers that read one cache must agree on its heads.
@@ -104,12 +123,19 @@ class SplitPlanner {
   int rank_;
   int ranks_;
   ShardOptions options_;
+  int hidden_size_ = INT_MAX;  // until the first embedding
   std::vector<std::optional<ColumnRange>> splits_;
   std::vector<std::optional<Granularity>> granularities_;
   std::map<int, int> turns_;  // by the width that is split
 };
 
 }  // namespace
+
+bool ShardOptions::has_whole_experts(const op::Experts& moe, int ranks) const {
+  const Matrix& down = *moe.experts.front().down.weight;
+  return std::ssize(moe.experts) >= ranks &&
+         (expert_parallel || units_in(down.columns(), column_alignment(down)) < ranks);
+}
 
 ColumnRange shard_range(int width, int unit, int rank, int ranks, int turn) {
   const int units = units_in(width, unit);

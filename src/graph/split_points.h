@@ -1,5 +1,5 @@
 // Chooses which nodes give partial sums, and each rank's range of them. They are the projections that end an
-// attention block or an MLP, MoE layers, and embedding tables.
+// attention block or an MLP, MoE layers, and embedding tables. A split Norm is one whose input is gathered.
 #pragma once
 
 #include <optional>
@@ -18,9 +18,8 @@ struct ShardOptions {
   bool expert_parallel = false;  // a rank has whole experts, and not a slice of each
   bool vocab_parallel = false;   // a rank has some rows of each embedding table
 
-  bool has_whole_experts(const op::Experts& moe, int ranks) const {
-    return expert_parallel && std::ssize(moe.experts) >= ranks;
-  }
+  // Experts that are too narrow to slice are whole in any case.
+  bool has_whole_experts(const op::Experts& moe, int ranks) const;
 };
 
 // The rank's part of `width` columns, in whole units. If those do not come out even, `turn` decides which

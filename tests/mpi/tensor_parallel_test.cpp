@@ -198,6 +198,9 @@ TEST_P(Ranks, DivideLatentAttentionMamba2AndChannelDecay) {
   const op::SelectiveScan scan{kHeads, kHead, 5, 4, rates, normal(kHeads), normal(kHeads)};
   const Value scanned = graph_.add(scan, {linear(x, kHeads * kHead + 40), linear(x, kHeads)});
   x = add(x, linear(graph_.add(op::Norm{2 * kHead, 1e-5F}, {scanned}), kWidth));
+  const op::SelectiveScan one_group{kHeads, kHead, 1, 4, rates, normal(kHeads), normal(kHeads)};
+  const Value all_heads = graph_.add(one_group, {linear(x, kHeads * kHead + 8), linear(x, kHeads)});
+  x = add(x, linear(graph_.add(op::Norm{all_heads.width, 1e-5F}, {all_heads}), kWidth));
   const Value qkv =
       graph_.add(op::Concat{}, {linear(x, kHeads * 8), linear(x, kHeads * 8), linear(x, kHeads * kHead)});
   const op::GatedDelta delta{kHeads, kHeads, 8, kHead, rates, normal(kHeads * 8), true};
