@@ -17,7 +17,7 @@ EngineArgs args_of(const std::vector<std::string>& arguments) {
 // Every field whose default is not empty, unset or false in either place.
 auto defaults_of(const EngineArgs& args) {
   const auto& [model, cache, scheduler, device, parallel, speculative, chat, lora, multimodal, pooler,
-               observability] = args;
+               observability, kv_transfer] = args;
   return std::tuple(
       std::tuple(model.revision, model.tokenizer_revision, model.runner, model.convert, model.dtype,
                  model.max_model_len, model.generation_config, model.max_logprobs),
