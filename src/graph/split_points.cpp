@@ -104,7 +104,7 @@ class SplitPlanner {
       return Granularity{node.width / delta->key_heads, delta->value_dim};
     if (const auto* scan = std::get_if<op::SelectiveScan>(&node.op))
       return Granularity{node.width / scan->groups, scan->head_dim};
-    if (info(node.op).sharding == OpInfo::Sharding::kReplicated) return std::nullopt;
+    if (node.inputs.empty() || info(node.op).sharding == OpInfo::Sharding::kReplicated) return std::nullopt;
     Granularity granularity;
     if (const auto* norm = std::get_if<op::Norm>(&node.op)) granularity = {norm->width, norm->width};
     for (const Value& input : node.inputs) {

@@ -1,6 +1,8 @@
 // Tensor, expert and pipeline parallelism, and their combinations.
 #include <gmock/gmock.h>
 
+#include <map>
+
 #include "cuda/backend/fixture.h"
 
 namespace sluice::test {
@@ -10,7 +12,6 @@ constexpr int kWidth = 40;
 constexpr int kHead = 32;
 
 struct Layout {
-  const char* name;
   size_t gpus;
   cuda::Parallelism parallelism;
   bool float32 = false;
@@ -56,21 +57,22 @@ class Parallel : public OnCuda {
   }
 };
 
-class Layouts : public Parallel, public testing::WithParamInterface<Layout> {};
+const std::map<std::string, Layout> kLayouts = {
+    {"TwoRanks", {2, {.ranks = 2}, true}},
+    {"ThreeRanks", {3, {.ranks = 3}}},
+    {"WholeExperts", {2, {.ranks = 2, .expert_parallel = true}}},
+    {"RanksStagesAndOffloading", {4, {.ranks = 2, .expert_parallel = true, .offload_bytes = 1}, true}}};
+
+using Layouts = Parallel;
 
 INSTANTIATE_TEST_SUITE_P(Gpus, Layouts,
-                         testing::Values(Layout{"TwoRanks", 2, {.ranks = 2}, true},
-                                         Layout{"ThreeRanks", 3, {.ranks = 3}},
-                                         Layout{"WholeExperts", 2, {.ranks = 2, .expert_parallel = true}},
-                                         Layout{"RanksStagesAndOffloading",
-                                                4,
-                                                {.ranks = 2, .expert_parallel = true, .offload_bytes = 1},
-                                                true}),
-                         [](const auto& layout) { return layout.param.name; });
+                         testing::Values("TwoRanks", "ThreeRanks", "WholeExperts",
+                                         "RanksStagesAndOffloading"),
+                         [](const auto& layout) { return layout.param; });
 
 // With three ranks, the long steps scatter their terms and the short ones gather them.
 TEST_P(Layouts, MatchTheInterpreterWithTheSameBitsInAnyBatch) {
-  if (!use(GetParam())) GTEST_SKIP();
+  if (!use(kLayouts.at(GetParam()))) GTEST_SKIP();
   EXPECT_THAT(backend()->profile(graph_, {1, 1, 1, 1}).notes.front(),
               testing::StartsWith("tensor parallelism over"));
   const std::vector<Token> sequence = tokens(35, kVocabulary);
@@ -86,7 +88,7 @@ TEST_P(Layouts, MatchTheInterpreterWithTheSameBitsInAnyBatch) {
 }
 
 TEST_F(Parallel, RanksOutliveAFaultyBatch) {
-  if (!use({"", 2, {.ranks = 2}})) GTEST_SKIP();
+  if (!use({2, {.ranks = 2}})) GTEST_SKIP();
   Harness runs = harness({{1, kVocabulary - 1}, {1, kVocabulary}});
   const Table before = runs.run(0, 2);
   EXPECT_THROW(runs.run(1, 2), std::out_of_range);
@@ -94,7 +96,7 @@ TEST_F(Parallel, RanksOutliveAFaultyBatch) {
 }
 
 TEST_F(Parallel, MicrobatchesGiveTheBitsOfOneDevice) {
-  use({"", 1});
+  use({1});
   const std::vector<std::vector<Token>> sequences = {tokens(200, kVocabulary), tokens(100, kVocabulary),
                                                      tokens(230, kVocabulary)};
   const auto outputs = [&](const std::string& name) {

@@ -205,7 +205,8 @@ const char* ncclGetLastError(void* /*handle*/) { return ""; }
 int ncclGetUniqueId(ncclUniqueId* id) {
   return nccl_call(__func__, [&](Driver&, auto&) {
     output(id) = {};
-    fmt::format_to(id->internal.data(), "{}{} {}", kIdPrefix, getpid(), std::random_device()());
+    fmt::format("{}{} {}", kIdPrefix, getpid(), std::random_device()())
+        .copy(id->internal.data(), sizeof(*id) - 1);
   });
 }
 

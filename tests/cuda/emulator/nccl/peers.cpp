@@ -29,7 +29,7 @@ long timeout_seconds() {
 // In Linux's abstract namespace, which leaves no file behind.
 sockaddr_un address_of(const std::string& name, int rank) {
   sockaddr_un address{AF_UNIX};
-  fmt::format_to_n(&address.sun_path[1], sizeof(address.sun_path) - 1, "{} {}", name, rank);
+  fmt::format("{} {}", name, rank).copy(&address.sun_path[1], sizeof(address.sun_path) - 1);
   return address;
 }
 
