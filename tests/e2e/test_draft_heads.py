@@ -1,4 +1,4 @@
-"""MTP heads, EAGLE3 heads and Gemma 4's assistants: their logits, their replies, and when they are left out."""
+"""MTP heads, EAGLE3 heads and Gemma 4 assistants: their logits, their replies, and when they are left out."""
 
 import functools
 import json
@@ -11,6 +11,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 from support.adapters import write_adapter
+from support.disk_cache import drafted_before_and_after_restart
 from support.draft_heads import (
     SHARED_TOKENS,
     Eagle3,
@@ -26,6 +27,7 @@ from support.llama_cpp import convert
 from support.parity import edit_config, random_tokens
 from support.server import run, serve
 from support.tiny import write_checkpoint
+from support.vision import VisionModel, data_url, picture
 
 CENTROIDS = {"use_ordered_embeddings": True, "num_centroids": 16, "centroid_intermediate_top_k": 8}
 HEADS = {
@@ -47,7 +49,7 @@ HEADS = {
     "gemma4-e2b": lambda folder: Gemma4Assistant(folder, "gemma4-e2b", **CENTROIDS),
     "gemma4-unified": lambda folder: Gemma4Assistant(folder, "gemma4-unified"),
 }
-# Keys and values are rounded to f16, and on CUDA queries too. Attending to one position more gives 0.03 or more.
+# Keys and values are rounded to f16, and on CUDA queries too.
 BOUNDS = {"cpu": 0.005, "cuda": 0.015, "ranks": 0.015}
 DRAFTED = "vllm:spec_decode_num_draft_tokens_total"
 ACCEPTED = "vllm:spec_decode_num_accepted_tokens_total"
@@ -239,6 +241,16 @@ def test_same_bits_on_cuda(checkpoint, emulator, name):
 
 @needs_emulator
 @pytest.mark.slow
+def test_same_bits_under_tensor_parallelism(checkpoint, emulator):
+    flags, env = (
+        ["--device", "cuda", "--tensor-parallel-size", 2],
+        emulator | {"SLUICE_EMULATED_GPUS": "2x8GiB"},
+    )
+    assert_same_as_plain(checkpoint("glm4-moe")[0], None, *flags, env=env, count=1, tokens=6)
+
+
+@needs_emulator
+@pytest.mark.slow
 def test_same_bits_on_cuda_where_widths_decide_the_order_of_sums(tmp_path, emulator):
     """The head makes the last layer run on all rows, which must not change how its kernels are fused."""
     Mtp(tmp_path, "deepseek-v3", 0, num_hidden_layers=1, first_k_dense_replace=0, kv_lora_rank=256)
@@ -256,6 +268,34 @@ def test_with_an_adapter(checkpoint, tmp_path):
             replies.append(conversations(server))
             drafted = server.metric(DRAFTED)
     assert replies[0] == replies[1] and drafted > 0
+
+
+@pytest.mark.slow
+def test_with_an_image(tmp_path):
+    model = VisionModel(tmp_path, "qwen3.5")
+    Mtp(tmp_path / "text", "qwen3.5", 3)
+    stored = load_file(tmp_path / "text" / "model.safetensors")
+    add_tensors(tmp_path, {name: tensor for name, tensor in stored.items() if name.startswith("mtp.")})
+    content = [{"type": "image_url", "image_url": {"url": data_url(picture(96, 64))}}]
+    request = {
+        "messages": [{"role": "user", "content": content}],
+        "max_tokens": 12,
+        "seed": 1,
+        "logprobs": True,
+    }
+    replies = []
+    for flags in (["--no-speculation"], head_alone()):
+        with model.serve(*flags) as server:
+            replies.append(server.post("/v1/chat/completions", ignore_eos=True, **request)["choices"])
+            drafted, log = server.metric(DRAFTED), server.log()
+    assert replies[0] == replies[1] and drafted > 0 and "cut short" not in log
+
+
+@pytest.mark.slow
+def test_the_disk_cache_serves_the_head_too(right_head, tmp_path):
+    start = functools.partial(serve, right_head, *SMALL, "--kv-cache-dir", tmp_path, *head_alone())
+    before, after = drafted_before_and_after_restart(start, tmp_path)
+    assert before["choices"] == after["choices"]
 
 
 def reply_of(server):
