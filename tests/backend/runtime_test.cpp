@@ -23,6 +23,23 @@ TEST(Dispatch, TakesTheBestSetAndNamesTheChoicesForAnUnknownOne) {
               ThrowsMessage<std::runtime_error>(testing::AllOf(HasSubstr("'mmx'"), HasSubstr("portable"))));
 }
 
+class CountsReleases final : public Matrix {
+ public:
+  CountsReleases() : Matrix(600, 8, {}) {}
+  void read_row(int, EncodedRow&) const override {}
+  void release_rows(int, int) const override { ++releases; }
+
+  mutable std::atomic<int> releases = 0;
+};
+
+TEST(Embedding, KeepsItsPagesWhileServing) {
+  const auto table = std::make_shared<CountsReleases>();
+  Graph graph;
+  graph.add(op::Embed{table});
+  Harness(graph, CpuOptions(), {counting(600)}).run(0, 100);
+  EXPECT_EQ(table->releases, 0);
+}
+
 class UsableCores : public testing::Test {
  protected:
   void TearDown() override { std::filesystem::remove_all(root_); }
