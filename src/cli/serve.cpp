@@ -55,7 +55,8 @@ void reload(const Command& command, const Settings& command_line, const Settings
 void log_stats(const server::Models& models, double seconds) {
   for (const std::unique_ptr<server::Serving>& model : models.all()) {
     const std::string summary = model->metrics().summary(model->stats(), seconds);
-    if (!summary.empty()) log::info(models.all().size() > 1 ? model->name() + ": " + summary : summary);
+    if (!summary.empty())
+      log::info(models.all().size() > 1 ? fmt::format("{}: {}", model->name(), summary) : summary);
   }
 }
 
@@ -114,7 +115,7 @@ server::ModelsSpec models_spec(const Settings& settings, const std::vector<Model
   server::ModelsSpec spec{.loads_on_demand = true};
   if (settings.given("--models-memory-bytes")) spec.budget_bytes = settings.size("--models-memory-bytes");
   for (const ModelEntry& entry : entries) {
-    for (const std::string& note : entry.resolved.notes) log::info(entry.name + ": " + note);
+    for (const std::string& note : entry.resolved.notes) log::info(fmt::format("{}: {}", entry.name, note));
     spec.models.emplace_back(model_spec(entry.resolved.settings)).pinned = entry.pinned;
   }
   return spec;

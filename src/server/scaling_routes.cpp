@@ -4,7 +4,7 @@
 #include "api/field.h"
 #include "base/log.h"
 #include "llm/data_parallel/data_parallel_client.h"
-#include "server/routes.h"
+#include "server/model_choice.h"
 #include "sluice/error.h"
 
 namespace sluice::server {
@@ -17,12 +17,15 @@ constexpr int kMaxDrainSeconds = 86400;
 constexpr int kMaxEngines = 1024;
 
 // Null if the model has one engine for good.
-llm::DataParallelClient* engines_of(const RouteContext& http) {
-  return dynamic_cast<llm::DataParallelClient*>(&http.serving.async_llm().engine());
+llm::DataParallelClient* engines_of(const Serving& model) {
+  return dynamic_cast<llm::DataParallelClient*>(&model.async_llm().engine());
 }
 
+// Autoscalers poll it, so it neither loads a model nor fails while one sleeps.
 HttpResponse is_scaling(const RouteContext& http) {
-  const llm::DataParallelClient* client = engines_of(http);
+  const Serving& model = *controlled_models(http).front();
+  const Lease held = http.models.pool().lease_if_loaded(model);
+  const llm::DataParallelClient* client = held ? engines_of(model) : nullptr;
   const auto [engines, requested] = client != nullptr ? client->status() : llm::DataParallelClient::Status();
   json::array listed;
   for (const llm::DataParallelClient::EngineInfo& engine : engines) {
@@ -46,7 +49,7 @@ HttpResponse scale(const RouteContext& http) {
   const int size = *body["new_data_parallel_size"].required().integer(
       1, config.elastic_ep_max_dp_size.value_or(kMaxEngines));
   const int seconds = body["drain_timeout"].integer(1, kMaxDrainSeconds).value_or(kDefaultDrainSeconds);
-  llm::DataParallelClient* client = engines_of(http);
+  llm::DataParallelClient* client = engines_of(http.serving);
   if (client == nullptr || !config.enable_elastic_ep) {
     throw RequestError("new_data_parallel_size",
                        "the number of engines is fixed; start the server with --enable-elastic-ep, or run "
@@ -64,7 +67,7 @@ HttpResponse scale(const RouteContext& http) {
 std::vector<Route> scaling_routes() {
   return {
       {"POST", "/is_scaling_elastic_ep", AccessLevel::kUser, true, is_scaling,
-       "The data-parallel engines, and whether their number is changing"},
+       "The data-parallel engines, and whether their number is changing", Capability::kNone, Scope::kServer},
       {"POST", "/scale_elastic_ep", AccessLevel::kUser, false, scale,
        "Change the number of data-parallel engines; needs --enable-elastic-ep"},
   };

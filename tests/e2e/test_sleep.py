@@ -41,6 +41,7 @@ def test_sleep_frees_nine_tenths_of_a_real_models_process_and_waking_gives_the_s
             )
             assert server.metric("sluice:engine_steps_total") >= steps > 0
             assert is_sleeping(server) and server.http.get("/health").status_code == 200
+            assert control(server, "/is_scaling_elastic_ep")["phase"] == "idle"
             (card,) = server.http.get("/v1/models").json()["data"]
             assert (card["status"], card["max_model_len"]) == ("sleeping", 1024)
             refused = server.http.post("/v1/completions", json={"prompt": "Hi"})
