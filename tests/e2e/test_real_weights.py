@@ -24,7 +24,12 @@ def test_prompt_logprobs(real_model, dtype, worst, mean):
 
 @pytest.mark.parametrize(
     ("flag", "value", "most"),
-    [("--quantization", "int8", 1.02), ("--quantization", "int4", 1.25), ("--kv-cache-dtype", "fp8", 1.05)],
+    [
+        ("--quantization", "int8", 1.02),
+        ("--quantization", "int4", 1.25),
+        ("--kv-cache-dtype", "fp8", 1.05),
+        ("--kv-cache-dtype", "int8_per_token_head", 1.01),
+    ],
 )
 def test_quantization_keeps_the_perplexity(smollm2, flag, value, most):
     tokens, expected = passage_under(smollm2)
