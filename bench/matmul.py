@@ -62,7 +62,8 @@ def main() -> None:
     for name, (outputs, inputs), rows in itertools.product(["bf16", "w8a8"], SHAPES, arguments.rows):
         sizes = outputs, inputs, rows
         linear = float_linear(*sizes, dtype) if name == "bf16" else int8_linear(*sizes)
-        ours, theirs = [], []
+        ours: list[float] = []
+        theirs: list[float] = []
         for _ in range(arguments.rounds):
             ours += json.loads(subprocess.check_output([str(part) for part in (PROGRAM, name, *sizes)]))
             theirs.append(1e-9 * rows * inputs * outputs / median_seconds(linear))
