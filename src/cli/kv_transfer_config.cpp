@@ -36,7 +36,7 @@ KvTransferConfig kv_transfer_config(const Settings& settings) {
   const api::Field given(value, "--kv-transfer-config");
   KvTransferConfig config{.side_channel_host = settings.text("--kv-side-channel-host"),
                           .side_channel_port = settings.integer("--kv-side-channel-port")};
-  if (!given) return config;
+  if (!given || value == json::object()) return config;
 
   const std::string_view name = given["kv_connector"].required().one_of({"NixlConnector", "ValkeyConnector"});
   config.kv_connector = name == "NixlConnector" ? Connector::kNixl : Connector::kValkey;

@@ -1,11 +1,11 @@
 """Several engines behind one port, and changing their number."""
 
 import json
-import os
 import random
 import shutil
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 import zmq
@@ -145,7 +145,7 @@ def test_fixed_shares_keep_their_caches_and_a_leaving_engine_finishes_its_work(m
         for size in (0, 3, "many", None):
             refusal = server.http.post("/scale_elastic_ep", json={"new_data_parallel_size": size})
             assert (refusal.status_code, refusal.json()["error"]["param"]) == (400, "new_data_parallel_size")
-        os.utime(copy / "model.safetensors", (1, 1))
+        Path(shutil.copy(copy / "model.safetensors", tmp_path / "new")).replace(copy / "model.safetensors")
         assert server.http.post("/scale_elastic_ep", json={"new_data_parallel_size": 2}).status_code == 500
         assert "files have changed" in server.log()
         assert complete(server, completion(3)) == (expected, 1)
@@ -176,7 +176,7 @@ def test_the_plan_counts_every_engine(model):
         plan = run("plan", model, "--json", "--threads", 1, "--language-model-only", *flags)
         return json.loads(plan.stdout)["devices"][-1]
 
-    assert host("-dp", 3)["weights"] == 3 * host()["weights"]
+    assert host("-dp", 3)["weight_bytes"] == 3 * host()["weight_bytes"]
 
 
 @needs_emulator

@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import random
+import re
 import shlex
 import subprocess
 import threading
@@ -140,14 +141,17 @@ def test_a_decode_server_gives_a_lone_servers_bits_and_outlives_a_prefill_server
         victim.post("/pause?mode=keep")
         wait_for(lambda: victim.http.get("/load").json()["server_load"] > 0)
         victim.process.kill()
-        wait_for(lambda: victim.url in router.log().partition("nhealthy")[2])
+        victim.process.wait()
+        # Every other request goes to it, until the router's health check has noticed.
+        count = len(ended)
+        wait_for(lambda: [reply.is_success for _, reply in ended[count:][-12:]] == [True] * 12)
     # The router does not repeat a prefill that has failed, and says 500 for the client to do so.
     for request, reply in ended:
         if not reply.is_success:
             assert reply.status_code == 500 and victim.url in reply.text, reply.text
             reply = router.http.post("/v1/completions", json=request)
         assert reply.json()["choices"][0]["logprobs"] == complete(lone, request)[0]
-    assert " 500" not in decode.log()
+    assert not re.search(r"POST \S+ [45]\d\d$", decode.log(), re.M)
 
 
 @pytest.mark.slow

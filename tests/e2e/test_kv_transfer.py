@@ -81,6 +81,16 @@ def test_a_prefill_server_may_die_come_back_and_hang(model, port, lone):
             assert (decode.process.wait(60), prefill.process.wait(60)) == (0, 0)
 
 
+def test_a_health_probe_sent_to_the_side_channel_does_no_harm(model, port, lone):
+    with prefill_server(model, port, "-dp", 2) as prefill, decode_server(model, port, "-dp", 2) as decode:
+        for probe in (b"", b"GET /health HTTP/1.1\r\nHost: localhost\r\n\r\n"):
+            with socket.create_connection(("127.0.0.1", port)) as connection:
+                connection.sendall(probe)
+        # Either engine of one server can fetch what either engine of the other has computed.
+        for _ in range(2):
+            assert computed(decode, prefilled(prefill), lone) <= BLOCK
+
+
 def test_nothing_crosses_a_salt_or_a_key(model, port, lone):
     client = {"headers": {"Authorization": "Bearer first"}}
     with (

@@ -78,7 +78,7 @@ Placements on_cores(const EngineArgs& args, int size) {
   }
   for (int rank = 0; rank < std::min(size, most); ++rank) {
     Placement& placement = placed.engines.emplace_back(
-        Placement{args.device, fmt::format("share {} of {} of the cores", rank + 1, shares)});
+        Placement{args.device, fmt::format("share {} of {} of the cores and memory", rank + 1, shares)});
     placement.device.cpu_rank = rank;
     placement.device.cpu_ranks = shares;
   }
