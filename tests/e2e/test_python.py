@@ -207,6 +207,14 @@ def test_a_bad_prompt_late_in_the_list_is_refused_before_any_work_is_waited_for(
     wait_for(lambda: metric(llm, "vllm:num_requests_running") == 0)
 
 
+def test_speculation_is_on_unless_the_keyword_turns_it_off(llm, smollm2):
+    plain = LLM(smollm2, max_model_len=64, speculation=False)
+    prompt = "red green blue, " * 4
+    assert llm.generate(prompt, GREEDY)[0].outputs == plain.generate(prompt, GREEDY)[0].outputs
+    drafts = "vllm:spec_decode_num_drafts"
+    assert metric(plain, drafts) == 0 < metric(llm, drafts)
+
+
 def test_ctrl_c_cancels_and_leaves_the_object_usable(llm):
     before = llm.generate(PROMPTS, GREEDY)
 

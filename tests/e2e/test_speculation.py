@@ -1,10 +1,12 @@
 """Drafts are on by default, change no bit of a reply, and never come from another client's replies."""
 
 import json
+import subprocess
+import sys
 
 import pytest
 from support.families import ALL_VARIANTS
-from support.server import run, serve
+from support.server import ROOT, SLUICE, run, serve
 from support.speculation import assert_same_as_plain, counts, plain_replies
 from support.tiny import write_checkpoint
 
@@ -85,3 +87,10 @@ def test_a_bound_of_0_keeps_no_reply(model):
 def test_a_bad_key_is_named(model, config, words):
     result = run("serve", model, "--port", 0, "--speculative-config", json.dumps(config))
     assert result.returncode == 2 and words in result.stderr, result.stderr
+
+
+@pytest.mark.slow
+def test_the_agents_conversation_is_timed(smollm2):
+    command = [sys.executable, ROOT / "bench" / "conversation.py", smollm2, "--program", SLUICE]
+    (row,) = subprocess.run(command, capture_output=True, text=True, check=True).stdout.splitlines()[2:]
+    assert row.startswith("| sluice |") and row.endswith("| 550 |")

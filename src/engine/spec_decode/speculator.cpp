@@ -174,10 +174,12 @@ void Speculator::record_acceptance(const Candidate& candidate, const ScheduledSe
   const Sequence& sequence = *scheduled.sequence;
   AcceptanceRates& rates = rates_of(sequence);
   const TokenSpan sampled = TokenSpan(sequence.tokens).subspan(candidate.position);
-  // The verification stopped at a right token, because the next grammar mask was late.
+  // If the verification stopped at a right token, a grammar mask was late. That wastes the draft as a miss
+  // does.
   const bool was_cut =
       !sequence.outcome && !sequence.paused && scheduled.accepted < std::ssize(scheduled.draft);
   const auto compare = [&](TokenSpan draft, const auto& kind_at) {
+    if (was_cut && sampled.empty() && !draft.empty()) rates.record(kind_at(0), false);
     for (int index = 0; index < std::min(std::ssize(draft), std::ssize(sampled)); ++index) {
       const bool is_right = draft[index] == sampled[index];
       rates.record(kind_at(index), is_right && !(was_cut && index == scheduled.accepted));
