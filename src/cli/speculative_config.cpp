@@ -7,6 +7,7 @@
 
 #include "api/field.h"
 #include "base/log.h"
+#include "sluice/error.h"
 
 namespace sluice::cli {
 namespace {
@@ -51,9 +52,7 @@ void note_unused_keys(const api::Field& given) {
     log::info(fmt::format("--speculative-config: {}: no effect.", fmt::join(unused, ", ")));
 }
 
-}  // namespace
-
-SpeculativeConfig speculative_config(const Settings& settings) {
+SpeculativeConfig read_config(const Settings& settings) {
   const json::value value = settings.value("--speculative-config");
   const api::Field given(value, "--speculative-config");
   if (!settings.on("--speculation")) {
@@ -87,6 +86,16 @@ SpeculativeConfig speculative_config(const Settings& settings) {
   read("suffix_decoding_max_cached_requests", 0, INT_MAX, config.suffix_decoding_max_cached_requests);
   read("suffix_decoding_corpus_tokens", 0, 1 << 26, config.suffix_decoding_corpus_tokens);
   return config;
+}
+
+}  // namespace
+
+SpeculativeConfig speculative_config(const Settings& settings) {
+  try {
+    return read_config(settings);
+  } catch (const RequestError& error) {
+    throw UsageError(error.what());
+  }
 }
 
 }  // namespace sluice::cli
