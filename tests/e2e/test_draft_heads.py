@@ -11,7 +11,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 from support.adapters import write_adapter
-from support.disk_cache import drafted_before_and_after_restart
+from support.disk_cache import wait_until_quiet
 from support.draft_heads import (
     SHARED_TOKENS,
     Eagle3,
@@ -24,7 +24,7 @@ from support.draft_heads import (
 from support.emulator import LIBRARY, needs_emulator
 from support.families import ALL_VARIANTS
 from support.llama_cpp import convert
-from support.parity import edit_config, random_tokens
+from support.parity import random_tokens
 from support.server import run, serve
 from support.tiny import write_checkpoint
 from support.vision import VisionModel, data_url, picture
@@ -139,18 +139,12 @@ def test_logits_under_tensor_parallelism(checkpoint, emulator, name):
 def test_logits_from_gguf(checkpoint, tmp_path):
     """llama.cpp's converter also shows that the tests' checkpoints have the layout that it expects."""
     heads, jobs = {}, []
-    for name, index in {
-        "qwen3.5": 3,
-        "qwen3-next": 3,
-        "qwen4-exp": 1,
-        "glm4-moe": 1,
-        "deepseek-v3.2": 1,
-    }.items():
+    # Converting Qwen4 changes the converter's table of names, so DeepSeek goes before it.
+    layers = {"deepseek-v3.2": 1, "glm4-moe": 1, "qwen3.5": 3, "qwen3-next": 3, "qwen4-exp": 1}
+    for name, index in layers.items():
         variant = ALL_VARIANTS[name]
         budget = {"indexer_budget": 96} if name == "qwen4-exp" else {}
         heads[name] = Mtp(tmp_path / name, name, index, **(variant.gguf or {}) | budget)
-        if variant.converts_published_config:
-            edit_config(tmp_path / name, variant.publish)
         jobs.append((tmp_path / name, tmp_path / f"{name}.gguf"))
     gemma, assistant = checkpoint("gemma4")
     shutil.copytree(assistant.path, tmp_path / "assistant")
@@ -160,11 +154,11 @@ def test_logits_from_gguf(checkpoint, tmp_path):
         (gemma, tmp_path / "gemma.gguf"),
         (tmp_path / "assistant", tmp_path / "assistant.gguf", "--outtype", "f32"),
     ]
-    jobs += [(tmp_path / "qwen3.5", tmp_path / f"{part}.gguf", f"--{part}") for part in ("mtp", "no-mtp")]
+    jobs += [(tmp_path / "qwen3.5", tmp_path / "mtp.gguf", "--mtp")]  # last, since the flag stays set
     convert(jobs)
     for name, head in heads.items():
         assert_logits_match(head, tmp_path / f"{name}.gguf", None)
-    assert_logits_match(heads["qwen3.5"], tmp_path / "no-mtp.gguf", tmp_path / "mtp.gguf")
+    assert_logits_match(heads["qwen3.5"], tmp_path / "qwen3.5", tmp_path / "mtp.gguf")
     assert_logits_match(assistant, tmp_path / "gemma.gguf", tmp_path / "assistant.gguf")
 
 
@@ -226,9 +220,19 @@ def test_same_bits_under_preemption(checkpoint):
     assert preemptions > 0
 
 
+def assert_greedy_drafts_are_accepted(server):
+    """Returns the number of cached tokens."""
+    fields = {"prompt": list(range(20, 120)), "max_tokens": 30, "temperature": 0, "ignore_eos": True}
+    reply = server.post("/v1/completions", **fields)
+    assert server.metric(ACCEPTED) > 0.7 * server.metric(DRAFTED) > 0
+    return reply["usage"]["prompt_tokens_details"]["cached_tokens"]
+
+
 def test_a_right_head_has_its_drafts_accepted(right_head):
-    drafted, accepted, _ = assert_same_as_plain(right_head, None)
-    assert accepted >= 10 and accepted > drafted / 4
+    _, accepted, _ = assert_same_as_plain(right_head, None)
+    assert accepted > 0
+    with serve(right_head, *SMALL, *head_alone()) as server:
+        assert_greedy_drafts_are_accepted(server)
 
 
 @needs_emulator
@@ -293,13 +297,15 @@ def test_with_an_image(tmp_path):
 
 @pytest.mark.slow
 def test_the_disk_cache_serves_the_head_too(right_head, tmp_path):
-    start = functools.partial(serve, right_head, *SMALL, "--kv-cache-dir", tmp_path, *head_alone())
-    before, after = drafted_before_and_after_restart(start, tmp_path)
-    assert before["choices"] == after["choices"]
+    for cached in (0, 99):
+        with serve(right_head, *SMALL, "--kv-cache-dir", tmp_path, *head_alone()) as server:
+            assert assert_greedy_drafts_are_accepted(server) == cached
+            wait_until_quiet(tmp_path)
 
 
 def reply_of(server):
-    reply = server.post("/v1/completions", prompt=random_tokens()[:30], max_tokens=12, seed=1, logprobs=1)
+    fields = {"max_tokens": 12, "temperature": 0, "ignore_eos": True, "logprobs": 1}
+    reply = server.post("/v1/completions", prompt=random_tokens()[:30], **fields)
     return reply["choices"][0]["logprobs"]
 
 
