@@ -33,6 +33,8 @@ std::string likely_cause(std::string_view text, const std::string& message) {
   if (text.starts_with("```")) return "it starts with a Markdown fence; remove the lines with ```";
   if (text.find("\xC2\xA0") != std::string_view::npos)
     return message + "; the file holds a no-break space (U+00A0), so retype its spaces";
+  if (text.find("\n\t") != std::string_view::npos)
+    return message + "; the file is indented with tabs, so use spaces";
   return message;
 }
 

@@ -111,7 +111,10 @@ json::object responses(const Route& route, const json::object& entry, bool keyed
   };
   add("always");
   if (keyed) add("keyed");
-  if (entry.contains("body") || entry.contains("form") || route.path.find('{') != std::string_view::npos)
+  const json::value* query = entry.if_contains("query");
+  if (entry.contains("body") || entry.contains("form") ||
+      (query != nullptr && query->as_object().contains("model")) ||
+      route.path.find('{') != std::string_view::npos)
     add("naming");
   return all;
 }

@@ -24,7 +24,7 @@ def test_the_unit_is_valid_and_hardened_and_leaves_the_gpus(tmp_path):
     # It only warns of a key that it does not know.
     verified = subprocess.run(["systemd-analyze", "verify", "--man=no", unit], capture_output=True, text=True)
     assert (verified.returncode, verified.stdout + verified.stderr) == (0, "")
-    exposure = ["systemd-analyze", "security", "--offline=true", "--threshold=25", unit]
+    exposure = ["systemd-analyze", "security", "--offline=true", "--threshold=20", unit]
     assert subprocess.run(exposure, capture_output=True).returncode == 0
     assert "\nDeviceAllow=char-nvidia* rw" in text
     assert not re.search("^(PrivateDevices|MemoryDenyWriteExecute|ProcSubset|PrivateUsers)=", text, re.M)

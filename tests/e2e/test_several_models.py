@@ -234,6 +234,7 @@ def test_an_entry_is_laid_over_the_command_line(tmp_path):
         ("a:\n  model: x\n  pinned: often\n", [], "line 3: pinned must be true or false"),
         ("a:\n  model: x\nmax-model-len: 5\n", [], 'line 3: "max-model-len" is a flag'),
         ("a:\n  model: x\n  model: y\n", [], "line 3: a second `model`"),
+        ("a:\n\tmodel: x\n\tdtype: half\n", [], "indented with tabs"),
         ("a:\n  dtype: half\n", [], 'line 1: "a" has no `model`'),
         ("a: x\nb: y\na: z\n", [], 'line 3: the name "a" is used twice'),
         ("a: x\nb: {model: y, served-model-name: a}\n", [], 'line 2: the name "a" is used twice'),

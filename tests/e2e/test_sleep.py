@@ -69,6 +69,15 @@ def test_sleep_frees_a_gpu(model, tmp_path):
         assert len(re.findall("of weights, on cuda:0", server.log())) == 2
 
 
+def test_data_parallel_engines_sleep_and_wake_together(model):
+    with serve(model, "--enable-sleep-mode", "--data-parallel-size", 2) as server:
+        before = sampled(server), control(server, "/is_scaling_elastic_ep")["data_parallel_size"]
+        control(server, "/sleep")
+        assert server.metric("sluice:model_loaded") == 0
+        control(server, "/wake_up")
+        assert (sampled(server), control(server, "/is_scaling_elastic_ep")["data_parallel_size"]) == before
+
+
 def test_level_1_keeps_the_weights_and_level_2_takes_new_ones(model):
     with serve(model, *FLAGS) as server:
         before = sampled(server)
