@@ -152,7 +152,8 @@ FlagSection pooling_flags() {
            "head.",
            "auto classify embed none reward"},
           {"--pooler-config", kJson, "",
-           "`pooling_type` (CLS, LAST or MEAN), `use_activation` and `dimensions`, in place of the model's."},
+           "`pooling_type` (CLS, LAST or MEAN), `use_activation`, `dimensions` and `task`, in place of the "
+           "model's. `enable_chunked_processing` embeds texts of up to `max_embed_len` tokens."},
       }};
 }
 

@@ -172,8 +172,12 @@ std::vector<Family> families(const Stats& stats, const Metrics::Totals& totals, 
     accepted.emplace_back(count, Labels{{"position", std::to_string(accepted.size())}});
   }
   const uint64_t memory_hits = stats.prefix_cache_hits - stats.external_hits;
+  const int64_t cache_tokens = int64_t{cache.blocks} * cache.block_size;
+  const double concurrency = static_cast<double>(cache_tokens) / std::max(cache.max_model_len, 1);
   const Labels cache_labels = {{"block_size", std::to_string(cache.block_size)},
                                {"num_gpu_blocks", std::to_string(cache.blocks)},
+                               {"kv_cache_size_tokens", std::to_string(cache_tokens)},
+                               {"kv_cache_max_concurrency", fmt::format("{:.2f}", concurrency)},
                                {"cache_dtype", cache.dtype},
                                {"enable_prefix_caching", cache.prefix_caching ? "True" : "False"}};
   return {

@@ -93,6 +93,7 @@ CacheInfo Serving::cache_info() const {
   }
   // A batch may hold every loaded adapter.
   if (model.loras() != nullptr) info.max_loras = std::max<int>(std::ssize(model.loras()->list()), 1);
+  info.max_model_len = model.inputs().max_model_len();
   return info;
 }
 

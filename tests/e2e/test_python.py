@@ -56,7 +56,8 @@ def metric(llm, name):
 
 
 def python(*arguments, **options):
-    environment = os.environ | {"PYTHONPATH": str(ROOT / "build" / "python")}
+    paths = [str(ROOT / "build" / "python"), *filter(None, [os.environ.get("PYTHONPATH")])]
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(paths)}
     command = [sys.executable, *map(str, arguments)]
     return subprocess.run(command, env=environment, capture_output=True, text=True, **options)
 
@@ -427,3 +428,23 @@ def test_importing_sluice_does_not_shadow_vllm(tmp_path):
 
 def test_the_example_answers(smollm2):
     assert "Paris" in python(ROOT / "examples" / "generate.py", smollm2).stdout
+
+
+@pytest.mark.slow
+def test_the_ray_example_answers_each_row(tmp_path, smollm2, monkeypatch):
+    pytest.importorskip("ray", reason="it needs ray[data]")
+    capitals = {"France": "Paris", "Italy": "Rome", "Spain": "Madrid", "Japan": "Tokyo"}
+    rows = [
+        {"question": f"What is the capital of {country}?", "city": city} for country, city in capitals.items()
+    ]
+    (tmp_path / "in.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    monkeypatch.setenv("RAY_USAGE_STATS_ENABLED", "0")
+    monkeypatch.setenv("RAY_worker_niceness", "0")  # else its workers starve on a busy machine
+    done = python(
+        ROOT / "examples/ray_data.py", smollm2, tmp_path / "in.jsonl", tmp_path / "out", "--max-tokens", 10
+    )
+    assert done.returncode == 0, done.stderr
+    answers = [
+        json.loads(line) for file in (tmp_path / "out").iterdir() for line in file.read_text().splitlines()
+    ]
+    assert sorted(row["city"] for row in answers if row["city"] in row["answer"]) == sorted(capitals.values())

@@ -252,6 +252,8 @@ def test_cached_blocks_are_timed_on_request(server, smollm2):
             small.post(PLAIN, prompt=[token] * length, max_tokens=1, cache_salt="salt")
             return [small.metric(name + "_count") for name in names]
 
+        sizes = 'kv_cache_size_tokens="160",kv_cache_max_concurrency="1.25"'
+        assert small.metric("vllm:cache_config_info", sizes) == 1
         assert counts_after(100, 65) == [0, 0, 0]
         assert counts_after(100, 65) == [2, 0, 0]
         counts_after(200, 127)

@@ -150,8 +150,10 @@ void Model::reset_prefix_cache() const { loaded()->impl().engine().reset_prefix_
 std::string Model::scrape_metrics() const {
   const std::shared_ptr<LLM> llm = loaded();
   const llm::KvCacheInfo& cache = llm->impl().kv_cache();
-  return metrics_->scrape(llm->impl().engine().stats(),
-                          {cache.block_size, cache.num_blocks, cache.enable_prefix_caching});
+  return metrics_->scrape(llm->impl().engine().stats(), {.block_size = cache.block_size,
+                                                         .blocks = cache.num_blocks,
+                                                         .prefix_caching = cache.enable_prefix_caching,
+                                                         .max_model_len = llm->max_model_len()});
 }
 
 void check_sampling(const std::string& body) {

@@ -184,8 +184,6 @@ void validate(const TranscriptionRequest& request) {
   const SamplingParams& sampling = request.sampling;
   check_float("temperature", sampling.temperature, 0, 2);
   check_float("top_p", sampling.top_p, 1e-6, 1);
-  check_float("presence_penalty", sampling.presence_penalty, 0, 0);
-  check_float("frequency_penalty", sampling.frequency_penalty, 0, 0);
   check_integer("max_tokens", sampling.max_tokens, 1);
   validate(sampling);
   // Ignoring these would give other output than the caller asked for.
