@@ -10,6 +10,7 @@
 #include "base/log_format.h"
 #include "cli/commands.h"
 #include "cli/engine_args.h"
+#include "cli/kv_transfer_config.h"
 #include "cli/models_file.h"
 #include "cli/server_options.h"
 #include "cli/service_manager.h"
@@ -134,6 +135,7 @@ json::object given_settings(const std::vector<ModelEntry>& entries) {
 }
 
 int print_settings(const Resolved& resolved, const std::vector<ModelEntry>& entries) {
+  kv_transfer_config(resolved.settings);  // so that a connector that sluice lacks is refused here too
   json::object values = resolved.settings.to_json(false);
   const std::vector<std::string> names = model_names(resolved.settings);
   values["served_model_name"] = json::array(names.begin(), names.end());

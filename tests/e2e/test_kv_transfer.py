@@ -179,6 +179,7 @@ def test_a_damaged_value_in_valkey_is_computed_and_saved_again(model, port, lone
     ("flags", "message"),
     [
         (["--kv-transfer-config", json.dumps({"kv_connector": "Other"})], "one of NixlConnector, Valkey"),
+        ([*transfer_config("LMCacheConnectorV1"), "--dry-run"], "one of NixlConnector, Valkey"),
         (transfer_config("ValkeyConnector"), "valkey_url is required"),
         (transfer_config("ValkeyConnector", valkey_url="http://localhost"), "must be valkey://HOST"),
         (transfer_config("ValkeyConnector", valkey_url="valkey://:secret@localhost"), "no password"),

@@ -94,6 +94,7 @@ UcxWorker::UcxWorker(size_t max_message_bytes)
   check(SLUICE_UCX(ucp_worker_set_am_recv_handler)(worker, &handler), "receive messages");
 }
 
+// NOLINTNEXTLINE(bugprone-exception-escape): a UCX that has made a worker has these functions too
 UcxWorker::~UcxWorker() {
   listener_.reset();
   while (!endpoints_.empty()) close(endpoints_.back());
