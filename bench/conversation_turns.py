@@ -1,7 +1,7 @@
 """The conversation that conversation.py times: an agent renames a field in two files, with a subagent's help.
 
 A small model loses its way in an open-ended task. So each reply is begun for it, and is cut at about the
-length at which SmolLM2-1.7B-Instruct ends it.
+length of a right one, in SmolLM2's tokens.
 """
 
 from dataclasses import dataclass
@@ -87,8 +87,8 @@ TURNS = [
     ),
     Turn("agent", "inventory.py\nreport.py\ntest_shop.py", call("read_file"), 18),
     Turn("agent", f"inventory.py\n```python\n{INVENTORY}```\nWhat is your plan?", "I will", 32),
-    Turn("agent", "Good. Write inventory.py with qty renamed to quantity.", edit("inventory.py"), 200, True),
-    Turn("agent", "Saved inventory.py.", call("run_tests"), 20),
+    Turn("agent", "Good. Write inventory.py with qty renamed to quantity.", edit("inventory.py"), 194, True),
+    Turn("agent", "Saved inventory.py.", call("run_tests"), 16),
     Turn(
         "agent",
         "FAILED test_total_value - AttributeError: 'Item' object has no attribute 'qty'\n1 failed, 3 passed",
@@ -105,9 +105,9 @@ TURNS = [
         "agent",
         f"report.py\n```python\n{REPORT}```\nWrite report.py with qty renamed to quantity.",
         edit("report.py"),
-        116,
+        114,
         True,
     ),
-    Turn("agent", "Saved report.py.", call("run_tests"), 20),
+    Turn("agent", "Saved report.py.", call("run_tests"), 16),
     Turn("agent", "4 passed. Tell the user what you changed.", "I renamed", 28),
 ]

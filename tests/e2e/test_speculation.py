@@ -39,7 +39,9 @@ def test_every_method_gives_the_bits_of_plain_decoding(model, expected, method):
 @pytest.mark.parametrize("name", SLOW)
 def test_every_kind_of_layer_rolls_back(tmp_path, name):
     write_checkpoint(tmp_path, ALL_VARIANTS[name])
-    drafted, accepted = assert_same_as_plain(tmp_path)
+    # Its states are large beside its blocks.
+    flags = ["--num-gpu-blocks-override", 32] if name == "kimi-linear" else []
+    drafted, accepted = assert_same_as_plain(tmp_path, *flags)
     assert 0 < accepted < drafted
 
 
@@ -93,4 +95,4 @@ def test_a_bad_key_is_named(model, config, words):
 def test_the_agents_conversation_is_timed(smollm2):
     command = [sys.executable, ROOT / "bench" / "conversation.py", smollm2, "--program", SLUICE]
     (row,) = subprocess.run(command, capture_output=True, text=True, check=True).stdout.splitlines()[2:]
-    assert row.startswith("| sluice |") and row.endswith("| 550 |")
+    assert row.startswith("| sluice |") and row.endswith("| 534 |")
