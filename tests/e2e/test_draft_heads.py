@@ -30,6 +30,9 @@ from support.tiny import write_checkpoint
 from support.vision import VisionModel, data_url, picture
 
 CENTROIDS = {"use_ordered_embeddings": True, "num_centroids": 16, "centroid_intermediate_top_k": 8}
+# Where two experts tie within rounding, CUDA and the reference may choose differently. These have no choice.
+ALL_EXPERTS = {"num_experts_per_tok": 8}
+UNGROUPED = {"n_routed_experts": 8, "n_group": 1, "topk_group": 1}
 HEADS = {
     "qwen3.5": lambda folder: Mtp(folder, "qwen3.5", 3),
     "qwen3.5-moe": lambda folder: Mtp(folder, "qwen3.5-moe", 3),
@@ -37,14 +40,14 @@ HEADS = {
     # Its head attends to every position, which is what the reference does within the indexer's budget.
     "qwen4-exp": lambda folder: Mtp(folder, "qwen4-exp", 1, indexer_budget=96),
     "qwen4": lambda folder: Mtp(folder, "qwen4", 1, indexer_budget=96),
-    "glm4-moe": lambda folder: Mtp(folder, "glm4-moe", 1),
+    "glm4-moe": lambda folder: Mtp(folder, "glm4-moe", 1, **ALL_EXPERTS, **UNGROUPED),
     "glm4-moe-lite": lambda folder: Mtp(folder, "glm4-moe-lite", 1),
     "glm-5": lambda folder: Mtp(folder, "glm-5", 2),
     "deepseek-v3": lambda folder: Mtp(folder, "deepseek-v3", 1),
     "deepseek-v3.2": lambda folder: Mtp(folder, "deepseek-v3.2", 1),
     "eagle3-llama": lambda folder: Eagle3(folder, "llama", "eagle"),
     "eagle3-qwen3": lambda folder: Eagle3(folder, "qwen3", "speculators", "qwen3"),
-    "eagle3-gpt-oss": lambda folder: Eagle3(folder, "gpt-oss", "modelopt"),
+    "eagle3-gpt-oss": lambda folder: Eagle3(folder, "gpt-oss", "modelopt", **ALL_EXPERTS),
     "gemma4": lambda folder: Gemma4Assistant(folder, "gemma4"),
     "gemma4-e2b": lambda folder: Gemma4Assistant(folder, "gemma4-e2b", **CENTROIDS),
     "gemma4-unified": lambda folder: Gemma4Assistant(folder, "gemma4-unified"),

@@ -164,9 +164,9 @@ class Eagle3Layer(torch.nn.Module):
 class Eagle3(torch.nn.Module, AutoregressiveHead):
     """`layout` is that of the EAGLE repository and SpecForge, of `speculators`, or of NVIDIA's ModelOpt."""
 
-    def __init__(self, folder, variant, layout, family="llama"):
+    def __init__(self, folder, variant, layout, family="llama", **target_settings):
         super().__init__()
-        self.target = [decoder_of(write_checkpoint(folder, variant, num_hidden_layers=7))]
+        self.target = [decoder_of(write_checkpoint(folder, variant, num_hidden_layers=7, **target_settings))]
         width = self.target[0].config.hidden_size
         sizes = {"hidden_size": width, "intermediate_size": 192, "num_hidden_layers": 1, "head_dim": 32}
         sizes |= {"num_attention_heads": 4, "num_key_value_heads": 2, "vocab_size": VOCABULARY_SIZE}
