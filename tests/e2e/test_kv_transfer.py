@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import json
+import os
 import signal
 import socket
 import subprocess
@@ -72,6 +73,7 @@ def test_a_prefill_server_may_die_come_back_and_hang(model, port, lone):
             wait_for(lambda: computed(decode, prefilled(prefill), lone) <= BLOCK)
             requests = [prefilled(prefill) for _ in range(2)]
             prefill.process.send_signal(signal.SIGSTOP)
+            os.waitpid(prefill.process.pid, os.WUNTRACED)
             assert [computed(decode, request, lone) for request in requests] == [LENGTH] * 2
             assert "it did not answer in time" in decode.log()
             prefill.process.send_signal(signal.SIGCONT)
