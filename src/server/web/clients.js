@@ -54,7 +54,11 @@ function curl({ id: model, supported_tasks: tasks }) {
     generate: ["/v1/chat/completions", ...json({ messages: [{ role: "user", content: "Hello" }] })],
     embed: ["/v1/embeddings", ...json({ input: "Hello" })],
     score: ["/v1/rerank", ...json({ query: "Hello", documents: ["Hi", "Goodbye"] })],
-    transcription: ["/v1/audio/transcriptions", "-F file=@speech.wav", `--form-string ${quoted(`model=${model}`)}`],
+    transcription: [
+      "/v1/audio/transcriptions",
+      "-F file=@speech.wav",
+      `--form-string ${quoted(`model=${model}`)}`,
+    ],
   };
   const task = Object.keys(examples).find((name) => tasks.includes(name));
   const [path, ...options] = examples[task] ?? ["/pooling", ...json({ input: "Hello" })];
