@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from support.cuda_driver import NON_BLOCKING, DriverError
 from support.emulator import fresh_gpu, needs_emulator
+from support.server import wait_for
 
 pytestmark = needs_emulator
 
@@ -134,9 +135,9 @@ def test_two_ranks_cannot_share_a_gpu(on_two_ranks):
 
 def test_allocating_while_a_rank_waits_is_a_deadlock(on_two_ranks):
     def work(rank):
-        with contextlib.suppress(DriverError):
-            while rank.number == 1:
-                rank.gpu.cuMemFree(rank.gpu.get("cuMemAlloc", 4))
+        if rank.number == 1:
+            with pytest.raises(DriverError, match="ILLEGAL_STATE"):
+                wait_for(lambda: rank.gpu.cuMemFree(rank.gpu.get("cuMemAlloc", 4)), 20)
         return rank.call("ncclAllGather", 1)
 
     assert on_two_ranks(work) == [SUCCESS] * 2

@@ -220,7 +220,7 @@ def test_decoding_has_its_collectives_in_graphs_and_moves_the_documented_bytes(t
 
 
 def test_pipeline_stages_work_at_the_same_time(tmp_path, env):
-    """Four microbatches through two equal stages take five turns, and not eight."""
+    """Of four microbatches, one at most goes through the shorter stage while the longer waits."""
     narrow = {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 1, "vocab_size": 512}
     folder_with(
         tmp_path,
@@ -231,11 +231,13 @@ def test_pipeline_stages_work_at_the_same_time(tmp_path, env):
             "model_type": "mistral",
             "sliding_window": 8,
             "num_key_value_heads": 1,
-            "num_hidden_layers": 3,
+            "num_hidden_layers": 4,
         },
     )
-    depths = [line["depth"] for line in counted(tmp_path, env, ["-pp", 2], prompt=[5] * 1024, max_tokens=1)]
-    assert max(depths) - min(depths) < 0.75 * len(depths)
+    lines = counted(tmp_path, env, ["-pp", 2], prompt=[5] * 1024, max_tokens=1)
+    depths = [line["depth"] for line in lines]
+    fewer, more = sorted(sum(line["device"] == device for line in lines) for device in (0, 1))
+    assert fewer > more / 2 and max(depths) - min(depths) < more + fewer / 2
 
 
 def gemma_4_31b():
