@@ -260,8 +260,17 @@ def test_same_bits_under_tensor_parallelism(checkpoint, emulator):
 @pytest.mark.slow
 def test_same_bits_on_cuda_where_widths_decide_the_order_of_sums(tmp_path, emulator):
     """The head makes the last layer run on all rows, which must not change how its kernels are fused."""
-    Mtp(tmp_path, "deepseek-v3", 0, num_hidden_layers=1, first_k_dense_replace=0, kv_lora_rank=256)
-    assert_same_as_plain(tmp_path, None, "--device", "cuda", env=emulator, count=1, tokens=4)
+    # In float32, k and v alone have their sums split, and a GEMM of q, k and v has too many outputs for that.
+    sizes = {"hidden_size": 192, "num_attention_heads": 68, "head_dim": 128, "num_key_value_heads": 4}
+    Mtp(tmp_path, "glm4-moe", 0, num_hidden_layers=1, first_k_dense_replace=0, **sizes)
+    replies = []
+    for flags in (["--no-speculation"], head_alone()):
+        with serve(
+            tmp_path, *SMALL, "--device", "cuda", "--dtype", "float32", *flags, env=emulator
+        ) as server:
+            replies.append(reply_of(server, max_tokens=1))
+            log = server.log()
+    assert replies[0] == replies[1] and "drafts come from the" in log
 
 
 @pytest.mark.slow
@@ -306,8 +315,8 @@ def test_the_disk_cache_serves_the_head_too(right_head, tmp_path):
             wait_until_quiet(tmp_path)
 
 
-def reply_of(server):
-    fields = {"max_tokens": 12, "temperature": 0, "ignore_eos": True, "logprobs": 1}
+def reply_of(server, max_tokens=12):
+    fields = {"max_tokens": max_tokens, "temperature": 0, "ignore_eos": True, "logprobs": 1}
     reply = server.post("/v1/completions", prompt=random_tokens()[:30], **fields)
     return reply["choices"][0]["logprobs"]
 
