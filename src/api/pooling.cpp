@@ -179,6 +179,7 @@ std::string one_of_or_first(const Field& field, std::initializer_list<std::strin
 
 PoolingCall read_vectors(const Field& body, const PoolingContext& context, PoolingTask task,
                          const json::object& members, std::string_view item_start) {
+  refuse_unsupported(body, {"late_chunking_params"});
   PoolingCall call{read_settings(body, task)};
   call.pooling.inputs = read_inputs(body, context.request);
   const VectorForm form{
@@ -206,8 +207,9 @@ PoolingCall read_vectors(const Field& body, const PoolingContext& context, Pooli
 }  // namespace
 
 PoolingCall read_embeddings(const Field& body, const PoolingContext& context) {
-  return read_vectors(body, context, PoolingTask::kEmbed, head("embd", context.request),
-                      R"("object":"embedding","embedding":)");
+  const bool by_token = context.default_task == PoolingTask::kTokenEmbed;
+  return read_vectors(body, context, by_token ? PoolingTask::kTokenEmbed : PoolingTask::kEmbed,
+                      head("embd", context.request), R"("object":"embedding","embedding":)");
 }
 
 PoolingCall read_pooling(const Field& body, const PoolingContext& context) {

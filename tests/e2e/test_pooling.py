@@ -361,8 +361,8 @@ def test_a_rerankers_template_gets_the_pair_and_the_instruction(reranker):
     assert found == cut == expected
 
 
-def test_a_long_text_is_embedded_in_chunks_and_a_default_task_is_set(embedder):
-    config = {"enable_chunked_processing": True, "max_embed_len": 100, "task": "token_embed"}
+def test_a_long_text_is_embedded_in_chunks(embedder):
+    config = {"enable_chunked_processing": True, "max_embed_len": 100}
     text = PASSAGE[:300]
     tokens = embedder.post("/tokenize", prompt=text)["tokens"]
     chunks = [tokens[start : start + 32] for start in range(0, len(tokens), 32)]
@@ -372,5 +372,14 @@ def test_a_long_text_is_embedded_in_chunks_and_a_default_task_is_set(embedder):
         assert len(chunks) > 1 and long == pytest.approx(mean / np.linalg.norm(mean), abs=1e-6)
         assert short.tolist() == again.tolist() == embed(embedder, "Hi")[0].tolist()
         assert "max_embed_len" in server.http.post("/v1/embeddings", json={"input": text * 2}).text
+
+
+def test_the_pooler_config_sets_the_default_task():
+    with serve(MINILM, "--pooler-config.task", "token_embed") as server:
+        assert embed(server, "Hi")[0].tolist() == pooled(server, "Hi")[0].tolist()
+        late = server.http.post(
+            "/v1/embeddings", json={"input": "Hi", "late_chunking_params": {"chunk_size": 2}}
+        )
+        assert late.json()["error"]["param"] == "late_chunking_params"
         assert [pooled(server, "Hi", **task)[0].ndim for task in ({}, {"task": "embed"})] == [2, 1]
     assert "such as embed" in run("check", MINILM, "--pooler-config.task", "classify").stderr
