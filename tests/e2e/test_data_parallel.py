@@ -179,6 +179,17 @@ def test_the_plan_counts_every_engine(model):
     assert host("-dp", 3)["weight_bytes"] == 3 * host()["weight_bytes"]
 
 
+def test_fewer_engines_start_if_memory_is_short(model):
+    flags = ["--threads", 1, "--language-model-only", "--max-model-len", 256]
+    available = json.loads(run("plan", model, "--json", *flags).stdout)["devices"][-1]["available_bytes"]
+    # An engine is planned with at least 256 MiB, so this is for about four.
+    share = min(1, 1100 * 2**20 / available)
+    with serve(model, *flags, "-dp", 16, "--gpu-memory-utilization", share) as server:
+        count = len(engines(server, "total_sequences"))
+        assert 1 < count < 16
+        assert f"it is lowered from 16 to {count}, because there is too little memory" in server.log()
+
+
 @needs_emulator
 def test_each_engine_has_a_card_of_its_own(tmp_path):
     write_checkpoint(tmp_path, "llama")

@@ -8,8 +8,23 @@
 #include "llm/data_parallel/data_parallel_client.h"
 #include "llm/data_parallel/merged_cache_events.h"
 #include "llm/loading/model_files.h"
+#include "llm/loading/model_plan.h"
 
 namespace sluice::llm {
+
+EngineArgs with_engines_that_fit(EngineArgs args) {
+  int& size = args.parallel.data_parallel_size;
+  if (size == 1) return args;
+  const int asked = size;
+  const int placed = static_cast<int>(place_engines(args, size).engines.size());
+  if (placed == 1 || plan_model(args).fits()) return args;
+  for (size = placed - 1; size > 1 && !plan_model(args).fits();) --size;
+  log::warning(
+      fmt::format("--data-parallel-size: it is lowered from {} to {}, because there is too little memory "
+                  "for more copies of the model",
+                  asked, size));
+  return args;
+}
 
 LoadedModel load_engines(const EngineArgs& args, const std::filesystem::path& location, Hooks hooks,
                          const LoadEngine& load) {

@@ -84,7 +84,7 @@ LoadEngine engine_loader(RunnerType type, const std::filesystem::path& location,
 std::pair<LoadedTokenizer, LoadedModel> load_weights(const EngineArgs& given, Hooks hooks) {
   const chat::Options options = chat_options(given.chat);
   const std::filesystem::path location = hooks.locate ? hooks.locate(given) : locate_checked(given);
-  const EngineArgs args = with_nearest_quantization(given, location);
+  const EngineArgs args = with_nearest_quantization(with_engines_that_fit(given), location);
   if (has_dummy_weights(args.model))
     log::warning("--load-format is dummy: the weights are random, and so is the output");
   const std::filesystem::path tokenizer_location = locate_tokenizer(args.model, location);

@@ -316,7 +316,10 @@ ModelPlan plan_model(const EngineArgs& args) {
   return *plan;
 }
 
-fs::path locate_checked(const EngineArgs& args) {
+fs::path locate_checked(const EngineArgs& given) {
+  // Data parallelism makes do with as few engines as fit.
+  EngineArgs args = given;
+  args.parallel.data_parallel_size = 1;
   const auto check = [&](const hub::PendingDownload& pending) {
     const std::optional<WeightSource> source = source_of(pending);
     if (!source) return true;
