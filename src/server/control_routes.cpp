@@ -32,7 +32,8 @@ HttpResponse sleep(const RouteContext& http) {
     if (level > 0) model->sleeping_tags = {"kv_cache", "weights"};
     http.models.pool().sleep(*model, level, mode);
   }
-  return json_response({{"status", "sleeping"}, {"level", level}});
+  // Programs may depend on these words of /pause and /resume, though vLLM says "sleeping" and "awake".
+  return json_response({{"status", "paused"}, {"level", level}});
 }
 
 // One model's failure does not keep the others asleep.
@@ -77,7 +78,7 @@ HttpResponse wake_up(const RouteContext& http) {
   const size_t still_asleep = std::erase_if(
       models, [&](const Serving* model) { return !tags.empty() && !model->sleeping_tags.empty(); });
   wake(http, models);
-  return json_response({{"status", still_asleep > 0 ? "sleeping" : "awake"},
+  return json_response({{"status", still_asleep > 0 ? "paused" : "resumed"},
                         {"tags", tags.empty() ? json::value() : json::value(tags)}});
 }
 

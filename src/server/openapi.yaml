@@ -266,11 +266,11 @@ routes:
     reply: {members: {status!: {const: paused}}}
   POST /sleep:
     query: {level: {type: integer, minimum: 0, maximum: 2, default: 1}, mode: *pause_mode, model: *one_model}
-    reply: {members: {status!: {const: sleeping}, level!: *count}}
+    reply: {members: {status!: {const: paused}, level!: *count}}
   POST /resume: {query: {model: *one_model}, reply: {members: {status!: {const: resumed}}}}
   POST /wake_up:
     query: {tags: {type: array, items: {enum: [weights, kv_cache, scheduling]}}, model: *one_model}
-    reply: {members: {status!: {enum: [awake, sleeping]}, tags!: {type: [array, "null"], items: *string}}}
+    reply: {members: {status!: {enum: [resumed, paused]}, tags!: {type: [array, "null"], items: *string}}}
   GET /is_paused: {query: {model: *one_model}, reply: {members: {is_paused!: *boolean}}}
   GET /is_sleeping: {query: {model: *one_model}, reply: {members: {is_sleeping!: *boolean}}}
   POST /reset_prefix_cache: {query: {model: *one_model}, reply: {members: {success!: *boolean}}}

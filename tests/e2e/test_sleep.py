@@ -32,7 +32,7 @@ def test_sleep_frees_nine_tenths_of_a_real_models_process_and_waking_gives_the_s
         awake = server.metric("process_resident_memory_bytes")
         steps = server.metric("sluice:engine_steps_total")
         for level, state in ((1, "weights_offloaded"), (2, "discard_all")):
-            assert control(server, f"/sleep?level={level}") == {"status": "sleeping", "level": level}
+            assert control(server, f"/sleep?level={level}") == {"status": "paused", "level": level}
             assert server.metric("process_resident_memory_bytes") < 0.1 * awake
             assert (
                 server.metric("vllm:engine_sleep_state", state)
@@ -46,7 +46,7 @@ def test_sleep_frees_nine_tenths_of_a_real_models_process_and_waking_gives_the_s
             assert (card["status"], card["max_model_len"]) == ("sleeping", 1024)
             refused = server.http.post("/v1/completions", json={"prompt": "Hi"})
             assert refused.status_code == 503 and "asleep" in refused.text
-            assert control(server, "/wake_up") == {"status": "awake", "tags": None}
+            assert control(server, "/wake_up") == {"status": "resumed", "tags": None}
             assert sampled(server) == before and not is_sleeping(server)
 
 
@@ -86,12 +86,12 @@ def test_level_1_keeps_the_weights_and_level_2_takes_new_ones(model):
         assert "sleep at level 2" in control(server, "/wake_up", 503)["error"]["message"]
         assert is_sleeping(server)
         control(server, "/sleep?level=2")
-        assert control(server, "/wake_up?tags=weights") == {"status": "sleeping", "tags": ["weights"]}
+        assert control(server, "/wake_up?tags=weights") == {"status": "paused", "tags": ["weights"]}
         assert is_sleeping(server) and server.metric("sluice:model_loaded") == 0
-        assert control(server, "/wake_up?tags=kv_cache")["status"] == "awake"
+        assert control(server, "/wake_up?tags=kv_cache")["status"] == "resumed"
         after = sampled(server)
         control(server, "/sleep")
-        assert control(server, "/wake_up?tags=weights&tags=kv_cache")["status"] == "awake"
+        assert control(server, "/wake_up?tags=weights&tags=kv_cache")["status"] == "resumed"
         for route in ("/sleep?level=3", "/sleep?mode=soon", "/wake_up?tags=all"):
             control(server, route, 400)
         control(server, "/sleep?model=other", 404)
