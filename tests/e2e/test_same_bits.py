@@ -138,6 +138,8 @@ def test_with_speculation(reference, method):
         else {"prompt_lookup_min": 1}
     )
     with serve(reference.model, *CONTEXT, "--speculative-config", json.dumps(config)) as server:
+        # Alone first, since drafts may not pay in a batch, whose size depends on the machine's speed.
+        assert [complete(server, one) for one in reference.requests[:6]] == reference.replies[:6]
         assert complete_together(server, reference.requests) == reference.replies
         drafted = server.metric("vllm:spec_decode_num_draft_tokens_total")
         accepted = server.metric("vllm:spec_decode_num_accepted_tokens_total")

@@ -92,7 +92,12 @@ TEST_P(EveryFamily, LateMasksChangeNoReplyUnderDraftsAndPreemption) {
     })));
     for (int step = 0; step < 5; ++step) rig.step();
   }
+  // On a busy machine every costly mask can be late, which cuts every draft. A cheap one never is.
+  Request cheap = make_request(random_tokens(100, 1), 100);
+  cheap.guide = std::make_shared<ForcingGuide>(9, 4);
+  const auto last = rig.submit(cheap);
   rig.drain();
+  rig.expect_exact(*last, guided(cheap));
   for (const auto& [request, reply] : open) rig.expect_exact(*reply, guided(request));
   EXPECT_GT(rig.core.stats().preemptions, 0);
   EXPECT_GT(rig.core.stats().speculation.accepted_tokens, 0);
