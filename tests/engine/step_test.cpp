@@ -256,8 +256,9 @@ TEST_F(RunningEngine, ReportsAnExceptionInACommand) {
   options.cache_observer = std::make_shared<Observer>();
   start(options);
   complete(request);
-  EXPECT_THAT([&] { engine->reset_prefix_cache().get(); },
-              testing::ThrowsMessage<std::runtime_error>(testing::StrEq("no socket")));
+  // This keeps the exception while it is read. TSan cannot see libstdc++ count its references.
+  const std::shared_future<void> reset = engine->reset_prefix_cache();
+  EXPECT_THAT([&] { reset.get(); }, testing::ThrowsMessage<std::runtime_error>(testing::StrEq("no socket")));
   expect_recovered();
 }
 

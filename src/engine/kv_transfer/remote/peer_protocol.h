@@ -27,7 +27,7 @@ struct PeerReply {
 template <typename Header>
 std::optional<Header> read_header(std::span<const std::byte> bytes) {
   if (bytes.size() != sizeof(Header)) return std::nullopt;
-  Header header{};
+  Header header;
   std::memcpy(&header, bytes.data(), sizeof header);
   return header;
 }
