@@ -41,6 +41,10 @@ class MemoryConnector final : public KvConnector {
   bool is_backed_up() const override { return false; }
   void flush() override {}
 
+  bool is_holding() {
+    const std::lock_guard lock(mutex_);
+    return !held_.empty();
+  }
   void release() {
     const std::lock_guard lock(mutex_);
     holds_matches = holds_loads = false;
@@ -100,9 +104,9 @@ TEST_P(Connector, ARequestMayBeCancelledWhileItsPrefixIsOnItsWay) {
   Rig rig(layout(), options);
   store->holds_loads = true;
   const auto reply = rig.submit(request);
-  rig.step();
+  // Any step may start the load, even the first, and waiting for a load that is held would never end.
   rig.waits_for_jobs = false;
-  rig.step();
+  while (!store->is_holding()) rig.step();
   rig.core.cancel(reply->id);
   store->release();
   rig.waits_for_jobs = true;
