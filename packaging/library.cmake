@@ -9,7 +9,7 @@ add_library(sluice_library SHARED ${CMAKE_CURRENT_LIST_DIR}/old_libstdcxx.cpp ${
   $<TARGET_OBJECTS:sluice_llm> $<TARGET_OBJECTS:sluice_cli>)
 target_link_libraries(sluice_library PRIVATE sluice_cli sluice_llm sluice_hub)
 target_link_options(sluice_library PRIVATE -fuse-ld=lld
-  LINKER:--version-script=${exports},--gc-sections,--no-undefined,--discard-all)
+  LINKER:--version-script=${exports},--gc-sections,--icf=safe,-O2,--no-undefined,--discard-all)
 target_compile_features(sluice_library PUBLIC cxx_std_20)
 target_include_directories(sluice_library INTERFACE $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
 # The public structs gain fields between releases, so sources stay compatible but binaries do not.
