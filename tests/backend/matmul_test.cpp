@@ -224,8 +224,9 @@ TEST_P(MatMul, KeepTheSmallInputsOfATokenWithOutliers) {
       for (int i = 1; i < kRows; i += 2)
         ASSERT_NEAR(got[i][output], expected[i][output], 0.1 * std::sqrt(length_squared));
     }
+    constexpr int kEvenRows = kRows / 2 + 1;
     // A step of 200 / 127 has an error of 0.45.
-    EXPECT_LT(std::sqrt(squares / matrix->rows() / (kRows / 2 + 1)), 0.09);
+    EXPECT_LT(std::sqrt(squares / matrix->rows() / kEvenRows), 0.09);
   }
 }
 
