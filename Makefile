@@ -71,8 +71,13 @@ test: test-build
 	ctest --preset test --parallel $$(nproc)
 	SLUICE_GGML=off $(PYTEST)
 
+# Three small suites would double the sources that `test-sanitizers` compiles, so they get their sanitizers here.
 test-slow: test-build
 	SLUICE_GGML=off $(PYTEST) -m slow
+	@scripts/setup sanitizers
+	cmake --preset address -DSLUICE_SLOW_SUITES=
+	cmake --build --preset address
+	ctest --preset address --parallel $$(nproc)
 
 test-sanitizers: test-build
 	@scripts/setup sanitizers
