@@ -116,12 +116,8 @@ class GatedDeltaStage final : public RecurrentStage {
     float* key = query + op_.key_dim;
     const int padded_dim = padded_length(op_.value_dim);
     const int first = slice.start(op_.value_dim);
-    DeltaStep step{state + head * op_.key_dim * padded_dim + first,
-                   op_.key_dim,
-                   slice.size(op_.value_dim),
-                   padded_dim,
-                   query,
-                   key};
+    DeltaStep step{
+        state + region(head, slice).first, op_.key_dim, slice.size(op_.value_dim), padded_dim, query, key};
     if (sequence.position == 0) clear_state(step.state, op_.key_dim, padded_dim, step.value_dim);
     workspace_.pool.count_bytes(2 * sizeof(float) * op_.key_dim * step.value_dim);
 
@@ -163,8 +159,7 @@ class SelectiveScanStage final : public RecurrentStage {
   void run_part(const StepSequence& sequence, int head, Slice slice, float* state, int) const override {
     const int padded_dim = padded_length(op_.head_dim);
     const int first = slice.start(op_.head_dim);
-    ScanStep step{state + head * op_.state_dim * padded_dim + first, op_.state_dim, slice.size(op_.head_dim),
-                  padded_dim};
+    ScanStep step{state + region(head, slice).first, op_.state_dim, slice.size(op_.head_dim), padded_dim};
     if (sequence.position == 0) clear_state(step.state, op_.state_dim, padded_dim, step.head_dim);
     workspace_.pool.count_bytes(2 * sizeof(float) * op_.state_dim * step.head_dim);
 
