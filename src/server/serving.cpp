@@ -4,6 +4,7 @@
 
 #include <algorithm>
 
+#include "llm/data_parallel/total_stats.h"
 #include "server/tools/loop.h"
 
 namespace sluice::server {
@@ -12,24 +13,6 @@ namespace {
 llm::Hooks reporting_to(Metrics& metrics, llm::Hooks hooks) {
   hooks.stat_logger = &metrics;
   return hooks;
-}
-
-void add_counters(const engine::Stats& from, engine::Stats& to) {
-  using engine::SpeculationStats;
-  using engine::Stats;
-  for (const auto counter : {&Stats::prefix_cache_queries, &Stats::prefix_cache_hits,
-                             &Stats::external_queries, &Stats::external_hits, &Stats::preemptions,
-                             &Stats::steps, &Stats::step_tokens, &Stats::prefill_tokens})
-    to.*counter += from.*counter;
-  for (size_t size = 0; size < from.steps_by_size.size(); ++size)
-    to.steps_by_size[size] += from.steps_by_size[size];
-  for (const auto counter :
-       {&SpeculationStats::drafts, &SpeculationStats::draft_tokens, &SpeculationStats::accepted_tokens})
-    to.speculation.*counter += from.speculation.*counter;
-  const std::vector<uint64_t>& accepted = from.speculation.accepted_per_position;
-  std::vector<uint64_t>& sums = to.speculation.accepted_per_position;
-  sums.resize(std::max(sums.size(), accepted.size()));
-  for (size_t position = 0; position < accepted.size(); ++position) sums[position] += accepted[position];
 }
 
 }  // namespace
@@ -75,7 +58,7 @@ std::vector<std::string> Serving::served_names() const {
 engine::Stats Serving::stats() const {
   const std::lock_guard lock(mutex_);
   engine::Stats stats = llm_ ? async_llm().engine().stats() : engine::Stats();
-  add_counters(earlier_stats_, stats);
+  llm::add_counters(stats, earlier_stats_);
   stats.paused = stats.paused || paused;
   return stats;
 }
@@ -126,7 +109,7 @@ void Serving::unload() {
     const std::lock_guard lock(mutex_);
     reloader_.keep_adapters(*llm_);
     unloaded_adapters_ = adapters();
-    add_counters(async_llm().engine().stats(), earlier_stats_);
+    llm::add_counters(earlier_stats_, async_llm().engine().stats());
     unloaded.swap(llm_);
   }
   unloaded.reset();
