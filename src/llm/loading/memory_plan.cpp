@@ -55,8 +55,7 @@ MemoryProfile total_of(const Profiles& profiles) {
 // A model and its draft model share the cache in proportion to what the longest sequence costs each.
 std::vector<Limits> plan_limits(const Profiles& profiles, const engine::Options& options,
                                 size_t cache_bytes) {
-  size_t least = 0;
-  for (const MemoryProfile& profile : profiles) least += engine::min_cache_bytes(profile.layout, options);
+  const size_t least = min_cache_bytes(profiles, options);
   const long double scale = static_cast<long double>(cache_bytes) / std::max<size_t>(least, 1);
   std::vector<Limits> limits;
   for (const MemoryProfile& profile : profiles) {
@@ -163,12 +162,17 @@ size_t image_encoder_bytes(const EngineArgs& args, const models::Model& model) {
                              *model.vision);
 }
 
+size_t min_cache_bytes(const Profiles& profiles, const engine::Options& options) {
+  size_t bytes = 0;
+  for (const MemoryProfile& profile : profiles) bytes += engine::min_cache_bytes(profile.layout, options);
+  return bytes;
+}
+
 size_t device_shortfall(const Profiles& profiles, const CacheConfig& config, const engine::Options& options) {
   // For the rounding of the devices' fractions.
   constexpr size_t kMarginBytes = 4096;
   const std::optional<size_t> requested = requested_bytes(profiles, config);
-  size_t least = 0;
-  for (const MemoryProfile& profile : profiles) least += engine::min_cache_bytes(profile.layout, options);
+  const size_t least = min_cache_bytes(profiles, options);
   size_t most = 0;
   for (const DeviceMemory& device : total_of(profiles).devices) {
     const size_t needed = device.taken_bytes +

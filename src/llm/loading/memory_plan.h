@@ -28,6 +28,9 @@ size_t image_encoder_bytes(const EngineArgs& args, const models::Model& model);
 // The same on any backend, of its own memory.
 size_t image_encoder_bytes(const Backend& backend, const models::Vision& vision);
 
+// For one sequence of `max_model_len`, in all the models' caches together.
+size_t min_cache_bytes(const std::vector<MemoryProfile>& profiles, const engine::Options& options);
+
 // The most that any device lacks for the models, and for a cache that holds one sequence.
 size_t device_shortfall(const std::vector<MemoryProfile>& profiles, const CacheConfig& config,
                         const engine::Options& options);

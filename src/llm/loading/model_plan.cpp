@@ -199,10 +199,7 @@ void add_cache_sizes(const EngineArgs& args, const Measurement& measured, const 
   const auto bytes_for = [&](int tokens) {
     engine::Options options = measured.options;
     options.max_model_len = tokens;
-    size_t bytes = 0;
-    for (const MemoryProfile& profile : measured.profiles)
-      bytes += engine::min_cache_bytes(profile.layout, options);
-    return bytes;
+    return min_cache_bytes(measured.profiles, options);
   };
   const int length = plan.max_model_len = measured.options.max_model_len;
   const CacheConfig& cache = args.cache;
