@@ -76,7 +76,18 @@ def test_no_published_template_loses_a_message_a_tool_or_a_call(probe, tiny):
         talking = probe(
             "render", messages=[*LOOP[:2], LOOP[2] | {"content": "Wait."}, *LOOP[3:]], tools=[TOOL]
         )
+        assert "Oban" in talking["text"] and "Mull" in talking["text"], name
         assert ("Wait." in talking["text"]) != ("beside a call" in probe("describe")), name
+
+
+def test_calls_are_kept_beside_text_by_a_template_that_shows_one_or_the_other(probe, tiny):
+    calls = "{% for c in m.tool_calls or [] %}<tool_call>{{ c.function | tojson }}</tool_call>{% endfor %}"
+    either = "{% if m.content %}{{ m.content }}{% else %}" + calls + "{% endif %}"
+    probe("load", folder=tiny, template="{{ tools | tojson }}" + CHATML.replace("{{ m.content }}", either))
+    messages = [*LOOP[:2], LOOP[2] | {"content": "Wait."}, *LOOP[3:]]
+    text = probe("render", messages=messages, tools=[TOOL])["text"]
+    turn = text.split("<|im_start|>assistant\n")[1].split("<|im_end|>")[0]
+    assert [turn.count(word) for word in ("Wait.", "Oban", "Mull")] == [1, 1, 1]
 
 
 def test_a_template_that_requires_reasoning_gets_an_empty_one(probe, tiny):
