@@ -33,8 +33,7 @@ std::string_view read_format(const Field& fields) {
 
 // Ignoring these would give other output than the client asked for.
 void refuse_unsupported(const Field& fields) {
-  if (fields["use_beam_search"].boolean() == true) fields["use_beam_search"].refuse("false");
-  fields["n"].integer(1, 1);
+  if (fields["n"].integer(1) > 1) fields["n"].refuse("1, as there is one transcript and no wider beam");
   fields["to_language"].one_of({"en"});
   for (const char* key : {"hotwords", "keywords"}) {
     if (fields[key]) fields[key].refuse("left out (its words can go in prompt)");
@@ -123,13 +122,16 @@ TranscriptionRequest read_speech(const Field& fields, std::span<const FormPart> 
   const bool timed = format != "json" && format != "text";
   if (timed && fields["stream"].boolean() == true)
     fields["response_format"].refuse("json or text with stream");
+  const std::optional<float> temperature = fields["temperature"].number(0, 2);
+  // A beam of width 1 is greedy decoding.
+  const bool is_greedy = fields["use_beam_search"].boolean().value_or(false);
   return {.file = file->content,
           .translate = translates,
           .language = std::string(fields["language"].text()),
           .prompt = std::string(fields["prompt"].text()),
           .timestamps = timed,
           .segment_scores = format == "verbose_json",
-          .sampling = {.temperature = fields["temperature"].number(0, 2),
+          .sampling = {.temperature = is_greedy ? std::nullopt : temperature,
                        .top_k = fields["top_k"].integer(-1),
                        .top_p = fields["top_p"].number(1e-6, 1),
                        .min_p = fields["min_p"].number(0, 1),
@@ -145,6 +147,7 @@ SpeechWriter::SpeechWriter(const Field& fields, const Context& context, const Tr
       format_(read_format(fields)),
       streams_(fields["stream"].boolean().value_or(false)),
       includes_usage_(fields["stream_include_usage"].boolean().value_or(false) || context.force_usage),
+      continuous_usage_(fields["stream_continuous_usage_stats"].boolean().value_or(false) && includes_usage_),
       translates_(speech.translate),
       temperature_(speech.sampling.temperature.value_or(0)) {}
 
@@ -153,19 +156,26 @@ std::string_view SpeechWriter::content_type() const {
   return format_ == "vtt" ? "text/vtt; charset=utf-8" : "text/plain; charset=utf-8";
 }
 
-json::object SpeechWriter::chunk(json::array choices) const {
-  return {{"id", (translates_ ? "trsl-" : "trsc-") + id_},
-          {"object", translates_ ? "translation.chunk" : "transcription.chunk"},
-          {"created", created_},
-          {"model", model_},
-          {"choices", std::move(choices)}};
+json::object SpeechWriter::chunk(json::array choices, const TranscriptionOutput& output) const {
+  const bool has_usage = continuous_usage_ || choices.empty();
+  json::object data{{"id", (translates_ ? "trsl-" : "trsc-") + id_},
+                    {"object", translates_ ? "translation.chunk" : "transcription.chunk"},
+                    {"created", created_},
+                    {"model", model_},
+                    {"choices", std::move(choices)}};
+  if (has_usage) {
+    data["usage"] = {{"prompt_tokens", output.prompt_tokens},
+                     {"completion_tokens", output.output_tokens},
+                     {"total_tokens", output.prompt_tokens + output.output_tokens}};
+  }
+  return data;
 }
 
 // An event has vLLM's fields and OpenAI's, so that clients of either can read it.
-std::string SpeechWriter::add(std::string_view text) {
+std::string SpeechWriter::add(std::string_view text, const TranscriptionOutput& so_far) {
   text_ += text;
   if (!streams_) return {};
-  json::object data = chunk(choice(text, nullptr));
+  json::object data = chunk(choice(text, nullptr), so_far);
   data.insert({{"type", "transcript.text.delta"}, {"delta", text}});
   return event(data);
 }
@@ -192,13 +202,9 @@ json::object SpeechWriter::verbose(const TranscriptionOutput& output) const {
 
 std::string SpeechWriter::end(const TranscriptionOutput& output) const {
   if (streams_) {
-    json::object last = chunk(choice("", output.truncated ? "length" : "stop"));
+    json::object last = chunk(choice("", output.truncated ? "length" : "stop"), output);
     last.insert({{"type", "transcript.text.done"}, {"text", text_}});
-    json::object usage = chunk({});
-    usage["usage"] = {{"prompt_tokens", output.prompt_tokens},
-                      {"completion_tokens", output.output_tokens},
-                      {"total_tokens", output.prompt_tokens + output.output_tokens}};
-    return event(last).append(includes_usage_ ? event(usage) : "").append(kDone);
+    return event(last).append(includes_usage_ ? event(chunk({}, output)) : "").append(kDone);
   }
   if (format_ == "text") return std::string(trimmed(text_)) + "\n";
   if (format_ == "srt" || format_ == "vtt") return subtitles(output, format_ == "vtt");

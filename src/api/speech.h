@@ -24,18 +24,19 @@ class SpeechWriter {
   std::string_view content_type() const;  // of a whole reply
 
   // Each gives bytes of the reply, perhaps none.
-  std::string add(std::string_view text);
+  std::string add(std::string_view text, const TranscriptionOutput& so_far);
   std::string end(const TranscriptionOutput& output) const;
   std::string fail(const std::string& error) const;
 
  private:
-  json::object chunk(json::array choices) const;
+  json::object chunk(json::array choices, const TranscriptionOutput& output) const;
   json::object verbose(const TranscriptionOutput& output) const;
 
   std::string model_;
   std::string format_;
   bool streams_;
   bool includes_usage_;
+  bool continuous_usage_;
   bool translates_;
   float temperature_;
   std::string id_ = random_id();

@@ -1004,6 +1004,7 @@ components:
         timestamp_granularities[]: {type: array, items: {type: string, enum: [segment]}}
         stream: &switch {enum: [true, false, 1, 0]}
         stream_include_usage: *switch
+        stream_continuous_usage_stats: *switch
         temperature: {type: number, minimum: 0, maximum: 2}
         top_p: {type: number, minimum: 0.000001, maximum: 1}
         top_k: {type: integer, minimum: -1, maximum: 2147483647}
@@ -1014,7 +1015,7 @@ components:
         n: {type: integer, minimum: 1, maximum: 1}
         presence_penalty: &form_penalty {type: number, minimum: -2, maximum: 2}
         frequency_penalty: *form_penalty
-        use_beam_search: {enum: [false, 0]}
+        use_beam_search: *switch
     Transcription:
       members:
         text!: *string

@@ -17,8 +17,8 @@ HttpResponse transcribe(const RouteContext& http) {
 
   const auto writer = std::make_shared<api::SpeechWriter>(body.field, body.context, speech);
   const auto outbox = std::make_shared<Outbox>();
-  const auto on_text = [=](std::string_view text) {
-    if (const std::string event = writer->add(text); !event.empty()) outbox->write(event);
+  const auto on_text = [=](std::string_view text, const TranscriptionOutput& so_far) {
+    if (const std::string event = writer->add(text, so_far); !event.empty()) outbox->write(event);
   };
   const auto on_end = [=, record = http.request.record](const TranscriptionOutput& output,
                                                         const std::string& error) {

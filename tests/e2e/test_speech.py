@@ -168,6 +168,17 @@ def test_streamed_deltas_equal_the_whole_transcript(server, short, long):
     assert chunks[-1]["choices"][0]["finish_reason"] == "length" and usage["usage"]["completion_tokens"] == 3
 
 
+def test_continuous_usage_and_a_beam_of_one(server, short):
+    fields = {"stream": 1, "stream_include_usage": 1, "stream_continuous_usage_stats": 1}
+    lines = transcribe(
+        server, encoded(short), **fields, max_completion_tokens=3, use_beam_search=1, temperature=2
+    )
+    chunks = [json.loads(line[6:]) for line in lines.split("\n\n")[:-2]]
+    assert [chunk["usage"]["completion_tokens"] for chunk in chunks] == [1, 2, 3, 3, 3]
+    assert chunks[-2]["text"] == transcribe(server, encoded(short), max_completion_tokens=3)["text"]
+    assert send(server, encoded(short), use_beam_search=1, n=2).json()["error"]["param"] == "n"
+
+
 def test_transcription_is_batch_invariant_and_a_client_may_disconnect(server, short, long):
     files = [encoded(short), encoded(short[RATE:]), encoded(long[: 9 * RATE])]
     alone = [transcribe(server, file, response_format="verbose_json") for file in files]

@@ -163,7 +163,7 @@ class Transcriber::Transcription final : public engine::Listener,
 
   void emit(const std::string& text) {
     output_.text += text;
-    if (!text.empty() && callbacks_.on_text) callbacks_.on_text(text);
+    if (!text.empty() && callbacks_.on_text) callbacks_.on_text(text, output_);
   }
 
   std::string text_of(std::span<const Token> tokens) const {

@@ -13,7 +13,8 @@ namespace sluice::llm {
 
 // Both are called on the engine thread.
 struct TranscriptionCallbacks {
-  std::function<void(std::string_view text)> on_text;  // may be empty; the pieces join to the whole text
+  // May be empty. The pieces join to the whole text.
+  std::function<void(std::string_view text, const TranscriptionOutput& so_far)> on_text;
   std::function<void(const TranscriptionOutput& output, const std::string& error)> on_end;
 };
 
