@@ -29,6 +29,10 @@ void sluice_tokenizer_free(SluiceTokenizer* tokenizer);
 // Writes 32-bit ids.
 bool sluice_tokenizer_encode(const SluiceTokenizer* tokenizer, SluiceBytes text, bool add_special_tokens,
                              SluiceOutput out);
+// Writes two 32-bit numbers for each token, special tokens included: the characters that it starts and ends
+// at.
+bool sluice_tokenizer_offsets(const SluiceTokenizer* tokenizer, SluiceBytes text, bool add_special_tokens,
+                              SluiceOutput out);
 // Writes 32-bit ids. After added tokens are matched, a single `mark` is removed and a pair becomes one.
 bool sluice_tokenizer_encode_marked(const SluiceTokenizer* tokenizer, SluiceBytes text, char32_t mark,
                                     SluiceOutput out);

@@ -150,6 +150,19 @@ unsafe extern "C" fn sluice_tokenizer_encode(
 }
 
 #[no_mangle]
+unsafe extern "C" fn sluice_tokenizer_offsets(
+    tokenizer: &Shared,
+    text: Bytes,
+    special: bool,
+    out: Output,
+) -> bool {
+    out.reply(|| {
+        let encoding = tokenizer.encode_char_offsets(text.text(), special)?;
+        Ok(id_bytes(encoding.get_offsets().iter().flat_map(|&(start, end)| [start as u32, end as u32])))
+    })
+}
+
+#[no_mangle]
 unsafe extern "C" fn sluice_tokenizer_encode_marked(
     tokenizer: &Shared,
     text: Bytes,

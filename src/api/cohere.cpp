@@ -72,7 +72,8 @@ PoolingCall read_cohere_embed(const Field& body, const PoolingContext& context) 
     types.emplace(type.required().one_of({"float", "binary", "ubinary", "base64"}));
   if (types.empty()) types.emplace("float");
 
-  json::object members{{"id", "embd-" + random_id()}, {"response_type", "embeddings_by_type"}};
+  json::object members{{"id", "embd-" + reply_id(body, context.request)},
+                       {"response_type", "embeddings_by_type"}};
   if (const Field texts = body["texts"]) members["texts"] = texts.value();
   call.write = [members, types](const PoolingOutput& pooled) {
     std::string text = to_json(members);

@@ -191,6 +191,13 @@ std::string read_cache_salt(const Field& body) {
   return std::string(salt.text());
 }
 
+std::string reply_id(const Field& body, const Context& context) {
+  constexpr size_t kMaxBytes = 256;
+  std::string_view given = body["request_id"].text();
+  if (!context.request_id.empty()) given = context.request_id;
+  return given.empty() ? random_id() : std::string(given.substr(0, kMaxBytes));
+}
+
 std::string_view either_text(const Field& first, const Field& second) {
   const std::string_view fallback = second.text();
   return first ? first.text() : fallback;

@@ -7,6 +7,7 @@
 
 #include "api/content.h"
 #include "api/field.h"
+#include "api/writer.h"
 #include "sluice/generate_request.h"
 
 namespace sluice::api {
@@ -21,6 +22,8 @@ void refuse_unsupported(const Field& body, std::initializer_list<const char*> ke
 
 std::vector<std::string> read_stops(const Field& stops);
 std::string read_cache_salt(const Field& body);
+// What a reply's id ends in: the client's own id, from its header or its body, or else a random one.
+std::string reply_id(const Field& body, const Context& context);
 
 // Of two fields with one meaning, the first that is present. Both are checked.
 std::string_view either_text(const Field& first, const Field& second);

@@ -74,14 +74,14 @@ std::vector<PoolingInput> read_texts(const Field& field, const Field& limit) {
 PoolingRequest read_settings(const Field& body, PoolingTask task) {
   refuse_unsupported(body, {"chat_template"});
   const std::optional<bool> normalize = body["normalize"].boolean();
-  body["padding"].one_of({"do_not_pad"});
   return {.task = task,
           .truncation = {body["truncate_prompt_tokens"].integer(-1).value_or(0),
                          body["truncation_side"].one_of({"left", "right"}) != "left"},
           .use_activation = body["use_activation"] ? body["use_activation"].boolean() : normalize,
           .dimensions = body["dimensions"].integer(1),
           .cache_salt = read_cache_salt(body),
-          .priority = body["priority"].integer().value_or(0)};
+          .priority = body["priority"].integer().value_or(0),
+          .pads = body["padding"].one_of({"do_not_pad", "max_length"}) == "max_length"};
 }
 
 PoolingRequest read_pairs(const Field& body, const Field& queries, const Field& documents,
@@ -101,8 +101,8 @@ PoolingRequest read_pairs(const Field& body, const Field& queries, const Field& 
 }
 
 // The members that every reply begins with.
-json::object head(std::string_view kind, const Context& context) {
-  return {{"id", fmt::format("{}-{}", kind, context.request_id.empty() ? random_id() : context.request_id)},
+json::object head(std::string_view kind, const Field& body, const Context& context) {
+  return {{"id", fmt::format("{}-{}", kind, reply_id(body, context))},
           {"object", "list"},
           {"created", unix_seconds()},
           {"model", context.model}};
@@ -177,10 +177,36 @@ std::string one_of_or_first(const Field& field, std::initializer_list<std::strin
   return std::string(field ? field.one_of(choices) : *choices.begin());
 }
 
+// Any size from the context up gives one chunk, and clients send the largest 64-bit number for that.
+int64_t read_late_chunk_size(const Field& params) {
+  if (!params) return 0;
+  params["strategy"].one_of({"fixed_tokens"});
+  const Field size = params["chunk_size"].required();
+  const json::value number = size.numeric();
+  return number.is_int64() && number.get_int64() > 0 ? number.get_int64() : *size.integer(1);
+}
+
+std::string late_chunking_member(const std::vector<LateChunk>& chunks, int64_t size) {
+  const auto range = [](std::pair<int, int> ends) {
+    return json::value(json::array{ends.first, ends.second});
+  };
+  json::array listed;
+  for (const LateChunk& chunk : chunks) {
+    listed.push_back(json::object{{"token_range", range(chunk.token_range)},
+                                  {"char_range", chunk.char_range ? range(*chunk.char_range) : nullptr}});
+  }
+  return R"(,"late_chunking":)" + to_json(json::object{{"strategy", "fixed_tokens"},
+                                                       {"chunk_size", size},
+                                                       {"input_tokens", chunks.back().token_range.second},
+                                                       {"chunks", std::move(listed)}});
+}
+
 PoolingCall read_vectors(const Field& body, const PoolingContext& context, PoolingTask task,
                          const json::object& members, std::string_view item_start) {
-  refuse_unsupported(body, {"late_chunking_params"});
+  const int64_t chunk_size = read_late_chunk_size(body["late_chunking_params"]);
+  if (chunk_size > 0 && task == PoolingTask::kEmbed) task = PoolingTask::kTokenEmbed;
   PoolingCall call{read_settings(body, task)};
+  call.pooling.late_chunk_size = static_cast<int>(std::min<int64_t>(chunk_size, INT_MAX));
   call.pooling.inputs = read_inputs(body, context.request);
   const VectorForm form{
       one_of_or_first(body["encoding_format"], {"float", "base64", "bytes", "bytes_only"}),
@@ -189,16 +215,19 @@ PoolingCall read_vectors(const Field& body, const PoolingContext& context, Pooli
       task == PoolingTask::kTokenEmbed || task == PoolingTask::kTokenClassify};
   call.is_binary = form.encoding.starts_with("bytes");
   if (call.is_binary && !context.allows_bytes) body["encoding_format"].refuse("float or base64 in a batch");
+  if (call.is_binary && chunk_size > 0) body["encoding_format"].refuse("float or base64 for late chunking");
   if (form.encoding == "bytes")
     call.metadata = [members, form](const PoolingOutput& pooled) { return form.metadata(members, pooled); };
-  call.write = [members, form, item_start, is_binary = call.is_binary](const PoolingOutput& pooled) {
+  call.write = [members, form, item_start, chunk_size,
+                is_binary = call.is_binary](const PoolingOutput& pooled) {
     if (is_binary) {
       std::string bytes;
       for (const std::vector<float>& values : pooled.values) bytes += form.bytes(values);
       return bytes;
     }
     return list_reply(members, pooled, [&](size_t index) {
-      return std::string(item_start) + form.write(pooled.values[index], pooled.width);
+      return std::string(item_start) + form.write(pooled.values[index], pooled.width) +
+             (chunk_size > 0 ? late_chunking_member(pooled.late_chunks[index], chunk_size) : "");
     });
   };
   return call;
@@ -209,7 +238,7 @@ PoolingCall read_vectors(const Field& body, const PoolingContext& context, Pooli
 PoolingCall read_embeddings(const Field& body, const PoolingContext& context) {
   const bool by_token = context.default_task == PoolingTask::kTokenEmbed;
   return read_vectors(body, context, by_token ? PoolingTask::kTokenEmbed : PoolingTask::kEmbed,
-                      head("embd", context.request), R"("object":"embedding","embedding":)");
+                      head("embd", body, context.request), R"("object":"embedding","embedding":)");
 }
 
 PoolingCall read_pooling(const Field& body, const PoolingContext& context) {
@@ -221,13 +250,14 @@ PoolingCall read_pooling(const Field& body, const PoolingContext& context) {
   const PoolingTask task = name == "token_embed" ? PoolingTask::kTokenEmbed
                            : name == "embed"     ? PoolingTask::kEmbed
                                                  : context.default_task;
-  return read_vectors(body, context, task, head("pool", context.request), R"("object":"pooling","data":)");
+  return read_vectors(body, context, task, head("pool", body, context.request),
+                      R"("object":"pooling","data":)");
 }
 
 PoolingCall read_classify(const Field& body, const PoolingContext& context) {
   PoolingRequest pooling = read_settings(body, PoolingTask::kClassify);
   pooling.inputs = read_inputs(body, context.request);
-  return {std::move(pooling), [members = head("classify", context.request),
+  return {std::move(pooling), [members = head("classify", body, context.request),
                                labels = context.labels](const PoolingOutput& pooled) {
             return list_reply(members, pooled, [&](size_t index) {
               const std::vector<float>& values = pooled.values[index];
@@ -243,7 +273,7 @@ PoolingCall read_score(const Field& body, const PoolingContext& context) {
   const Field documents =
       body["text_2"].or_else(body["data_2"]).or_else(body["items"]).or_else(body["documents"]);
   return {read_pairs(body, queries, documents, context.request),
-          [members = head("score", context.request)](const PoolingOutput& pooled) {
+          [members = head("score", body, context.request)](const PoolingOutput& pooled) {
             return list_reply(members, pooled, [&](size_t index) {
               return fmt::format(R"("object":"score","score":{})", pooled.values[index].front());
             });
@@ -260,8 +290,8 @@ PoolingCall read_rerank(const Field& body, const PoolingContext& context) {
     documents[index] = fmt::format(R"("document":{{"text":{}}},)", to_json(json::string(text)));
   }
   const size_t top_n = body["top_n"].integer(0).value_or(0);
-  return {std::move(pooling), [members = head("rerank", context.request), documents = std::move(documents),
-                               top_n](const PoolingOutput& pooled) {
+  return {std::move(pooling), [members = head("rerank", body, context.request),
+                               documents = std::move(documents), top_n](const PoolingOutput& pooled) {
             std::vector<size_t> order(documents.size());
             std::iota(order.begin(), order.end(), 0);
             std::ranges::sort(order, {},

@@ -38,6 +38,9 @@ AsyncLLM::AsyncLLM(EngineArgs args, LoadedTokenizer tokenizer, LoadedModel model
       recorder_(make_recorder(args_.observability.record)),
       engine_(std::move(model.engine)) {
   if (model.pooler) {
+    if (const auto pad = special_tokens_.find("pad_token"); pad != special_tokens_.end())
+      model.pooler->pad_token = inputs_.tokenizer().find(pad->second);
+    if (model.pooler->pad_token >= inputs_.vocab_size()) model.pooler->pad_token.reset();
     pooler_.emplace(inputs_, queue_, std::move(*model.pooler));
   } else if (model.speech) {
     transcriber_.emplace(inputs_.tokenizer(), queue_, std::move(*model.speech),

@@ -158,7 +158,17 @@ routes:
       members:
         data!:
           type: array
-          items: {members: {index!: *count, object!: {const: embedding}, embedding!: {anyOf: [*numbers, *string]}}}
+          items:
+            members:
+              index!: *count
+              object!: {const: embedding}
+              embedding!: {anyOf: [*numbers, {type: array, items: *numbers}, *string]}
+              late_chunking: &late_chunking
+                members:
+                  strategy!: {const: fixed_tokens}
+                  chunk_size!: *count
+                  input_tokens!: *count
+                  chunks!: {type: array, items: {members: {token_range!: *integers, char_range!: *listed_tokens}}}
   POST /v2/embed:
     body:
       members:
@@ -170,6 +180,7 @@ routes:
         output_dimension: {allOf: [*from_1], description: At most the model's.}
         cache_salt: *salt
         priority: *any_int
+        request_id: *text
         images: *unsupported
       anyOf:
         - members: {texts!: {type: array, items: *string, minItems: 1, maxItems: 4096}}
@@ -200,6 +211,7 @@ routes:
             members:
               index!: *count
               object!: {const: pooling}
+              late_chunking: *late_chunking
               data!: {anyOf: [*numbers, {type: array, items: *numbers}, *string]}
   POST /classify:
     body: {$ref: PoolingRequest}
@@ -940,7 +952,8 @@ components:
         dimensions: *from_1
         cache_salt: *salt
         priority: *any_int
-        padding: {enum: [do_not_pad, null]}
+        padding: {enum: [do_not_pad, max_length, null]}
+        request_id: *text
         chat_template: *unsupported
     PoolingRequest:
       allOf: [{$ref: PoolingFields}]
@@ -963,6 +976,9 @@ components:
         encoding_format: {enum: [float, base64, bytes, bytes_only, null]}
         endianness: {enum: [native, little, big, null]}
         embed_dtype: {enum: [float32, float16, bfloat16, fp8_e4m3, fp8_e5m2, null]}
+        late_chunking_params:
+          type: [object, "null"]
+          members: {strategy: {enum: [fixed_tokens, null]}, chunk_size!: {type: [integer, string], pattern: *numeral, minimum: 1}}
     Text: {anyOf: [*string, {members: {text!: *string}}]}
     Texts: {anyOf: [{$ref: Text}, {type: array, items: {$ref: Text}, minItems: 1, maxItems: 4096}]}
     PairFields:

@@ -61,6 +61,16 @@ std::vector<Token> Tokenizer::encode_chunk(std::string_view text, bool add_speci
       sluice_tokenizer_encode(handle_.get(), bridge_bytes(text), add_special_tokens, call.output())));
 }
 
+std::vector<std::pair<int, int>> Tokenizer::offsets(std::string_view text, bool add_special_tokens) const {
+  BridgeCall call;
+  const std::vector<int32_t> ends = to_tokens(call.text(
+      sluice_tokenizer_offsets(handle_.get(), bridge_bytes(text), add_special_tokens, call.output())));
+  std::vector<std::pair<int, int>> ranges;
+  ranges.reserve(ends.size() / 2);
+  for (size_t at = 0; at < ends.size(); at += 2) ranges.emplace_back(ends[at], ends[at + 1]);
+  return ranges;
+}
+
 std::vector<Token> Tokenizer::encode(std::string_view text, bool add_special_tokens) const {
   if (text.size() <= kMaxChunkBytes) return encode_chunk(text, add_special_tokens);
   auto [tokens, suffix] = add_special_tokens ? post_processor_tokens() : PostProcessorTokens();

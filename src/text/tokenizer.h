@@ -8,6 +8,7 @@
 #include <stdexcept>
 #include <string>
 #include <string_view>
+#include <utility>
 #include <vector>
 
 struct SluiceTokenizer;
@@ -55,6 +56,9 @@ class Tokenizer {
 
   // `add_special_tokens` adds the `post_processor_tokens`.
   std::vector<Token> encode(std::string_view text, bool add_special_tokens) const;
+  // For each token of `encode`, the characters of `text` that it starts and ends at. A token that the
+  // post-processor adds has an empty range. For a text of at most kMaxChunkBytes.
+  std::vector<std::pair<int, int>> offsets(std::string_view text, bool add_special_tokens) const;
   PostProcessorTokens post_processor_tokens() const;
   // Throws TooManyTokens if `text` is many times longer than `max_tokens`. Tokenizes only as much as is
   // needed to tell.

@@ -372,14 +372,52 @@ def test_a_long_text_is_embedded_in_chunks(embedder):
         assert len(chunks) > 1 and long == pytest.approx(mean / np.linalg.norm(mean), abs=1e-6)
         assert short.tolist() == again.tolist() == embed(embedder, "Hi")[0].tolist()
         assert "max_embed_len" in server.http.post("/v1/embeddings", json={"input": text * 2}).text
+        cut = embed(server, text, truncate_prompt_tokens=40)
+        assert cut.tolist() == embed(server, tokens[:39] + tokens[-1:]).tolist()
+        assert (
+            server.post("/v1/embeddings", input=text * 2, truncate_prompt_tokens=-1)["usage"]["total_tokens"]
+            == 100
+        )
+
+
+@pytest.mark.parametrize("size", [1, 3, 2**63 - 1])
+def test_late_chunking_averages_the_tokens_of_the_whole_text(embedder, minilm, size):
+    texts = TEXTS[2:4]
+    reply = embedder.post("/v1/embeddings", input=texts, late_chunking_params={"chunk_size": size})
+    rows = pooled(embedder, texts, task="token_embed", use_activation=False)
+    for text, tokens, item in zip(texts, rows, reply["data"], strict=True):
+        offsets = minilm.tokenizer(text, return_offsets_mapping=True)["offset_mapping"]
+        ranges = [[start, min(start + size, len(tokens))] for start in range(0, len(tokens), size)]
+        means = np.array([tokens[start:end].mean(0) for start, end in ranges])
+        assert_near(item["embedding"], means / np.linalg.norm(means, axis=1, keepdims=True), 1e-5)
+        words = [[pair for pair in offsets[start:end] if pair[0] < pair[1]] for start, end in ranges]
+        assert item["late_chunking"]["chunks"] == [
+            {"token_range": ends, "char_range": [pairs[0][0], pairs[-1][1]] if pairs else None}
+            for ends, pairs in zip(ranges, words, strict=True)
+        ]
+
+
+def test_late_chunking_refuses_what_would_move_its_ranges(embedder):
+    for name, value in [
+        ("input", [5]),
+        ("input", ""),
+        ("truncate_prompt_tokens", 4),
+        ("padding", "max_length"),
+    ]:
+        body = {"input": "Hi", "late_chunking_params": {"chunk_size": 2}, name: value}
+        assert embedder.http.post("/v1/embeddings", json=body).json()["error"]["param"] == name
+
+
+def test_padding_and_a_clients_request_id(embedder, minilm):
+    tokens = minilm.tokenizer("Hi", padding="max_length", max_length=9)["input_ids"]
+    padded = embed(embedder, "Hi", padding="max_length", truncate_prompt_tokens=9)
+    assert padded.tolist() == embed(embedder, tokens).tolist()
+    reply = embedder.post("/v1/embeddings", input="Hi", padding="max_length", request_id="mine")
+    assert (reply["usage"]["prompt_tokens"], reply["id"]) == (minilm.max_seq_length, "embd-mine")
 
 
 def test_the_pooler_config_sets_the_default_task():
     with serve(MINILM, "--pooler-config.task", "token_embed") as server:
         assert embed(server, "Hi")[0].tolist() == pooled(server, "Hi")[0].tolist()
-        late = server.http.post(
-            "/v1/embeddings", json={"input": "Hi", "late_chunking_params": {"chunk_size": 2}}
-        )
-        assert late.json()["error"]["param"] == "late_chunking_params"
         assert [pooled(server, "Hi", **task)[0].ndim for task in ({}, {"task": "embed"})] == [2, 1]
     assert "such as embed" in run("check", MINILM, "--pooler-config.task", "classify").stderr

@@ -22,6 +22,8 @@ using Output = models::PoolingRules::Output;
 
 // In one reply. As JSON they take some 400 MB.
 constexpr int64_t kMaxValues = int64_t{1} << 25;
+// Of one request, since padding makes a whole context of each byte of input.
+constexpr size_t kMaxPaddedTokens = size_t{1} << 22;
 
 PoolingTask usual_task_of(const models::PoolingRules& rules) {
   return rules.output == Output::kEmbedding ? PoolingTask::kEmbed
@@ -58,7 +60,7 @@ struct PoolingState {
   void add(size_t index, std::vector<float> row) {
     if (uses_head) row = model->head->run(std::move(row), 1);
     row.resize(result.width);
-    apply_finish(finish, row);
+    if (result.late_chunks.empty()) apply_finish(finish, row);
     if (!std::ranges::all_of(row, [](float value) { return std::isfinite(value); }))
       error = "the model gave a number that is not finite";
     result.values[index].insert(result.values[index].end(), row.begin(), row.end());
@@ -68,6 +70,7 @@ struct PoolingState {
     if (--open > 0) return;
     if (queries > 0 && error.empty()) compare_with_queries();
     if (!chunk_lengths.empty() && error.empty()) average_chunks();
+    if (!result.late_chunks.empty() && error.empty()) average_late_chunks();
     done(std::move(result), std::move(error));
   }
 
@@ -88,6 +91,21 @@ struct PoolingState {
         ++chunk;
       }
       apply_finish(finish, mean);
+    }
+  }
+
+  void average_late_chunks() {
+    const size_t width = result.width;
+    for (size_t index = 0; index < result.values.size(); ++index) {
+      const std::vector<float> rows = std::exchange(result.values[index], {});
+      for (const LateChunk& chunk : result.late_chunks[index]) {
+        Reducer reducer({Reduction::kMean});
+        for (int token = chunk.token_range.first; token < chunk.token_range.second; ++token)
+          reducer.add(std::span(rows).subspan(token * width, width));
+        std::vector<float> mean = reducer.result();
+        apply_finish(finish, mean);
+        result.values[index].insert(result.values[index].end(), mean.begin(), mean.end());
+      }
     }
   }
 
@@ -238,6 +256,18 @@ std::vector<PoolingPrompt> Pooler::prompts_of(const PoolingRequest& pooling) con
   return prompts;
 }
 
+void Pooler::pad(std::vector<PoolingPrompt>& prompts, const PoolingRequest& pooling) const {
+  if (!options_->pad_token) refuse("padding", "do_not_pad, as the tokenizer has no pad token", "max_length");
+  size_t length = prompts_.context();
+  if (pooling.truncation.tokens > 0) length = std::min<size_t>(length, pooling.truncation.tokens);
+  const size_t total = length * (pooling.inputs.size() + pooling.queries.size());
+  if (total > kMaxPaddedTokens) {
+    throw RequestError(
+        "padding", fmt::format("padding would give {} tokens, but the limit is {}", total, kMaxPaddedTokens));
+  }
+  for (PoolingPrompt& prompt : prompts) prompt.tokens.resize(length, *options_->pad_token);
+}
+
 std::unique_ptr<PoolingJob> Pooler::start(const PoolingRequest& pooling, Done done) const {
   validate(pooling);
   if (!supports(pooling.task)) {
@@ -247,10 +277,12 @@ std::unique_ptr<PoolingJob> Pooler::start(const PoolingRequest& pooling, Done do
   const auto state = std::make_shared<PoolingState>(plan(options_, pooling));
   queue_.check_room(static_cast<int>(pooling.inputs.size() + state->queries));
   std::vector<PoolingPrompt> prompts;
-  if (options_->max_embed_len > 0 && pooling.task == PoolingTask::kEmbed && pooling.truncation.tokens == 0) {
+  if (options_->max_embed_len > 0 && pooling.task == PoolingTask::kEmbed) {
     for (const PoolingInput& input : pooling.inputs) {
       std::vector<size_t>& lengths = state->chunk_lengths.emplace_back();
-      for (PoolingPrompt& chunk : prompts_.chunks(input, options_->max_embed_len)) {
+      std::vector<PoolingPrompt> chunks = prompts_.chunks(input, pooling.truncation, options_->max_embed_len);
+      if (pooling.pads && chunks.size() == 1) pad(chunks, pooling);
+      for (PoolingPrompt& chunk : chunks) {
         lengths.push_back(chunk.tokens.size());
         prompts.push_back(std::move(chunk));
       }
@@ -258,8 +290,16 @@ std::unique_ptr<PoolingJob> Pooler::start(const PoolingRequest& pooling, Done do
     queue_.check_room(static_cast<int>(prompts.size()));
   } else {
     prompts = prompts_of(pooling);
+    if (pooling.pads) pad(prompts, pooling);
   }
   PoolingOutput& result = state->result;
+  for (size_t index = 0; pooling.late_chunk_size > 0 && index < prompts.size(); ++index) {
+    const PoolingInput& input = pooling.inputs[index];
+    result.late_chunks.push_back(prompts_.late_chunks(input, pooling.late_chunk_size));
+    const std::vector<LateChunk>& chunks = result.late_chunks.back();
+    if (chunks.empty() || chunks.back().token_range.second != std::ssize(prompts[index].tokens))
+      throw RequestError(input.field, "the tokenizer's offsets do not match the tokens of " + input.field);
+  }
   for (const PoolingPrompt& prompt : prompts) result.prompt_tokens += std::ssize(prompt.tokens);
   const int64_t values = result.width * (state->by_token ? result.prompt_tokens : std::ssize(prompts));
   if (values > kMaxValues) {

@@ -38,6 +38,7 @@ struct PoolerOptions {
   std::map<std::string, std::string> prompts;  // what an embedding model wants before each kind of text
   std::string task;                            // as PoolerConfig has it
   int max_embed_len = 0;                       // of a text that is embedded in chunks; 0 if none is
+  std::optional<Token> pad_token;
 };
 
 // Destroying it cancels what is left.
@@ -75,6 +76,8 @@ class Pooler {
   std::vector<PoolingPrompt> prompts_of(const PoolingRequest& pooling) const;
 
  private:
+  void pad(std::vector<PoolingPrompt>& prompts, const PoolingRequest& pooling) const;
+
   RequestQueue& queue_;
   std::shared_ptr<const PoolerOptions> options_;
   PoolingPrompts prompts_;

@@ -24,6 +24,25 @@ void append(std::vector<Token>& tokens, const std::vector<Token>& more) {
   tokens.insert(tokens.end(), more.begin(), more.end());
 }
 
+// How many of `tokens` may stay beside `frame` special tokens.
+size_t text_room(size_t tokens, size_t frame, size_t context, Truncation truncation,
+                 const std::string& field) {
+  if (truncation.tokens > 0 &&
+      (std::cmp_greater(truncation.tokens, context) || std::cmp_less_equal(truncation.tokens, frame))) {
+    throw RequestError("truncate_prompt_tokens",
+                       fmt::format("truncate_prompt_tokens must be -1, or from {} to {}, but is {}",
+                                   frame + 1, context, truncation.tokens));
+  }
+  if (tokens + frame == 0) throw RequestError(field, field + " is empty");
+  if (tokens + frame > context && (truncation.tokens == 0 || frame >= context)) {
+    throw RequestError(field,
+                       fmt::format("{} is too long: {} tokens > {} maximum; truncate_prompt_tokens cuts it",
+                                   field, tokens + frame, context),
+                       ErrorKind::kContextOverflow);
+  }
+  return (truncation.tokens > 0 ? truncation.tokens : context) - frame;
+}
+
 }  // namespace
 
 PoolingPrompts::PoolingPrompts(const InputProcessor& inputs, const models::PoolingRules& rules)
@@ -59,58 +78,64 @@ std::vector<Token> PoolingPrompts::text_tokens(const PoolingInput& input, Trunca
   return tokens;
 }
 
-// How many of `tokens` may stay beside `frame` special tokens.
-size_t PoolingPrompts::text_room(size_t tokens, size_t frame, Truncation truncation,
-                                 const std::string& field) const {
-  const size_t context = inputs_.max_model_len();
-  if (truncation.tokens > 0 &&
-      (std::cmp_greater(truncation.tokens, context) || std::cmp_less_equal(truncation.tokens, frame))) {
-    throw RequestError("truncate_prompt_tokens",
-                       fmt::format("truncate_prompt_tokens must be -1, or from {} to {}, but is {}",
-                                   frame + 1, context, truncation.tokens));
-  }
-  if (tokens + frame == 0) throw RequestError(field, field + " is empty");
-  if (tokens + frame > context && (truncation.tokens == 0 || frame >= context)) {
-    throw RequestError(field,
-                       fmt::format("{} is too long: {} tokens > {} maximum; truncate_prompt_tokens cuts it",
-                                   field, tokens + frame, context),
-                       ErrorKind::kContextOverflow);
-  }
-  return (truncation.tokens > 0 ? truncation.tokens : context) - frame;
+std::vector<Token> PoolingPrompts::framed_tokens(const PoolingInput& input, Truncation truncation,
+                                                 size_t context) const {
+  const auto* text = std::get_if<TextInput>(&input.input);
+  const bool framed = text != nullptr && text->add_special_tokens;
+  std::vector<Token> tokens = text_tokens(input, truncation, context);
+  const size_t frame = framed ? frame_.prefix.size() + frame_.suffix.size() : 0;
+  truncate(tokens, text_room(tokens.size(), frame, context, truncation, input.field), truncation.keep_start);
+  if (!framed) return tokens;
+  tokens.insert(tokens.begin(), frame_.prefix.begin(), frame_.prefix.end());
+  append(tokens, frame_.suffix);
+  return tokens;
 }
 
 PoolingPrompt PoolingPrompts::single(const PoolingInput& input, Truncation truncation) const {
-  const auto* text = std::get_if<TextInput>(&input.input);
-  const bool framed = text != nullptr && text->add_special_tokens;
-  std::vector<Token> tokens = text_tokens(input, truncation);
-  const size_t frame = framed ? frame_.prefix.size() + frame_.suffix.size() : 0;
-  truncate(tokens, text_room(tokens.size(), frame, truncation, input.field), truncation.keep_start);
-  if (!framed) return {std::move(tokens)};
-  tokens.insert(tokens.begin(), frame_.prefix.begin(), frame_.prefix.end());
-  append(tokens, frame_.suffix);
-  return {std::move(tokens)};
+  return {framed_tokens(input, truncation, context())};
 }
 
-std::vector<PoolingPrompt> PoolingPrompts::chunks(const PoolingInput& input, size_t max_tokens) const {
-  std::vector<Token> tokens = text_tokens(input, {}, max_tokens);
-  if (const auto* text = std::get_if<TextInput>(&input.input); text != nullptr && text->add_special_tokens) {
-    tokens.insert(tokens.begin(), frame_.prefix.begin(), frame_.prefix.end());
-    append(tokens, frame_.suffix);
-  }
-  if (tokens.empty()) throw RequestError(input.field, input.field + " is empty");
-  if (tokens.size() > max_tokens) {
-    throw RequestError(input.field,
-                       fmt::format("{} is too long: {} tokens > {} maximum (max_embed_len)", input.field,
-                                   tokens.size(), max_tokens),
-                       ErrorKind::kContextOverflow);
+std::vector<PoolingPrompt> PoolingPrompts::chunks(const PoolingInput& input, Truncation truncation,
+                                                  size_t max_tokens) const {
+  std::vector<Token> tokens;
+  try {
+    tokens = framed_tokens(input, truncation, max_tokens);
+  } catch (const RequestError& error) {
+    throw RequestError(error.field(), fmt::format("{} (max_embed_len is {})", error.what(), max_tokens),
+                       error.kind());
   }
   std::vector<PoolingPrompt> prompts;
   for (const Token token : tokens) {
-    if (prompts.empty() || std::ssize(prompts.back().tokens) == inputs_.max_model_len())
-      prompts.emplace_back();
+    if (prompts.empty() || prompts.back().tokens.size() == context()) prompts.emplace_back();
     prompts.back().tokens.push_back(token);
   }
   return prompts;
+}
+
+std::vector<LateChunk> PoolingPrompts::late_chunks(const PoolingInput& input, int size) const {
+  const auto* given = std::get_if<TextInput>(&input.input);
+  if (given == nullptr || given->text.empty() || given->text.size() > text::kMaxChunkBytes) {
+    throw RequestError(input.field, fmt::format("{} must be a text of 1 to {} bytes for late chunking",
+                                                input.field, text::kMaxChunkBytes));
+  }
+  // Lower case may have more characters, and the ranges would then be off.
+  if (rules_.lower_case) {
+    throw RequestError("late_chunking_params",
+                       "late_chunking_params must be left out, as this model puts its text in lower case");
+  }
+  const auto offsets =
+      inputs_.tokenizer().offsets(text::to_valid_utf8(given->text), given->add_special_tokens);
+  std::vector<LateChunk> chunks;
+  for (int token = 0; token < std::ssize(offsets); ++token) {
+    if (token % size == 0) chunks.push_back({{token, token}});
+    LateChunk& chunk = chunks.back();
+    ++chunk.token_range.second;
+    const auto [start, end] = offsets[token];
+    if (start == end) continue;
+    const auto [first, last] = chunk.char_range.value_or(offsets[token]);
+    chunk.char_range = {std::min(first, start), std::max(last, end)};
+  }
+  return chunks;
 }
 
 PoolingPrompt PoolingPrompts::pair(std::vector<Token> first, const PoolingInput& second,
@@ -118,7 +143,7 @@ PoolingPrompt PoolingPrompts::pair(std::vector<Token> first, const PoolingInput&
   std::vector<Token> a = std::move(first);
   std::vector<Token> b = text_tokens(second, truncation);
   const size_t frame = frame_.prefix.size() + frame_.suffix.size() * (1 + rules_.pair_separators);
-  const size_t room = text_room(a.size() + b.size(), frame, truncation, second.field);
+  const size_t room = text_room(a.size() + b.size(), frame, context(), truncation, second.field);
   // Hugging Face's longest_first: the longer text is truncated until both have half.
   const auto [shorter, longer] = a.size() > b.size() ? std::pair(&b, &a) : std::pair(&a, &b);
   truncate(*shorter, room / 2, truncation.keep_start);
@@ -160,7 +185,7 @@ PoolingPrompt PoolingPrompts::templated_pair(const PoolingInput& query, const Po
                             .add_generation_prompt = false};
     std::vector<Token> tokens = inputs_.render(pair).tokens;
     inputs_.check_tokens(tokens, document.field);
-    const size_t room = text_room(tokens.size(), 0, truncation, document.field);
+    const size_t room = text_room(tokens.size(), 0, context(), truncation, document.field);
     if (tokens.size() <= room) return {std::move(tokens)};
     // The template's end must stay, since the score is read there.
     std::vector<Token>& longer = texts[texts[0].size() > texts[1].size() ? 0 : 1];

@@ -22,7 +22,10 @@ class PoolingPrompts {
 
   PoolingPrompt single(const PoolingInput& input, Truncation truncation) const;
   // An input of up to `max_tokens`, cut as vLLM cuts it: after the special tokens are put around it.
-  std::vector<PoolingPrompt> chunks(const PoolingInput& input, size_t max_tokens) const;
+  std::vector<PoolingPrompt> chunks(const PoolingInput& input, Truncation truncation,
+                                    size_t max_tokens) const;
+  // Where each run of `size` tokens of a whole text lies. `single` must have taken the input.
+  std::vector<LateChunk> late_chunks(const PoolingInput& input, int size) const;
   // `first` is from `text_tokens`, as one query often goes with many documents.
   PoolingPrompt pair(std::vector<Token> first, const PoolingInput& second, Truncation truncation) const;
   // Whether the chat template is a reranker's, which takes messages with the roles `query` and `document`.
@@ -30,10 +33,11 @@ class PoolingPrompts {
   PoolingPrompt templated_pair(const PoolingInput& query, const PoolingInput& document,
                                const PoolingRequest& request) const;
   std::vector<Token> text_tokens(const PoolingInput& input, Truncation truncation) const;
+  size_t context() const { return inputs_.max_model_len(); }
 
  private:
   std::vector<Token> text_tokens(const PoolingInput& input, Truncation truncation, size_t context) const;
-  size_t text_room(size_t tokens, size_t frame, Truncation truncation, const std::string& field) const;
+  std::vector<Token> framed_tokens(const PoolingInput& input, Truncation truncation, size_t context) const;
 
   const InputProcessor& inputs_;
   const models::PoolingRules& rules_;

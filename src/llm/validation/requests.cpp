@@ -178,6 +178,13 @@ void validate(const PoolingRequest& request) {
   }
   check_integer("truncate_prompt_tokens", request.truncation.tokens, -1);
   check_integer("dimensions", request.dimensions, 1);
+  check_integer("late_chunking_params.chunk_size", request.late_chunk_size, 0);
+  if (request.late_chunk_size == 0) return;
+  // The ranges are those of the whole text.
+  if (request.task != PoolingTask::kTokenEmbed) refuse("task", "token_embed for late chunking", "another");
+  if (request.pads) refuse("padding", "do_not_pad for late chunking", "max_length");
+  if (request.truncation.tokens != 0)
+    refuse("truncate_prompt_tokens", "left out for late chunking", std::to_string(request.truncation.tokens));
 }
 
 void validate(const TranscriptionRequest& request) {
