@@ -124,6 +124,7 @@ class ResponseWriter final : public Writer {
                        {"incomplete_details", nullptr},
                        {"usage", nullptr}};
     reply.insert(echoed_.begin(), echoed_.end());
+    if (wants_messages_) reply.insert({{"input_messages", nullptr}, {"output_messages", nullptr}});
     if (!choice().finished) return reply;
     if (!ended_) ended_ = unix_seconds();
     if (status() == "completed") reply["completed_at"] = *ended_;

@@ -136,13 +136,20 @@ json::value Writer::request_metrics() const {
   const RequestMetrics& times = *choices_.front().metrics;
   const auto tokens = static_cast<double>(choices_.front().tokens.size());
   const double busy = times.prefill_time + times.decode_time;
-  return {{"time_to_first_token_ms", 1000 * times.prefill_time},
-          {"time_to_first_content_token_ms",
-           streams_ && times.first_content_time ? json::value(1000 * *times.first_content_time) : nullptr},
-          {"generation_time_ms", 1000 * times.decode_time},
-          {"queue_time_ms", 1000 * times.queue_time},
-          {"mean_itl_ms", tokens > 1 ? json::value(1000 * times.decode_time / (tokens - 1)) : nullptr},
-          {"tokens_per_second", busy > 0 ? json::value(tokens / busy) : nullptr}};
+  const json::object all{
+      {"time_to_first_token_ms", 1000 * times.prefill_time},
+      {"time_to_first_content_token_ms",
+       streams_ && times.first_content_time ? json::value(1000 * *times.first_content_time) : nullptr},
+      {"generation_time_ms", 1000 * times.decode_time},
+      {"queue_time_ms", 1000 * times.queue_time},
+      {"mean_itl_ms", tokens > 1 ? json::value(1000 * times.decode_time / (tokens - 1)) : nullptr},
+      {"tokens_per_second", busy > 0 ? json::value(tokens / busy) : nullptr}};
+  // As in vLLM, a stream leaves out what is unknown.
+  json::object shown;
+  for (const auto& member : all) {
+    if (!streams_ || !member.value().is_null()) shown.insert(member);
+  }
+  return shown;
 }
 
 void Writer::take_stream(std::string& out) {

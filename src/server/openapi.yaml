@@ -577,11 +577,11 @@ components:
       type: [object, "null"]
       members:
         time_to_first_token_ms!: *number
-        time_to_first_content_token_ms!: {type: [number, "null"]}
+        time_to_first_content_token_ms: {type: [number, "null"]}
         generation_time_ms!: *number
         queue_time_ms!: *number
-        mean_itl_ms!: {type: [number, "null"]}
-        tokens_per_second!: {type: [number, "null"]}
+        mean_itl_ms: {type: [number, "null"]}
+        tokens_per_second: {type: [number, "null"]}
     PromptLogprobs:
       type: [array, "null"]
       items:
@@ -888,8 +888,8 @@ components:
         error!: {type: [object, "null"], members: {code!: {const: server_error}, message!: *string}}
         incomplete_details!: {type: [object, "null"], members: {reason!: {const: max_output_tokens}}}
         reasoning_cut: *cut
-        input_messages: {type: array, items: *object}
-        output_messages: {type: array, items: *object}
+        input_messages: {type: [array, "null"], items: *object}
+        output_messages: {type: [array, "null"], items: *object}
         background!: *boolean
         instructions!: *text
         metadata!: *object

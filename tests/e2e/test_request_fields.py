@@ -238,8 +238,10 @@ def test_a_stream_times_its_first_text_after_the_reasoning():
         first, content = times["time_to_first_token_ms"], times["time_to_first_content_token_ms"]
         assert first < content < first + times["generation_time_ms"]
         cut = stream(scripted, CHAT, messages=HI, max_tokens=3, stream_options={"include_usage": True})[-2]
-        for reply in (cut, scripted.post(CHAT, messages=HI)):
-            assert reply["metrics"]["time_to_first_content_token_ms"] is None
+        assert "time_to_first_content_token_ms" not in cut["metrics"]
+        assert scripted.post(CHAT, messages=HI)["metrics"]["time_to_first_content_token_ms"] is None
+        one = stream(scripted, CHAT, messages=HI, max_tokens=1, stream_options={"include_usage": True})[-2]
+        assert "mean_itl_ms" in cut["metrics"] and "mean_itl_ms" not in one["metrics"]
 
 
 def test_cached_blocks_are_timed_on_request(server, smollm2):
