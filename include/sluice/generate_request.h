@@ -52,6 +52,9 @@ struct GenerateRequest {
   float length_penalty = 1;  // as in BeamSearchParams
   KvTransferParams kv_transfer_params;
   std::optional<int> data_parallel_rank;  // unset: the engine that has its prefix, or the least to do
+  // With one conversation: its prompt, rendered elsewhere. The conversation then only guides the reply.
+  std::vector<int32_t> prompt_token_ids;
+  bool finishes_with_token = false;  // a choice's last token comes in the output that has its Finished event
 };
 
 }  // namespace sluice

@@ -71,13 +71,31 @@ class ChatWriter final : public ChoicesWriter {
       : ChoicesWriter(body, context, {"chatcmpl-", "chat.completion", "chat.completion.chunk"}),
         echoes_(std::move(echoes)) {
     wants_logprobs_ = body["logprobs"].boolean().value_or(false);
+    read_message_fields(body);
+  }
+
+  // For a generate request.
+  ChatWriter(const Field& body, const Context& context)
+      : ChoicesWriter(body, context, {"", "generate", "generate.chunk", "request_id", "derender"}),
+        echoes_(1) {
+    const Field sampling = body["sampling_params"];
+    const Field chat = body["parse_context"];
+    lists_tokens_ = !sampling["logprob_token_ids"].items().empty();
+    wants_token_ids_ = true;
+    wants_logprobs_ = sampling["logprobs"] || lists_tokens_;
+    wants_prompt_logprobs_ = static_cast<bool>(sampling["prompt_logprobs"]);
+    tokens_as_ids_ = chat["return_tokens_as_token_ids"].boolean().value_or(tokens_as_ids_);
+    read_message_fields(chat);
+  }
+
+ private:
+  void read_message_fields(const Field& body) {
     if (!body["include_reasoning"].boolean().value_or(true)) drop_reasoning();
     for (const Field& tool : body["tools"].items()) {
       if (tool["type"].text() == "custom") custom_tools_.emplace(tool["custom"]["name"].text());
     }
   }
 
- private:
   json::object full_choice(const Choice& choice) const override {
     json::array calls;
     for (const Block& block : choice.blocks) {
@@ -262,6 +280,10 @@ Conversation read_chat_conversation(const Field& body, bool takes_images, std::s
 
 Call read_chat_completion(const Field& body, const Context& context) {
   return read_chats(body, {body["messages"]}, context);
+}
+
+std::unique_ptr<Writer> make_derender_writer(const Field& body, const Context& context) {
+  return std::make_unique<ChatWriter>(body, context);
 }
 
 std::vector<Field> conversations_of(const Field& body, const Field& messages, size_t limit) {

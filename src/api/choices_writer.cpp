@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "api/parameters.h"
 #include "base/limits.h"
 
 namespace sluice::api {
@@ -28,9 +29,11 @@ const char* finish_reason(FinishReason reason) {
   return "error";
 }
 
-void add_finish(const Choice& choice, json::object& members) {
+// A reply of tokens alone shows no calls, so it just stops.
+void add_finish(const Choice& choice, std::string_view output_mode, json::object& members) {
   const Finished& finished = *choice.finished;
-  members["finish_reason"] = finish_reason(finished.reason);
+  const bool hides_calls = output_mode == "tokens" && finished.reason == FinishReason::kToolCalls;
+  members["finish_reason"] = finish_reason(hides_calls ? FinishReason::kStop : finished.reason);
   json::value& stop_reason = members["stop_reason"];
   if (const auto* text = std::get_if<std::string>(&finished.stop_reason)) stop_reason = *text;
   if (const auto* token = std::get_if<int32_t>(&finished.stop_reason)) stop_reason = *token;
@@ -68,11 +71,9 @@ ChoicesWriter::ChoicesWriter(const Field& body, const Context& context, const Na
       tokens_as_ids_(body["return_tokens_as_token_ids"].boolean().value_or(context.tokens_as_ids)),
       lists_tokens_(!body["logprob_token_ids"].items().empty()),
       names_(names),
+      id_(fmt::format("{}{}", names.id_prefix, reply_id(body, context))),
       model_(context.model),
       wants_metrics_(context.per_request_metrics) {
-  std::string_view given = body["request_id"].text();
-  if (!context.request_id.empty()) given = context.request_id;
-  id_ = fmt::format("{}{}", names.id_prefix, given.empty() ? random_id() : std::string(given.substr(0, 256)));
   const Field options = body["stream_options"];
   final_usage_ = options["include_usage"].boolean().value_or(false) || context.force_usage;
   continuous_usage_ =
@@ -86,7 +87,9 @@ ChoicesWriter::ChoicesWriter(const Field& body, const Context& context, const Na
 }
 
 json::object ChoicesWriter::envelope(std::string_view object) const {
-  return {{names_.id_key, id_}, {"object", object}, {"created", created_}, {"model", model_}};
+  json::object members{{names_.id_key, id_}, {"object", object}, {"created", created_}, {"model", model_}};
+  if (!names_.output_mode.empty()) members["output_mode"] = names_.output_mode;
+  return members;
 }
 
 // Logprobs are nearly all of a large reply. Writing them as they come keeps the end of it quick.
@@ -119,7 +122,7 @@ std::vector<std::string> ChoicesWriter::pieces(std::vector<JsonColumns> logprobs
   for (const Choice& choice : choices()) {
     json::object members = full_choice(choice);
     members["token_ids"] = wants_token_ids_ ? json::value(id_array(choice.tokens)) : nullptr;
-    add_finish(choice, members);
+    add_finish(choice, names_.output_mode, members);
     out.add(fmt::format(R"({}{{"index":{})", choice.index > 0 ? "," : "", choice.index));
     for (const auto& member : members) {
       out.add(fmt::format(R"(,"{}":)", std::string_view(member.key())));
@@ -183,7 +186,7 @@ void ChoicesWriter::end_chunk(const Choice& choice, bool last, std::string_view 
   }
   if (last && choice.finished->reason != FinishReason::kFailed) {
     json::object finish;
-    add_finish(choice, finish);
+    add_finish(choice, names_.output_mode, finish);
     stream_ += ',' + to_json(finish).substr(1) + ']';
   } else {
     stream_ += R"(,"finish_reason":null}])";

@@ -13,6 +13,7 @@ namespace sluice::api {
 
 class ChoicesWriter : public Writer {
  public:
+  std::string_view id() const override { return id_; }
   std::string whole() const override;
   std::vector<std::string> take_pieces() override { return pieces(std::move(logprobs_)); }
 
@@ -22,6 +23,7 @@ class ChoicesWriter : public Writer {
     std::string_view response_object;
     std::string_view chunk_object;
     std::string_view id_key = "id";
+    std::string_view output_mode;  // of /inference/v1/generate
   };
   ChoicesWriter(const Field& body, const Context& context, const Names& names);
 

@@ -1,7 +1,9 @@
 #include "api/generate.h"
 
+#include "api/chat_completions.h"
 #include "api/choices_writer.h"
 #include "api/parameters.h"
+#include "api/parse_context.h"
 #include "base/limits.h"
 
 namespace sluice::api {
@@ -13,9 +15,11 @@ json::object id_logprob(const TokenScore& score) {
 
 class GenerateWriter final : public ChoicesWriter {
  public:
-  GenerateWriter(const Field& body, const Context& context)
-      : ChoicesWriter(body, context, {"", "generate", "generate.chunk", "request_id"}),
-        as_text_(body["output_mode"].one_of({"tokens", "text"}) == "text") {
+  GenerateWriter(const Field& body, const Context& context, bool as_text)
+      : ChoicesWriter(body, context,
+                      {"", "generate", "generate.chunk", "request_id", as_text ? "text" : "tokens"}),
+        as_text_(as_text),
+        returns_prompt_(wants_token_ids_) {
     wants_token_ids_ = true;
     wants_logprobs_ =
         body["sampling_params"]["logprobs"] || !body["sampling_params"]["logprob_token_ids"].items().empty();
@@ -30,7 +34,7 @@ class GenerateWriter final : public ChoicesWriter {
   }
 
   void add_members(json::object& reply) const override {
-    reply["output_mode"] = output_mode();
+    if (returns_prompt_) reply["prompt_token_ids"] = id_array(prompts().front().tokens);
     reply["prompt_logprobs"] =
         wants_prompt_logprobs_ ? json::value(prompt_logprobs(choices().front())) : nullptr;
   }
@@ -65,13 +69,11 @@ class GenerateWriter final : public ChoicesWriter {
       stream_.pop_back();  // the comma before a first member
     }
     unsent_text_.clear();
-    end_chunk(choice, choice.finished.has_value(),
-              prompt_ids_member(choice) + R"(,"output_mode":)" + to_json(output_mode()));
+    end_chunk(choice, choice.finished.has_value(), prompt_ids_member(choice));
   }
 
-  const char* output_mode() const { return as_text_ ? "text" : "tokens"; }
-
   bool as_text_;
+  bool returns_prompt_;
   std::string unsent_text_;
 };
 
@@ -99,9 +101,27 @@ json::value structured_outputs(const OutputFormat& format) {
 
 Call read_generate(const Field& body, const Context& context) {
   const Field parameters = body["sampling_params"];
-  Call call{read_parameters(parameters), std::make_unique<GenerateWriter>(body, context)};
+  refuse_unsupported(parameters, {"prompt_logprob_token_ids"});
+  parameters["prompt_logprob_start"].integer(0, 0);
+  const std::string_view mode = body["output_mode"].one_of({"tokens", "text", "derender"});
+  const Field chat = body["parse_context"];
+  if (mode == "derender" && !chat && context.has_parser)
+    chat.refuse("that of /render, as the model's replies are parsed");
+  Call call{read_parameters(parameters),
+            mode == "derender" ? make_derender_writer(body, context)
+                               : std::make_unique<GenerateWriter>(body, context, mode == "text")};
   GenerateRequest& request = call.request;
-  request.inputs.emplace_back(body["token_ids"].required().token_ids());
+  std::vector<int32_t> prompt = body["token_ids"].required().token_ids();
+  // `text` is all that the model wrote, so that mode has no parser.
+  if (chat && mode != "text" && !prompt.empty()) {
+    request.inputs.emplace_back(read_parse_context(chat));
+    request.prompt_token_ids = std::move(prompt);
+  } else {
+    chat.object_text();
+    request.inputs.emplace_back(std::move(prompt));
+  }
+  body["reasoning_ended"].boolean();  // the prompt's own end says it
+  request.finishes_with_token = true;
   request.n = parameters["n"].integer(1, limits::kChoices).value_or(1);
   request.sampling.max_tokens = parameters["max_tokens"].integer(0);
   request.sampling.logprobs = parameters["logprobs"].integer(-1);
@@ -148,8 +168,7 @@ json::object generate_request(const GenerateRequest& request, const SamplingPara
   }
   json::object& biases = parameters["logit_bias"].emplace_object();
   for (const auto& [token, bias] : sampling.logit_bias) biases[std::to_string(token)] = shortest_double(bias);
-  json::object body{{"request_id", context.request_id.empty() ? random_id() : context.request_id},
-                    {"model", context.model},
+  json::object body{{"model", context.model},
                     {"token_ids", id_array(prompt)},
                     {"sampling_params", std::move(parameters)},
                     {"stream", streams},

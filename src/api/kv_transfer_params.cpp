@@ -1,5 +1,7 @@
 #include "api/kv_transfer_params.h"
 
+#include <algorithm>
+
 namespace sluice::api {
 
 KvTransferParams read_kv_transfer_params(const Field& body) {
@@ -16,6 +18,20 @@ KvTransferParams read_kv_transfer_params(const Field& body) {
   // Blocks are named by their content, so vLLM's ids of engines, requests and blocks say nothing more.
   if (given) given.mark_read();
   return params;
+}
+
+void read_prompt_token_ids(const Field& body, GenerateRequest& request) {
+  const Field given = body["kv_transfer_params"]["prompt_token_ids"];
+  const auto* chat =
+      request.inputs.size() == 1 ? std::get_if<Conversation>(&request.inputs.front()) : nullptr;
+  if (!given || chat == nullptr || !request.prompt_token_ids.empty()) return;
+  // Tokens hold neither an image nor the prompt's own text, and a hosted tool's next turn is rendered anyway.
+  const auto is_hosted = [](const Tool& tool) { return tool.hosted.has_value(); };
+  if (!chat->images.empty() || request.wants_transcript || std::ranges::any_of(chat->tools, is_hosted))
+    return;
+  if (body["echo"].boolean().value_or(false)) return;
+  request.prompt_token_ids = given.token_ids();
+  if (request.prompt_token_ids.empty()) given.refuse("an array of at least one token id");
 }
 
 json::object kv_transfer_reply(const KvTransferConfig& config) {

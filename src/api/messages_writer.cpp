@@ -59,6 +59,8 @@ class MessagesWriter final : public Writer {
     }
   }
 
+  std::string_view id() const override { return id_; }
+
   void keep_alive() override {
     send_start();
     send_event({{"type", "ping"}});

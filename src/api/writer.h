@@ -66,6 +66,7 @@ struct Context {
   std::span<const Tool> hosted_tools;  // those that this server can run
   std::string_view chat_template;
   bool per_request_metrics = false;
+  bool has_parser = false;  // of tool calls or reasoning
 };
 
 class Writer {
@@ -82,6 +83,8 @@ class Writer {
 
   const Usage& usage() const { return usage_; }
   bool streams() const { return streams_; }
+  // As the reply gives it, for aborting the request. Empty in an API that has its own way to cancel.
+  virtual std::string_view id() const { return {}; }
   // Appends the server-sent events written since the last call.
   void take_stream(std::string& out);
   // Writes the event that resets the idle timeout of this API's clients.

@@ -119,6 +119,14 @@ struct Processor::Parts {
     const Thinking thinking = format_for(conversation).efforts.resolve(conversation.thinking, flags);
     return merge_template_kwargs(default_template_kwargs, thinking, conversation);
   }
+
+  void find_reply_start(std::string_view text, const Conversation& conversation,
+                        const json::value& template_kwargs, Prompt& prompt) const {
+    format_for(conversation).boundaries.find_reply_start(text, conversation, prompt);
+    const json::value* thinks = member(template_kwargs, "enable_thinking");
+    if (thinks != nullptr && *thinks == false && !dialect.is_harmony()) prompt.may_open_reasoning = false;
+  }
+
   ReplyContext context() const { return {tokenizer, dialect, markers}; }
 
   Options flags;
@@ -185,11 +193,19 @@ Prompt Processor::render(const Conversation& conversation, std::string_view imag
     if (hint > (prompt.snapshot_hints.empty() ? 0 : prompt.snapshot_hints.back()))
       prompt.snapshot_hints.push_back(hint);
   }
-  prompt_format.boundaries.find_reply_start(escaped_text, conversation, prompt);
-  const json::value* thinks = member(template_kwargs, "enable_thinking");
-  if (thinks != nullptr && *thinks == false && !parts_->dialect.is_harmony())
-    prompt.may_open_reasoning = false;
+  parts_->find_reply_start(escaped_text, conversation, template_kwargs, prompt);
   return prompt;
+}
+
+Prompt Processor::from_tokens(const Conversation& conversation, std::vector<Token> tokens) const {
+  if (conversation.messages.empty()) throw RequestError("messages", "messages must not be empty");
+  Prompt prompt{.text = tokenizer().decode(tokens, false), .tokens = std::move(tokens)};
+  parts_->find_reply_start(prompt.text, conversation, parts_->merged_kwargs(conversation), prompt);
+  return prompt;
+}
+
+bool Processor::has_parser() const {
+  return parts_->dialect.name != "none" || !parts_->dialect.reasoning.open.empty();
 }
 
 bool Processor::supports_infill() const { return parts_->infill_format.is_supported(); }

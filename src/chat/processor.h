@@ -66,6 +66,8 @@ class Processor {
   const std::string& chat_template() const;
   // Such as "gemma4" or "harmony"; "none" if the chat template has no tool call format.
   std::string_view dialect_name() const;
+  // Whether it parses tool calls or reasoning in every chat's reply.
+  bool has_parser() const;
   // One line for the log: the dialect and how it was chosen, the reasoning markers, and what the chat
   // template lacks.
   std::string describe() const;
@@ -74,6 +76,8 @@ class Processor {
   // text::TooManyTokens for a prompt many times longer than `max_tokens`.
   Prompt render(const Conversation& conversation, std::string_view image_text = {},
                 size_t max_tokens = SIZE_MAX) const;
+  // For a conversation that has been rendered before. Of its messages, only a continued last one is read.
+  Prompt from_tokens(const Conversation& conversation, std::vector<Token> tokens) const;
   // For an input that has a `suffix`. Throws likewise.
   Prompt render_infill(const TextInput& input, size_t max_tokens = SIZE_MAX) const;
   bool supports_infill() const;

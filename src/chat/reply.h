@@ -43,6 +43,8 @@ class Reply : public Guide {
   };
   virtual std::optional<Forced> forced() const = 0;
   virtual bool may_stop() const = 0;
+  // Whether `accept` has answered kStop.
+  virtual bool has_stopped() const = 0;
 };
 
 }  // namespace sluice::chat

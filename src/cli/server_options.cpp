@@ -99,6 +99,7 @@ server::Options app_options(const Settings& settings) {
           .tokens_as_ids = settings.on("--return-tokens-as-token-ids"),
           .per_request_metrics = settings.on("--enable-per-request-metrics"),
           .prompt_tokens_details = settings.on("--enable-prompt-tokens-details"),
+          .takes_prompt_token_ids = settings.on("--enable-prompt-token-ids"),
           .access_log = !settings.on("--disable-uvicorn-access-log") &&
                         (level == "info" || level == "debug" || level == "trace"),
           .unlogged_paths = {unlogged_paths.begin(), unlogged_paths.end()},

@@ -202,6 +202,8 @@ FlagSection api_flags() {
            "Streams carry usage whether or not it is asked for."},
           {"--enable-prompt-tokens-details", kSwitch, "",
            "Messages counts the tokens that it adds to the cache apart from `input_tokens`."},
+          {"--enable-prompt-token-ids", kSwitch, "",
+           "A chat may bring its prompt as `kv_transfer_params.prompt_token_ids`, as with NixlConnector."},
           {"--enable-per-request-metrics", kSwitch, "", "Replies carry their request's times in `metrics`."},
           {"--return-tokens-as-token-ids", kSwitch, "", "Logprobs name tokens as `token_id:N`."},
           {"--enable-request-id-headers", kSwitch, "",

@@ -83,8 +83,7 @@ const std::vector<FlagGroup> kIgnoredFlags = {
      "--custom-histogram-buckets=,--ec-events-config=,--fail-on-environ-validation"},
     {"sluice has its own limits on requests, and refuses the request fields that these allow.",
      "--h11-max-incomplete-event-size=,--h11-max-header-count=,--max-tokenize-tokens=,"
-     "--trust-request-chat-template,--logits-processor-pattern=,--enable-prompt-embeds,"
-     "--enable-prompt-token-ids"},
+     "--trust-request-chat-template,--logits-processor-pattern=,--enable-prompt-embeds"},
     {"sluice has no Cohere chat route, and no endpoint plug-ins.",
      "--cohere-is-reasoning-model,--cohere-format=,--endpoint-plugin-stop-timeout="},
     {kRemoved,

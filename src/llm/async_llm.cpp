@@ -60,13 +60,17 @@ void AsyncLLM::refuse_task(std::string_view task) const {
 }
 
 std::unique_ptr<RequestStream> AsyncLLM::submit(const GenerateRequest& request, SubmitOptions options) {
-  if (!generator_) refuse_task("generate text");
-  return generator_->submit(request, std::move(options));
+  return generator().submit(request, std::move(options));
 }
 
 std::vector<std::string> AsyncLLM::supported_tasks() const {
   if (!pooler_) return {generates() ? "generate" : "transcription"};
   return pooler_->tasks();
+}
+
+Generator& AsyncLLM::generator() {
+  if (!generator_) refuse_task("generate text");
+  return *generator_;
 }
 
 const Pooler& AsyncLLM::pooler() const {

@@ -64,7 +64,8 @@ class AsyncLLM {
   std::vector<std::string> supported_tasks() const;
 
   std::unique_ptr<RequestStream> submit(const GenerateRequest& request, SubmitOptions options = {});
-  // Both throw RequestError if the model has another task.
+  // These throw RequestError if the model has another task.
+  Generator& generator();
   const Pooler& pooler() const;
   const Transcriber& transcriber() const;
 

@@ -70,7 +70,14 @@ Prompt InputProcessor::render_to_fit(const Input& input, const GenerateRequest& 
   const size_t context = options_.max_model_len;
   Prompt prompt;
   try {
-    prompt = render(input, request.cache_salt, truncation.tokens == 0 ? context : SIZE_MAX);
+    if (request.prompt_token_ids.empty()) {
+      prompt = render(input, request.cache_salt, truncation.tokens == 0 ? context : SIZE_MAX);
+    } else {
+      if (truncation.tokens == 0 && request.prompt_token_ids.size() > context)
+        refuse_length(request.prompt_token_ids.size(), context);
+      check_tokens(request.prompt_token_ids, "prompt");
+      prompt = {chat_->from_tokens(std::get<Conversation>(input), request.prompt_token_ids)};
+    }
   } catch (const text::TooManyTokens& excess) {
     refuse_length(excess.estimate, context);
   }
@@ -82,7 +89,14 @@ Prompt InputProcessor::render_to_fit(const Input& input, const GenerateRequest& 
   if (truncation.tokens != 0 && tokens.size() > kept) {
     keep_tokens(prompt, truncation.keep_start ? 0 : static_cast<int>(tokens.size() - kept),
                 static_cast<int>(kept));
-    prompt.text = tokenizer().decode(tokens, false);
+    // Many models write badly without their BOS, so it stays. It is no part of the client's text.
+    const auto* text = std::get_if<TextInput>(&input);
+    std::vector<Token> prefix;
+    if (text != nullptr && text->add_special_tokens && !text->suffix)
+      prefix = tokenizer().post_processor_tokens().prefix;
+    const size_t added = std::min(prefix.size(), kept);
+    std::copy_n(prefix.begin(), added, tokens.begin());
+    prompt.text = tokenizer().decode(std::span(tokens).subspan(added), false);
     prompt.snapshot_hints.clear();
   }
   if (tokens.size() + std::min<size_t>(wanted, 1) > context) {

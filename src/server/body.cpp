@@ -30,7 +30,10 @@ void Body::read_routing(api::Call& call) const {
   if (const std::string_view rank = http_.request.header("x-data-parallel-rank"); !rank.empty())
     call.request.data_parallel_rank = api::Field(api::json::value(rank), "X-data-parallel-rank").integer(0);
   const KvTransferConfig& config = http_.serving.async_llm().args().kv_transfer;
-  if (config.kv_connector != KvTransferConfig::Connector::kNixl) return;
+  const bool has_connector = config.kv_connector == KvTransferConfig::Connector::kNixl;
+  if (has_connector || http_.serving.options().takes_prompt_token_ids)
+    api::read_prompt_token_ids(field, call.request);
+  if (!has_connector) return;
   call.request.kv_transfer_params = api::read_kv_transfer_params(field);
   if (!call.request.kv_transfer_params.do_remote_decode) return;
   if (!config.serves_peers())

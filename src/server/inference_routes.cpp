@@ -6,10 +6,13 @@
 #include "api/infill.h"
 #include "api/input_items.h"
 #include "api/messages.h"
+#include "api/parameters.h"
+#include "api/parse_context.h"
 #include "api/query.h"
 #include "server/body.h"
 #include "server/reply_producer.h"
 #include "server/routes.h"
+#include "server/tools/loop.h"
 #include "sluice/error.h"
 
 namespace sluice::server {
@@ -26,8 +29,11 @@ HttpResponse generate(const RouteContext& http) {
   call.request.adapter = body.adapter;
   call.request.cache_salt = body.cache_salt(call.request.cache_salt);
   body.read_routing(call);
-  return respond_with(std::make_shared<ReplyProducer>(http.serving, std::move(call), kProtocol, body.admit()),
-                      body.streams());
+  Origin origin = body.admit();
+  origin.reply_id = call.writer->id();
+  return respond_with(
+      std::make_shared<ReplyProducer>(http.serving, std::move(call), kProtocol, std::move(origin)),
+      body.streams());
 }
 
 api::Call read_invocation(const Field& body, const api::Context& context) {
@@ -94,6 +100,25 @@ HttpResponse count_message_tokens(const RouteContext& http) {
                             .tokens.size()}});
 }
 
+// The characters of its text that each of `kept` stands for. Null unless the text alone gives the tokens,
+// which escaped control tokens keep it from doing.
+json::value token_offsets(const llm::InputProcessor& inputs, const Input& input, size_t kept,
+                          bool keeps_start) {
+  const llm::Prompt whole = inputs.render(input);
+  const auto* text = std::get_if<TextInput>(&input);
+  const bool adds_special = text != nullptr && text->add_special_tokens;
+  const text::Tokenizer& tokenizer = inputs.tokenizer();
+  if (whole.text.size() > text::kMaxChunkBytes || tokenizer.encode(whole.text, adds_special) != whole.tokens)
+    return nullptr;
+  std::vector<std::pair<int, int>> offsets = tokenizer.offsets(whole.text, adds_special);
+  const size_t added = adds_special ? tokenizer.post_processor_tokens().prefix.size() : 0;
+  const auto cut = offsets.begin() + static_cast<ptrdiff_t>(keeps_start ? kept : std::min(added, kept));
+  offsets.erase(cut, cut + static_cast<ptrdiff_t>(offsets.size() - kept));
+  json::array ranges;
+  for (const auto& [start, end] : offsets) ranges.push_back(json::array{start, end});
+  return ranges;
+}
+
 json::array generate_requests(const Body& body, const GenerateRequest& generation) {
   GenerateRequest salted = generation;
   salted.cache_salt = body.cache_salt();
@@ -103,8 +128,22 @@ json::array generate_requests(const Body& body, const GenerateRequest& generatio
     if (!prompt.processed_images.empty())
       throw RequestError("messages", "a generate request holds tokens alone, so images cannot be rendered");
     const SamplingParams sampling = body.inputs().resolve(generation.sampling, prompt.tokens.size());
-    requests.push_back(
-        api::generate_request(generation, sampling, prompt.tokens, body.context, body.streams()));
+    json::object request =
+        api::generate_request(generation, sampling, prompt.tokens, body.context, body.streams());
+    request["request_id"] = api::reply_id(body.field, body.context);
+    const Field options = body.field["stream_options"];
+    if (!options.object_text().empty()) request["stream_options"] = options.value();
+    request["token_offsets"] =
+        body.field["return_token_offsets"].boolean().value_or(false)
+            ? token_offsets(body.inputs(), input, prompt.tokens.size(), generation.truncation.keep_start)
+            : nullptr;
+    // Only this server's own loop can run a hosted tool.
+    if (const auto* chat = std::get_if<Conversation>(&input);
+        chat != nullptr && !offers_hosted_tools(generation)) {
+      request["parse_context"] = api::parse_context(*chat, body.field);
+      request["reasoning_ended"] = !prompt.starts_in_reasoning && !prompt.may_open_reasoning;
+    }
+    requests.push_back(std::move(request));
   }
   return requests;
 }

@@ -133,6 +133,27 @@ routes:
     {body: {$ref: CompletionRequest}, example: *prompt, reply: {type: array, items: {$ref: GenerateRequest}}}
   POST /v1/messages/render: {body: {$ref: MessagesRequest}, example: *chat, reply: {$ref: GenerateRequest}}
   POST /v1/responses/render: {body: {$ref: ResponseRequest}, example: *input, reply: {$ref: GenerateRequest}}
+  POST /v1/chat/completions/derender:
+    body:
+      members: {model: *model, stream: *flag, chat_request: {type: [object, "null"], description: Required if the model has a parser.}}
+      anyOf: [{members: {generate_response!: {$ref: GeneratedTokens}}}, {$ref: DerenderChunk}]
+    example: {generate_response: &generated {choices: [{token_ids: [72, 105]}]}, chat_request: {messages: *hello}}
+    reply: {anyOf: [{$ref: ChatCompletion}, {members: {chunk!: {$ref: ChatChunk}, stream_state!: *object}}]}
+  POST /v1/completions/derender:
+    body:
+      members: {model: *model, stream: *flag, completion_request: *map}
+      anyOf:
+        - members: {generate_responses!: {type: array, items: {$ref: GeneratedTokens}, minItems: 1, maxItems: 1024}}
+        - $ref: DerenderChunk
+    example: {generate_responses: [*generated]}
+    reply: {anyOf: [{$ref: Completion}, {members: {chunk!: {$ref: Completion}, stream_state!: *object}}]}
+  GET /inference/v1/render_fingerprint:
+    query: {model: {type: string, description: One of several models.}}
+    reply: {members: {render_fingerprint!: *string, manifest!: *object}}
+  POST /inference/v1/abort_requests:
+    body: {members: {request_ids!: &request_ids {type: [array, string], items: *string, maxItems: 65536}}}
+    reply: &aborted {members: {status!: {const: aborted}, aborted!: *count}}
+  POST /abort_requests: {body: {members: {request_ids: {anyOf: [*request_ids, {type: "null"}]}}}, reply: *aborted}
   POST /tokenize:
     body:
       members: {model: *model, return_token_strs: *flag}
@@ -383,7 +404,7 @@ components:
         truncate_prompt_tokens: *from_minus_1
         truncation_side: *side
         cache_salt: *salt
-        kv_transfer_params: {description: "What a router adds for disaggregated prefill. Only a server with NixlConnector reads it."}
+        kv_transfer_params: {description: "What a router adds for disaggregated prefill. Only a server with NixlConnector or --enable-prompt-token-ids reads it."}
         priority: *any_int
         stream_interval: *from_1
         use_beam_search: *flag
@@ -547,9 +568,21 @@ components:
           anyOf:
             - {type: "null"}
             - {allOf: [{$ref: Parameters}], members: {n: *choices, max_tokens: *from_0, logprobs: *alternatives}}
-        output_mode: {enum: [tokens, text, null]}
+        output_mode: {enum: [tokens, text, derender, null]}
+        parse_context: {type: [object, "null"], description: "From /render: the chat's tools and thinking."}
+        reasoning_ended: *flag
+        token_offsets: {description: "From /render, with `return_token_offsets`: each token's range of characters."}
         cache_salt: *salt
         priority: *any_int
+    GeneratedTokens:
+      description: A reply or a chunk of /inference/v1/generate, with the output_mode tokens.
+      members: {choices: {type: [array, "null"], items: {members: {token_ids: *listed_tokens}}, maxItems: 1024}}
+    DerenderChunk:
+      members:
+        generate_chunk!: {$ref: GeneratedTokens}
+        stream_state: {description: What the call for the chunk before gave.}
+        prompt_token_ids: {description: "The prompt. A whole completion takes a list for each prompt."}
+        prompt_tokens: {description: "Their number, for `usage`; likewise."}
     Usage:
       members:
         prompt_tokens!: *count
@@ -677,7 +710,7 @@ components:
       members:
         request_id!: *string
         object!: {enum: [generate, generate.chunk]}
-        output_mode: {enum: [tokens, text]}
+        output_mode: {enum: [tokens, text, derender]}
         choices!:
           type: array
           items:
@@ -685,6 +718,8 @@ components:
             members:
               token_ids!: *integers
               text: *string
+              message: {type: object, description: "With derender, as in a chat completion."}
+              delta: {type: object, description: "Likewise, in a stream."}
               logprobs!:
                 anyOf:
                   - $ref: ChatLogprobs

@@ -25,6 +25,7 @@ struct Options {
   bool tokens_as_ids = false;
   bool per_request_metrics = false;
   bool prompt_tokens_details = false;
+  bool takes_prompt_token_ids = false;  // in `kv_transfer_params`, even with no connector
   bool access_log = true;
   std::vector<std::string> unlogged_paths;
   std::string cache_dtype;  // as the operator spelled it, for a label of /metrics

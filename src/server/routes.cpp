@@ -26,8 +26,8 @@ const std::vector<Route>& all_routes() {
   static const std::vector<Route> routes = [] {
     std::vector<Route> all = inference_routes();
     for (const std::vector<Route>& more :
-         {pooling_routes(), speech_routes(), adapter_routes(), operation_routes(), control_routes(),
-          scaling_routes(), page_routes()})
+         {derender_routes(), abort_routes(), pooling_routes(), speech_routes(), adapter_routes(),
+          operation_routes(), control_routes(), scaling_routes(), page_routes()})
       all.insert(all.end(), more.begin(), more.end());
     return all;
   }();
@@ -76,7 +76,8 @@ api::Failure unserved(const Serving& serving, const Route& route) {
     return {404, "the adapter routes are off; see --enable-lora and --enable-lora-routes"};
   std::vector<std::string_view> paths;
   for (const Route& other : all_routes()) {
-    const bool is_minor = other.path.find('{') != std::string_view::npos || other.path.ends_with("/render");
+    const bool is_minor =
+        other.path.find('{') != std::string_view::npos || other.path.find("render") != std::string_view::npos;
     if (other.needs != Capability::kNone && serves(serving, other) && !is_minor) paths.push_back(other.path);
   }
   return {404, fmt::format("the model {} cannot serve {}. It serves {}", serving.name(), route.path,

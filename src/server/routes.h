@@ -58,6 +58,8 @@ struct Route {
 };
 
 std::vector<Route> inference_routes();
+std::vector<Route> derender_routes();
+std::vector<Route> abort_routes();
 std::vector<Route> pooling_routes();
 // /invocations for a pooling model: the route that the body's fields belong to.
 HttpResponse invoke_pooling(const RouteContext& http);

@@ -134,7 +134,8 @@ SelectedModel Serving::select_model(const api::Field& body) const {
                           .prompt_tokens_details = options_.prompt_tokens_details,
                           .takes_images = async_llm().inputs().images() != nullptr,
                           .chat_template = async_llm().inputs().chat().chat_template(),
-                          .per_request_metrics = options_.per_request_metrics}};
+                          .per_request_metrics = options_.per_request_metrics,
+                          .has_parser = async_llm().inputs().chat().has_parser()}};
   if (services_.tool_servers != nullptr) selected.context.hosted_tools = services_.tool_servers->tools();
   if (named != names.end() && named - names.begin() >= std::ssize(options_.model_names))
     selected.adapter = model;
@@ -148,6 +149,7 @@ llm::RecordedRequest Serving::recorded(std::string_view route, const api::Field&
 
 std::unique_ptr<RequestStream> Serving::submit(const GenerateRequest& request, bool streamed, Origin origin) {
   llm::SubmitOptions options{streamed, std::move(origin.recorded)};
+  options.request_id = std::move(origin.reply_id);
   if (services_.tracer != nullptr && is_sampled(origin.trace)) {
     options.on_finish = [this, trace = std::make_shared<const TraceContext>(std::move(origin.trace))](
                             const llm::FinishedRequestStats& stats) {

@@ -34,6 +34,7 @@ struct Origin {
   api::ToolHeaders tool_headers;
   Lease lease;
   std::shared_ptr<RequestRecord> record;  // may be null
+  std::string reply_id;                   // by which it can be aborted; may be empty
 };
 
 struct SelectedModel {

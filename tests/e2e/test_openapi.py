@@ -34,7 +34,7 @@ SCRIPT = [thought_text("hermes", "Hm.") + "Looking." + call_text("hermes", "tide
 OFFLINE = {"HF_HUB_OFFLINE": "1"}
 # The routes that are tried on each server, its model and its flags. Routes that reuse a schema are left out.
 MODELS = {
-    "writer": ["(?!.*(render|input_tokens|infill|invocations)).*"],
+    "writer": ["(?!.*(/render|input_tokens|infill|invocations)).*"],
     "embedder": ["/v1/embeddings|/v2/embed|/pooling", "sentence-transformers/all-MiniLM-L6-v2"],
     "reranker": ["/classify|/score|/rerank", "cross-encoder/ms-marco-MiniLM-L6-v2"],
     "listener": ["/v1/audio/.*", WHISPER],

@@ -34,6 +34,7 @@ class GuidedReply final : public Reply {
   const std::string& raw() const override { return raw_; }
   std::optional<Forced> forced() const override;
   bool may_stop() const override;
+  bool has_stopped() const override { return stopped_; }
 
  private:
   bool in_reasoning() const {

@@ -105,6 +105,7 @@ std::shared_ptr<RequestState> Generator::make_state(const GenerateRequest& reque
                        .on_finish = std::move(options.on_finish),
                        .wants_transcript = request.wants_transcript});
   state->adapter = request.adapter;
+  state->finishes_with_token = request.finishes_with_token;
   state->caches_prompts = args_.cache.enable_prefix_caching && args_.observability.replay.empty();
   // Logprobs are matched with the text of their tokens, which takes an output for each.
   state->tokens_per_output = options.streamed || request.sampling.logprobs
@@ -155,6 +156,7 @@ std::unique_ptr<RequestStream> Generator::submit(const GenerateRequest& request,
   check(request);
   const LoraAdapter adapter = find_adapter(request.adapter);
   const bool dry_run = options.dry_run;
+  std::string request_id = std::move(options.request_id);
   const std::shared_ptr<RequestState> state = make_state(request, std::move(options));
 
   // Nothing is submitted until every choice is known to be valid.
@@ -188,9 +190,32 @@ std::unique_ptr<RequestStream> Generator::submit(const GenerateRequest& request,
   const auto group = std::make_shared<SequenceGroup>(queue_.engine(), choices.size());
   std::unique_ptr<RequestStream> stream =
       make_generate_stream(state, group, std::move(prompts), choices.size());
+  track(std::move(request_id), group);
   submit_choices({group, std::move(choices), static_cast<size_t>(request.n),
                   request.use_beam_search ? std::optional(request.length_penalty) : std::nullopt});
   return stream;
+}
+
+void Generator::track(std::string request_id, const std::shared_ptr<SequenceGroup>& group) {
+  const std::lock_guard lock(open_mutex_);
+  if (open_.size() == open_.capacity()) {
+    std::erase_if(open_, [](const OpenRequest& request) { return request.group.expired(); });
+    open_.reserve(2 * open_.size());  // so that the next sweep is as many requests away
+  }
+  open_.push_back({std::move(request_id), group});
+}
+
+int Generator::abort(const std::optional<std::set<std::string>>& request_ids) {
+  const std::lock_guard lock(open_mutex_);
+  int count = 0;
+  for (const OpenRequest& request : open_) {
+    if (request_ids && (request.id.empty() || !request_ids->contains(request.id))) continue;
+    const std::shared_ptr<SequenceGroup> group = request.group.lock();
+    if (!group || group->is_cancelled()) continue;
+    group->cancel();
+    ++count;
+  }
+  return count;
 }
 
 void Generator::Submission::start(size_t first) {

@@ -4,6 +4,7 @@
 #include <memory>
 #include <mutex>
 #include <random>
+#include <set>
 #include <vector>
 
 #include "llm/generate/output_processor.h"
@@ -17,7 +18,7 @@ namespace sluice::llm {
 
 class SequenceGroup;
 
-// Any thread may call `submit`.
+// Any thread may call any method.
 class Generator {
  public:
   // `stop_tokens` are the model's own. `loras` and `recorder` may be null. All must outlive it.
@@ -26,6 +27,11 @@ class Generator {
 
   // Renders and tokenizes, so it may take a while. Throws RequestError.
   std::unique_ptr<RequestStream> submit(const GenerateRequest& request, SubmitOptions options);
+  // Ends the open requests that have one of these ids, or with no list all of them. Returns their number.
+  int abort(const std::optional<std::set<std::string>>& request_ids);
+  // What guides and parses one choice.
+  std::shared_ptr<chat::Reply> make_reply(const GenerateRequest& request, const Input& input,
+                                          const chat::Prompt& prompt) const;
 
  private:
   struct Choice {
@@ -37,8 +43,6 @@ class Generator {
   LoraAdapter find_adapter(const std::string& name) const;
   std::shared_ptr<RequestState> make_state(const GenerateRequest& request, SubmitOptions options) const;
   engine::Request make_engine_request(const GenerateRequest& request, const Prompt& prompt, int index);
-  std::shared_ptr<chat::Reply> make_reply(const GenerateRequest& request, const Input& input,
-                                          const chat::Prompt& prompt) const;
   Transcript transcript(const Input& input, const chat::Prompt& prompt) const;
   // `length_penalty` is set for a beam search, which takes each prompt's `n` choices together.
   struct Submission {
@@ -52,6 +56,12 @@ class Generator {
   };
 
   void submit_choices(Submission submission);
+  void track(std::string request_id, const std::shared_ptr<SequenceGroup>& group);
+
+  struct OpenRequest {
+    std::string id;
+    std::weak_ptr<SequenceGroup> group;
+  };
 
   const EngineArgs& args_;
   const InputProcessor& inputs_;
@@ -61,6 +71,8 @@ class Generator {
   Recorder* recorder_;
   std::mutex seeds_mutex_;
   std::mt19937_64 seeds_;  // for requests that bring none
+  std::mutex open_mutex_;
+  std::vector<OpenRequest> open_;  // with some that have ended
 };
 
 }  // namespace sluice::llm

@@ -85,6 +85,8 @@ bool OutputProcessor::on_token(Token token, std::optional<PositionLogprobs> logp
   state_->stat_logger.on_token(seconds(now - std::exchange(last_token_, now)), first);
   output_.tokens.push_back(token);
   if (logprobs) output_.scores.push_back(scored(*logprobs));
+  if (state_->finishes_with_token && (reply_->has_stopped() || stats_.output_tokens == stats_.max_tokens))
+    return true;
   if (!first && output_.tokens.size() < state_->tokens_per_output) return true;
   return state_->outputs.put(take_output());
 }

@@ -20,7 +20,8 @@ struct SubmitOptions {
   RecordedRequest recorded;
   // Called for each choice, usually on the engine's thread, so it must be quick. May be empty.
   std::function<void(const FinishedRequestStats&)> on_finish;
-  bool dry_run = false;  // makes every check, and then returns no stream
+  bool dry_run = false;    // makes every check, and then returns no stream
+  std::string request_id;  // that Generator::abort knows it by; may be empty
 };
 
 // What the choices of one request share. The references are into the AsyncLLM.
@@ -37,6 +38,7 @@ struct RequestState {
   OutputQueue outputs;
   std::string adapter;
   bool caches_prompts = false;
+  bool finishes_with_token = false;
 };
 
 class OutputProcessor final : public engine::Listener {

@@ -43,6 +43,7 @@ class FilteredReply final : public chat::Reply {
   const std::string& raw() const override { return inner_->raw(); }
   std::optional<Forced> forced() const override { return inner_->forced(); }
   bool may_stop() const override { return inner_->may_stop(); }
+  bool has_stopped() const override { return inner_->has_stopped(); }
 
  private:
   std::shared_ptr<chat::Reply> inner_;

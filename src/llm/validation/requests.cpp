@@ -160,6 +160,9 @@ void validate(const GenerateRequest& request) {
   validate(request.sampling);
   check_integer("truncate_prompt_tokens", request.truncation.tokens, -1);
   check_integer("stream_interval", request.stream_interval, 1);
+  if (!request.prompt_token_ids.empty() &&
+      (request.inputs.size() > 1 || !std::holds_alternative<Conversation>(request.inputs.front())))
+    refuse("prompt_token_ids", "empty unless the input is one conversation", "set");
   if (request.use_beam_search) validate_beam_search(request);
 }
 
