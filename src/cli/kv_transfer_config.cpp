@@ -1,23 +1,11 @@
 #include "cli/kv_transfer_config.h"
 
-#include <fmt/format.h>
-
-#include <algorithm>
-
 #include "api/field.h"
 #include "base/log.h"
+#include "cli/unused_keys.h"
 
 namespace sluice::cli {
 namespace {
-
-void note_other_keys(const api::Field& object, std::initializer_list<std::string_view> known) {
-  if (!object) return;
-  std::vector<std::string> others;
-  for (const auto& entry : object.value().as_object()) {
-    if (std::ranges::count(known, std::string_view(entry.key())) == 0) others.emplace_back(entry.key());
-  }
-  if (!others.empty()) log::info(fmt::format("{}: no effect of {}.", object.path(), fmt::join(others, ", ")));
-}
 
 std::optional<int64_t> read_bytes(const api::Field& field) {
   if (!field) return std::nullopt;
@@ -56,10 +44,10 @@ KvTransferConfig kv_transfer_config(const Settings& settings) {
   config.valkey_password_file = extra["valkey_password_file"].text();
   config.valkey_ttl_seconds = extra["valkey_ttl_seconds"].integer(1).value_or(config.valkey_ttl_seconds);
 
-  note_other_keys(given, {"kv_connector", "kv_role", "kv_load_failure_policy", "kv_buffer_size",
-                          "kv_connector_extra_config"});
-  note_other_keys(extra, {"kv_buffer_size", "peers", "timeout_seconds", "valkey_url", "valkey_username",
-                          "valkey_password_file", "valkey_ttl_seconds"});
+  note_unused_keys(given, {"kv_connector", "kv_role", "kv_load_failure_policy", "kv_buffer_size",
+                           "kv_connector_extra_config"});
+  note_unused_keys(extra, {"kv_buffer_size", "peers", "timeout_seconds", "valkey_url", "valkey_username",
+                           "valkey_password_file", "valkey_ttl_seconds"});
   return config;
 }
 

@@ -3,10 +3,10 @@
 #include <fmt/format.h>
 
 #include <algorithm>
-#include <array>
 
 #include "api/field.h"
 #include "base/log.h"
+#include "cli/unused_keys.h"
 #include "sluice/error.h"
 
 namespace sluice::cli {
@@ -15,15 +15,6 @@ namespace {
 using Method = SpeculativeConfig::Method;
 
 constexpr int kMaxTokens = 64;
-constexpr std::array<std::string_view, 9> kKeys = {"method",
-                                                   "model",
-                                                   "revision",
-                                                   "num_speculative_tokens",
-                                                   "prompt_lookup_min",
-                                                   "prompt_lookup_max",
-                                                   "suffix_decoding_max_tree_depth",
-                                                   "suffix_decoding_max_cached_requests",
-                                                   "suffix_decoding_corpus_tokens"};
 
 // vLLM takes a lookup's name in `model` too.
 bool names_lookup(std::string_view model) {
@@ -42,16 +33,6 @@ std::optional<Method> method_of(const api::Field& given) {
   return std::nullopt;
 }
 
-void note_unused_keys(const api::Field& given) {
-  std::vector<std::string_view> unused;
-  for (const auto& entry : given.value().as_object()) {
-    const std::string_view key = entry.key();
-    if (std::ranges::count(kKeys, key) == 0) unused.push_back(key);
-  }
-  if (!unused.empty())
-    log::info(fmt::format("--speculative-config: {}: no effect.", fmt::join(unused, ", ")));
-}
-
 SpeculativeConfig read_config(const Settings& settings) {
   const json::value value = settings.value("--speculative-config");
   const api::Field given(value, "--speculative-config");
@@ -68,7 +49,9 @@ SpeculativeConfig read_config(const Settings& settings) {
         given["method"].text()));
     return {};
   }
-  note_unused_keys(given);
+  note_unused_keys(given, {"method", "model", "revision", "num_speculative_tokens", "prompt_lookup_min",
+                           "prompt_lookup_max", "suffix_decoding_max_tree_depth",
+                           "suffix_decoding_max_cached_requests", "suffix_decoding_corpus_tokens"});
 
   SpeculativeConfig config{.method = *method};
   if (method == Method::kDraftModel || method == Method::kEagle3) given["model"].required();

@@ -5,16 +5,9 @@
 #include <string>
 #include <utility>
 
+#include "executor/step_validator.h"
+
 namespace sluice {
-namespace {
-
-void require_up_to(const char* what, int value, int most) {
-  if (value >= 0 && value <= most) return;
-  throw std::out_of_range(std::string(what) + " " + std::to_string(value) + " is not from 0 to " +
-                          std::to_string(most));
-}
-
-}  // namespace
 
 void DraftRows::assign(const StepInput& input, int max_rows) {
   drafts_ = {};
@@ -23,7 +16,7 @@ void DraftRows::assign(const StepInput& input, int max_rows) {
     const int count = sequence.draft_rows;
     counts_.push_back(count);
     if (count == 0) continue;
-    require_up_to("draft row count", count, std::min(sequence.rows - 1, max_rows - size()));
+    require_within("draft row count", count, 0, std::min(sequence.rows - 1, max_rows - size()));
     StepSequence& draft = drafts_.sequences.emplace_back(sequence);
     draft.first_row = size();
     draft.position += sequence.rows - count;
@@ -39,7 +32,7 @@ StepInput DraftRows::take(std::span<const int> accepted) {
                             " sequences, not " + std::to_string(accepted.size()));
   auto draft = drafts_.sequences.begin();
   for (size_t index = 0; index < counts_.size(); ++index) {
-    require_up_to("accepted row count", accepted[index], counts_[index]);
+    require_within("accepted row count", accepted[index], 0, counts_[index]);
     if (counts_[index] > 0) (draft++)->draft_rows = counts_[index] - accepted[index];
   }
   counts_.clear();

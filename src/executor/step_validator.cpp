@@ -6,13 +6,14 @@
 #include <utility>
 
 namespace sluice {
-namespace {
 
 void require_within(const char* what, int64_t value, int64_t first, int64_t last) {
   if (value >= first && value <= last) return;
   throw std::out_of_range(std::string(what) + " " + std::to_string(value) + " is not from " +
                           std::to_string(first) + " to " + std::to_string(last));
 }
+
+namespace {
 
 void require_below(const char* what, int64_t value, int64_t end) { require_within(what, value, 0, end - 1); }
 

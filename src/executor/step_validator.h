@@ -10,6 +10,9 @@
 
 namespace sluice {
 
+// Throws std::out_of_range, naming `what`, unless the value is from `first` to `last`.
+void require_within(const char* what, int64_t value, int64_t first, int64_t last);
+
 // Throws std::out_of_range, naming the field and its value. It keeps no reference to its arguments.
 class StepValidator {
  public:

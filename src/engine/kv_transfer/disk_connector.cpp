@@ -109,7 +109,7 @@ void DiskConnector::clear(const Digest& model) {
   const std::lock_guard lock(mutex_);
   for (auto next = by_age_.begin(); next != by_age_.end();) {
     const Digest& key = *next++;
-    if (std::equal(key.begin(), key.begin() + kModelIdBytes, model.begin())) remove(key);
+    if (same_model(key, model)) remove(key);
   }
 }
 

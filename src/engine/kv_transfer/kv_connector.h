@@ -1,6 +1,7 @@
 // A store of KV cache blocks outside the process, such as a folder, another server or a shared database.
 #pragma once
 
+#include <algorithm>
 #include <cstddef>
 #include <cstdint>
 #include <functional>
@@ -16,6 +17,10 @@ namespace sluice::engine {
 // tokens up to its end, so a record never changes, and any number of servers may share a store. The first
 // bytes of a key are the same for all of a model's records.
 inline constexpr size_t kModelIdBytes = 8;
+
+inline bool same_model(const Digest& a, const Digest& b) {
+  return std::equal(a.begin(), a.begin() + kModelIdBytes, b.begin());
+}
 
 // Any thread may call any method, and only `flush` waits for the store. A callback is called exactly once, on
 // any thread, also when the store fails or does not answer.

@@ -29,7 +29,7 @@ fs::path own_binary() {
 }
 
 std::string stamp_of(const ModelConfig& config, const fs::path& location) {
-  return config.load_format == ModelConfig::LoadFormat::kDummy ? "dummy" : weights_fingerprint(location);
+  return has_dummy_weights(config) ? "dummy" : weights_fingerprint(location);
 }
 
 class CheckpointWeightCache final : public WeightCache {
@@ -71,7 +71,7 @@ class CheckpointWeightCache final : public WeightCache {
 
  private:
   Digest content(const WeightCacheFolder& folder) const {
-    const bool is_dummy = config_.load_format == ModelConfig::LoadFormat::kDummy;
+    const bool is_dummy = has_dummy_weights(config_);
     Digest id = extend(folder.digest_of(own_binary()),
                        fmt::format("{} {} {}", SLUICE_VERSION, is_dummy, config_.hf_overrides));
     for (size_t index = 0; index < locations_.size(); ++index) {

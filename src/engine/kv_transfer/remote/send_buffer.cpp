@@ -6,13 +6,6 @@
 #include "base/log.h"
 
 namespace sluice::engine {
-namespace {
-
-bool same_model(const Digest& a, const Digest& b) {
-  return std::equal(a.begin(), a.begin() + kModelIdBytes, b.begin());
-}
-
-}  // namespace
 
 SendBuffer::Payload SendBuffer::find(const Digest& key) const {
   const std::lock_guard lock(mutex_);
