@@ -91,7 +91,9 @@ def test_sighup_reloads_the_certificate_and_the_keys_or_else_nothing(tmp_path):
 
 def test_the_server_ends_with_its_terminal(tmp_path):
     leader, follower = pty.openpty()
-    command = ["setsid", "--ctty", SLUICE, "serve", *replay_arguments(tmp_path, ["Hello."]), "--port", "0"]
+    # Were the tests run under nohup, the server would rightly outlive its terminal.
+    in_a_terminal = ["env", "--default-signal=HUP", "setsid", "--ctty"]
+    command = [*in_a_terminal, SLUICE, "serve", *replay_arguments(tmp_path, ["Hello."]), "--port", "0"]
     with subprocess.Popen(
         [*command, "--response-store", "none"], stdin=follower, stderr=subprocess.PIPE
     ) as process:
