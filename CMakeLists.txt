@@ -37,6 +37,10 @@ endforeach()
 foreach(layer cpu cuda engine executor ggml graph mpi text)
   sluice_precompile(sluice_${layer})
 endforeach()
+# These wait for a user or the network, so their size matters more than their speed.
+foreach(layer cli client hub)
+  target_compile_options(sluice_${layer} PRIVATE $<$<CONFIG:Release>:-Os>)
+endforeach()
 add_subdirectory(packaging)
 # `make test` and the wheel's hook set this. pip deletes its copy of nanobind after the build.
 if(EXISTS "${nanobind_DIR}")
