@@ -16,6 +16,8 @@ REFUSED := 3
 export SLUICE_VENV ?= $(HOME)/.cache/sluice-dev/venv
 GGML := $(if $(filter cuda,$(GPU)),ggml-cuda,ggml)
 export SLUICE_GGML_PREFIX ?= $(HOME)/.cache/sluice-dev/$(GGML)
+# Without cached bytecode, every Python process of the tests would compile PyTorch and the SDKs again.
+unexport PYTHONDONTWRITEBYTECODE
 PYTEST := "$(SLUICE_VENV)/bin/pytest"
 WITH_PYTHON = -DPython_EXECUTABLE="$(SLUICE_VENV)/bin/python" \
   -Dnanobind_DIR="$$("$(SLUICE_VENV)/bin/python" -m nanobind --cmake_dir)"
@@ -71,7 +73,7 @@ test: test-build
 	ctest --preset test --parallel $$(nproc)
 	SLUICE_GGML=off $(PYTEST)
 
-# Three small suites would double the sources that `test-sanitizers` compiles, so they get their sanitizers here.
+# Some suites would triple the sources that `test-sanitizers` compiles, so they get their sanitizers here.
 test-slow: test-build
 	SLUICE_GGML=off $(PYTEST) -m slow
 	@scripts/setup sanitizers

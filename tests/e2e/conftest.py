@@ -8,6 +8,9 @@ from pathlib import Path
 import pytest
 from support.server import GPT2, SMOLLM2, run
 
+# PyTorch's and ggml's threads would spin at each barrier, which takes minutes while a core is busy elsewhere.
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+
 REFUSED = 3
 # Anything else that a test needs is installed by `make test`, so its absence is a fault.
 GOOD_REASONS_TO_SKIP = re.compile("the hub refused|no GPU|this CPU has no|needs root")

@@ -15,6 +15,9 @@ add_subdirectory(${SLUICE_ROOT}/src/base base)
 add_subdirectory(${SLUICE_ROOT}/src/graph graph)
 add_subdirectory(${SLUICE_ROOT}/src/executor executor)
 add_subdirectory(${SLUICE_ROOT}/src/backends/cpu cpu)
+foreach(layer cpu executor graph)
+  sluice_precompile(sluice_${layer})
+endforeach()
 
 # The distribution has GoogleTest's source, but its library only for the host.
 set(gtest /usr/src/googletest/googletest)
