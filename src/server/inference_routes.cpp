@@ -163,6 +163,7 @@ HttpResponse render_response(const RouteContext& http) {
 HttpResponse tokenize(const RouteContext& http) {
   const Body body(http);
   const Field& field = body.field;
+  if (field["messages"]) api::refuse_unsupported(field, {"chat_template"});
   const Input input =
       field["messages"]
           ? Input(api::read_chat_conversation(field, body.context.takes_images, body.context.chat_template))

@@ -136,6 +136,7 @@ def test_a_prompt_is_truncated_on_request(server):
         ),
         (CHAT, {"messages": USER, "guided_regex": "("}, "guided_regex", "guided_regex"),
         (CHAT, {"messages": USER, "chat_template": "{{ 1 }}"}, "chat_template", "not supported"),
+        ("/tokenize", {"messages": USER, "chat_template": "{{ 1 }}"}, "chat_template", "not supported"),
         (PLAIN, {"prompt": ""}, "prompt", "empty"),
         (PLAIN, {"prompt": [1, -2]}, "prompt[1]", "is -2"),
         (PLAIN, {"prompt": [10**6]}, "prompt", "1000000"),
