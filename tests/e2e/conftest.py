@@ -1,6 +1,7 @@
 """Shared fixtures. GPT-2 is always at hand; a mirror of the hub may refuse SmolLM2, whose tests then skip."""
 
 import os
+import platform
 import re
 import subprocess
 from pathlib import Path
@@ -10,6 +11,9 @@ from support.server import GPT2, SMOLLM2, run
 
 # PyTorch's and ggml's threads would spin at each barrier, which takes minutes while a core is busy elsewhere.
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+# Mesa's software driver stands in for a Vulkan card. docs/ggml.md says why it is not the system's.
+LAVAPIPE = Path.home() / f".cache/sluice-dev/lavapipe/share/vulkan/icd.d/lvp_icd.{platform.machine()}.json"
+os.environ.setdefault("VK_DRIVER_FILES", str(LAVAPIPE))
 
 REFUSED = 3
 # Anything else that a test needs is installed by `make test`, so its absence is a fault.

@@ -91,8 +91,9 @@ def test_family_split_over_vulkan_and_ggmls_cpu(checkpoint, variant):
 
 
 @pytest.mark.slow
-def test_every_op_and_format_on_vulkan():
-    env = os.environ | TWO_GPUS | {"SLUICE_TEST_DEVICE": "Vulkan0"}
+@pytest.mark.parametrize("devices", ["Vulkan0", "Vulkan0,Vulkan1"])
+def test_every_op_and_format_on_vulkan(devices):
+    env = os.environ | TWO_GPUS | {"SLUICE_TEST_DEVICE": devices}
     result = subprocess.run([ROOT / "build" / "ggml_test"], env=env, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr
 
