@@ -25,10 +25,13 @@ CONTEXT = 2048
 # A reply's text may be tokenized otherwise than it was generated.
 TOLERANCE = 0.02
 
-# sluice needs none. llama.cpp's and ik_llama.cpp's caches are slots, and each agent is given its own.
+# llama.cpp's cache is slots, and each agent is given its own. ik_llama.cpp speculates only with a single slot,
+# so it keeps the other agent's cache in RAM.
+SINGLE_SLOT = {"ik_llama.cpp"}
+# sluice needs none.
 SPECULATION = {
     "llama.cpp": "--spec-type ngram-simple --spec-ngram-simple-size-n 3 --spec-ngram-simple-size-m 16",
-    "ik_llama.cpp": "--spec-type suffix:n_max=16,n_min=2,suffix_min_match_len=3",
+    "ik_llama.cpp": "--cache-ram 2048 --spec-type suffix:n_max=16,n_min=2,suffix_min_match_len=3",
     "vLLM": """--speculative-config '{"method": "ngram", "num_speculative_tokens": 8,
                                       "prompt_lookup_min": 3, "prompt_lookup_max": 8}'""",
 }
@@ -53,14 +56,14 @@ def complete(url: str, prompt: str, tokens: int, slot: int) -> Any:
         return json.load(answer)
 
 
-def converse(url: str) -> Result:
+def converse(url: str, slots: int) -> Result:
     complete(url, "An engine's first request is its slowest. " * 4, 8, 0)
     result = Result(transcripts={agent: message("system", text) for agent, text in SYSTEM_PROMPTS.items()})
     for turn in TURNS:
         prompt = result.transcripts[turn.agent] + message("user", turn.message)
         prompt += f"<|im_start|>assistant\n{turn.opening}"
         start = time.perf_counter()
-        reply = complete(url, prompt, turn.tokens, list(SYSTEM_PROMPTS).index(turn.agent))
+        reply = complete(url, prompt, turn.tokens, list(SYSTEM_PROMPTS).index(turn.agent) % slots)
         result.seconds.append(time.perf_counter() - start)
         result.prompt_tokens += reply["usage"]["prompt_tokens"]
         result.generated_tokens += reply["usage"]["completion_tokens"]
@@ -109,10 +112,11 @@ def main() -> None:
     results: dict[str, Result] = {}
     for engine in [Engine("sluice", arguments.program), *arguments.peer] * arguments.rounds:
         model = (arguments.checkpoint if engine.name == "vLLM" else None) or arguments.model
-        setting = Setting(model, arguments.threads, clients=len(SYSTEM_PROMPTS), context=CONTEXT)
+        slots = 1 if engine.name in SINGLE_SLOT else len(SYSTEM_PROMPTS)
+        setting = Setting(model, arguments.threads, clients=slots, context=CONTEXT)
         try:
             with engine.serve(setting, *shlex.split(flags.get(engine.name, ""))) as url:
-                result = converse(url)
+                result = converse(url, slots)
         except (EngineError, OSError) as error:
             if engine.name == "sluice":
                 raise
