@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import re
 import shutil
 import subprocess
 from pathlib import Path
@@ -75,9 +76,7 @@ def run_agent(programs, project, tmp_path):
                 timeout=240,
             )
         assert result.returncode == 0, result.stdout + result.stderr + log.read_text()
-        assert all(line.endswith(" 200") for line in log.read_text().splitlines() if " POST " in line), (
-            log.read_text()
-        )
+        assert set(re.findall(r" POST \S+ (\d+) ", log.read_text())) == {"200"}, log.read_text()
         return result.stdout, [json.loads(line) for line in record.read_text().splitlines()]
 
     return run
