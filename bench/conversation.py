@@ -25,7 +25,7 @@ CONTEXT = 2048
 # A reply's text may be tokenized otherwise than it was generated.
 TOLERANCE = 0.02
 
-# llama.cpp's cache is slots, and each agent is given its own. ik_llama.cpp speculates only with a single slot,
+# llama.cpp's cache is slots, and each agent is given its own. ik_llama.cpp speculates only with one slot,
 # so it keeps the other agent's cache in RAM.
 SINGLE_SLOT = {"ik_llama.cpp"}
 # sluice needs none.
