@@ -37,10 +37,16 @@ def replies(server: Server) -> list[Any]:
         # One call, so that they compete for the cache whatever the machine's speed.
         {"temperature": 1, "prompt": prompts, "max_tokens": 200, "ignore_eos": True},
     ]
+
+    def complete(request: dict[str, Any]) -> Any:
+        return server.post("/v1/completions", **common | request)["choices"]
+
+    # Later drafts follow the measured cost of a row, and so the machine's load. A server's first does not:
+    # here it is 7, 7, 8 and so on, where the reply has only 7s.
+    repeated = [*tokens[60:80], 7, 7, 7, 8, 9, *tokens[60:80]]
+    first = complete({"prompt": repeated, "logit_bias": {"7": 100}, "max_tokens": 8, "temperature": 0})
     with ThreadPoolExecutor(len(requests)) as clients:
-        return list(
-            clients.map(lambda one: server.post("/v1/completions", **common | one)["choices"], requests)
-        )
+        return [first, *clients.map(complete, requests)]
 
 
 def plain_replies(model: Any, *flags: Any) -> list[Any]:
