@@ -18,7 +18,8 @@ from support.tiny import VARIANTS, write_checkpoint
 
 GGML = Path(os.environ.get("SLUICE_TEST_GGML", ROOT / "build" / "ggml"))
 NO_GPU = {"SLUICE_GGML": str(GGML), "GGML_VK_VISIBLE_DEVICES": ""}
-TWO_GPUS = NO_GPU | {"GGML_VK_VISIBLE_DEVICES": "0,0"}
+# ggml's cooperative matrix shaders compute wrongly on that driver: see docs/ggml.md.
+TWO_GPUS = NO_GPU | {"GGML_VK_VISIBLE_DEVICES": "0,0", "GGML_VK_DISABLE_COOPMAT": "1"}
 FLOAT32 = ["--dtype", "float32"]
 QUICK_ON_VULKAN = ("llama", "qwen3.5", "gemma4-moe", "gpt-oss")
 
