@@ -161,4 +161,11 @@ std::optional<HostedCall> read_hosted_call(const Field& item) {
                     !result || result.is_string() ? std::string(result.text()) : to_json(result.value())};
 }
 
+bool offers_hosted_tools(const GenerateRequest& generation) {
+  const auto* conversation =
+      generation.inputs.empty() ? nullptr : std::get_if<Conversation>(generation.inputs.data());
+  return conversation != nullptr &&
+         std::ranges::any_of(conversation->tools, [](const Tool& tool) { return tool.hosted.has_value(); });
+}
+
 }  // namespace sluice::api

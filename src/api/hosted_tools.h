@@ -6,6 +6,7 @@
 
 #include "api/field.h"
 #include "api/writer.h"
+#include "sluice/generate_request.h"
 
 namespace sluice::api {
 
@@ -36,5 +37,7 @@ struct HostedCall {
 
 // Nothing unless the item is one that add_hosted_call wrote.
 std::optional<HostedCall> read_hosted_call(const Field& item);
+
+bool offers_hosted_tools(const GenerateRequest& generation);
 
 }  // namespace sluice::api

@@ -1,6 +1,6 @@
 #include "api/kv_transfer_params.h"
 
-#include <algorithm>
+#include "api/hosted_tools.h"
 
 namespace sluice::api {
 
@@ -26,9 +26,7 @@ void read_prompt_token_ids(const Field& body, GenerateRequest& request) {
       request.inputs.size() == 1 ? std::get_if<Conversation>(&request.inputs.front()) : nullptr;
   if (!given || chat == nullptr || !request.prompt_token_ids.empty()) return;
   // Tokens hold neither an image nor the prompt's own text, and a hosted tool's next turn is rendered anyway.
-  const auto is_hosted = [](const Tool& tool) { return tool.hosted.has_value(); };
-  if (!chat->images.empty() || request.wants_transcript || std::ranges::any_of(chat->tools, is_hosted))
-    return;
+  if (!chat->images.empty() || request.wants_transcript || offers_hosted_tools(request)) return;
   if (body["echo"].boolean().value_or(false)) return;
   request.prompt_token_ids = given.token_ids();
   if (request.prompt_token_ids.empty()) given.refuse("an array of at least one token id");

@@ -3,6 +3,7 @@
 #include "api/choices_writer.h"
 #include "api/completions.h"
 #include "api/generate.h"
+#include "api/hosted_tools.h"
 #include "api/infill.h"
 #include "api/input_items.h"
 #include "api/messages.h"
@@ -12,7 +13,6 @@
 #include "server/body.h"
 #include "server/reply_producer.h"
 #include "server/routes.h"
-#include "server/tools/loop.h"
 #include "sluice/error.h"
 
 namespace sluice::server {
@@ -139,7 +139,7 @@ json::array generate_requests(const Body& body, const GenerateRequest& generatio
             : nullptr;
     // Only this server's own loop can run a hosted tool.
     if (const auto* chat = std::get_if<Conversation>(&input);
-        chat != nullptr && !offers_hosted_tools(generation)) {
+        chat != nullptr && !api::offers_hosted_tools(generation)) {
       request["parse_context"] = api::parse_context(*chat, body.field);
       request["reasoning_ended"] = !prompt.starts_in_reasoning && !prompt.may_open_reasoning;
     }

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 
+#include "api/hosted_tools.h"
 #include "llm/data_parallel/total_stats.h"
 #include "server/tools/loop.h"
 
@@ -156,7 +157,7 @@ std::unique_ptr<RequestStream> Serving::submit(const GenerateRequest& request, b
       services_.tracer->add({trace, stats, std::chrono::system_clock::now()});
     };
   }
-  if (!offers_hosted_tools(request)) return async_llm().submit(request, std::move(options));
+  if (!api::offers_hosted_tools(request)) return async_llm().submit(request, std::move(options));
   // The loop may outlive its stream, while a tool runs.
   auto start_turn = [this, lease = std::move(origin.lease), options = std::move(options)](
                         const GenerateRequest& turn) { return async_llm().submit(turn, options); };

@@ -194,13 +194,6 @@ class ToolLoopStream final : public RequestStream {
 
 }  // namespace
 
-bool offers_hosted_tools(const GenerateRequest& generation) {
-  const auto* conversation =
-      generation.inputs.empty() ? nullptr : std::get_if<Conversation>(generation.inputs.data());
-  return conversation != nullptr &&
-         std::ranges::any_of(conversation->tools, [](const Tool& tool) { return tool.hosted.has_value(); });
-}
-
 std::unique_ptr<RequestStream> start_tool_loop(GenerateRequest generation, StartTurn start_turn,
                                                const ToolServers& servers, api::ToolHeaders headers,
                                                WorkerPool& threads, llm::RequestQueue& queue) {

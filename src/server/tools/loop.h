@@ -13,8 +13,6 @@ namespace sluice::server {
 
 using StartTurn = std::function<std::unique_ptr<RequestStream>(const GenerateRequest&)>;
 
-bool offers_hosted_tools(const GenerateRequest& generation);
-
 // Calls wait on `threads`, which also start the turns after the first. Throws what that one's start throws.
 // A call takes a slot in `queue`, so that its limit and a shutdown's wait cover it.
 std::unique_ptr<RequestStream> start_tool_loop(GenerateRequest generation, StartTurn start_turn,
