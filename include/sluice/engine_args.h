@@ -68,6 +68,7 @@ struct SchedulerConfig {
   int max_num_queued_reqs = 4096;             // sequences, running or waiting
   Policy policy = Policy::kFcfs;
   int stream_interval = 1;
+  bool async_scheduling = true;  // on one NVIDIA GPU, the next step is submitted while the last one runs
 };
 
 struct DeviceConfig {

@@ -82,7 +82,8 @@ SchedulerConfig scheduler_config(const Settings& settings) {
           .max_num_batched_tokens = if_given<int>(settings, "--max-num-batched-tokens"),
           .max_num_queued_reqs = settings.integer("--max-num-queued-reqs"),
           .policy = settings.text("--scheduling-policy") == "priority" ? Policy::kPriority : Policy::kFcfs,
-          .stream_interval = settings.integer("--stream-interval")};
+          .stream_interval = settings.integer("--stream-interval"),
+          .async_scheduling = settings.on("--async-scheduling")};
 }
 
 // They may come as one JSON list, as from a config file or Python.

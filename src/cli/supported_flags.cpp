@@ -68,6 +68,8 @@ FlagSection engine_flags() {
            "The most sequences running or waiting. Further requests get 429.", "1"},
           {"--scheduling-policy", kText, "fcfs", "priority runs requests with a lower `priority` first.",
            "fcfs priority"},
+          {"--async-scheduling", kSwitch, "on",
+           "On one NVIDIA GPU, submits the next step while the last one runs. Replies are the same without."},
           {"--enable-prefix-caching", kSwitch, "on", "Reuses the work on prompts' shared beginnings."},
           {"--gpu-memory-utilization --device-memory-utilization", kNumber, "",
            "The share of available memory for weights and cache. Unset, the cache takes half of what the "

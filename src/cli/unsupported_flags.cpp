@@ -30,7 +30,7 @@ const std::vector<FlagGroup> kIgnoredFlags = {
     {"The scheduler and the cache size their own pieces, and results do not depend on them.",
      "--block-size=,--prefix-caching-hash-algo=,--prefix-cache-retention-interval=,--prefix-match-unit=,"
      "--enable-chunked-prefill,--max-num-partial-prefills=,--max-long-partial-prefills=,"
-     "--long-prefill-token-threshold=,--long-prefill-token-threshold-adaptive,--async-scheduling,"
+     "--long-prefill-token-threshold=,--long-prefill-token-threshold-adaptive,"
      "--async-scheduling-depth=,--max-num-scheduled-tokens=,--enable-prefill-hold,"
      "--prefill-hold-max-wait=,--prefill-hold-ttft-weight=,"
      "--max-num-inflight-kv-loads=,--max-async-kv-loads-per-step=,"

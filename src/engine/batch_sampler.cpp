@@ -12,6 +12,8 @@ constexpr double kPatience = 1.0 / 16;
 constexpr double kMinPatience = 250e-6;
 constexpr double kMaxPatience = 5e-3;
 
+bool can_take_token(const Sequence* sequence) { return !sequence->mask.is_pending() && !sequence->paused; }
+
 }  // namespace
 
 void BatchSampler::request_masks(std::span<const ScheduledSequence> batch) {
@@ -22,7 +24,8 @@ void BatchSampler::request_masks(std::span<const ScheduledSequence> batch) {
   }
 }
 
-void BatchSampler::process(StepId step, std::span<ScheduledSequence> batch, double forward_seconds) {
+PendingSamples BatchSampler::request_samples(StepId step, std::span<ScheduledSequence> batch,
+                                             double forward_seconds) {
   patience_ =
       std::chrono::duration<double>(std::clamp(kPatience * forward_seconds, kMinPatience, kMaxPatience));
   std::vector<std::pair<ScheduledSequence*, int>> ends;  // each with its last row of logits, before the draft
@@ -35,28 +38,35 @@ void BatchSampler::process(StepId step, std::span<ScheduledSequence> batch, doub
 
   std::vector<Sequence*> sequences;
   std::vector<int> rows;
-  std::vector<ScheduledSequence*> drafted;
   for (const auto& [scheduled, row] : ends) {
     Sequence& sequence = *scheduled->sequence;
     guarded(sequence, [&] { return sequence.end_prompt(); });
     if (sequence.outcome) continue;
-    if (masks_.mark_late(sequence.mask)) {
+    if (masks_.mark_late(sequence.mask) || sequence.paused) {
       sequence.retained_logits = runner_.retain(step, row);
       late_.push_back(&sequence);
       continue;
     }
     sequences.push_back(&sequence);
     rows.push_back(row);
-    if (!scheduled->draft.empty()) drafted.push_back(scheduled);
   }
-  sample(step, sequences, rows);
-  verify_drafts(step, std::move(drafted));
+  return sample(step, sequences, rows);
 }
+
+void BatchSampler::append(PendingSamples samples) {
+  StepOutput output = samples.output.get();
+  for (size_t index = 0; Sequence * sequence : samples.sequences) {
+    Sample& sample = output[index++];
+    sequence->remove_placeholder();
+    guarded(*sequence, [&] { return sequence->append(std::move(sample)); });
+  }
+}
+
+bool BatchSampler::can_sample_late() const { return std::ranges::any_of(late_, can_take_token); }
 
 std::vector<Sequence*> BatchSampler::sample_late() {
   std::vector<Sequence*> ready;
-  std::ranges::copy_if(late_, std::back_inserter(ready),
-                       [](const Sequence* sequence) { return !sequence->mask.is_pending(); });
+  std::ranges::copy_if(late_, std::back_inserter(ready), can_take_token);
   for (Sequence* sequence : ready) {
     guarded(*sequence, [&] {
       const SampleRow row = sequence->sample_row(0);
@@ -124,22 +134,24 @@ void BatchSampler::score_prompts(StepId step, std::span<const ScheduledSequence>
 }
 
 // One token for each sequence, all in one call, so that the runner can sample them in parallel.
-void BatchSampler::sample(StepId step, std::span<Sequence* const> sequences, std::span<const int> rows) {
+PendingSamples BatchSampler::sample(StepId step, std::span<Sequence* const> sequences,
+                                    std::span<const int> rows) {
   std::vector<Sequence*> sampled;
   std::vector<SampleRow> requests;
   for (size_t i = 0; i < sequences.size(); ++i) {
     guarded(*sequences[i], [&] { requests.push_back(sequences[i]->sample_row(rows[i])); });
     if (!sequences[i]->outcome) sampled.push_back(sequences[i]);
   }
-  if (requests.empty()) return;
-  StepOutput samples = runner_.sample(step, requests).get();
-  for (size_t i = 0; i < sampled.size(); ++i)
-    guarded(*sampled[i], [&] { return sampled[i]->append(std::move(samples[i])); });
+  return {std::move(sampled), runner_.sample(step, requests)};
 }
 
 // A row's penalties and mask depend on the token before it, so each draft position is sampled in its own
 // round. A drafted sequence is decoding, and so has just one row of logits before its draft's.
-void BatchSampler::verify_drafts(StepId step, std::vector<ScheduledSequence*> active) {
+void BatchSampler::verify_drafts(StepId step, std::span<ScheduledSequence> batch) {
+  std::vector<ScheduledSequence*> active;
+  for (ScheduledSequence& scheduled : batch) {
+    if (!scheduled.draft.empty() && !scheduled.sequence->retained_logits) active.push_back(&scheduled);
+  }
   while (!active.empty()) {
     std::erase_if(active, [](const ScheduledSequence* scheduled) {
       const Sequence& sequence = *scheduled->sequence;
@@ -159,7 +171,7 @@ void BatchSampler::verify_drafts(StepId step, std::vector<ScheduledSequence*> ac
       sequences.push_back(scheduled->sequence);
       rows.push_back(scheduled->first_logit + ++scheduled->accepted);
     }
-    sample(step, sequences, rows);
+    if (!sequences.empty()) append(sample(step, sequences, rows));
   }
 }
 

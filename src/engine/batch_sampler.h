@@ -4,6 +4,7 @@
 
 #include <chrono>
 #include <functional>
+#include <future>
 #include <span>
 #include <vector>
 
@@ -12,6 +13,14 @@
 #include "executor/model_runner.h"
 
 namespace sluice::engine {
+
+// The tokens that the runner has been asked for.
+struct PendingSamples {
+  bool is_ready() const { return output.wait_for(std::chrono::seconds(0)) == std::future_status::ready; }
+
+  std::vector<Sequence*> sequences;  // one for each of the output's rows
+  std::future<StepOutput> output;
+};
 
 // A sequence that ends here gets its `outcome`, and the caller removes it. A failure of one row, guide or
 // listener ends that sequence alone. Only a failure of the runner is thrown.
@@ -22,11 +31,17 @@ class BatchSampler {
 
   // Call before the forward pass, so that grammar masks are computed while it runs.
   void request_masks(std::span<const ScheduledSequence> batch);
-  // Samples exactly as decoding without drafts would: an accepted draft token only makes the next row valid.
-  // A sequence whose mask is late keeps its logits, and is blocked until `sample_late` has used them.
-  void process(StepId step, std::span<ScheduledSequence> batch, double forward_seconds);
-  // Gives a token to each blocked sequence whose mask is now ready, and returns them.
+  // Asks for each sequence's next token. One whose mask is late, or that is paused, keeps its logits, and is
+  // blocked until `sample_late` has used them.
+  PendingSamples request_samples(StepId step, std::span<ScheduledSequence> batch, double forward_seconds);
+  // Waits for the tokens, and appends them.
+  void append(PendingSamples samples);
+  // After that, samples exactly as decoding without drafts would: an accepted draft token only makes the next
+  // row valid.
+  void verify_drafts(StepId step, std::span<ScheduledSequence> batch);
+  // Gives a token to each blocked sequence that can now take it, and returns them.
   std::vector<Sequence*> sample_late();
+  bool can_sample_late() const;
   // Appends tokens for as long as the grammar allows only one.
   void jump_forward(std::vector<Sequence*> sequences);
 
@@ -37,8 +52,7 @@ class BatchSampler {
  private:
   void pool(StepId step, std::span<const ScheduledSequence> batch);
   void score_prompts(StepId step, std::span<const ScheduledSequence> batch);
-  void sample(StepId step, std::span<Sequence* const> sequences, std::span<const int> rows);
-  void verify_drafts(StepId step, std::vector<ScheduledSequence*> active);
+  PendingSamples sample(StepId step, std::span<Sequence* const> sequences, std::span<const int> rows);
   void wait_briefly_for_masks(std::span<Sequence* const> sequences);
 
   ModelRunner& runner_;

@@ -59,8 +59,9 @@ class Engine::Loop {
     std::future<void> future = paused.get_future();
     post([this, mode, paused = std::move(paused)]() mutable {
       pause_mode_ = mode;
-      if (mode == PauseMode::kAbort) core_.cancel_all();
       pause_waiters_.push_back(std::move(paused));
+      core_.wait_for_step();
+      if (mode == PauseMode::kAbort) core_.cancel_all();
     });
     set_paused(true);
     return future;

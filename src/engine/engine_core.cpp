@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <bit>
+#include <unordered_map>
 
 #include "base/log.h"
 #include "engine/kv_transfer/disk_connector.h"
@@ -30,6 +31,20 @@ StepInput make_step_input(const Cache& cache, std::span<ScheduledSequence> batch
       input.logit_rows.push_back(first_row + scheduled.first_logit_row() + row);
   }
   return input;
+}
+
+// The rows of `batch` that are placeholders for the tokens of `sampled`.
+std::vector<SampledToken> sampled_tokens(std::span<const ScheduledSequence> batch,
+                                         std::span<Sequence* const> sampled) {
+  std::unordered_map<const Sequence*, int> indices(sampled.size());
+  for (int index = 0; const Sequence* sequence : sampled) indices[sequence] = index++;
+  std::vector<SampledToken> tokens;
+  for (const ScheduledSequence& scheduled : batch) {
+    const auto found = indices.find(scheduled.sequence);
+    if (found != indices.end() && scheduled.reaches_end())
+      tokens.push_back({scheduled.first_row + scheduled.rows - 1, found->second});
+  }
+  return tokens;
 }
 
 std::shared_ptr<KvConnector> make_connector(const Options& options) {
@@ -61,7 +76,9 @@ EngineCore::EngineCore(ModelRunner& runner, const Options& options, ModelRunner*
       prefill_budget_(hints_.max_pause_seconds),
       scheduler_(cache_, encoder_, prefill_budget_, runner.limits()),
       speculator_(runner, cache_, options, make_drafter(options, draft), clock_),
+      is_async_(options.async_scheduling && drafter() == nullptr && runner.enable_async()),
       sampler_(runner, wake) {
+  if (is_async_) speculator_.enable_async();
   if (hints_.max_pause_seconds <= 0)
     throw std::invalid_argument("the engine needs its backend's scheduler hints");
 }
@@ -79,6 +96,7 @@ void EngineCore::add(std::unique_ptr<Sequence> sequence) {
 }
 
 void EngineCore::cancel(RequestId id) {
+  if (scheduler_.find(id) != nullptr) wait_for_step();
   Sequence* sequence = scheduler_.find(id);
   if (sequence == nullptr) return;
   sequence->outcome = Outcome{Finish::kCancelled};
@@ -86,10 +104,12 @@ void EngineCore::cancel(RequestId id) {
 }
 
 void EngineCore::cancel_all() {
+  wait_for_step();
   for (const Sequence* sequence : scheduler_.sequences()) cancel(sequence->id);
 }
 
 void EngineCore::fail_all(const std::string& error) {
+  in_flight_.reset();
   for (std::unique_ptr<Sequence>& sequence : scheduler_.take_all()) {
     if (!sequence->outcome) sequence->outcome = Outcome{Finish::kFailed, error};
     sampler_.forget(*sequence);
@@ -115,38 +135,37 @@ bool EngineCore::submit_writes() {
 }
 
 bool EngineCore::step(bool admit_new, const std::function<void()>& on_scheduled) {
-  const std::vector<Sequence*> late = sampler_.sample_late();
-  end_step(late);
+  const bool was_in_flight = in_flight_.has_value();
+  if (sampler_.can_sample_late()) wait_for_step();
+  const std::vector<Sequence*> late = in_flight_ ? std::vector<Sequence*>() : sampler_.sample_late();
+  sampler_.jump_forward(late);
+  finish_ended(late);
 
-  std::vector<ScheduledSequence> batch = scheduler_.schedule(admit_new, drafter());
-  for (Sequence* sequence : scheduler_.take_failed()) finish(*sequence);
-  if (batch.empty()) return !late.empty();
-  std::vector<Sequence*> sequences;
-  std::vector<Chunk> prefill;
-  for (const ScheduledSequence& scheduled : batch) {
-    Sequence& sequence = *scheduled.sequence;
-    sequences.push_back(&sequence);
-    if (scheduled.is_first) guarded(sequence, [&] { sequence.listener->on_start(); });
-    if (!sequence.is_decoding()) prefill.push_back({sequence.blocks.position, scheduled.rows});
+  Step step = schedule(admit_new);
+  if (step.batch.empty()) {
+    wait_for_step();
+    finish_ended(scheduler_.take_failed());
+    return was_in_flight || !late.empty();
   }
   if (on_scheduled) on_scheduled();
 
-  const double start = clock_();
-  const bool has_decodes = prefill.size() < batch.size();
-  const bool succeeded = execute(batch);
-  ++stats_.steps;
-  size_t tokens = 0;
-  for (const ScheduledSequence& scheduled : batch) {
-    tokens += scheduled.rows + scheduled.accepted;  // vLLM counts no rejected draft token either
-    const Sequence& sequence = *scheduled.sequence;
-    stats_.prefill_tokens += std::clamp(sequence.prompt_length - sequence.blocks.position, 0, scheduled.rows);
+  attempt(step, [&] { forward(step); });
+  if (in_flight_) catch_up(step);
+  bool stays_in_flight = false;
+  attempt(step, [&] { stays_in_flight = sample(step); });
+  count(step);
+  for (const ScheduledSequence& scheduled : step.batch) commit(scheduled);
+  if (stays_in_flight) {
+    in_flight_ = std::move(step);
+  } else {
+    end_step(step, true);
   }
-  stats_.step_tokens += tokens;
-  ++stats_.steps_by_size.at(std::bit_width(std::max<size_t>(tokens, 1) - 1));
-  for (const ScheduledSequence& scheduled : batch) commit(scheduled);
-  end_step(sequences);
-  if (succeeded) prefill_budget_.record((clock_() - start) / speculator_.slowdown(), has_decodes, prefill);
+  finish_ended(scheduler_.take_failed());
   return true;
+}
+
+void EngineCore::wait_for_step() {
+  if (in_flight_) end_step(take_in_flight(), true);
 }
 
 void EngineCore::notify_finished() {
@@ -171,30 +190,111 @@ Stats EngineCore::stats() const {
   return stats;
 }
 
-// False if a model failed, which fails every sequence in the step.
-bool EngineCore::execute(std::span<ScheduledSequence> batch) {
+EngineCore::Step EngineCore::schedule(bool admit_new) {
+  if (in_flight_) std::ranges::for_each(in_flight_->samples.sequences, &Sequence::add_placeholder);
+  Step step{scheduler_.schedule(admit_new, drafter())};
+  for (const ScheduledSequence& scheduled : step.batch) {
+    Sequence& sequence = *scheduled.sequence;
+    if (scheduled.is_first) guarded(sequence, [&] { sequence.listener->on_start(); });
+    if (!sequence.is_decoding()) step.prefill.push_back({sequence.blocks.position, scheduled.rows});
+  }
+  step.has_decodes = step.prefill.size() < step.batch.size();
+  return step;
+}
+
+void EngineCore::attempt(Step& step, const std::function<void()>& action) {
+  if (step.has_failed) return;
   try {
-    speculator_.propose(batch);
-    sampler_.request_masks(batch);
-    const double start = clock_();
-    StepInput input = make_step_input(cache_, batch, rolls_back(runner_));
-    if (drafter() != nullptr) drafter()->before_forward(batch, input);
-    const StepId step = runner_.forward(std::move(input));
-    const double end = clock_();
-    for (const ScheduledSequence& scheduled : batch) {
-      if (scheduled.logit_rows() > 0)
-        scheduled.sequence->burst_end = std::min(scheduled.sequence->burst_end, end);
-    }
-    sampler_.process(step, batch, end - start);
-    if (rolls_back(runner_)) accept_drafts(batch);
-    if (drafter() != nullptr) drafter()->observe(step, batch);
-    speculator_.record(batch, clock_() - start);
-    return true;
+    action();
   } catch (...) {
     const Outcome failure{Finish::kFailed, current_error()};
-    for (const ScheduledSequence& scheduled : batch) scheduled.sequence->outcome = failure;
-    return false;
+    for (const ScheduledSequence& scheduled : step.batch) scheduled.sequence->outcome = failure;
+    step.has_failed = true;
   }
+}
+
+// Drafts and masks need the latest tokens, so behind a step in flight they are left to `catch_up`.
+void EngineCore::forward(Step& step) {
+  step.start = clock_();
+  if (!in_flight_) {
+    speculator_.propose(step.batch);
+    step.wants_drafts = std::ranges::any_of(
+        step.batch, [](const ScheduledSequence& scheduled) { return !scheduled.draft.empty(); });
+    sampler_.request_masks(step.batch);
+  }
+  step.forward_start = clock_();
+  StepInput input = make_step_input(cache_, step.batch, rolls_back(runner_));
+  if (in_flight_) input.sampled_tokens = sampled_tokens(step.batch, in_flight_->samples.sequences);
+  if (drafter() != nullptr) drafter()->before_forward(step.batch, input);
+  step.id = runner_.forward(std::move(input));
+}
+
+// Updates the step in flight, while the pass of the next one runs. A sequence that ends leaves that one too.
+void EngineCore::catch_up(Step& step) {
+  const Step before = take_in_flight();
+  std::vector<Sequence*> ended;
+  std::erase_if(step.batch, [&](const ScheduledSequence& scheduled) {
+    if (!scheduled.sequence->outcome) return false;
+    // A recurrent state cannot go back to before the last token.
+    if (cache_.spec().has_state()) commit(scheduled);
+    ended.push_back(scheduled.sequence);
+    return true;
+  });
+  finish_ended(ended);
+  end_step(before, false);
+  step.start = step.forward_start = clock_();
+  step.wants_drafts = speculator_.would_draft(step.batch);
+  sampler_.request_masks(step.batch);
+}
+
+// Appends its tokens. A failure is thrown and not contained, since its blocks are in the prefix cache
+// already.
+EngineCore::Step EngineCore::take_in_flight() {
+  Step step = *std::exchange(in_flight_, std::nullopt);
+  sampler_.append(std::move(step.samples));
+  speculator_.record(step.batch, clock_() - step.forward_start);
+  return step;
+}
+
+// Returns whether the tokens are left for a later call to append. They are not if the next step would gain by
+// knowing them: for drafts, and for the tokens that a grammar forces.
+bool EngineCore::sample(Step& step) {
+  const bool needs_tokens =
+      step.wants_drafts || std::ranges::any_of(step.batch, [](const ScheduledSequence& scheduled) {
+        return scheduled.sequence->mask.is_costly();
+      });
+  // The end of the pass is the deadline of the masks.
+  if (needs_tokens) runner_.wait();
+  const double end = clock_();
+  for (const ScheduledSequence& scheduled : step.batch) {
+    if (scheduled.logit_rows() > 0)
+      scheduled.sequence->burst_end = std::min(scheduled.sequence->burst_end, end);
+  }
+  step.samples = sampler_.request_samples(step.id, step.batch, end - step.forward_start);
+  const auto has_ended = [](const ScheduledSequence& scheduled) {
+    return scheduled.sequence->outcome.has_value();
+  };
+  if (is_async_ && !needs_tokens && !step.samples.is_ready() && std::ranges::none_of(step.batch, has_ended))
+    return true;
+
+  sampler_.append(std::move(step.samples));
+  sampler_.verify_drafts(step.id, step.batch);
+  if (rolls_back(runner_)) accept_drafts(step.batch);
+  if (drafter() != nullptr) drafter()->observe(step.id, step.batch);
+  speculator_.record(step.batch, clock_() - step.forward_start);
+  return false;
+}
+
+void EngineCore::count(const Step& step) {
+  size_t tokens = 0;
+  for (const ScheduledSequence& scheduled : step.batch) {
+    tokens += scheduled.rows + scheduled.accepted;  // vLLM counts no rejected draft token either
+    const Sequence& sequence = *scheduled.sequence;
+    stats_.prefill_tokens += std::clamp(sequence.prompt_length - sequence.blocks.position, 0, scheduled.rows);
+  }
+  ++stats_.steps;
+  stats_.step_tokens += tokens;
+  ++stats_.steps_by_size.at(std::bit_width(std::max<size_t>(tokens, 1) - 1));
 }
 
 void EngineCore::accept_drafts(std::span<const ScheduledSequence> batch) {
@@ -215,10 +315,19 @@ void EngineCore::commit(const ScheduledSequence& scheduled) {
                   sequence.blocks.position + scheduled.rows + scheduled.accepted);
 }
 
-void EngineCore::end_step(const std::vector<Sequence*>& sequences) {
-  sampler_.jump_forward(sequences);
+void EngineCore::end_step(const Step& step, bool may_jump_forward) {
+  std::vector<Sequence*> sequences;
+  std::ranges::transform(step.batch, std::back_inserter(sequences), &ScheduledSequence::sequence);
+  if (may_jump_forward) sampler_.jump_forward(sequences);
+  finish_ended(sequences);
+  if (!step.has_failed)
+    prefill_budget_.record((clock_() - step.start) / speculator_.slowdown(), step.has_decodes, step.prefill);
+}
+
+// One that was in two steps at once may have been finished for the other.
+void EngineCore::finish_ended(const std::vector<Sequence*>& sequences) {
   for (Sequence* sequence : sequences) {
-    if (sequence->outcome) finish(*sequence);
+    if (sequence->outcome && scheduler_.find(sequence->id) != nullptr) finish(*sequence);
   }
 }
 

@@ -1,8 +1,10 @@
-// The engine without its thread. A step is: schedule, forward, grammar masks meanwhile, sample, update.
+// The engine without its thread. A step is: schedule, forward, grammar masks meanwhile, sample, update. With
+// async scheduling, a step's update comes after the next step's forward, so the GPU always has a pass queued.
 #pragma once
 
 #include <functional>
 #include <memory>
+#include <optional>
 #include <string>
 #include <utility>
 #include <vector>
@@ -35,6 +37,8 @@ class EngineCore {
   // Returns whether there was anything to do. Without `admit_new`, only requests that have started advance.
   // `on_scheduled` is called before the forward pass, which may take long.
   bool step(bool admit_new = true, const std::function<void()>& on_scheduled = {});
+  // Updates the sequences of the step that async scheduling has left running, if there is one.
+  void wait_for_step();
   // Calls on_finish for the sequences that have ended, but for those whose guide is still computing a mask.
   // It is apart from `step` so that stats can be published first.
   void notify_finished();
@@ -53,13 +57,33 @@ class EngineCore {
   void audit() const { scheduler_.audit(); }
 
  private:
+  struct Step {
+    std::vector<ScheduledSequence> batch;
+    std::vector<Chunk> prefill;
+    bool has_decodes = false;
+    bool wants_drafts = false;  // it has some, or would have had but for async scheduling
+    bool has_failed = false;
+    double start = 0;
+    double forward_start = 0;
+    StepId id = 0;
+    PendingSamples samples;
+  };
+
   Drafter* drafter() const { return speculator_.drafter(); }
   Cache* draft_cache() const { return drafter() != nullptr ? drafter()->cache() : nullptr; }
   std::unique_ptr<Drafter> make_drafter(const Options& options, ModelRunner* draft);
-  bool execute(std::span<ScheduledSequence> batch);
+  Step schedule(bool admit_new);
+  // An exception in `action` fails every sequence in the step.
+  static void attempt(Step& step, const std::function<void()>& action);
+  void forward(Step& step);
+  void catch_up(Step& step);
+  bool sample(Step& step);
   void accept_drafts(std::span<const ScheduledSequence> batch);
+  void count(const Step& step);
   void commit(const ScheduledSequence& scheduled);
-  void end_step(const std::vector<Sequence*>& sequences);
+  Step take_in_flight();
+  void end_step(const Step& step, bool may_jump_forward);
+  void finish_ended(const std::vector<Sequence*>& sequences);
   void finish(Sequence& sequence);
 
   ModelRunner& runner_;
@@ -72,6 +96,8 @@ class EngineCore {
   PrefillBudget prefill_budget_;
   Scheduler scheduler_;
   Speculator speculator_;
+  const bool is_async_;
+  std::optional<Step> in_flight_;  // its positions are committed, and its tokens are not appended yet
   std::vector<std::unique_ptr<Sequence>> finished_;
   Stats stats_;
   BatchSampler sampler_;  // last, so that its workers end before the sequences that they use

@@ -45,7 +45,8 @@ MaskWorkers::MaskWorkers(std::function<void()> wake) : wake_(std::move(wake)), c
 
 void MaskWorkers::request(GrammarMask& mask) {
   if (mask.state_ != GrammarMask::State::kInvalid) return;
-  if (mask.guide_ == nullptr || !mask.guide_->mask_is_costly()) {
+  mask.is_costly_ = mask.guide_ != nullptr && mask.guide_->mask_is_costly();
+  if (!mask.is_costly_) {
     mask.compute();
     mask.state_ = GrammarMask::State::kReady;
     return;

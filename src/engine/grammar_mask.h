@@ -25,6 +25,8 @@ class GrammarMask {
   GrammarMask(Guide* guide, int vocab_size) : guide_(guide), vocab_size_(vocab_size) {}
 
   bool is_pending() const { return state_ == State::kPending; }
+  // Whether the latest request for it went to a worker.
+  bool is_costly() const { return is_costly_; }
   // For a mask that is ready. Empty when every token is allowed. Both throw what the guide threw.
   std::span<const uint32_t> bits() const;
   std::optional<Token> forced_token() const;
@@ -41,6 +43,7 @@ class GrammarMask {
   const int vocab_size_;
   std::atomic<State> state_ = State::kInvalid;
   std::vector<uint32_t> words_;
+  bool is_costly_ = false;
   bool is_constrained_ = false;
   std::exception_ptr failure_;
   bool is_late_ = false;  // guarded by the workers' mutex

@@ -50,7 +50,8 @@ struct Options {
   int max_num_seqs = 256;
   int max_num_batched_tokens = 0;
   bool enable_prefix_caching = true;
-  SchedulerHints hints;  // the backend's
+  bool async_scheduling = false;  // where the runner can, and there is no draft model or head
+  SchedulerHints hints;           // the backend's
   SpeculationOptions speculation;
   DiskCacheOptions disk_cache;
   std::shared_ptr<CacheObserver> cache_observer;  // may be null

@@ -138,6 +138,15 @@ bool Sequence::may_jump_forward() const {
   return !outcome && !is_blocked() && uncomputed() <= kMaxForcedTokens;
 }
 
+void Sequence::add_placeholder() {
+  tokens.push_back(0);
+  has_placeholder_ = true;
+}
+
+void Sequence::remove_placeholder() {
+  if (std::exchange(has_placeholder_, false)) tokens.pop_back();
+}
+
 SampleRow Sequence::score_row(int row, int offset) const {
   const int position = first_logit_position() + offset + 1;
   return {.mode = SampleRow::Mode::kScore,

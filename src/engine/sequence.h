@@ -25,10 +25,12 @@ class Sequence {
   int uncomputed() const { return length() - blocks.position; }
   int tokens_left() const { return *params.max_tokens - history_.generated(); }
   // False during a prefill, which includes recomputing after a preemption.
-  bool is_decoding() const { return history_.generated() > 0 && uncomputed() <= 2 * kMaxForcedTokens; }
+  bool is_decoding() const {
+    return (history_.generated() > 0 || has_placeholder_) && uncomputed() <= 2 * kMaxForcedTokens;
+  }
   bool is_pooling() const { return outputs.count > 0; }
-  // Whether it has to wait for its client or its grammar before it can take another step.
-  bool is_blocked() const { return paused || retained_logits; }
+  // Whether it has to wait for its client, its grammar or its last token before it can take another step.
+  bool is_blocked() const { return paused || retained_logits || (has_placeholder_ && tokens_left() == 1); }
   // Whether the two arrived at about the same time, and before either had a token.
   bool arrived_with(const Sequence& other) const {
     return std::max(arrival, other.arrival) < std::min(burst_end, other.burst_end);
@@ -46,6 +48,11 @@ class Sequence {
   CacheRequest cache_request() const {
     return {cache_salt, tokens, first_logit_position(), prompt_length, snapshot_hints, kv_connector};
   }
+
+  // For async scheduling: `tokens` ends with a placeholder for the token that is being sampled, so that the
+  // next step can be planned. It must be removed before that token is appended.
+  void add_placeholder();
+  void remove_placeholder();
 
   // The methods below call the guide and the listener, and throw what those throw. Those that return an
   // outcome do so when the sequence has ended.
@@ -106,6 +113,7 @@ class Sequence {
   std::vector<Token> plain_prompt_;  // kept only where `tokens` differs from it
   int outputs_taken_ = 0;
   bool is_prompt_done_ = false;
+  bool has_placeholder_ = false;
   std::vector<PositionLogprobs> prompt_logprobs_;
 };
 

@@ -71,11 +71,18 @@ class ModelRunner {
   // none.
   virtual ModelRunner* draft_head() { return nullptr; }
 
-  // Runs the model, which writes keys, values and states to the cache. It may return before the pass has
-  // ended, and the pass's failure is then thrown by whatever reads its outputs. These stay with the runner,
-  // until the next call.
+  // For async scheduling. From now on `forward` may return before its pass has ended, and `sample` may return
+  // a deferred future, whose `get` waits. Between the two calls and that `get`, the next pass may be
+  // submitted with StepInput::sampled_tokens. False, and no change, if the runner cannot work so.
+  virtual bool enable_async() { return false; }
+  // Returns when the last pass has ended.
+  virtual void wait() {}
+
+  // Runs the model, which writes keys, values and states to the cache. A failure is thrown here, or by
+  // whatever waits for the pass. Its outputs stay with the runner until the next call.
   virtual StepId forward(StepInput input) = 0;
-  // May be called several times for one step, but only once for each of its rows.
+  // May be called several times for one step, but only once for each of its rows. Each call's output must be
+  // read before the next call, or never.
   virtual std::future<StepOutput> sample(StepId step, std::span<const SampleRow> rows) = 0;
   // [logit_rows, width] of one of the graph's outputs, on the host. For pooling and encoders.
   virtual std::span<const float> read_output(StepId step, std::string_view name) = 0;

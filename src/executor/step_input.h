@@ -40,10 +40,17 @@ struct StepSequence {
   int draft_rows = 0;
 };
 
+// An input token that the host does not know yet. See ModelRunner::enable_async.
+struct SampledToken {
+  int row = 0;     // index into StepInput::tokens, whose entry is ignored
+  int sample = 0;  // index into the rows of the last call of ModelRunner::sample
+};
+
 struct StepInput {
   std::vector<Token> tokens;
-  std::vector<StepSequence> sequences;  // in row order, covering every row
-  std::vector<int> logit_rows;          // the rows whose outputs are wanted, ascending; may be empty
+  std::vector<StepSequence> sequences;       // in row order, covering every row
+  std::vector<int> logit_rows;               // the rows whose outputs are wanted, ascending; may be empty
+  std::vector<SampledToken> sampled_tokens;  // in row order
 };
 
 }  // namespace sluice

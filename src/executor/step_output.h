@@ -27,7 +27,7 @@ struct PositionLogprobs {
   std::vector<TokenLogprob> top;  // likeliest first
 };
 
-// What it points to must stay unchanged until the step's output is ready.
+// What it points to is needed only until ModelRunner::sample returns.
 struct SampleRow {
   enum class Mode {
     kSample,  // all of `params` applies

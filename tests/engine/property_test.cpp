@@ -13,7 +13,7 @@ constexpr int kContext = 256;
 
 class Traffic {
  public:
-  Traffic(const CacheLayout& layout, uint64_t seed) : random_(seed) {
+  Traffic(const CacheLayout& layout, uint64_t seed, bool is_async) : random_(seed) {
     Options options{.max_model_len = kContext,
                     .max_num_seqs = 2 + below(10),
                     .max_num_batched_tokens = std::array{5, 33, 64, 200}[below(4)],
@@ -21,9 +21,10 @@ class Traffic {
                     .speculation = {.num_speculative_tokens = below(2) * (1 + below(6))}};
     if (below(3) != 0) options.speculation.lookup = {1 + below(31), 1, 64, 100 << below(6), below(20)};
     options.hints = Rig::kHints;
+    options.async_scheduling = is_async;
     if (below(3) == 0) options.disk_cache = {.directory = folder_.path(), .max_bytes = 3'000U << below(5)};
     std::unique_ptr<FakeModelRunner> draft;
-    if (below(2) == 0) {
+    if (below(2) == 0 && !is_async) {
       const CacheLayout small = below(2) == 0 ? layout : fake_layout({0, 20}, true);
       const Limits limits = plan_limits(small, options, min_cache_bytes(small, options) * (1 + below(3)));
       draft = std::make_unique<FakeModelRunner>(small, limits, below(2));
@@ -54,6 +55,8 @@ class Traffic {
     EXPECT_EQ(stats.cache_usage, 0);
     return stats;
   }
+
+  int overlapped_steps() const { return rig_->async_runner.overlapped_steps; }
 
  private:
   struct Job {
@@ -114,13 +117,16 @@ class Traffic {
   std::vector<Job> jobs_;
 };
 
-TEST_P(EveryFamily, RandomTrafficLosesNoBlockAndChangesNoReply) {
+void check_random_traffic(const CacheLayout& layout, bool is_async) {
   const char* wanted = std::getenv("SLUICE_PROPERTY_SEEDS");
   const int seeds = wanted == nullptr ? 16 : std::stoi(wanted);
   Stats total;
-  for (int seed = 0; seed < seeds && !HasFailure(); ++seed) {
+  int overlapped_steps = 0;
+  for (int seed = 0; seed < seeds && !testing::Test::HasFailure(); ++seed) {
     SCOPED_TRACE("seed " + std::to_string(seed));
-    const Stats stats = Traffic(layout(), seed).run();
+    Traffic traffic(layout, seed, is_async);
+    const Stats stats = traffic.run();
+    overlapped_steps += traffic.overlapped_steps();
     total.preemptions += stats.preemptions;
     total.prefix_cache_hits += stats.prefix_cache_hits;
     total.speculation.draft_tokens += stats.speculation.draft_tokens;
@@ -131,7 +137,12 @@ TEST_P(EveryFamily, RandomTrafficLosesNoBlockAndChangesNoReply) {
   EXPECT_GT(total.prefix_cache_hits, 1000);
   EXPECT_GT(total.speculation.accepted_tokens, 100);
   EXPECT_GT(total.speculation.draft_tokens, total.speculation.accepted_tokens + 100);
+  EXPECT_EQ(overlapped_steps > 1000, is_async);
 }
+
+TEST_P(EveryFamily, RandomTrafficLosesNoBlockAndChangesNoReply) { check_random_traffic(layout(), false); }
+
+TEST_P(EveryFamily, AsyncSchedulingLosesNoBlockAndChangesNoReply) { check_random_traffic(layout(), true); }
 
 }  // namespace
 }  // namespace sluice::engine

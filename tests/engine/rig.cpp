@@ -133,7 +133,8 @@ Rig::Rig(const CacheLayout& layout, const Options& options, size_t cache_bytes,
          std::unique_ptr<FakeModelRunner> draft_model)
     : runner(layout, plan_limits(layout, options, cache_bytes)),
       draft(std::move(draft_model)),
-      core(runner, options, draft.get(), [this] { return now; }) {}
+      core(options.async_scheduling ? static_cast<ModelRunner&>(async_runner) : runner, options, draft.get(),
+           [this] { return now; }) {}
 
 std::shared_ptr<Reply> Rig::submit(Request request, std::shared_ptr<Reply> reply) {
   if (!request.sampling.stop_token_ids.empty())

@@ -8,6 +8,7 @@
 #include <string>
 #include <vector>
 
+#include "engine/async_runner.h"
 #include "engine/engine.h"
 #include "engine/engine_core.h"
 #include "engine/fake_model_runner.h"
@@ -79,6 +80,7 @@ class Rig {
   double now = 0;
   bool waits_for_jobs = true;  // after each step, which keeps a test from depending on other threads
   FakeModelRunner runner;
+  AsyncRunner async_runner{runner};  // what the engine gets with Options::async_scheduling
   std::unique_ptr<FakeModelRunner> draft;
   EngineCore core;
 

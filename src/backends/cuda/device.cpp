@@ -105,14 +105,27 @@ PinnedBuffer::PinnedBuffer(const DevicePtr& device, size_t bytes) : size_(bytes)
   memory_ = owned(device, static_cast<std::byte*>(memory), driver().cuMemFreeHost);
 }
 
-Stream::Stream(DevicePtr device) : device_(std::move(device)) {
+Event::Event(DevicePtr device) : device_(std::move(device)) {
+  device_->make_current();
+  CUevent event = nullptr;
+  check(driver().cuEventCreate(&event, CU_EVENT_DISABLE_TIMING), "making an event");
+  event_ = owned(device_, event, driver().cuEventDestroy);
+}
+
+void Event::record(const Stream& stream) const {
+  check(driver().cuEventRecord(event_.get(), stream.current()), "recording an event");
+}
+
+void Event::wait() const {
+  device_->make_current();
+  check(driver().cuEventSynchronize(event_.get()), "running kernels");
+}
+
+Stream::Stream(DevicePtr device) : device_(std::move(device)), mark_(device_) {
   device_->make_current();
   CUstream stream = nullptr;
   check(driver().cuStreamCreate(&stream, CU_STREAM_NON_BLOCKING), "making a stream");
   stream_ = owned(device_, stream, driver().cuStreamDestroy);
-  CUevent event = nullptr;
-  check(driver().cuEventCreate(&event, CU_EVENT_DISABLE_TIMING), "making an event");
-  event_ = owned(device_, event, driver().cuEventDestroy);
 }
 
 CUstream Stream::current() const {
@@ -134,9 +147,13 @@ void Stream::upload(Address to, std::span<const std::byte> from) const {
 }
 
 void Stream::download(std::span<std::byte> to, Address from) const {
-  if (!to.empty())
-    check(driver().cuMemcpyDtoHAsync(to.data(), from, to.size(), current()), "copying from the GPU");
+  start_download(to, from);
   wait();
+}
+
+void Stream::start_download(std::span<std::byte> pinned, Address from) const {
+  if (!pinned.empty())
+    check(driver().cuMemcpyDtoHAsync(pinned.data(), from, pinned.size(), current()), "copying from the GPU");
 }
 
 void Stream::copy(Address to, Address from, size_t bytes) const {
@@ -157,14 +174,7 @@ void Stream::wait() const { check(driver().cuStreamSynchronize(current()), "runn
 
 void Stream::follow(const Stream& other) const {
   other.mark();
-  check(driver().cuStreamWaitEvent(current(), other.event_.get(), 0), "waiting for an event");
-}
-
-void Stream::mark() const { check(driver().cuEventRecord(event_.get(), current()), "recording an event"); }
-
-void Stream::wait_for_mark() const {
-  device_->make_current();
-  check(driver().cuEventSynchronize(event_.get()), "running kernels");
+  check(driver().cuStreamWaitEvent(current(), other.mark_.handle(), 0), "waiting for an event");
 }
 
 GraphPtr Stream::capture(const std::function<void()>& submit) const {
@@ -191,13 +201,31 @@ void Stream::replay(const GraphPtr& graph) const {
   check(driver().cuGraphLaunch(graph.get(), current()), "launching a graph");
 }
 
-void Staging::reserve(const DevicePtr& device, size_t bytes) {
-  if (bytes <= device_.size()) return;
+void Staging::reserve(const Stream& stream, size_t bytes) {
+  wait();
+  if (copied_ && bytes <= device_.size()) return;
   constexpr size_t kLeastBytes = size_t{256} << 10;
   const size_t size = std::max(kLeastBytes, bytes + bytes / 2);
+  // A kernel may still read the device's side.
+  stream.wait();
   *this = {};
-  host_ = PinnedBuffer(device, size);
-  device_ = DeviceBuffer(device, size);
+  host_ = PinnedBuffer(stream.device(), size);
+  device_ = DeviceBuffer(stream.device(), size);
+  copied_.emplace(stream.device());
+}
+
+void Staging::upload(const Stream& stream, size_t bytes) {
+  stream.upload(address(), host().first(bytes));
+  copied_->record(stream);
+}
+
+void Staging::download(const Stream& stream, size_t offset, size_t bytes) {
+  stream.start_download(host().subspan(offset, bytes), address() + offset);
+  copied_->record(stream);
+}
+
+void Staging::wait() const {
+  if (copied_) copied_->wait();
 }
 
 }  // namespace sluice::cuda

@@ -5,6 +5,7 @@
 #include <map>
 #include <memory>
 #include <mutex>
+#include <optional>
 #include <span>
 #include <string>
 
@@ -82,6 +83,23 @@ class PinnedBuffer {
 
 using GraphPtr = std::shared_ptr<CUgraphExec_st>;
 
+class Stream;
+
+// A point in a stream's work, which the host or another stream can wait for.
+class Event {
+ public:
+  explicit Event(DevicePtr device);
+
+  // Moves it to the end of the work that the stream has now.
+  void record(const Stream& stream) const;
+  void wait() const;
+  CUevent_st* handle() const { return event_.get(); }
+
+ private:
+  DevicePtr device_;
+  std::shared_ptr<CUevent_st> event_;
+};
+
 // Calls return before their work is done, except those that say that they wait.
 class Stream {
  public:
@@ -92,6 +110,7 @@ class Stream {
   void launch(const KernelCall& call) const;
   void upload(Address to, std::span<const std::byte> from) const;
   void download(std::span<std::byte> to, Address from) const;  // waits
+  void start_download(std::span<std::byte> pinned, Address from) const;
   void copy(Address to, Address from, size_t bytes) const;
   void copy_from(const Device& source, Address to, Address from, size_t bytes) const;
   void zero(Address to, size_t bytes) const;
@@ -99,8 +118,8 @@ class Stream {
   // Later work on this stream starts after all that the other has now.
   void follow(const Stream& other) const;
   // The host can wait for the work before a mark, while the stream goes on. `follow` moves the other's mark.
-  void mark() const;
-  void wait_for_mark() const;
+  void mark() const { mark_.record(*this); }
+  void wait_for_mark() const { mark_.wait(); }
 
   // Records the launches that `submit` makes, without running them. Their kernels must be loaded already.
   GraphPtr capture(const std::function<void()>& submit) const;
@@ -112,14 +131,19 @@ class Stream {
  private:
   DevicePtr device_;
   std::shared_ptr<CUstream_st> stream_;
-  std::shared_ptr<CUevent_st> event_;
+  Event mark_;
 };
 
 // Pinned and device memory of one size, for what a step sends or gets back.
 class Staging {
  public:
-  // Loses the contents, and moves, if it has to grow.
-  void reserve(const DevicePtr& device, size_t bytes);
+  // Waits until the host's side may be written. If it has to grow, it loses the contents and moves.
+  void reserve(const Stream& stream, size_t bytes);
+  void upload(const Stream& stream, size_t bytes);
+  // The host's side has those bytes after `wait`.
+  void download(const Stream& stream, size_t offset, size_t bytes);
+  // For the last copy, and all that the stream had before it.
+  void wait() const;
 
   std::span<std::byte> host() const { return host_.bytes(); }
   Address address() const { return device_.address(); }
@@ -127,6 +151,7 @@ class Staging {
  private:
   PinnedBuffer host_;
   DeviceBuffer device_;
+  std::optional<Event> copied_;
 };
 
 }  // namespace sluice::cuda

@@ -208,11 +208,11 @@ CachePlan::Layer Lowering::cache_layer(int cache) const {
 
 ListId Lowering::row_list() const {
   const RowNeeds& needs = device().row_needs[space_];
-  return device().lists.add(
+  return device().row_lists[space_].emplace(device().lists.add(
       "rows " + std::to_string(space_), 2,
       [&needs, space = space_, device = device_](const StepRows& rows, ListId first, StepLists& lists) {
         write_rows(rows.of[space], needs, device, first, lists);
-      });
+      }));
 }
 
 bool Lowering::runs_here(int index) const {

@@ -38,30 +38,47 @@ class CudaModelRunner final : public ModelRunner {
   const Limits& limits() const override { return limits_; }
   ModelRunner* draft_head() override { return draft_head_.get(); }
 
-  // It waits for the pass, since the engine times it and takes its end as the deadline of the grammars'
-  // masks.
+  bool enable_async() override { return is_async_ = group_.ranks().size() == 1 && root_.is_one_stream(); }
+
+  void wait() override {
+    checking_for_faults([&] { group_.wait(); });
+    adapters_.clear();
+  }
+
   StepId forward(StepInput input) override {
     current_ = 0;
     const auto make_rows = [&]() -> const StepRows& {
       validator_.check(input);
+      for (const SampledToken& token : input.sampled_tokens) {
+        const bool has_results = is_async_ && sampler_.is_all_on_device();
+        require_within("sample", token.sample, 0, has_results ? sampler_.device_rows() - 1 : -1);
+      }
       drafts_.assign(input, max_draft_rows());
       rows_.assign(input, has_encoder_);
       return rows_;
     };
-    try {
-      group_.run(make_rows, static_cast<int>(input.sequences.size()));
-    } catch (...) {
-      if (!survives_faults_) exit_if_faulted();
-      throw;
+    checking_for_faults([&] {
+      group_.run(make_rows, static_cast<int>(input.sequences.size()),
+                 input.sampled_tokens.empty() ? 0 : sampler_.results());
+    });
+    for (const StepSequence& sequence : input.sequences) {
+      if (sequence.adapter) adapters_.push_back(sequence.adapter);
     }
+    if (!is_async_) wait();
     logit_rows_ = static_cast<int>(input.logit_rows.size());
     return current_ = ++last_id_;
   }
 
   std::future<StepOutput> sample(StepId step, std::span<const SampleRow> rows) override {
-    std::promise<StepOutput> ready;
-    ready.set_value(sampler_.sample(stream_of(logits_), logits_of(step), rows));
-    return ready.get_future();
+    checking_for_faults([&] { sampler_.start(stream_of(logits_), logits_of(step), rows); });
+    std::future<StepOutput> output =
+        std::async(std::launch::deferred, [this, adapters = std::exchange(adapters_, {})] {
+          StepOutput samples;
+          checking_for_faults([&] { samples = sampler_.finish(); });
+          return samples;
+        });
+    if (!is_async_ || !sampler_.is_all_on_device()) output.wait();
+    return output;
   }
 
   std::span<const float> read_output(StepId step, std::string_view name) override {
@@ -75,7 +92,9 @@ class CudaModelRunner final : public ModelRunner {
     const size_t stride = source.stride / sizeof(float);
     const size_t width = source.width;
     values.resize(source.rows == 0 ? 0 : (source.rows - 1) * stride + width);
-    stream_of(found->second).download(std::as_writable_bytes(std::span(values)), source.address);
+    checking_for_faults([&] {
+      stream_of(found->second).download(std::as_writable_bytes(std::span(values)), source.address);
+    });
     for (int row = 1; row < source.rows; ++row)
       std::memmove(&values[row * width], &values[row * stride], width * sizeof(float));
     return std::span(values).first(source.rows * width);
@@ -129,11 +148,16 @@ class CudaModelRunner final : public ModelRunner {
 
   // After a kernel's fault every call to the driver fails, until the process ends. So no request could be
   // served.
-  void exit_if_faulted() const {
+  void checking_for_faults(const std::function<void()>& action) const {
     try {
-      for (const Rank& rank : group_.ranks()) rank.wait();
-    } catch (const std::runtime_error& error) {
-      end_process(error.what());
+      action();
+    } catch (...) {
+      try {
+        if (!survives_faults_) group_.wait();
+      } catch (const std::runtime_error& error) {
+        end_process(error.what());
+      }
+      throw;
     }
   }
 
@@ -199,6 +223,9 @@ class CudaModelRunner final : public ModelRunner {
   DeviceSampler sampler_;
   StepRows rows_;
   DraftRows drafts_;
+  bool is_async_ = false;
+  // Of the passes that may be running. A request can end, and its adapter be unloaded, before they have.
+  std::vector<std::shared_ptr<const Adapter>> adapters_;
   int logit_rows_ = 0;
   StepId last_id_ = 0;
   StepId current_ = 0;  // 0 while no pass's outputs are held

@@ -116,6 +116,7 @@ struct DeviceProgram {
   Weights weights;
   StepLists lists;
   std::array<RowNeeds, kRowSpaces> row_needs;
+  std::array<std::optional<ListId>, kRowSpaces> row_lists;
   size_t activation_bytes = 0;
   size_t pinned_bytes = 0;
 };

@@ -4,6 +4,8 @@
 #include <bit>
 #include <utility>
 
+#include "backends/cuda/kernels/sampling.h"
+
 namespace sluice::cuda {
 namespace {
 
@@ -86,6 +88,12 @@ void Rank::connect(std::span<const Communicator::Id> ids) {
                                       program_->part.ranks);
 }
 
+bool Rank::is_one_stream() const {
+  return gpus_.size() == 1 && program_->part.ranks == 1 &&
+         std::ranges::all_of(program_->stages,
+                             [](const Stage& stage) { return stage.kind == Stage::Kind::kLaunch; });
+}
+
 void Rank::prepare(const StepRows& rows, int sequences) {
   const int tokens = static_cast<int>(rows.of[kTokenRows].size());
   has_drafts_ = std::ranges::any_of(rows.of[kTokenRows],
@@ -108,8 +116,10 @@ void Rank::prepare(const StepRows& rows, int sequences) {
     if (parts.size() > 1) part.for_each_sequence(kTokenRows, [&](int, int) { ++bounds.sequences; });
     logit_rows_ += bounds.rows[kLogitRows];
   }
+  const bool has_long_chunk = std::ranges::any_of(
+      rows.of[kTokenRows], [](const StepRow& row) { return row.sequence->rows > kMaxShortChunk; });
   const bool suits_graph = parts.size() == 1 && tokens == logit_rows_ && rows.of[kEncoderRows].empty() &&
-                           tokens > 0 && tokens <= kMaxGraphRows;
+                           tokens > 0 && tokens <= kMaxGraphRows && !has_long_chunk;
   graph_rows_ = suits_graph ? std::min(graph_rows(tokens), max_graph_rows_) : 0;
   if (suits_graph) microbatches_ = {{{graph_rows_, graph_rows_, 0}, graph_rows_}};
   microbatches_.front().has_drafts = has_drafts_;
@@ -129,9 +139,9 @@ void Rank::upload_lists(size_t device, std::span<const StepRows> microbatches) {
   const size_t bytes = earlier.size() + last.size();
   if (bytes == 0) return;  // a draft head runs on one of the devices
   has_stale_graphs_ |= bytes > gpu.lists.host().size();
-  gpu.lists.reserve(gpu.stream.device(), bytes);
+  gpu.lists.reserve(gpu.stream, bytes);
   std::ranges::copy(last, std::ranges::copy(earlier, gpu.lists.host().begin()).out);
-  gpu.stream.upload(gpu.lists.address(), gpu.lists.host().first(bytes));
+  gpu.lists.upload(gpu.stream, bytes);
 }
 
 void Rank::use_lists_of(size_t microbatch) {
@@ -175,7 +185,21 @@ void Rank::run() {
     run_stages(microbatches_[index], found != graphs_.end() ? &found->second : nullptr);
   }
   if (graph_rows_ > 0) graphs_.try_emplace(graph_key());
-  wait();
+}
+
+void Rank::copy_sampled_tokens(Address results) {
+  static const Kernel kernel{"sampling", "copy_sampled_tokens"};
+  const Gpu& gpu = gpus_.front();
+  for (int space = 0; space < kRowSpaces; ++space) {
+    const std::optional<ListId> list = program_->devices.front().row_lists[space];
+    const int rows = microbatches_.front().rows[space];
+    if (!list || rows == 0) continue;
+    const SampledTokenParams params{{pointer<ListHeader>(gpu.lists.address() + *list * sizeof(ListHeader))},
+                                    pointer<SampleResult>(results)};
+    if (on_launch_) on_launch_(kernel);
+    gpu.stream.launch(
+        {kernel, {ceil_div(rows, kSampledTokenThreads), 1, 1}, kSampledTokenThreads, 0, &params});
+  }
 }
 
 void Rank::accept_drafts(const StepRows& rows, int sequences) {

@@ -41,6 +41,9 @@ class Rank {
   // Joins the other ranks, with an id for each device.
   void connect(std::span<const Communicator::Id> ids);
 
+  // Whether a step is one stream's work, in which the host has no part.
+  bool is_one_stream() const;
+
   // Sends the step's lists. `rows` is not needed afterwards.
   void prepare(const StepRows& rows, int sequences);
   // The lists have moved. Ranks capture together, so then all must drop their graphs.
@@ -48,7 +51,8 @@ class Rank {
   void drop_graphs();
   bool capture_is_due() const;
   void capture();
-  // Waits for the end.
+  // Between `prepare` and `run`, on a rank of one device: fills in StepInput::sampled_tokens.
+  void copy_sampled_tokens(Address results);
   void run();
   void wait() const;
   // Launches the recurrent ops on the rows of DraftRows::take. It has no collective, and does not wait.

@@ -51,7 +51,7 @@ void RankGroup::connect() {
   on_each_rank([&](Rank& rank) { rank.connect(ids); }, false);
 }
 
-void RankGroup::run(const std::function<const StepRows&()>& make_rows, int sequences) {
+void RankGroup::run(const std::function<const StepRows&()>& make_rows, int sequences, Address samples) {
   std::exception_ptr refusal;
   try {
     const StepRows& rows = make_rows();
@@ -65,25 +65,31 @@ void RankGroup::run(const std::function<const StepRows&()>& make_rows, int seque
   const auto [refusals, stale] = votes;
   if (stale > 0) std::ranges::for_each(ranks_, &Rank::drop_graphs);
   if (refusals > 0) {
-    // The next step overwrites the lists that are on their way.
-    std::ranges::for_each(ranks_, &Rank::wait);
     if (refusal) std::rethrow_exception(refusal);
     throw std::runtime_error("another process could not start the step; see its log");
   }
 
   if (!has_collectives()) {
     if (ranks_.front().capture_is_due()) ranks_.front().capture();
+    if (samples != 0) ranks_.front().copy_sampled_tokens(samples);
     return ranks_.front().run();
   }
   const auto held = begin_collectives();
   // Making a graph may allocate, so no rank launches its own before all have theirs.
   if (ranks_.front().capture_is_due()) on_each_rank(&Rank::capture, processes_.count > 1);
-  on_each_rank(&Rank::run, processes_.count > 1);
+  on_each_rank(
+      [](Rank& rank) {
+        rank.run();
+        rank.wait();
+      },
+      processes_.count > 1);
 }
+
+void RankGroup::wait() const { std::ranges::for_each(ranks_, &Rank::wait); }
 
 void RankGroup::accept_drafts(const StepRows& rows, int sequences) {
   for (Rank& rank : ranks_) rank.accept_drafts(rows, sequences);
-  std::ranges::for_each(ranks_, &Rank::wait);
+  wait();
 }
 
 void RankGroup::on_each_rank(const std::function<void(Rank&)>& work, bool has_timeout) {

@@ -20,8 +20,10 @@ class RankGroup {
 
   const std::deque<Rank>& ranks() const { return ranks_; }
 
-  // Waits for the step's end. `make_rows` may throw, to refuse the step.
-  void run(const std::function<const StepRows&()>& make_rows, int sequences);
+  // `make_rows` may throw, to refuse the step. `samples` is 0, or as in Rank::copy_sampled_tokens. Only a
+  // step with collectives has ended on return.
+  void run(const std::function<const StepRows&()>& make_rows, int sequences, Address samples);
+  void wait() const;
 
   // As Rank::accept_drafts on each, and waits for all.
   void accept_drafts(const StepRows& rows, int sequences);

@@ -62,6 +62,7 @@ void set_draw(const SampleRow& row, SampleTask& task) {
 }
 
 Sample sample_of(const SampleTask& task, const SampleResult& result) {
+  if (!result.is_valid) return {.error = std::string(kNonFiniteLogits)};
   Sample sample{.token = result.token};
   if (task.logprobs < 0) return sample;
   const double log_total = result.highest + std::log(result.total);
@@ -121,23 +122,14 @@ void SampleBatch::clear() {
 DeviceSampler::DeviceSampler(std::shared_ptr<ThreadPool> pool)
     : pool_(std::move(pool)), host_samplers_(pool_->size()) {}
 
-StepOutput DeviceSampler::sample(const Stream& stream, const DeviceLogits& logits,
-                                 std::span<const SampleRow> rows) {
-  std::vector<size_t> on_device;
+void DeviceSampler::start(const Stream& stream, const DeviceLogits& logits, std::span<const SampleRow> rows) {
   std::vector<size_t> on_host;
+  on_device_.clear();
   batch_.clear();
-  for (size_t i = 0; i < rows.size(); ++i) (batch_.add(rows[i], logits) ? on_device : on_host).push_back(i);
-
-  // The host's sampler also words the error of a row whose logits are not finite.
-  StepOutput output(rows.size());
-  for (size_t task = 0; const SampleResult& result : run_batch(stream, logits.width)) {
-    if (result.is_valid) {
-      output[on_device[task]] = sample_of(batch_.tasks[task], result);
-    } else {
-      on_host.push_back(on_device[task]);
-    }
-    ++task;
-  }
+  output_.assign(rows.size(), {});
+  for (size_t i = 0; i < rows.size(); ++i) (batch_.add(rows[i], logits) ? on_device_ : on_host).push_back(i);
+  launch(stream, logits.width);
+  if (on_host.empty()) return;
 
   const size_t width = logits.width;
   std::vector<float> copies(on_host.size() * width);
@@ -146,36 +138,44 @@ StepOutput DeviceSampler::sample(const Stream& stream, const DeviceLogits& logit
     stream.download(std::as_writable_bytes(copy_of(i)), logits.row(rows[on_host[i]].row));
   pool_->run_each(static_cast<int>(on_host.size()), [&](int index, int worker) {
     try {
-      output[on_host[index]] = host_samplers_[worker].sample(copy_of(index), rows[on_host[index]]);
+      output_[on_host[index]] = host_samplers_[worker].sample(copy_of(index), rows[on_host[index]]);
     } catch (...) {
-      output[on_host[index]].error = current_error();
+      output_[on_host[index]].error = current_error();
     }
   });
-  return output;
 }
 
-std::span<const SampleResult> DeviceSampler::run_batch(const Stream& stream, int vocab_size) {
+StepOutput DeviceSampler::finish() {
+  staging_.wait();
+  const auto* results = reinterpret_cast<const SampleResult*>(staging_.host().data() + results_offset_);
+  for (size_t task = 0; task < on_device_.size(); ++task)
+    output_[on_device_[task]] = sample_of(batch_.tasks[task], results[task]);
+  return output_;
+}
+
+// With no task too, `finish` waits for the pass before.
+void DeviceSampler::launch(const Stream& stream, int vocab_size) {
   const size_t count = batch_.tasks.size();
-  if (count == 0) return {};
   const std::array parts = {std::as_bytes(std::span(batch_.tasks)), std::as_bytes(std::span(batch_.edits)),
                             std::as_bytes(std::span(batch_.masks))};
   std::array<size_t, 4> starts{};
   for (size_t i = 0; i < parts.size(); ++i) starts[i + 1] = round_up(starts[i] + parts[i].size(), 16);
   const size_t result_bytes = count * sizeof(SampleResult);
-  staging_.reserve(stream.device(), starts[3] + result_bytes);
+  results_offset_ = starts[3];
+  staging_.reserve(stream, results_offset_ + result_bytes);
   for (size_t i = 0; i < parts.size(); ++i) std::ranges::copy(parts[i], staging_.host().begin() + starts[i]);
 
   static const Kernel kernel{"sampling", "sample"};
   const Address base = staging_.address();
   const SampleParams params{pointer<SampleTask>(base), pointer<LogitEdit>(base + starts[1]),
-                            pointer<uint32_t>(base + starts[2]), pointer<SampleResult>(base + starts[3])};
+                            pointer<uint32_t>(base + starts[2]), pointer<SampleResult>(results())};
   // A thread takes a run of logits at a time.
   const int threads = std::min(kSampleThreads, round_up(ceil_div(vocab_size, kLogitRun), kWarpSize));
-  stream.upload(base, staging_.host().first(starts[3]));
-  stream.launch({kernel, {static_cast<int>(count), 1, 1}, threads, shared_bytes_for(vocab_size), &params});
-  const std::span<std::byte> results = staging_.host().subspan(starts[3], result_bytes);
-  stream.download(results, base + starts[3]);
-  return {reinterpret_cast<const SampleResult*>(results.data()), count};
+  if (count > 0) {
+    staging_.upload(stream, results_offset_);
+    stream.launch({kernel, {static_cast<int>(count), 1, 1}, threads, shared_bytes_for(vocab_size), &params});
+  }
+  staging_.download(stream, results_offset_, result_bytes);
 }
 
 }  // namespace sluice::cuda

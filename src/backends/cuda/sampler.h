@@ -37,16 +37,27 @@ class DeviceSampler {
  public:
   explicit DeviceSampler(std::shared_ptr<ThreadPool> pool);
 
-  // Waits for the results. The logits are left as they were.
-  StepOutput sample(const Stream& stream, const DeviceLogits& logits, std::span<const SampleRow> rows);
+  // Returns once the kernel is launched and the host has sampled the rows that the kernel cannot. The logits
+  // are left as they were.
+  void start(const Stream& stream, const DeviceLogits& logits, std::span<const SampleRow> rows);
+  // Waits for the results of the last `start`.
+  StepOutput finish();
+
+  // Whether the kernel took all rows of the last `start`. Then `results` has a SampleResult for each.
+  bool is_all_on_device() const { return on_device_.size() == output_.size(); }
+  int device_rows() const { return static_cast<int>(on_device_.size()); }
+  Address results() const { return staging_.address() + results_offset_; }
 
  private:
-  std::span<const SampleResult> run_batch(const Stream& stream, int vocab_size);
+  void launch(const Stream& stream, int vocab_size);
 
   std::shared_ptr<ThreadPool> pool_;
   std::vector<Sampler> host_samplers_;  // one for each compute thread
   SampleBatch batch_;
+  std::vector<size_t> on_device_;  // the row of each task
+  StepOutput output_;
   Staging staging_;
+  size_t results_offset_ = 0;
 };
 
 }  // namespace sluice::cuda

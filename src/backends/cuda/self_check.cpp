@@ -58,8 +58,11 @@ class ProbeRun {
     runner_ = compile(Limits{length, 1, length, length, {static_cast<int>(blocks_.size())}, 1});
   }
 
-  StepId forward(int rows, int draft_rows = 0) {
-    StepInput input{std::vector<Token>(rows), {{0, rows, position_, {blocks_}}}, std::vector<int>(rows)};
+  StepId forward(int rows, int draft_rows = 0, std::vector<SampledToken> sampled = {}) {
+    StepInput input{std::vector<Token>(rows),
+                    {{0, rows, position_, {blocks_}}},
+                    std::vector<int>(rows),
+                    std::move(sampled)};
     std::iota(input.tokens.begin(), input.tokens.end(), position_);
     std::iota(input.logit_rows.begin(), input.logit_rows.end(), 0);
     input.sequences.front().draft_rows = draft_rows;
@@ -144,6 +147,25 @@ class Checker {
     });
   }
 
+  // The logits of token `t` choose `t + 1`, so a step that is given the last sample must choose the one
+  // after.
+  bool passes_samples_on() {
+    Graph graph;
+    graph.add(op::Embed{float_matrix(3, 3, {0, 1, 0, 0, 0, 1, 1, 0, 0})});
+    ProbeRun run(3, [&](const Limits& limits) { return make_model_runner(graph, limits, options_); });
+    run.runner().enable_async();
+    const SamplingParams greedy{.temperature = 0};
+    const TokenHistory history({}, {});
+    const SampleRow row{.params = &greedy, .history = &history};
+    return judge([&] {
+      std::future<StepOutput> first = run.runner().sample(run.forward(1), {&row, 1});
+      run.restart();
+      const StepId second = run.forward(1, 0, {{0, 0}});
+      const Token token = first.get().front().token;
+      return run.runner().sample(second, {&row, 1}).get().front().token == 2 && token == 1;
+    });
+  }
+
   // Of the step that failed: those that have passed no other, or else all.
   std::string suspects() const {
     std::string names;
@@ -212,6 +234,7 @@ void check_kernels(const Graph& model, const RunnerOptions& options) {
   for (const Probe& probe : probes_for(model, options.precision))
     check_once(probe.name, [&] { return checker.agrees(probe); });
   check_once("sampling", [&] { return checker.samples_as_the_host(); });
+  check_once("async scheduling", [&] { return checker.passes_samples_on(); });
   if (passed.empty()) return;
 
   log::info(device.name + ": " + std::to_string(report.kernels) + " kernels agree with the CPU");

@@ -42,11 +42,16 @@ bool can_cut_between(const StepRow& before, const StepRow& after) {
 void StepRows::assign(const StepInput& input, bool has_encoder) {
   for (std::vector<StepRow>& rows : of) rows.clear();
   std::vector<StepRow>& logits = of[kLogitRows];
+  std::span<const SampledToken> sampled = input.sampled_tokens;
   for (int row = 0; const StepSequence& sequence : input.sequences) {
     for (int position = sequence.position; position < sequence.position + sequence.rows; ++position, ++row) {
       const bool encodes = has_encoder && embeds_at(sequence.inputs_embeds, position) != nullptr;
       std::vector<StepRow>& rows = of[encodes ? kEncoderRows : kTokenRows];
       rows.push_back({&sequence, position, input.tokens[row], static_cast<int>(rows.size())});
+      if (!sampled.empty() && sampled.front().row == row) {
+        rows.back().token = ~sampled.front().sample;
+        sampled = sampled.subspan(1);
+      }
       if (logits.size() == input.logit_rows.size() || input.logit_rows[logits.size()] != row) continue;
       if (encodes)
         throw std::out_of_range("row " + std::to_string(row) + " is an encoder input, and has no logits");

@@ -19,10 +19,13 @@ static_assert(kPageTokens == kBlockTokens);
 // The rows that a node runs on. One that feeds no cache runs only on those that want logits.
 enum RowSpace { kTokenRows, kLogitRows, kEncoderRows, kRowSpaces };
 
+// A sequence with more rows is in prefill. It may get kernels of its own, so its step replays no CUDA graph.
+inline constexpr int kMaxShortChunk = 64;
+
 struct StepRow {
   const StepSequence* sequence;
   int position;
-  Token token;
+  Token token;  // as Row::token
   int token_row;
 };
 

@@ -15,6 +15,8 @@ constexpr double kMinChance = 0.05;
 constexpr double kCostMargin = 1.1;
 // Prefill is chunked to meet the latency target, which leaves little time for drafts in the same step.
 constexpr double kMaxCostBesidePrefill = 1.5;
+// The part of a step for which a GPU idles if the host prepares the next one only afterwards. An estimate.
+constexpr double kSyncCost = 0.05;
 
 constexpr double kPriorPassCost = 0.1;
 constexpr double kPassCostSmoothing = 0.15;
@@ -66,6 +68,13 @@ void Speculator::propose(std::span<ScheduledSequence> batch) {
     if (candidate.is_from_model) passes_ = std::max(passes_, static_cast<int>(scheduled.draft.size()));
     if (!scheduled.draft.empty()) check(scheduled);
   }
+}
+
+bool Speculator::would_draft(std::span<const ScheduledSequence> batch) {
+  if (options_.lookup.max_tokens == 0) return false;
+  const int room = free_rows(batch);
+  find_candidates(batch, room);
+  return std::ranges::any_of(plan(batch, room), [](const DraftChoice& choice) { return choice.length > 0; });
 }
 
 int Speculator::free_rows(std::span<const ScheduledSequence> batch) const {
@@ -128,7 +137,8 @@ std::vector<DraftChoice> Speculator::plan(std::span<const ScheduledSequence> bat
   const double row_factor = kCostMargin * (copies_state() ? 2 : 1);
   const bool has_prefill = candidates_.size() < batch.size();
   return plan_drafts(all, [&](int draft_rows, int passes) {
-    const double cost = 1 + row_factor * (step_cost_.of(rows + draft_rows) / plain - 1) + passes * pass_cost_;
+    const double cost = 1 + row_factor * (step_cost_.of(rows + draft_rows) / plain - 1) +
+                        passes * pass_cost_ + (is_async_ && draft_rows > 0 ? kSyncCost : 0);
     const bool fits = draft_rows <= room && (!has_prefill || cost <= kMaxCostBesidePrefill);
     return fits ? cost : std::numeric_limits<double>::infinity();
   });

@@ -27,6 +27,11 @@ class Speculator {
 
   // Fills in the drafts, and makes room for them in the cache. Call it before the masks are requested.
   void propose(std::span<ScheduledSequence> batch);
+  // In place of `propose`, for a batch that was submitted before its last tokens were known, and so has no
+  // drafts. Returns whether they would have paid.
+  bool would_draft(std::span<const ScheduledSequence> batch);
+  // From now on, drafts must also pay for the overlap of steps that they prevent.
+  void enable_async() { is_async_ = true; }
   // Call it once the same batch is sampled. `seconds` is the step's time since `propose` returned.
   void record(std::span<const ScheduledSequence> batch, double seconds);
   // The last step's time over what it would have taken without drafts, by estimate.
@@ -68,6 +73,7 @@ class Speculator {
   AcceptanceRates shared_rates_;
   std::unordered_map<RequestId, AcceptanceRates> rates_;  // these start from the shared ones
   SpeculationStats stats_;
+  bool is_async_ = false;
 
   // Of the current step.
   std::vector<Candidate> candidates_;

@@ -69,6 +69,7 @@ engine::Options engine_options(const EngineArgs& args, const Backend& backend, i
       std::min(std::max(requested, min_step_tokens), options.hints.max_step_tokens);
   if (requested < min_step_tokens)
     log::info(fmt::format("--max-num-batched-tokens is raised to {}, to hold an image", min_step_tokens));
+  options.async_scheduling = args.scheduler.async_scheduling;
   options.enable_prefix_caching = args.cache.enable_prefix_caching;
   return options;
 }

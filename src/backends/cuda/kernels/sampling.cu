@@ -108,4 +108,15 @@ extern "C" __global__ void __launch_bounds__(kSampleThreads) sample(const __grid
   if (threadIdx.x == 0) result.token = token, result.is_valid = is_valid;
 }
 
+extern "C" __global__ void __launch_bounds__(kSampledTokenThreads)
+    copy_sampled_tokens(const __grid_constant__ SampledTokenParams p) {
+  const int index = blockIdx.x * kSampledTokenThreads + threadIdx.x;
+  if (index >= p.rows.size()) return;
+  int& token = const_cast<Row&>(p.rows[index]).token;
+  if (token >= 0) return;
+  // Without a valid token the request fails, and its row may be any in the embedding table.
+  const SampleResult& result = p.results[~token];
+  token = result.is_valid ? result.token : 0;
+}
+
 }  // namespace sluice::cuda

@@ -65,4 +65,11 @@ struct SampleParams {
   SampleResult* results = nullptr;
 };
 
+// Gives the rows of the next step the tokens that the host has not seen yet.
+struct SampledTokenParams {
+  StepList<Row> rows;
+  const SampleResult* results = nullptr;
+};
+inline constexpr int kSampledTokenThreads = 256;
+
 }  // namespace sluice::cuda

@@ -73,7 +73,7 @@ struct LoraWeights {
 };
 
 struct Row {
-  int token = 0;
+  int token = 0;  // or ~i for that of SampleResult i, until the kernel copy_sampled_tokens has run
   int position = 0;
   int token_row = 0;  // its index among the step's tokens
   int mrope_positions[3] = {};
