@@ -43,7 +43,9 @@ def code_row(name: str, kernel: sass.Kernel) -> list[object]:
     products = kernel.count("HMMA", within=loop)
     spills = [kernel.count("LDL", "STL"), kernel.count("LDL", "STL", within=loop) if products else ""]
     ratios = (
-        [f"{length / products:.2f}" for length in (kernel.usual_path(), len(loop))] if products else ["", ""]
+        [f"{length / products:.2f}" for length in (kernel.usual_path(loop), len(loop))]
+        if products
+        else ["", ""]
     )
     return [name, kernel.registers, *spills, *ratios]
 

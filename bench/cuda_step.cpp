@@ -85,6 +85,7 @@ class Steps {
     const auto count = [](const auto& items) { return static_cast<int>(items.size()); };
     const bool is_decode = input.tokens.size() == input.sequences.size();
     bounds_ = {{count(input.tokens), count(input.logit_rows), 0}, count(input.sequences), !is_decode};
+    bounds_.has_long_chunks = !is_decode;
     std::map<std::string, int> launches;
     launch([&](const std::string& label) { return ++launches[label] > 0; });
     stream_.wait();

@@ -29,6 +29,8 @@ class Kernel:
             for at, x in enumerate(self.code)
             if x.target is not None and x.target <= at
         ]
+        # Code that ptxas has moved out of line jumps back too, but no path leads to it through such a range.
+        loops = [loop for loop in loops if self.usual_path(loop)]
         return main_loop(loops, [at for at, x in enumerate(self.code) if x.opcode == "HMMA"])
 
     def count(self, *opcodes: str, within: Iterable[int] | None = None) -> int:
@@ -36,12 +38,11 @@ class Kernel:
             self.code[at].opcode in opcodes for at in (range(len(self.code)) if within is None else within)
         )
 
-    def usual_path(self) -> int:
+    def usual_path(self, loop: range) -> int:
         """The fewest instructions in a turn of the loop that does all of its products and its `cp.async`.
 
         That leaves out what most turns skip, such as masking, and what a model may lack: a soft cap.
         """
-        loop = self.loop()
         best = {loop.start: (0, 0, 0)}
         for at in loop:
             if at not in best:
@@ -57,7 +58,7 @@ class Kernel:
                 following.append(instruction.target if instruction.target > at else loop.stop)
             for successor in following:
                 best[successor] = max(best.get(successor, score), score)
-        return -best[loop.stop][2]
+        return -best[loop.stop][2] if loop[-1] in best else 0
 
 
 def main_loop(loops: list[range], products: list[int]) -> range:

@@ -114,6 +114,27 @@ def test_family_in_bf16_on_two_gpus(checkpoint, env, variant):
         assert "on cuda:0, cuda:1" in server.log() and "tensor parallelism over 2 ranks" in server.log()
 
 
+def test_async_scheduling_changes_no_reply(checkpoint, env):
+    """When a reply meets its stop token, the next row is on the GPU already, and so gets cached."""
+    options = {"max_tokens": 20, "seed": 1, "logprobs": 1, "frequency_penalty": 0.5, "return_token_ids": True}
+
+    def replies(*flags):
+        with serve(checkpoint("qwen3.5")[0], *CUDA, *FLAGS, *NO_LOOKUP, *flags, env=env) as server:
+
+            def complete(prompt, **more):
+                reply = server.post("/v1/completions", prompt=prompt, ignore_eos=True, **options, **more)
+                return reply["choices"], reply["usage"]["prompt_tokens_details"]["cached_tokens"]
+
+            prompts = [list(range(20, 50)), list(range(90, 95))]
+            whole, _ = complete(prompts, cache_salt="apart")
+            stopped, _ = complete(prompts[0], stop_token_ids=whole[0]["token_ids"][8:9])
+            resumed, cached = complete(prompts[0] + stopped[0]["token_ids"] + [7])
+            return [whole, stopped, resumed], cached
+
+    (ahead, cached_ahead), (in_turn, cached) = replies(), replies("--no-async-scheduling")
+    assert ahead == in_turn and cached_ahead == cached + 1
+
+
 @pytest.fixture(scope="module")
 def quantized(tmp_path_factory):
     root = tmp_path_factory.mktemp("formats")

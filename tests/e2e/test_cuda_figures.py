@@ -23,7 +23,9 @@ def figures(*arguments):
 
 def test_the_large_gemm_tiles_and_attention():
     rows = figures("code", "--architectures", "90", "--modules", "gemm_(bf16|fp4)|attention_128")
-    for kernel, most in {"gemm_bf16_128": 3.5, "gemm_fp4_128": 6, "attention_128_f16": 4.5}.items():
+    targets = {"gemm_bf16_128": 3.5, "gemm_fp4_128": 6, "attention_128_f16": 4.5}
+    targets["attention_128_prefill_f16"] = float(rows["FlashInfer, heads of 128, 128 rows"][3])
+    for kernel, most in targets.items():
         _, _, spills_in_loop, per_product, _ = rows[kernel]
         assert spills_in_loop == "0" and 1 < float(per_product) <= most, kernel
 

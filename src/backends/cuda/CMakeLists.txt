@@ -47,7 +47,7 @@ macro(cuda_module name source)
   string(APPEND entries "SLUICE_ENTRY(${name}), ")
 endmacro()
 
-foreach(name IN ITEMS attention_merge embed moe recurrent rowwise sampling sparse)
+foreach(name IN ITEMS attention_merge embed gated_delta moe recurrent rowwise sampling sparse)
   cuda_module(${name} ${name}.cu)
 endforeach()
 foreach(format IN ITEMS BF16 F16 E4M3 Uint8 Uint6 Uint5 Uint4 Fp4 Iq4)

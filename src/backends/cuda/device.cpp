@@ -36,6 +36,7 @@ Device::Device(DeviceInfo info) : info_(std::move(info)) {
   check(driver().cuDevicePrimaryCtxRetain(&context_, handle_), "opening the GPU");
 }
 
+// NOLINTNEXTLINE(bugprone-exception-escape): the constructor has opened the driver
 Device::~Device() {
   const auto paused = pause_collectives();
   driver().cuCtxSetCurrent(context_);

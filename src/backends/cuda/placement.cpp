@@ -4,6 +4,7 @@
 #include <cmath>
 #include <set>
 
+#include "backends/cuda/kernels/recurrent.h"
 #include "backends/cuda/packing.h"
 #include "graph/op_info.h"
 
@@ -32,11 +33,14 @@ KvLayer layer_of(const KvCache& cache, bool fp8) {
           .page_entries = ceil_div(kPageTokens, cache.compress_ratio)};
 }
 
-size_t state_bytes(const Op& op) {
+size_t state_bytes(const Op& op, const Precision& precision) {
   const auto scan_floats = [](size_t rows, int key_dim) { return rows * round_up(key_dim, 4); };
   size_t floats = info(op).state_rows * info(op).state_width;
-  if (const auto* delta = std::get_if<op::GatedDelta>(&op))
-    floats = scan_floats(delta->value_heads * delta->value_dim, delta->key_dim);
+  if (const auto* delta = std::get_if<op::GatedDelta>(&op)) {
+    floats = is_chunked(*delta, precision)
+                 ? delta->value_heads * DeltaLayout(delta->key_dim, delta->value_dim).floats()
+                 : scan_floats(delta->value_heads * delta->value_dim, delta->key_dim);
+  }
   if (const auto* scan = std::get_if<op::SelectiveScan>(&op))
     floats = scan_floats(scan->heads * scan->head_dim, scan->state_dim);
   return round_up(floats * sizeof(float), 256);
@@ -93,6 +97,11 @@ std::vector<bool> possible_cuts(const Graph& graph) {
 }
 
 }  // namespace
+
+bool is_chunked(const op::GatedDelta& delta, const Precision& precision) {
+  return !precision.float32 && !delta.channel_decay &&
+         std::max(delta.key_dim, delta.value_dim) <= kDeltaMaxDim;
+}
 
 std::vector<int> place_nodes(const Graph& graph, const Precision& precision, int max_context,
                              std::span<const DeviceInfo> devices, bool shares_table) {
@@ -199,7 +208,7 @@ CachePlan::CachePlan(const Graph& graph, const Precision& precision, std::span<c
     }
     if (info(op).has_state_slot()) {
       state_offsets[index] = part.state_bytes;
-      for (CacheLayout* layout : {&part, &whole}) layout->state_bytes += state_bytes(op);
+      for (CacheLayout* layout : {&part, &whole}) layout->state_bytes += state_bytes(op, precision);
     }
   }
 }

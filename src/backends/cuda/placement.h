@@ -12,6 +12,9 @@
 
 namespace sluice::cuda {
 
+// Whether it runs in kernels/gated_delta.cu, whose state has a DeltaLayout.
+bool is_chunked(const op::GatedDelta& delta, const Precision& precision);
+
 // The device of each node. Each takes consecutive layers, in proportion to its memory. With
 // `shares_table`, an embedding table that is tied to the lm_head is looked up on the lm_head's device.
 std::vector<int> place_nodes(const Graph& graph, const Precision& precision, int max_context,

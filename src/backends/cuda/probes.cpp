@@ -16,8 +16,10 @@ namespace {
 using Codes = Encoding::Codes;
 using SubBlockScales = Encoding::SubBlockScales;
 
-// The third step of one row replays a CUDA graph. GEMMs get each of their tiles, and attention two splits.
+// The third step of one row replays a CUDA graph. GEMMs get each of their tiles, attention both of its own
+// and two splits, and the delta rule a whole chunk.
 const std::vector<int> kFewSteps = {5, 1, 1, 1};
+const std::vector<int> kRecurrentSteps = {19, 1, 1, 1};
 const std::vector<int> kGemmSteps = {1, 1, 1, 17, 65};
 const std::vector<int> kAttentionSteps = {20, 240, 1, 1, 1};
 constexpr int kGemmOutputs = 136;
@@ -139,12 +141,13 @@ class ProbeList {
         std::holds_alternative<op::InputEmbeds>(op) || is_given_experts || node.width == 0 ||
         node.width > kMaxBlockColumns)
       return;
-    add(std::string(info(op).name) + (info(op).has_state_slot() ? text_of({node.width}) : ""), kFewSteps,
-        [&node](Graph& graph) {
+    const bool has_state = info(op).has_state_slot();
+    const std::vector<int>& steps = has_state ? kRecurrentSteps : kFewSteps;
+    add(std::string(info(op).name) + (has_state ? text_of({node.width}) : ""), steps,
+        [&node, &steps](Graph& graph) {
           std::vector<Value> inputs;
           inputs.reserve(node.inputs.size());
-          for (const Value& input : node.inputs)
-            inputs.push_back(random_input(graph, kFewSteps, input.width));
+          for (const Value& input : node.inputs) inputs.push_back(random_input(graph, steps, input.width));
           graph.add(node.op, std::move(inputs));
         });
   }

@@ -60,9 +60,10 @@ struct Addresses {
 struct StepBounds {
   std::array<int, kRowSpaces> rows{};
   int sequences = 0;
-  bool is_exact = false;    // the launches are for this step alone, and not for a graph
-  int first_logit_row = 0;  // of this microbatch, among the step's
-  bool has_drafts = false;  // some StepSequence::draft_rows is not 0
+  bool is_exact = false;        // the launches are for this step alone, and not for a graph
+  int first_logit_row = 0;      // of this microbatch, among the step's
+  bool has_drafts = false;      // some StepSequence::draft_rows is not 0
+  bool has_long_chunks = true;  // it may have one of more than kMaxShortChunk rows
 };
 
 // What a stage makes its launches with.

@@ -123,6 +123,7 @@ void Rank::prepare(const StepRows& rows, int sequences) {
   graph_rows_ = suits_graph ? std::min(graph_rows(tokens), max_graph_rows_) : 0;
   if (suits_graph) microbatches_ = {{{graph_rows_, graph_rows_, 0}, graph_rows_}};
   microbatches_.front().has_drafts = has_drafts_;
+  microbatches_.front().has_long_chunks = !suits_graph;
 }
 
 void Rank::upload_lists(size_t device, std::span<const StepRows> microbatches) {

@@ -122,6 +122,18 @@ TEST_F(Ops, AttentionOfEveryShape) {
   }
 }
 
+TEST_F(Ops, PrefillsAttentionTileHasTheBitsOfDecodes) {
+  for (const auto& [head_dim, fp8] : {std::pair{64, true}, {128, false}}) {
+    graph_ = {};
+    precision_.fp8_cache = fp8;
+    attend({1, head_dim, 270}, 3, {.sinks = normal(3)});
+    const std::vector<Token> sequence = tokens(300, kVocabulary);
+    Harness runs = harness({sequence, sequence});
+    EXPECT_LT(largest_difference(runs.run(0, 300), interpret(graph_, sequence, fp8)), kAttentionBound);
+    EXPECT_EQ(largest_difference(runs.run(1, 37), runs.logits(0)), 0) << head_dim;
+  }
+}
+
 TEST_F(Ops, AttentionWithAWindowAndSinks) {
   for (const int window : {1, 33, 100}) {
     attend({1, 16, window}, 2, {.sinks = normal(2, 2)});
@@ -237,9 +249,32 @@ TEST_F(Ops, GatedDelta) {
   EXPECT_LT(error(20, 11), 3e-6);
 }
 
+TEST_F(Ops, GatedDeltaInChunksHasTheSameBitsHoweverItIsStepped) {
+  precision_.float32 = false;
+  const auto exact = [&](int width) {
+    const std::vector<float> values = normal(kVocabulary * width);
+    return graph_.add(op::Embed{float_matrix(kVocabulary, width, values)});
+  };
+  for (const auto& [key_dim, value_dim] : {std::pair{13, 10}, {128, 128}}) {
+    graph_ = {};
+    graph_.add(op::GatedDelta{2, 4, key_dim, value_dim, {0.001F, 0.05F, 1, 90}, normal(4)},
+               {exact(2 * 2 * key_dim + 4 * value_dim), exact(4), exact(4)});
+    const std::vector<Token> sequence = tokens(85, kVocabulary);
+    Harness runs = harness({sequence, sequence});
+    // The operands of its products are rounded to f16.
+    EXPECT_LT(largest_difference(runs.run(0, 85), interpret(graph_, sequence)), 2e-3) << key_dim;
+    for (const int chunk_rows : {1, 16, 23, 70})
+      EXPECT_EQ(largest_difference(runs.run(1, chunk_rows), runs.logits(0)), 0)
+          << key_dim << ' ' << chunk_rows;
+  }
+}
+
 TEST_F(Ops, EveryStateRollsBackToAnyDraftPosition) {
   graph_ = every_recurrent_op(kVocabulary);
-  expect_exact_rollback([&](auto sequences) { return harness(std::move(sequences)); });
+  for (const bool float32 : {true, false}) {
+    precision_.float32 = float32;
+    expect_exact_rollback([&](auto sequences) { return harness(std::move(sequences)); });
+  }
 }
 
 TEST_F(Ops, SelectiveScan) {

@@ -121,6 +121,45 @@ TEST_F(Batches, NeverReadWhatAnotherSequenceLeftInTheCache) {
   EXPECT_EQ(largest_difference(runs.run(0, 4), clean), 0);
 }
 
+TEST_F(Batches, AStepMayBeSubmittedBeforeItsTokensAreKnown) {
+  precision_ = {};
+  build_model();
+  const std::vector<SamplingParams> params = {{.seed = 1, .logprobs = 0}, {.seed = 2, .logprobs = 0}};
+  const TokenHistory history({}, {});
+  const auto generate = [&](bool is_async) {
+    const auto runner = backend()->compile(graph_, {2, 2, 2, 32, {2, 2}, 2});
+    if (is_async) EXPECT_TRUE(runner->enable_async());
+    std::vector<std::pair<Token, float>> generated;
+    std::future<StepOutput> last;
+    const auto collect = [&] {
+      for (const Sample& sample : last.get())
+        generated.emplace_back(sample.token, sample.logprobs->chosen.logprob);
+    };
+    for (int position = 0; position < 6; ++position) {
+      StepInput input{{3, 4}, {{0, 1, position, {{0}, {0}}, 0}, {1, 1, position, {{1}, {1}}, 1}}, {0, 1}};
+      // The samples are in the other order than the rows.
+      if (position > 0 && is_async) input.sampled_tokens = {{0, 1}, {1, 0}};
+      if (position > 0 && !is_async) {
+        collect();
+        input.tokens = {generated.end()[-1].first, generated.end()[-2].first};
+      }
+      const StepId step = runner->forward(input);
+      if (last.valid()) collect();
+      last = runner->sample(
+          step,
+          std::array{SampleRow{.row = 1, .position = position, .params = &params[1], .history = &history},
+                     SampleRow{.row = 0, .position = position, .params = &params[0], .history = &history}});
+      EXPECT_EQ(last.wait_for(std::chrono::seconds(0)) == std::future_status::deferred, is_async);
+    }
+    collect();
+    return generated;
+  };
+  EXPECT_EQ(generate(true), generate(false));
+
+  device_count_ = 2;
+  EXPECT_FALSE(backend()->compile(graph_, {2, 2, 2, 32, {2, 2}, 2})->enable_async());
+}
+
 class InputsEmbeds : public OnCuda {
  protected:
   static constexpr int kLength = 70;

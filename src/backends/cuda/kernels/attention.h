@@ -26,23 +26,32 @@ struct KvLayer {
   }
 };
 
+inline constexpr int kSoftmaxFloats = 16;
+
 // The sizes that a kernel is compiled for. It serves all heads up to them.
 struct AttentionShape {
   int key_dim;
   int value_dim;
   bool values_in_keys;
+  int query_tiles = 1;  // of 16 queries, in each warp
 
   // Wide values would not fit in a warp's registers, so two warps share 16 queries and take half each.
   SLUICE_SHARED constexpr int value_parts() const { return value_dim > 256 ? 2 : 1; }
-  SLUICE_SHARED constexpr int queries() const { return 64 / value_parts(); }
+  SLUICE_SHARED constexpr int queries() const { return 64 * query_tiles / value_parts(); }
+  // For long prefill chunks. Each fragment of keys and values then serves twice the queries, where the
+  // registers allow that.
+  SLUICE_SHARED constexpr AttentionShape for_prefill() const {
+    return {key_dim, value_dim, values_in_keys, key_dim <= 128 ? 2 : 1};
+  }
   SLUICE_SHARED constexpr int positions() const { return key_dim <= 128 ? 64 : key_dim <= 256 ? 32 : 16; }
   SLUICE_SHARED constexpr int tile_bytes() const {
     return positions() * (key_dim + (values_in_keys ? 0 : value_dim)) * 2;
   }
-  // The queries and two tiles. With an fp8 cache, two tiles as stored take the room of one.
+  // Two tiles and the queries. With an fp8 cache, two tiles as stored take the room of one.
   SLUICE_SHARED constexpr int shared_bytes() const { return queries() * key_dim * 2 + 2 * tile_bytes(); }
-  // A query's sums of values, then its highest score and the sum of its weights.
-  SLUICE_SHARED constexpr int partial_floats() const { return value_dim + 8; }
+  // A query's sums of values, then for each lane that works on it its highest score and the sum of its
+  // weights.
+  SLUICE_SHARED constexpr int partial_floats() const { return value_dim + kSoftmaxFloats; }
 };
 inline constexpr AttentionShape kAttentionShapes[] = {
     {64, 64, false}, {128, 128, false}, {256, 256, false}, {512, 512, false}, {576, 512, true}};

@@ -20,7 +20,7 @@ extern "C" __global__ void __launch_bounds__(kAttentionThreads)
     float value = 0;
 #pragma unroll 8
     for (int split = 0; split < merge.splits; ++split) {
-      const float2 softmax = *reinterpret_cast<const float2*>(partial + p.partial_floats - 8);
+      const float2 softmax = *reinterpret_cast<const float2*>(partial + p.partial_floats - kSoftmaxFloats);
       value = total.add(softmax.x, softmax.y).merged(value, partial[column]);
       partial += merge.partial_stride * heads * p.partial_floats;
     }

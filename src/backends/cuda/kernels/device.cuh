@@ -98,6 +98,12 @@ SLUICE_DEVICE uint32_t pack_f16(float low, float high) {
   return pair;
 }
 
+// Two neighbouring results of `mma`, as the `a` of another.
+SLUICE_DEVICE uint4 as_f16_operand(const float4& left, const float4& right) {
+  return {pack_f16(left.x, left.y), pack_f16(left.z, left.w), pack_f16(right.x, right.y),
+          pack_f16(right.z, right.w)};
+}
+
 // NaN stays NaN, so that damaged weights are reported rather than sampled from.
 SLUICE_DEVICE float saturate_f16(float value) {
   return fabsf(value) > 65504.0F ? copysignf(65504.0F, value) : value;
@@ -219,6 +225,15 @@ SLUICE_DEVICE int index_of_ranked(uint64_t key) { return ~static_cast<uint32_t>(
 template <typename Element = float>
 SLUICE_DEVICE Element* row_of(const Rows& rows, int row) {
   return reinterpret_cast<Element*>(rows.data + static_cast<int64_t>(row) * rows.stride);
+}
+
+// Columns `first` to `first` + 3 of a row of `width` floats, with zeros past its end.
+SLUICE_DEVICE float4 load_quad(const float* row, int first, int width) {
+  if (first >= width) return {};
+  if (width % 4 == 0 && reinterpret_cast<uintptr_t>(row) % 16 == 0)
+    return *reinterpret_cast<const float4*>(row + first);
+  const auto at = [&](int i) { return first + i < width ? row[first + i] : 0; };
+  return {at(0), at(1), at(2), at(3)};
 }
 
 // The high part in the low half, and the rest in the high half.

@@ -54,11 +54,19 @@ class Gemm {
   static constexpr int kTokensPerPass = kGemmThreads / 8;
   // The larger tiles load their last token again in place of absent ones, which costs less than a branch.
   static constexpr bool kSkipsAbsent = kTokens == kTokensPerPass;
+  static constexpr int kPasses = kTokens / kTokensPerPass;
+  // Dequantizing for the largest tile leaves no registers for the rows' numbers.
+  static constexpr bool kSharesRows = kTokens == 128 && code_bits(kFormat) < 16;
   static constexpr int kTileVectors = kOutputs * kTokens / 4;
 
   static SLUICE_DEVICE int tile_index() { return blockIdx.y * gridDim.x + blockIdx.x; }
   static SLUICE_DEVICE int slot_offset(int record) {
     return kInputBytes + (warp_index() * kRecords + record) * kSlotBytes;
+  }
+
+  SLUICE_DEVICE int& input_row(int pass) {
+    __shared__ __align__(16) int of_threads[kTokensPerPass][kPasses];
+    return kSharesRows ? of_threads[threadIdx.x / 8][pass] : input_rows_[pass];
   }
 
   SLUICE_DEVICE int output_row(int token) const {
@@ -75,12 +83,14 @@ class Gemm {
       weights_[i] = p_.weights.records + record * p_.weights.layout.bytes + lane_index() * 16;
     }
 #pragma unroll
-    for (int i = 0; i < kTokens / kTokensPerPass; ++i) {
+    for (int i = 0; i < kPasses; ++i) {
       const int token = i * kTokensPerPass + threadIdx.x / 8;
-      input_rows_[i] = kSkipsAbsent && token >= tile_.count
-                           ? -1
-                           : output_row(min(token, tile_.count - 1)) / p_.assignments_per_input;
+      if (kSharesRows && threadIdx.x % 8 != 0) continue;
+      input_row(i) = kSkipsAbsent && token >= tile_.count
+                         ? -1
+                         : output_row(min(token, tile_.count - 1)) / p_.assignments_per_input;
     }
+    if (kSharesRows) __syncwarp();
     input_byte_ = first_k * kInputRowBytes + threadIdx.x % 8 * 16;
     loads_left_ = end_k - first_k;
 #pragma unroll 1
@@ -90,13 +100,13 @@ class Gemm {
 
   // Whatever the columns of absent tokens hold reaches no other token's sums.
   template <typename Copy>
-  SLUICE_DEVICE void load_inputs(uint32_t stage, const char* input, Copy copy) const {
+  SLUICE_DEVICE void load_inputs(uint32_t stage, const char* input, Copy copy) {
     const uint32_t target = stage + swizzled<kInputRowBytes>(threadIdx.x / 8, threadIdx.x % 8);
 #pragma unroll
-    for (int i = 0; i < kTokens / kTokensPerPass; ++i) {
-      if (!kSkipsAbsent || input_rows_[i] >= 0)
+    for (int i = 0; i < kPasses; ++i) {
+      if (!kSkipsAbsent || input_row(i) >= 0)
         copy(target + i * kTokensPerPass * kInputRowBytes,
-             input + static_cast<int64_t>(input_rows_[i]) * p_.input.stride);
+             input + static_cast<int64_t>(input_row(i)) * p_.input.stride);
     }
   }
 
@@ -249,7 +259,7 @@ class Gemm {
   const GemmParams& p_;
   const ExpertTile tile_;
   const char* weights_[kRecords];
-  int input_rows_[kTokens / kTokensPerPass];
+  int input_rows_[kPasses];
   int input_byte_;
   int loads_left_;
   int stage_;  // the offset of the one to multiply next

@@ -5,9 +5,8 @@
 namespace sluice::cuda {
 namespace {
 
-// The state stays in registers for a whole prefill chunk. Tokens are prepared in shared memory many at a
-// time, but applied one by one: the matrix form of the delta rule rounds differently for each way of chunking
-// a prompt, so a prefix cache hit would change the reply.
+// Token by token, in f32, for what gated_delta.cu does not take. The state stays in registers for a whole
+// prefill chunk, and tokens are prepared in shared memory many at a time.
 template <int kKeyDim>
 class Scan {
  public:
@@ -61,12 +60,7 @@ class Scan {
   static SLUICE_DEVICE int vector(int j) { return j * kScanLanes + threadIdx.x % kScanLanes; }
 
   SLUICE_DEVICE float4 load(const float* source, int j) const {
-    const int first = 4 * vector(j);
-    if (first >= p_.key_dim) return {};
-    if (p_.key_dim % 4 == 0 && reinterpret_cast<uintptr_t>(source) % 16 == 0)
-      return *reinterpret_cast<const float4*>(source + first);
-    const auto at = [&](int i) { return first + i < p_.key_dim ? source[first + i] : 0; };
-    return {at(0), at(1), at(2), at(3)};
+    return load_quad(source, 4 * vector(j), p_.key_dim);
   }
 
   static SLUICE_DEVICE float dot(const float4 (&a)[kVectors], const float4 (&b)[kVectors]) {

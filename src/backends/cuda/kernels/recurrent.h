@@ -83,4 +83,24 @@ inline constexpr int kScanLanes = 8;  // that share one row of the state
 inline constexpr int kScanColumns = kScanThreads / kScanLanes;
 inline constexpr int kScanKeyDims[] = {128, 256};
 
+// Gated DeltaNet on the tensor cores, in chunks of tokens. The grid is (heads, sequences).
+inline constexpr int kDeltaChunk = 16;
+inline constexpr int kDeltaMaxDim = 128;
+inline constexpr int kDeltaThreads = kDeltaMaxDim / 16 * kWarpSize;  // a warp has 16 rows of S
+
+// Where a head's parts are in its state, in floats. It holds S at the end of the last whole chunk, in the
+// order of the lanes that hold it, and then the inputs of the tokens since.
+struct DeltaLayout {
+  SLUICE_SHARED DeltaLayout(int key_dim, int value_dim)
+      : key_columns(round_up(key_dim, 16)), value_columns(round_up(value_dim, 16)) {}
+
+  SLUICE_SHARED int keys_at() const { return key_columns * value_columns; }  // f16, and of unit length
+  SLUICE_SHARED int values_at() const { return keys_at() + kDeltaChunk * key_columns / 2; }
+  SLUICE_SHARED int gates_at() const { return values_at() + kDeltaChunk * value_columns; }
+  SLUICE_SHARED int floats() const { return gates_at() + 2 * kDeltaChunk; }
+
+  int key_columns;
+  int value_columns;
+};
+
 }  // namespace sluice::cuda

@@ -30,6 +30,7 @@ AttentionPlan plan_of(const Lowering& lowering, const Node& node, const op::Atte
                      .pool = lowering.cache().layers[attention.cache].group,
                      .group = node.inputs[0].width / cache.head_dim / cache.heads,
                      .tile_queries = shape.queries(),
+                     .prefill_tile_queries = shape.for_prefill().queries(),
                      .splits = {cache.window == 0 ? kShortSplitsWithoutWindow : INT_MAX / KvSplits::kShort},
                      .multiprocessors = lowering.multiprocessors()};
   if (const auto* masked = std::get_if<op::MaskedAttention>(&node.op)) {
@@ -93,13 +94,15 @@ void lower_attention(Lowering& lowering, int index) {
                                                    std::bind_front(&AttentionPlan::write, plan));
 
   const std::string module = "attention_" + std::to_string(shape.key_dim);
-  const Kernel kernel{module, module + (layer.shape.fp8 ? "_fp8" : "_f16")};
+  const char* dtype = layer.shape.fp8 ? "_fp8" : "_f16";
+  const Kernel kernel{module, module + dtype};
+  const Kernel prefill_kernel{module, module + "_prefill" + dtype};
   const size_t partial_bytes = shape.partial_floats() * sizeof(float);
   const int blocks = kBlocksPerMultiprocessor * plan.multiprocessors;
   const View queries = lowering.input(node.inputs[0]);
   const View output = lowering.output(index);
   const View partials = lowering.scratch(partial_bytes * plan.max_partial_rows * layer.shape.heads);
-  const View totals = lowering.scratch(partial_bytes * blocks * shape.queries());
+  const View totals = lowering.scratch(partial_bytes * blocks * plan.prefill_tile_queries);
   const Constant sinks = lowering.device().weights.add(attention.sinks);
   const std::vector<float> biases = masked != nullptr ? masked->position_bias : std::vector<float>();
   if (!biases.empty() && shape.key_dim > kMaxBiasedKeyDim)
@@ -107,40 +110,45 @@ void lower_attention(Lowering& lowering, int index) {
   const Constant position_bias = lowering.device().weights.add(biases);
   const int bias_reach = static_cast<int>(biases.size()) / (plan.group * layer.shape.heads) / 2;
   const ListId rows = lowering.row_list();
-  lowering.add_stage({queries, output, partials, totals}, [=, scale = attention.scale,
-                                                           soft_cap =
-                                                               attention.soft_cap](const Launch& launch) {
-    AttentionParams params{.cache = layer.at(launch.memory.pools),
-                           .queries = launch.rows_of(queries),
-                           .output = launch.rows_of(output),
-                           .group = plan.group,
-                           .scale = scale,
-                           .soft_cap = soft_cap,
-                           .sinks = launch.constant(sinks),
-                           .position_bias = launch.constant(position_bias),
-                           .bias_reach = bias_reach,
-                           .rows = launch.list<Row>(rows),
-                           .splits = plan.splits,
-                           .ranges = launch.list<KvRange>(lists + AttentionPlan::kRanges),
-                           .pages = launch.list<int>(lists + AttentionPlan::kPages),
-                           .work = launch.list<AttentionWork>(lists + AttentionPlan::kWork),
-                           .merges = launch.list<AttentionMerge>(lists + AttentionPlan::kMerges),
-                           .partial_floats = shape.partial_floats(),
-                           .partials = launch.scratch<float>(partials),
-                           .totals = launch.scratch<float>(totals)};
+  lowering.add_stage(
+      {queries, output, partials, totals},
+      [=, scale = attention.scale, soft_cap = attention.soft_cap](const Launch& launch) {
+        AttentionParams params{.cache = layer.at(launch.memory.pools),
+                               .queries = launch.rows_of(queries),
+                               .output = launch.rows_of(output),
+                               .group = plan.group,
+                               .scale = scale,
+                               .soft_cap = soft_cap,
+                               .sinks = launch.constant(sinks),
+                               .position_bias = launch.constant(position_bias),
+                               .bias_reach = bias_reach,
+                               .rows = launch.list<Row>(rows),
+                               .splits = plan.splits,
+                               .ranges = launch.list<KvRange>(lists + AttentionPlan::kRanges),
+                               .pages = launch.list<int>(lists + AttentionPlan::kPages),
+                               .merges = launch.list<AttentionMerge>(lists + AttentionPlan::kMerges),
+                               .partial_floats = shape.partial_floats(),
+                               .partials = launch.scratch<float>(partials),
+                               .totals = launch.scratch<float>(totals)};
 
-    const int heads = layer.shape.heads;
-    const int work =
-        launch.bounds.is_exact ? launch.lists.size(lists + AttentionPlan::kWork) * heads : blocks;
-    launch.run({kernel, {std::min(work, blocks), 1, 1}, kAttentionThreads, shape.shared_bytes(), &params});
+        const int heads = layer.shape.heads;
+        const auto run = [&](const Kernel& chosen, const AttentionShape& tile, ListId work) {
+          const int grid =
+              launch.bounds.is_exact ? std::min(launch.lists.size(work) * heads, blocks) : blocks;
+          params.work = launch.list<AttentionWork>(work);
+          if (grid > 0) launch.run({chosen, {grid, 1, 1}, kAttentionThreads, tile.shared_bytes(), &params});
+        };
+        if (launch.bounds.has_long_chunks && plan.prefill_tile_queries > plan.tile_queries)
+          run(prefill_kernel, shape.for_prefill(), lists + AttentionPlan::kPrefillWork);
+        run(kernel, shape, lists + AttentionPlan::kWork);
 
-    static const Kernel merge{"attention_merge", "attention_merge"};
-    const int merges = launch.bounds.is_exact ? launch.lists.size(lists + AttentionPlan::kMerges)
-                                              : std::min(launch.rows * plan.group, plan.max_partial_rows);
-    const int merge_blocks = std::min(merges * heads * ceil_div(layer.shape.value_dim, kAttentionThreads),
-                                      kMergeBlocksPerMultiprocessor * plan.multiprocessors);
-    if (merge_blocks > 0) launch.run({merge, {merge_blocks, 1, 1}, kAttentionThreads, 0, &params});
-  });
+        static const Kernel merge{"attention_merge", "attention_merge"};
+        const int merges = launch.bounds.is_exact ? launch.lists.size(lists + AttentionPlan::kMerges)
+                                                  : std::min(launch.rows * plan.group, plan.max_partial_rows);
+        const int merge_blocks = std::min(merges * heads * ceil_div(layer.shape.value_dim, kAttentionThreads),
+                                          kMergeBlocksPerMultiprocessor * plan.multiprocessors);
+        if (merge_blocks > 0) launch.run({merge, {merge_blocks, 1, 1}, kAttentionThreads, 0, &params});
+      });
 }
 
 }  // namespace sluice::cuda

@@ -84,8 +84,9 @@ void AttentionPlan::write(const StepRows& step, ListId first_list, StepLists& li
     const int table_start = static_cast<int>(pages.size()) - span.first / kPageTokens;
     pages.insert(pages.end(), table.begin() + span.first / kPageTokens,
                  table.begin() + span.last / kPageTokens + 1);
-    for (int query = first * group; query < end * group; query += tile_queries) {
-      const int count = std::min(tile_queries, end * group - query);
+    const int tile = end - first > kMaxShortChunk ? prefill_tile_queries : tile_queries;
+    for (int query = first * group; query < end * group; query += tile) {
+      const int count = std::min(tile, end * group - query);
       work.push_back(
           {query, count, span_of(query / group, (query + count - 1) / group + 1), table_start, -1});
     }
@@ -95,13 +96,19 @@ void AttentionPlan::write(const StepRows& step, ListId first_list, StepLists& li
   std::ranges::sort(work, std::greater(), length_of);
   lists.write(first_list + kRanges, ranges);
   lists.write(first_list + kPages, pages);
+  const auto is_large = [&](const AttentionWork& item) { return item.queries > tile_queries; };
+  std::vector<AttentionWork> large;
+  std::ranges::copy_if(work, std::back_inserter(large), is_large);
+  std::erase_if(work, is_large);
   lists.write(first_list + kWork, work);
+  lists.write(first_list + kPrefillWork, large);
 }
 
 std::string AttentionPlan::key() const {
   std::string text = "attention";
-  for (const int number : {static_cast<int>(space), pool, cache.heads, static_cast<int>(cache.chunked), group,
-                           mask ? static_cast<int>(*mask) : -1, radius, tile_queries, max_partial_rows})
+  for (const int number :
+       {static_cast<int>(space), pool, cache.heads, static_cast<int>(cache.chunked), group,
+        mask ? static_cast<int>(*mask) : -1, radius, tile_queries, prefill_tile_queries, max_partial_rows})
     text += " " + std::to_string(number);
   return text;
 }

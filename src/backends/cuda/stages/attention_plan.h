@@ -11,7 +11,7 @@ namespace sluice::cuda {
 
 struct AttentionPlan {
   // The lists that `write` fills, in order.
-  enum List { kRanges, kPages, kWork, kMerges, kLists };
+  enum List { kRanges, kPages, kWork, kPrefillWork, kMerges, kLists };
 
   void write(const StepRows& rows, ListId first, StepLists& lists) const;
   std::string key() const;
@@ -23,6 +23,7 @@ struct AttentionPlan {
   std::optional<op::MaskedAttention::AttentionMask> mask;
   int radius = 0;
   int tile_queries = 0;
+  int prefill_tile_queries = 0;  // if it is larger, long chunks go in kPrefillWork
   KvSplits splits;
   int multiprocessors = 0;
   int max_partial_rows = 0;

@@ -7,8 +7,8 @@ namespace {
 
 // An H100's. It is a constant so that a model has the same splits, and so the same sums, on every card.
 constexpr int kMultiprocessors = 132;
-constexpr int kMaxSplits = 8;
-constexpr int kLeastRecordsInSplit = 4;
+constexpr int kMaxSplits = 9;  // which gives 1,024 outputs a block on every SM
+constexpr int kLeastRecordsInSplit = 3;
 
 TokenTiles token_tiles(const Gemm& gemm, int rows) {
   if (gemm.routing) return gemm.routing->token_tiles(rows);

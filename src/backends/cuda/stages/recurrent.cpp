@@ -57,26 +57,32 @@ void lower_scan(Lowering& lowering, int index, const ScanParams& shape, const st
   const View time_steps = lowering.input(node.inputs[1]);
   const View betas = node.inputs.size() > 2 ? lowering.input(node.inputs[2]) : View{};
   const View output = lowering.output(index);
-  add_recurrent_stage(lowering, index, {{input, time_steps, betas}, output},
-                      [=, kernel = Kernel{"recurrent", "scan_" + std::to_string(*size)},
-                       sequences = Sequences(lowering, index), heads = node.width / shape.value_dim](
-                          const Launch& launch, const RecurrentOperands& operands) {
-                        ScanParams params = shape;
-                        params.sequences = sequences.list(launch);
-                        params.state = sequences.state(launch);
-                        params.input = launch.rows_of(operands.inputs[0]);
-                        params.time_steps = launch.rows_of(operands.inputs[1]);
-                        params.betas = launch.rows_of(operands.inputs[2]);
-                        params.output = launch.rows_of(operands.output);
-                        params.decay_rate = launch.constant(constants[0]);
-                        params.dt_bias = launch.constant(constants[1]);
-                        params.skip = launch.constant(constants[2]);
-                        launch.run({kernel,
-                                    {ceil_div(shape.value_dim, kScanColumns), heads, launch.bounds.sequences},
-                                    kScanThreads,
-                                    0,
-                                    &params});
-                      });
+  const auto* delta = std::get_if<op::GatedDelta>(&node.op);
+  const bool in_chunks = delta != nullptr && is_chunked(*delta, lowering.precision);
+  const Kernel kernel =
+      in_chunks ? Kernel{"gated_delta", "gated_delta"} : Kernel{"recurrent", "scan_" + std::to_string(*size)};
+  add_recurrent_stage(
+      lowering, index, {{input, time_steps, betas}, output},
+      [=, sequences = Sequences(lowering, index), heads = node.width / shape.value_dim](
+          const Launch& launch, const RecurrentOperands& operands) {
+        ScanParams params = shape;
+        params.sequences = sequences.list(launch);
+        params.state = sequences.state(launch);
+        params.input = launch.rows_of(operands.inputs[0]);
+        params.time_steps = launch.rows_of(operands.inputs[1]);
+        params.betas = launch.rows_of(operands.inputs[2]);
+        params.output = launch.rows_of(operands.output);
+        params.decay_rate = launch.constant(constants[0]);
+        params.dt_bias = launch.constant(constants[1]);
+        params.skip = launch.constant(constants[2]);
+        if (in_chunks)
+          return launch.run({kernel, {heads, launch.bounds.sequences, 1}, kDeltaThreads, 0, &params});
+        launch.run({kernel,
+                    {ceil_div(shape.value_dim, kScanColumns), heads, launch.bounds.sequences},
+                    kScanThreads,
+                    0,
+                    &params});
+      });
 }
 
 }  // namespace
