@@ -23,6 +23,7 @@ PeerServer::PeerServer(const Address& address, std::shared_ptr<const SendBuffer>
   thread_ = std::thread([this] { serve(); });
 }
 
+// NOLINTNEXTLINE(bugprone-exception-escape): the constructor has opened UCX
 PeerServer::~PeerServer() {
   stopping_ = true;
   worker_.interrupt();
