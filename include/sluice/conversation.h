@@ -57,6 +57,9 @@ struct Image {
   std::string marker;           // stands for it in a message's content, and should occur in no other text
   std::string url;              // data:, file:, http: or https:
   std::string field = "image";  // where in the request it was, for error messages
+  // The client's name for it. Without `url`, it is the image that last came with this name, while that is
+  // cached.
+  std::string uuid;
 };
 
 struct ToolChoice {
@@ -82,6 +85,7 @@ struct Conversation {
   bool continue_final_message = false;
   std::vector<Image> images;
   std::string mm_processor_kwargs;  // a JSON object that sets the images' sizes, or empty
+  std::string chat_template;        // in place of the model's, with ChatConfig::trust_request_chat_template
 };
 
 }  // namespace sluice

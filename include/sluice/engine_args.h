@@ -44,6 +44,8 @@ struct ModelConfig {
   LoadFormat load_format = LoadFormat::kAuto;  // kDummy makes up the weights, and needs only config.json
   std::filesystem::path weight_cache_dir;      // keeps the CPU backend's packed weights across restarts
   int64_t weight_cache_dir_max_bytes = int64_t{64} << 30;
+  LogprobsMode logprobs_mode = LogprobsMode::kRawLogprobs;
+  bool render_only = false;  // loads no weights, and so can render and parse but not generate
 };
 
 struct CacheConfig {
@@ -145,6 +147,7 @@ struct ChatConfig {
   StructuredOutputsConfig structured_outputs_config;
   std::filesystem::path tool_parser_plugin;  // a YAML file of dialects
   std::filesystem::path reasoning_parser_plugin;
+  bool trust_request_chat_template = false;
 };
 
 struct LoraModule {

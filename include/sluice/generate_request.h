@@ -55,6 +55,10 @@ struct GenerateRequest {
   // With one conversation: its prompt, rendered elsewhere. The conversation then only guides the reply.
   std::vector<int32_t> prompt_token_ids;
   bool finishes_with_token = false;  // a choice's last token comes in the output that has its Finished event
+  // With one prompt of token ids: the images that its placeholder tokens stand for, in order, and the JSON
+  // object that set their sizes.
+  std::vector<Image> images;
+  std::string mm_processor_kwargs;
 };
 
 }  // namespace sluice

@@ -32,12 +32,15 @@ struct TokenScore {
 
 struct ScoredPosition {
   TokenScore chosen;
-  std::vector<TokenScore> top;  // likeliest first
+  std::vector<TokenScore> top;         // likeliest first
+  std::vector<int32_t> sampling_mask;  // the tokens that could have been drawn, ascending
+  std::vector<float> listed_logprobs;  // of its row of prompt_logprob_token_ids
 };
 
 struct PromptResult {
   int cached_tokens = 0;
-  // When asked for, one for each prompt token. Nothing predicts the first, so it has only its id and bytes.
+  // When asked for, one for each prompt token. Nothing predicts the first, so it has only its id and bytes,
+  // as have those up to prompt_logprob_start.
   std::vector<ScoredPosition> scores;
   int cache_creation_tokens = 0;  // those computed, and added to the prefix cache as whole blocks
 };

@@ -16,6 +16,10 @@ struct RepetitionDetection {
   int min_count = 0;
 };
 
+// Raw values are the model's own. Processed ones come after penalties, masks, temperature, min_p, top_k and
+// top_p.
+enum class LogprobsMode { kRawLogprobs, kRawLogits, kProcessedLogprobs, kProcessedLogits };
+
 // An unset number takes the checkpoint's default. Where there is none, it leaves the distribution unchanged.
 struct SamplingParams {
   std::optional<float> temperature;  // 0 is greedy
@@ -37,9 +41,15 @@ struct SamplingParams {
   std::optional<int> logprobs;    // how many alternatives to give beside each sampled token; -1 gives all
   std::optional<int> prompt_logprobs;  // likewise, for each prompt token after the first
   RepetitionDetection repetition;
-  std::vector<int32_t> allowed_token_ids;  // empty allows all
-  std::vector<std::string> bad_words;      // a word's last token is banned after its others
-  std::vector<int32_t> logprob_token_ids;  // the alternatives to give, in place of the likeliest
+  std::vector<int32_t> allowed_token_ids;     // empty allows all
+  std::vector<std::string> bad_words;         // a word's last token is banned after its others
+  std::vector<int32_t> logprob_token_ids;     // the alternatives to give, in place of the likeliest
+  std::optional<LogprobsMode> logprobs_mode;  // unset: that of ModelConfig
+  bool return_sampling_mask =
+      false;                     // fills ScoredPosition::sampling_mask, and needs a top_k or greedy sampling
+  int prompt_logprob_start = 0;  // the prompt's tokens up to this position are not scored
+  // Empty, or for each scored prompt token the ids for ScoredPosition::listed_logprobs. -1 is padding.
+  std::vector<std::vector<int32_t>> prompt_logprob_token_ids;
 };
 
 struct BeamSearchParams {

@@ -84,6 +84,7 @@ class ChatWriter final : public ChoicesWriter {
     wants_token_ids_ = true;
     wants_logprobs_ = sampling["logprobs"] || lists_tokens_;
     wants_prompt_logprobs_ = static_cast<bool>(sampling["prompt_logprobs"]);
+    prompt_logprob_start_ = sampling["prompt_logprob_start"].integer(0).value_or(0);
     tokens_as_ids_ = chat["return_tokens_as_token_ids"].boolean().value_or(tokens_as_ids_);
     read_message_fields(chat);
   }
@@ -130,7 +131,7 @@ class ChatWriter final : public ChoicesWriter {
   }
 
   json::value scored(std::span<const ScoredPosition> scores) const {
-    return json::object{{"content", chat_logprobs(scores, tokens_as_ids_, lists_tokens_)},
+    return json::object{{"content", chat_logprobs(scores, token_form(), lists_tokens_)},
                         {"refusal", nullptr}};
   }
 
@@ -253,6 +254,7 @@ Call read_chats(const Field& body, const std::vector<Field>& chats, const Contex
 Conversation read_conversation(const Field& body, const Field& messages, bool takes_images,
                                std::string_view chat_template) {
   Conversation conversation;
+  if (const std::string_view own = request_template(body); !own.empty()) chat_template = own;
   for (const Field& message : messages.required().items(limits::kMessages)) {
     conversation.messages.push_back(
         read_message(message, chat_template, takes_images ? &conversation.images : nullptr));
@@ -292,8 +294,8 @@ std::vector<Field> conversations_of(const Field& body, const Field& messages, si
   // Each conversation has its own copy of these.
   constexpr size_t kMaxCopiedBytes = size_t{16} << 20;
   size_t shared_bytes = 0;
-  for (const char* key :
-       {"tools", "tool_choice", "documents", "chat_template_kwargs", "reasoning", "reasoning_effort"})
+  for (const char* key : {"tools", "tool_choice", "documents", "chat_template", "chat_template_kwargs",
+                          "reasoning", "reasoning_effort"})
     shared_bytes += to_json(body[key].value()).size();
   if (shared_bytes * (chats.size() - 1) > kMaxCopiedBytes)
     messages.refuse("fewer conversations, as each repeats the tools, documents and chat_template_kwargs");

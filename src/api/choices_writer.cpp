@@ -50,14 +50,13 @@ json::object usage_object(const Usage& usage) {
           {"completion_tokens_details", json::object{{"reasoning_tokens", usage.reasoning}}}};
 }
 
-std::string shown_token(const TokenScore& score, bool as_id) {
-  return as_id ? fmt::format("token_id:{}", score.token) : score.bytes;
-}
-
-json::object chat_logprob(const TokenScore& score, bool as_id) {
-  json::array bytes;
-  for (const char byte : score.bytes) bytes.emplace_back(static_cast<int>(static_cast<unsigned char>(byte)));
-  return {{"token", shown_token(score, as_id)},
+json::object chat_logprob(const TokenScore& score, TokenForm form) {
+  json::value bytes;
+  if (form != TokenForm::kIdWithoutBytes) {
+    json::array& list = bytes.emplace_array();
+    for (const char byte : score.bytes) list.emplace_back(static_cast<int>(static_cast<unsigned char>(byte)));
+  }
+  return {{"token", form == TokenForm::kText ? score.bytes : fmt::format("token_id:{}", score.token)},
           {"logprob", clamped_logprob(score.logprob)},
           {"bytes", std::move(bytes)}};
 }
@@ -73,7 +72,8 @@ ChoicesWriter::ChoicesWriter(const Field& body, const Context& context, const Na
       names_(names),
       id_(fmt::format("{}{}", names.id_prefix, reply_id(body, context))),
       model_(context.model),
-      wants_metrics_(context.per_request_metrics) {
+      wants_metrics_(context.per_request_metrics),
+      is_from_tokens_(context.derenders || !names.output_mode.empty()) {
   const Field options = body["stream_options"];
   final_usage_ = options["include_usage"].boolean().value_or(false) || context.force_usage;
   continuous_usage_ =
@@ -216,7 +216,7 @@ void ChoicesWriter::on_end() {
 json::array ChoicesWriter::prompt_logprobs(const Choice& choice) const {
   json::array positions;
   for (const ScoredPosition& position : choice.prompt.scores) {
-    if (positions.empty()) {
+    if (positions.size() <= prompt_logprob_start_) {
       positions.emplace_back(nullptr);
       continue;
     }
@@ -232,19 +232,24 @@ json::array ChoicesWriter::prompt_logprobs(const Choice& choice) const {
   return positions;
 }
 
+// As in vLLM, the routes that take tokens give no bytes beside an id.
+TokenForm ChoicesWriter::token_form() const {
+  return !tokens_as_ids_ ? TokenForm::kText : is_from_tokens_ ? TokenForm::kIdWithoutBytes : TokenForm::kId;
+}
+
 double clamped_logprob(float logprob) {
   constexpr double kFloor = -9999;
   return logprob > kFloor ? shortest_double(logprob) : kFloor;
 }
 
-json::array chat_logprobs(std::span<const ScoredPosition> scores, bool tokens_as_ids, bool adds_chosen) {
+json::array chat_logprobs(std::span<const ScoredPosition> scores, TokenForm form, bool adds_chosen) {
   json::array entries;
   for (const ScoredPosition& position : scores) {
     json::array top;
     if (adds_chosen && std::ranges::count(position.top, position.chosen.token, &TokenScore::token) == 0)
-      top.push_back(chat_logprob(position.chosen, tokens_as_ids));
-    for (const TokenScore& score : position.top) top.push_back(chat_logprob(score, tokens_as_ids));
-    json::object entry = chat_logprob(position.chosen, tokens_as_ids);
+      top.push_back(chat_logprob(position.chosen, form));
+    for (const TokenScore& score : position.top) top.push_back(chat_logprob(score, form));
+    json::object entry = chat_logprob(position.chosen, form);
     entry["top_logprobs"] = std::move(top);
     entries.push_back(std::move(entry));
   }

@@ -11,6 +11,9 @@
 
 namespace sluice::api {
 
+// How a token is shown in logprobs.
+enum class TokenForm { kText, kId, kIdWithoutBytes };
+
 class ChoicesWriter : public Writer {
  public:
   std::string_view id() const override { return id_; }
@@ -48,18 +51,20 @@ class ChoicesWriter : public Writer {
 
   void before_output(const Choice& choice, const RequestOutput& output) override;
   void on_end() override;
+  bool consume_scores(const Choice& choice) override;
 
   json::array prompt_logprobs(const Choice& choice) const;
+  TokenForm token_form() const;
 
   bool wants_logprobs_ = false;
   bool wants_token_ids_;
   bool wants_prompt_logprobs_;
   bool tokens_as_ids_;
   bool lists_tokens_;  // logprob_token_ids names the alternatives
+  size_t prompt_logprob_start_ = 0;
 
  private:
   json::object envelope(std::string_view object) const;
-  bool consume_scores(const Choice& choice) override;
   std::vector<std::string> pieces(std::vector<JsonColumns> logprobs) const;
 
   Names names_;
@@ -67,6 +72,7 @@ class ChoicesWriter : public Writer {
   std::string model_;
   int64_t created_ = unix_seconds();
   bool wants_metrics_;
+  bool is_from_tokens_;
   bool final_usage_;
   bool continuous_usage_;
   std::string chunk_start_;
@@ -81,8 +87,7 @@ double clamped_logprob(float logprob);
 
 // The entries of `logprobs.content` in a chat reply, which the Responses API has too.
 // With `adds_chosen`, the sampled token is always among the alternatives.
-json::array chat_logprobs(std::span<const ScoredPosition> scores, bool tokens_as_ids,
-                          bool adds_chosen = false);
+json::array chat_logprobs(std::span<const ScoredPosition> scores, TokenForm form, bool adds_chosen = false);
 
 json::array id_array(std::span<const int32_t> tokens);
 

@@ -162,7 +162,7 @@ class CompletionWriter final : public ChoicesWriter {
 }  // namespace
 
 Call read_completion(const Field& body, const Context& context) {
-  refuse_unsupported(body, {"documents"});
+  refuse_unsupported(body, {"documents", "chat_template"});
   Call call{read_parameters(body), std::make_unique<CompletionWriter>(body, context)};
   GenerateRequest& request = call.request;
   request.inputs = read_prompts(body);

@@ -93,10 +93,11 @@ std::optional<Image> read_image(const Field& part) {
   const Field holder = part["source"].or_else(part["image_url"]);
   const Field data = holder.is_object() ? holder["data"].or_else(holder["url"]) : holder;
   if (!data && (part["file_id"] || (holder.is_object() && holder["file_id"]))) return std::nullopt;
-  if (!data) part.refuse("an image with its data or its URL");
+  const std::string uuid(part["uuid"].text());
+  if (!data && uuid.empty()) part.refuse("an image with its data or its URL");
   const bool is_bare = holder.is_object() && holder["data"];
   return Image{"image" + random_id(), (is_bare ? "data:;base64," : "") + std::string(data.text()),
-               data.path()};
+               data ? data.path() : part.path(), uuid};
 }
 
 }  // namespace

@@ -172,6 +172,18 @@ void set_usage(json::object& usage, int64_t prompt, int64_t completion, const Fi
   if (!details.object_text().empty()) usage["prompt_tokens_details"] = details.value();
 }
 
+// A whole reply lists what was not measured too.
+json::object with_null_metrics(const Field& given) {
+  json::object metrics = given.value().get_object();
+  for (const char* key : {"time_to_first_token_ms", "time_to_first_content_token_ms", "generation_time_ms",
+                          "queue_time_ms", "mean_itl_ms", "tokens_per_second"})
+    metrics.emplace(key, nullptr);
+  if (given["speculative_decoding"].object_text().empty()) return metrics;
+  for (const char* key : {"per_step_accepted", "per_step_drafted", "per_step_verified"})
+    metrics["speculative_decoding"].get_object().emplace(key, nullptr);
+  return metrics;
+}
+
 // Only the generating server knows which of the request's stops it met.
 void keep_stop_reason(const Field& choice, json::object& written) {
   if (const Field reason = choice["stop_reason"])
@@ -224,9 +236,9 @@ json::object Derendering::whole(const std::vector<Generated>& all, const Context
   if (is_chat_) reply["prompt_logprobs"] = decoded(first["prompt_logprobs"]);
   set_usage(reply["usage"].as_object(), prompt_tokens, writer.usage().output,
             all.size() == 1 ? first["usage"]["prompt_tokens_details"] : Field(json::value()));
-  for (const char* key : {"kv_transfer_params", "metrics"}) {
-    if (!first[key].object_text().empty()) reply[key] = first[key].value();
-  }
+  if (const Field transfer = first["kv_transfer_params"]; !transfer.object_text().empty())
+    reply["kv_transfer_params"] = transfer.value();
+  if (!first["metrics"].object_text().empty()) reply["metrics"] = with_null_metrics(first["metrics"]);
   return reply;
 }
 
@@ -283,8 +295,11 @@ json::object Derendering::chunk(const Generated& generated, const Field& state, 
     json::object& counts = chunk["usage"].emplace_object();
     set_usage(counts, prompt_count(generated), usage["completion_tokens"].integer(0).value_or(0),
               usage["prompt_tokens_details"]);
-    if (choices.empty())
-      counts["completion_tokens_details"] = json::object{{"reasoning_tokens", writer.usage().reasoning}};
+    // The state is one choice's, and the usage is that of all.
+    if (choices.empty()) {
+      counts["completion_tokens_details"] =
+          call_.request.n > 1 ? json::value() : json::object{{"reasoning_tokens", writer.usage().reasoning}};
+    }
   }
   if (!response["metrics"].object_text().empty()) chunk["metrics"] = response["metrics"].value();
   next.insert({{"output_token_ids", id_array(tokens)}, {"role_sent", has_begun || !choices.empty()}});
@@ -294,6 +309,7 @@ json::object Derendering::chunk(const Generated& generated, const Field& state, 
 // What a chunk's writer adds by the server's flags is already in the generate response.
 Context without_additions(Context context) {
   context.force_usage = context.per_request_metrics = context.takes_images = false;
+  context.derenders = true;
   return context;
 }
 

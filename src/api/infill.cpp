@@ -60,6 +60,7 @@ class InfillWriter final : public Writer {
 }  // namespace
 
 Call read_infill(const Field& body, const Context& context) {
+  refuse_unsupported(body, {"chat_template"});
   Call call{read_parameters(body), std::make_unique<InfillWriter>(body, context)};
   // `prompt` is the start of the line with the cursor.
   TextInput input{.text = std::string(body["input_prefix"].required().text()).append(body["prompt"].text()),

@@ -135,6 +135,8 @@ void read_documents(const Field& body, std::string_view chat_template, Conversat
   append_line(messages.front().content, "Documents:\n" + listed);
 }
 
+}  // namespace
+
 std::string read_image_sizes(const Field& kwargs) {
   const Field size = kwargs["size"];
   json::object sizes;
@@ -147,8 +149,6 @@ std::string read_image_sizes(const Field& kwargs) {
   return sizes.empty() ? "" : to_json(std::move(sizes));
 }
 
-}  // namespace
-
 void refuse_unsupported(const Field& body, std::initializer_list<const char*> keys) {
   for (const char* key : keys) {
     const Field field = body[key];
@@ -159,7 +159,7 @@ void refuse_unsupported(const Field& body, std::initializer_list<const char*> ke
 }
 
 GenerateRequest read_parameters(const Field& body) {
-  refuse_unsupported(body, {"logits_processors", "prompt_embeds", "chat_template", "moderation"});
+  refuse_unsupported(body, {"logits_processors", "prompt_embeds", "moderation"});
   GenerateRequest request;
   request.sampling = read_sampling(body);
   request.format = read_structured_outputs(body);
@@ -227,9 +227,19 @@ std::string template_kwargs_with(const Field& body, std::string_view key, json::
   return to_json(std::move(kwargs));
 }
 
+std::string_view request_template(const Field& body) {
+  const Field field = body["chat_template"];
+  if (field.value() == false) return {};
+  if (field.text().size() > limits::kTemplateBytes)
+    field.refuse(fmt::format("within the limit of {} bytes", limits::kTemplateBytes));
+  return field.text();
+}
+
 void read_template_fields(const Field& body, std::string_view chat_template, Conversation& conversation) {
   conversation.template_kwargs = body["chat_template_kwargs"].object_text();
-  read_documents(body, chat_template, conversation);
+  conversation.chat_template = request_template(body);
+  read_documents(body, conversation.chat_template.empty() ? chat_template : conversation.chat_template,
+                 conversation);
   conversation.mm_processor_kwargs = read_image_sizes(body["mm_processor_kwargs"]);
   conversation.continue_final_message = body["continue_final_message"].boolean().value_or(false);
   const Field add_prompt = body["add_generation_prompt"];

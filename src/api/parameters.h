@@ -50,4 +50,10 @@ void read_openai_tool_choice(const Field& body, Conversation& conversation, cons
 // How a deferred tool is shown to the model, at the place in the conversation that loads it.
 std::string tool_definition(const Tool& tool);
 
+// The request's own chat template, or empty.
+std::string_view request_template(const Field& body);
+
+// The members of `mm_processor_kwargs` that set an image's size, as a JSON object, or empty.
+std::string read_image_sizes(const Field& kwargs);
+
 }  // namespace sluice::api

@@ -48,6 +48,7 @@ json::object parse_context(const Conversation& conversation, const Field& body) 
                        {"chat_template_kwargs", std::move(kwargs)}};
   if (const std::optional<bool> as_ids = body["return_tokens_as_token_ids"].boolean())
     context["return_tokens_as_token_ids"] = *as_ids;
+  if (!conversation.chat_template.empty()) context["chat_template"] = conversation.chat_template;
   if (!thinking.effort.empty()) context["reasoning_effort"] = thinking.effort;
   if (thinking.token_budget) context["thinking_token_budget"] = *thinking.token_budget;
   if (const Message& last = conversation.messages.back();

@@ -72,7 +72,7 @@ std::vector<PoolingInput> read_texts(const Field& field, const Field& limit) {
 }
 
 PoolingRequest read_settings(const Field& body, PoolingTask task) {
-  refuse_unsupported(body, {"chat_template"});
+  if (!body["messages"]) refuse_unsupported(body, {"chat_template"});
   const std::optional<bool> normalize = body["normalize"].boolean();
   return {.task = task,
           .truncation = {body["truncate_prompt_tokens"].integer(-1).value_or(0),

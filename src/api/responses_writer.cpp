@@ -153,7 +153,7 @@ class ResponseWriter final : public Writer {
     std::vector<ScoredPosition> scores;
     for (const size_t index : std::span(block.scores).subspan(first))
       scores.push_back(choice().scores[index]);
-    return chat_logprobs(scores, tokens_as_ids_);
+    return chat_logprobs(scores, tokens_as_ids_ ? TokenForm::kId : TokenForm::kText);
   }
 
   json::object content_part(const Block& block) const {

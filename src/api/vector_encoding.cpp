@@ -1,10 +1,14 @@
 #include "api/vector_encoding.h"
 
+#include <fmt/core.h>
+
 #include <algorithm>
 #include <array>
+#include <bit>
 #include <boost/beast/core/detail/base64.hpp>
 #include <cmath>
 #include <cstdint>
+#include <limits>
 
 namespace sluice::api {
 namespace {
@@ -16,6 +20,8 @@ struct FloatFormat {
   uint32_t largest;  // the code of the largest finite number
 
   uint32_t encode(float value) const {
+    if (bytes == sizeof value) return std::bit_cast<uint32_t>(value);
+    value = std::isinf(value) ? std::copysign(std::numeric_limits<float>::max(), value) : value;
     const int sign_bit = 8 * bytes - 1;
     const int min_exponent = 2 - (1 << (sign_bit - mantissa_bits - 1));
     const int exponent = std::max(std::ilogb(value), min_exponent);
@@ -45,6 +51,14 @@ std::string vector_bytes(std::span<const float> values, std::string_view dtype, 
       bytes += static_cast<char>(code >> 8 * (big_endian ? format.bytes - 1 - byte : byte));
   }
   return bytes;
+}
+
+std::string npy_file(std::span<const float> values, size_t rows, size_t columns) {
+  // The magic string, version 1.0, and the length of a header that ends at byte 128.
+  constexpr std::string_view kStart("\x93NUMPY\x01\x00\x76\x00", 10);
+  const std::string header =
+      fmt::format("{{'descr': '<f4', 'fortran_order': False, 'shape': ({}, {}), }}", rows, columns);
+  return fmt::format("{}{:<117}\n{}", kStart, header, vector_bytes(values, "float32", false));
 }
 
 std::string to_base64(std::string_view bytes) {

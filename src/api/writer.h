@@ -67,6 +67,8 @@ struct Context {
   std::string_view chat_template;
   bool per_request_metrics = false;
   bool has_parser = false;  // of tool calls or reasoning
+  bool sampling_masks = false;
+  bool derenders = false;
 };
 
 class Writer {

@@ -22,5 +22,9 @@ inline constexpr int kRepetitionPattern = 8192;
 // The salt is copied for every sequence and the namespace for every tool, so their sizes multiply.
 inline constexpr size_t kSaltBytes = 1024;
 inline constexpr size_t kNamespaceBytes = 256;
+inline constexpr int kSamplingMaskTopK = 4096;
+inline constexpr size_t kSamplingMaskTokens = size_t{16} << 20;  // in a reply that is not streamed
+inline constexpr size_t kPromptLogprobIds = size_t{4} << 20;     // with padding
+inline constexpr size_t kTemplateBytes = size_t{256} << 10;
 
 }  // namespace sluice::limits

@@ -42,6 +42,7 @@ struct PromptFormat {
   PromptBoundaries boundaries;
   Efforts efforts;
 };
+using FormatPtr = std::shared_ptr<const PromptFormat>;
 
 void choose_template(const Options& options, Assets& assets) {
   if (assets.chat_template.empty()) use_built_in_template(assets.model_type, assets);
@@ -77,6 +78,7 @@ struct Processor::Parts {
   Parts(Assets assets, const Options& options)
       : flags(options),
         chat_template(assets.chat_template),
+        special_tokens(assets.special_tokens),
         default_template_kwargs(read_default_template_kwargs(options.default_template_kwargs)),
         dialect(choose_dialect(assets.chat_template + assets.tool_template, options)),
         tokenizer(load_tokenizer(assets.tokenizer_json)),
@@ -90,39 +92,58 @@ struct Processor::Parts {
                 prompt_format ? std::string_view(prompt_format->boundaries.after_answer()) : ""),
         grammars(tokenizer, dialect, markers.stops, grammar_options(options)) {}
 
-  std::optional<PromptFormat> make_prompt_format(const std::string& source, const Assets& assets) const {
+  FormatPtr probe(const std::string& source, const Assets& assets) const {
     // --tool-call-parser alone must not replace another model's chat template with the Harmony renderer.
     const bool is_harmony = dialect.is_harmony() && (source.empty() || detect_dialect(source).is_harmony());
-    if (source.empty() && (!is_harmony || !assets.chat_template.empty())) return std::nullopt;
+    if (source.empty() && (!is_harmony || !assets.chat_template.empty())) return nullptr;
+    auto renderer = is_harmony ? make_harmony_renderer(escaper)
+                               : make_template_renderer(source, assets, dialect, escaper,
+                                                        flags.content_format == "openai");
+    PromptBoundaries boundaries(*renderer, dialect, escaper);
+    Efforts efforts(*renderer, is_harmony ? "" : source);
+    return std::make_shared<PromptFormat>(
+        PromptFormat{std::move(renderer), std::move(boundaries), std::move(efforts)});
+  }
+
+  FormatPtr make_prompt_format(const std::string& source, const Assets& assets) const {
     try {
-      auto renderer = is_harmony ? make_harmony_renderer(escaper)
-                                 : make_template_renderer(source, assets, dialect, escaper,
-                                                          flags.content_format == "openai");
-      PromptBoundaries boundaries(*renderer, dialect, escaper);
-      Efforts efforts(*renderer, is_harmony ? "" : source);
-      return PromptFormat{std::move(renderer), std::move(boundaries), std::move(efforts)};
+      return probe(source, assets);
     } catch (const std::runtime_error& error) {
       throw std::runtime_error(std::string("the chat template cannot be read (") + error.what() +
                                "); give another with --chat-template");
     }
   }
 
-  const PromptFormat& format_for(const Conversation& conversation) const {
-    if (!conversation.tools.empty() && tool_prompt_format) return *tool_prompt_format;
-    if (prompt_format) return *prompt_format;
+  FormatPtr request_format(const std::string& source) const {
+    if (!flags.trust_request_chat_template) {
+      throw RequestError(
+          "chat_template",
+          "chat_template is not supported in a request unless the server has --trust-request-chat-template");
+    }
+    try {
+      return probe(source, {.special_tokens = special_tokens});
+    } catch (const std::runtime_error& error) {
+      throw RequestError("chat_template", std::string("chat_template cannot be read: ") + error.what());
+    }
+  }
+
+  FormatPtr format_for(const Conversation& conversation) const {
+    if (!conversation.chat_template.empty()) return request_format(conversation.chat_template);
+    if (!conversation.tools.empty() && tool_prompt_format) return tool_prompt_format;
+    if (prompt_format) return prompt_format;
     throw RequestError("messages",
                        "this model has no chat template: send plain text in place of messages, or start the "
                        "server with --chat-template");
   }
 
-  json::object merged_kwargs(const Conversation& conversation) const {
-    const Thinking thinking = format_for(conversation).efforts.resolve(conversation.thinking, flags);
+  json::object merged_kwargs(const PromptFormat& format, const Conversation& conversation) const {
+    const Thinking thinking = format.efforts.resolve(conversation.thinking, flags);
     return merge_template_kwargs(default_template_kwargs, thinking, conversation);
   }
 
-  void find_reply_start(std::string_view text, const Conversation& conversation,
+  void find_reply_start(const PromptFormat& format, std::string_view text, const Conversation& conversation,
                         const json::value& template_kwargs, Prompt& prompt) const {
-    format_for(conversation).boundaries.find_reply_start(text, conversation, prompt);
+    format.boundaries.find_reply_start(text, conversation, prompt);
     const json::value* thinks = member(template_kwargs, "enable_thinking");
     if (thinks != nullptr && *thinks == false && !dialect.is_harmony()) prompt.may_open_reasoning = false;
   }
@@ -131,13 +152,14 @@ struct Processor::Parts {
 
   Options flags;
   std::string chat_template;
+  std::map<std::string, std::string> special_tokens;
   json::object default_template_kwargs;
   Dialect dialect;
   text::Tokenizer tokenizer;
   text::PromptEncoder encoder;
   Escaper escaper;
-  std::optional<PromptFormat> prompt_format;
-  std::optional<PromptFormat> tool_prompt_format;
+  FormatPtr prompt_format;
+  FormatPtr tool_prompt_format;
   InfillFormat infill_format;
   MarkerTokens markers;
   GrammarCache grammars;
@@ -168,22 +190,21 @@ std::string Processor::describe() const {
   line += dialect.reasoning.open.empty()
               ? ", no reasoning markers"
               : ", reasoning between " + dialect.reasoning.open[0] + " and " + dialect.reasoning.close[0];
-  const std::optional<PromptFormat>& format =
-      parts_->tool_prompt_format ? parts_->tool_prompt_format : parts_->prompt_format;
+  const FormatPtr& format = parts_->tool_prompt_format ? parts_->tool_prompt_format : parts_->prompt_format;
   return format ? line + describe_gaps(*format) : line;
 }
 
 Prompt Processor::render(const Conversation& conversation, std::string_view image_text,
                          size_t max_tokens) const {
-  const PromptFormat& prompt_format = parts_->format_for(conversation);
+  const FormatPtr format = parts_->format_for(conversation);
   if (conversation.messages.empty()) throw RequestError("messages", "messages must not be empty");
-  const json::value template_kwargs = parts_->merged_kwargs(conversation);
+  const json::value template_kwargs = parts_->merged_kwargs(*format, conversation);
   // The Harmony renderer does its own escaping.
   const json::value escaped =
       parts_->dialect.is_harmony() ? template_kwargs : parts_->escaper.strings(template_kwargs);
-  std::string escaped_text = prompt_format.renderer->render(conversation, escaped.as_object());
+  std::string escaped_text = format->renderer->render(conversation, escaped.as_object());
   parts_->tokenizer.reject_if_far_too_long(escaped_text, max_tokens);
-  std::vector<size_t> shared = prompt_format.boundaries.shared_prefixes(escaped_text, conversation);
+  std::vector<size_t> shared = format->boundaries.shared_prefixes(escaped_text, conversation);
   std::vector<int> images = insert_image_placeholders(conversation.images, image_text, escaped_text, shared);
 
   text::EncodedPrompt encoded = parts_->encoder.encode(escaped_text, shared);
@@ -193,14 +214,16 @@ Prompt Processor::render(const Conversation& conversation, std::string_view imag
     if (hint > (prompt.snapshot_hints.empty() ? 0 : prompt.snapshot_hints.back()))
       prompt.snapshot_hints.push_back(hint);
   }
-  parts_->find_reply_start(escaped_text, conversation, template_kwargs, prompt);
+  parts_->find_reply_start(*format, escaped_text, conversation, template_kwargs, prompt);
   return prompt;
 }
 
 Prompt Processor::from_tokens(const Conversation& conversation, std::vector<Token> tokens) const {
   if (conversation.messages.empty()) throw RequestError("messages", "messages must not be empty");
   Prompt prompt{.text = tokenizer().decode(tokens, false), .tokens = std::move(tokens)};
-  parts_->find_reply_start(prompt.text, conversation, parts_->merged_kwargs(conversation), prompt);
+  const FormatPtr format = parts_->format_for(conversation);
+  parts_->find_reply_start(*format, prompt.text, conversation, parts_->merged_kwargs(*format, conversation),
+                           prompt);
   return prompt;
 }
 
@@ -240,7 +263,8 @@ std::shared_ptr<Reply> Processor::text_reply(std::span<const Token> prompt,
 }
 
 std::string Processor::harmony_input_messages(const Conversation& conversation) const {
-  return json::serialize(to_harmony_messages(conversation, parts_->merged_kwargs(conversation)));
+  return json::serialize(to_harmony_messages(
+      conversation, parts_->merged_kwargs(*parts_->format_for(conversation), conversation)));
 }
 
 std::string dialect_name(Assets assets, const Options& options) {

@@ -37,6 +37,7 @@ struct Options {
   bool disable_any_whitespace = false;  // these three are StructuredOutputsConfig's
   bool disable_additional_properties = false;
   bool enable_in_reasoning = false;
+  bool trust_request_chat_template = false;
   double grammar_timeout_seconds = 10;  // for all the compiling that one grammar needs
   // Gets a line for the log, on any thread. May be empty.
   std::function<void(const std::string&)> warn;

@@ -27,6 +27,7 @@ Subcommand bench_startup_command();
 Subcommand check_command();
 Subcommand run_batch_command();
 Subcommand launch_command();
+Subcommand launch_render_command();
 Subcommand devices_command();
 Subcommand collect_env_command();
 Subcommand completion_command();

@@ -58,6 +58,12 @@ ModelConfig model_config(const Settings& settings) {
     config.load_format = ModelConfig::LoadFormat::kDummy;
   config.weight_cache_dir = settings.text("--weight-cache-dir");
   config.weight_cache_dir_max_bytes = settings.size("--weight-cache-dir-max-bytes");
+  const std::string mode = settings.text("--logprobs-mode");
+  config.logprobs_mode = mode == "raw_logits"           ? LogprobsMode::kRawLogits
+                         : mode == "processed_logprobs" ? LogprobsMode::kProcessedLogprobs
+                         : mode == "processed_logits"   ? LogprobsMode::kProcessedLogits
+                                                        : LogprobsMode::kRawLogprobs;
+  config.render_only = settings.on("--render-only");
   return config;
 }
 
@@ -172,7 +178,8 @@ ChatConfig chat_config(const Settings& settings) {
           .tokenizer_mode = lower_case(settings.text("--tokenizer-mode")),
           .structured_outputs_config = structured_outputs_config(settings),
           .tool_parser_plugin = settings.text("--tool-parser-plugin"),
-          .reasoning_parser_plugin = settings.text("--reasoning-parser-plugin")};
+          .reasoning_parser_plugin = settings.text("--reasoning-parser-plugin"),
+          .trust_request_chat_template = settings.on("--trust-request-chat-template")};
 }
 
 // NAME=PATH, or a JSON object.

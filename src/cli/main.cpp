@@ -75,11 +75,11 @@ int exit_status(const std::exception& error) {
 }  // namespace
 
 std::vector<Subcommand> subcommands() {
-  return {serve_command(),         check_command(),       download_command(),         plan_command(),
-          models_command(),        chat_command(),        complete_command(),         launch_command(),
-          run_batch_command(),     bench_serve_command(), bench_throughput_command(), bench_latency_command(),
-          bench_startup_command(), parse_command(),       devices_command(),          collect_env_command(),
-          completion_command(),    man_command()};
+  return {serve_command(),         check_command(),         download_command(),    plan_command(),
+          models_command(),        chat_command(),          complete_command(),    launch_render_command(),
+          launch_command(),        run_batch_command(),     bench_serve_command(), bench_throughput_command(),
+          bench_latency_command(), bench_startup_command(), parse_command(),       devices_command(),
+          collect_env_command(),   completion_command(),    man_command()};
 }
 
 int main(int count, char** values) {

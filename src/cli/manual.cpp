@@ -1,6 +1,7 @@
 // `sluice man` and `sluice completion`, which are made from the commands' tables of flags.
 #include <fmt/format.h>
 
+#include <algorithm>
 #include <boost/algorithm/string/replace.hpp>
 
 #include "cli/commands.h"
@@ -50,9 +51,13 @@ std::vector<Completions> all_completions() {
   std::vector<Completions> all;
   for (const Subcommand& entry : subcommands()) {
     const std::vector<std::string_view> name = words(entry.command.name);
-    Completions& found = all.emplace_back(Completions{name.front(), {name.begin() + 1, name.end()}});
+    // The scripts tell commands apart by their first word.
+    if (all.empty() || all.back().command != name.front()) all.push_back({name.front()});
+    Completions& found = all.back();
+    found.words.insert(found.words.end(), name.begin() + 1, name.end());
     for (const FlagSection& section : working_sections(entry.command)) {
       for (const Flag& flag : section.flags) {
+        if (std::ranges::count(found.words, flag.name()) > 0) continue;
         found.words.push_back(flag.name());
         found.flags.push_back(flag);
       }

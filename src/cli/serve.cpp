@@ -219,6 +219,15 @@ Subcommand serve_command() {
           serve};
 }
 
+Subcommand launch_render_command() {
+  return {{"launch render", "Serves a model with --render-only.", "--model", serve_sections()},
+          [](const Command& command, const Settings& given) {
+            Settings settings = given;
+            settings.set("--render-only", "true");
+            return serve(command, settings);
+          }};
+}
+
 Subcommand download_command() {
   FlagSection flags{"Flags"};
   const Command serve = serve_command().command;

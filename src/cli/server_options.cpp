@@ -97,6 +97,7 @@ server::Options app_options(const Settings& settings) {
           .request_id_headers = settings.on("--enable-request-id-headers"),
           .force_usage = settings.on("--enable-force-include-usage"),
           .tokens_as_ids = settings.on("--return-tokens-as-token-ids"),
+          .sampling_masks = settings.on("--return-sampling-mask"),
           .per_request_metrics = settings.on("--enable-per-request-metrics"),
           .prompt_tokens_details = settings.on("--enable-prompt-tokens-details"),
           .takes_prompt_token_ids = settings.on("--enable-prompt-token-ids"),

@@ -49,6 +49,12 @@ FlagSection model_flags() {
            "Sampling defaults. Its max_new_tokens caps every reply."},
           {"--seed", kInteger, "", "Seeds the requests that bring no seed.", "0 9223372036854775807"},
           {"--max-logprobs", kInteger, "20", "The most alternatives for each token; -1 for no limit.", "-1"},
+          {"--logprobs-mode", kText, "raw_logprobs",
+           "What replies give as logprobs. Processed ones come after penalties, masks, temperature, top_k "
+           "and top_p.",
+           "raw_logprobs raw_logits processed_logprobs processed_logits"},
+          {"--return-sampling-mask", kSwitch, "",
+           "/inference/v1/generate lists the tokens that each draw was from."},
       }};
 }
 
@@ -133,6 +139,7 @@ FlagSection chat_flags() {
           {"--close-runaway-reasoning", kSwitch, "on",
            "Closes reasoning that loops or would leave no room for an answer."},
           {"--escape-control-tokens", kSwitch, "on", "Control tokens spelled inside a message stay text."},
+          {"--trust-request-chat-template", kSwitch, "", "Lets a request bring its own `chat_template`."},
           {"--tool-server", kText, "",
            "MCP servers whose tools /v1/responses may run: URLs or HOST:PORT, with commas between."},
           {"--tool-server-headers", kJson, "",
@@ -218,6 +225,8 @@ FlagSection api_flags() {
            kBytes},
           {"--record", kText, "", "Appends each request and its raw output to this JSON Lines file."},
           {"--replay", kText, "", "Answers from such a file, and loads no weights."},
+          {"--render-only", kSwitch, "",
+           "Loads no weights, and serves only the routes that render, derender and tokenize."},
       }};
 }
 

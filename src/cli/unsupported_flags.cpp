@@ -22,7 +22,7 @@ constexpr std::string_view kOwnFlags =
     "--response-store-max-bytes --rope-scaling --rope-theta --speculation --speculative-model "
     "--threads --tool-timeout "
     "--cpu-bind --weight-cache-dir --weight-cache-dir-max-bytes "
-    "--log-format --models --models-memory-bytes "
+    "--render-only --log-format --models --models-memory-bytes "
     "--task --override-pooler-config --guided-decoding-disable-any-whitespace "
     "--guided-decoding-disable-additional-properties";
 
@@ -83,7 +83,7 @@ const std::vector<FlagGroup> kIgnoredFlags = {
      "--custom-histogram-buckets=,--ec-events-config=,--fail-on-environ-validation"},
     {"sluice has its own limits on requests, and refuses the request fields that these allow.",
      "--h11-max-incomplete-event-size=,--h11-max-header-count=,--max-tokenize-tokens=,"
-     "--trust-request-chat-template,--logits-processor-pattern=,--enable-prompt-embeds"},
+     "--logits-processor-pattern=,--enable-prompt-embeds"},
     {"sluice has no Cohere chat route, and no endpoint plug-ins.",
      "--cohere-is-reasoning-model,--cohere-format=,--endpoint-plugin-stop-timeout="},
     {kRemoved,
@@ -121,8 +121,8 @@ const std::vector<FlagGroup> kRefused = {
      "--hf-config-path=,"
      "--quantization-config=,--disable-sliding-window,--engram-config=,--kv-cache-dtype-skip-layers*"},
     {"Remove it: replies cannot be given in that form.",
-     "--logprobs-mode=raw_logprobs,--response-role=assistant,--enable-return-routed-experts,"
-     "--return-sampling-mask,--enable-trace-replay,--aux-output-config=,--watermark-config=,"
+     "--response-role=assistant,--enable-return-routed-experts,"
+     "--enable-trace-replay,--aux-output-config=,--watermark-config=,"
      "--masked-token-ids*"},
     {"Remove it, and restart the server when the certificate changes.",
      "--enable-ssl-refresh"},

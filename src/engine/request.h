@@ -34,8 +34,8 @@ class Listener {
 
   // Once, when the request leaves the queue.
   virtual void on_start() {}
-  // Once, when the prompt is computed. `logprobs` has an entry for each prompt token after the first, if
-  // asked.
+  // Once, when the prompt is computed. `logprobs` has an entry for each prompt token after
+  // prompt_logprob_start, if asked.
   virtual void on_prompt(int cached_tokens, std::vector<PositionLogprobs> logprobs) = 0;
   // After the guide has accepted the token. Returning false pauses this sequence until Engine::resume.
   virtual bool on_token(Token token, std::optional<PositionLogprobs> logprobs) = 0;

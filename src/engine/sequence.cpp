@@ -68,6 +68,8 @@ SamplingParams checked_params(const Request& request, int vocab_size, int max_mo
   const int longest = max_model_len - (max_tokens > 0 ? 1 : 0);
   require(!request.prompt.empty() && std::ssize(request.prompt) <= longest, "prompt",
           "from 1 to " + std::to_string(longest) + " tokens long", request.prompt.size());
+  require(params.prompt_logprob_start >= 0 && params.prompt_logprob_start < std::ssize(request.prompt),
+          "prompt_logprob_start", "a position in the prompt", params.prompt_logprob_start);
   params.max_tokens = std::min(max_tokens, max_model_len - static_cast<int>(request.prompt.size()));
   return params;
 }
@@ -128,8 +130,9 @@ int Sequence::unsplit_rows(int rows) const {
 
 int Sequence::first_logit_position() const {
   if (is_pooling()) return outputs.first + outputs_taken_;
-  return params.prompt_logprobs && !is_prompt_done_ ? static_cast<int>(prompt_logprobs_.size())
-                                                    : length() - 1;
+  return params.prompt_logprobs && !is_prompt_done_
+             ? params.prompt_logprob_start + static_cast<int>(prompt_logprobs_.size())
+             : length() - 1;
 }
 
 bool Sequence::may_jump_forward() const {
@@ -149,11 +152,13 @@ void Sequence::remove_placeholder() {
 
 SampleRow Sequence::score_row(int row, int offset) const {
   const int position = first_logit_position() + offset + 1;
+  const std::vector<std::vector<Token>>& listed = params.prompt_logprob_token_ids;
   return {.mode = SampleRow::Mode::kScore,
           .row = row,
           .position = position,
           .params = &params,
-          .token = (plain_prompt_.empty() ? tokens : plain_prompt_)[position]};
+          .token = (plain_prompt_.empty() ? tokens : plain_prompt_)[position],
+          .listed = listed.empty() ? TokenSpan() : listed.at(prompt_logprobs_.size() + offset)};
 }
 
 std::optional<Outcome> Sequence::end_prompt() {

@@ -54,6 +54,34 @@ void ban_stop_tokens(const std::vector<Token>& stop_tokens, std::span<float> log
   for (const auto& [token, logit] : banned) logits[token] = logit;
 }
 
+bool gives_logits(const SamplingParams& params) {
+  return params.logprobs_mode == LogprobsMode::kRawLogits ||
+         params.logprobs_mode == LogprobsMode::kProcessedLogits;
+}
+
+bool gives_processed(const SamplingParams& params) {
+  return params.logprobs_mode == LogprobsMode::kProcessedLogprobs ||
+         params.logprobs_mode == LogprobsMode::kProcessedLogits;
+}
+
+// The least logit in the nucleus of those from `floor` up.
+float nucleus_floor(std::span<const float> logits, float floor, float temperature, float top_p) {
+  std::vector<float> kept;
+  std::ranges::copy_if(logits, std::back_inserter(kept), [&](float logit) { return logit >= floor; });
+  std::ranges::sort(kept, std::greater());
+  const auto weight = [&](float logit) {
+    return std::exp(static_cast<double>(logit - kept.front()) / temperature);
+  };
+  double mass = 0;
+  for (const float logit : kept) mass += weight(logit);
+  mass *= top_p;
+  for (const float logit : kept) {
+    mass -= weight(logit);
+    if (mass <= 0) return logit;
+  }
+  return floor;
+}
+
 void penalize(const SamplingParams& params, const TokenHistory& history, std::span<float> logits) {
   const float repetition = params.repetition_penalty.value_or(1);
   const float frequency = params.frequency_penalty.value_or(0);
@@ -70,8 +98,7 @@ void penalize(const SamplingParams& params, const TokenHistory& history, std::sp
 
 Sample Sampler::sample(std::span<float> logits, const SampleRow& row) {
   const SamplingParams& params = *row.params;
-  if (row.mode == SampleRow::Mode::kScore)
-    return {row.token, logprobs(logits, row.token, params.prompt_logprobs.value_or(0))};
+  if (row.mode == SampleRow::Mode::kScore) return score(logits, row);
   if (row.mode == SampleRow::Mode::kDraft)
     return {draw(logits.first(std::min<size_t>(row.vocab_size, logits.size())), params, row.position)};
   if (row.logits_processor) row.logits_processor(logits);
@@ -87,9 +114,52 @@ Sample Sampler::sample(std::span<float> logits, const SamplingParams& params, co
   if (history.generated() < params.min_tokens) ban_stop_tokens(params.stop_token_ids, logits);
 
   Sample sample{.token = draw(logits, params, position)};
-  if (params.logprobs)
-    sample.logprobs = logprobs(raw_, sample.token, *params.logprobs, params.logprob_token_ids);
+  if (!params.logprobs) return sample;
+  if (gives_processed(params) || params.return_sampling_mask) process(logits, params, sample.token);
+  sample.logprobs = logprobs(gives_processed(params) ? logits : std::span(raw_), sample.token,
+                             *params.logprobs, params.logprob_token_ids, gives_logits(params));
+  if (!params.return_sampling_mask) return sample;
+  const bool is_greedy = params.temperature.value_or(1) < kGreedyBelow;
+  for (Token token = 0; token < std::ssize(logits); ++token) {
+    if (is_greedy ? token == sample.token : logits[token] != kImpossible)
+      sample.logprobs->sampling_mask.push_back(token);
+  }
   return sample;
+}
+
+Sample Sampler::score(std::span<const float> logits, const SampleRow& row) {
+  const bool as_logits = gives_logits(*row.params);
+  PositionLogprobs result =
+      logprobs(logits, row.token, row.params->prompt_logprobs.value_or(0), {}, as_logits);
+  if (row.listed.empty()) return {row.token, std::move(result)};
+  const double log_total =
+      as_logits ? 0 : distribution_.max() + std::log(distribution_.exponentiate(1, kImpossible));
+  for (const Token token : row.listed)
+    result.listed_logprobs.push_back(token < 0 ? kImpossible : static_cast<float>(logits[token] - log_total));
+  return {row.token, std::move(result)};
+}
+
+// The least logit that min_p and top_k keep. The logits must be loaded.
+float Sampler::floor_of(std::span<const float> logits, const SamplingParams& params) {
+  const float floor =
+      distribution_.max() + params.temperature.value_or(1) * std::log(params.min_p.value_or(0));
+  const int top_k = params.top_k.value_or(0);
+  return top_k > 0 && top_k < std::ssize(logits) ? std::max(floor, logits[distribution_.top_k(top_k).back()])
+                                                 : floor;
+}
+
+// Turns the logits into those of the distribution that `draw` took its token from. As in vLLM, greedy
+// sampling leaves them as they are.
+void Sampler::process(std::span<float> logits, const SamplingParams& params, Token drawn) {
+  const float temperature = params.temperature.value_or(1);
+  if (temperature < kGreedyBelow) return;
+  load(logits);
+  float floor = floor_of(logits, params);
+  // `draw` sums in another order, which may round a token at the edge into the nucleus.
+  if (params.top_p.value_or(1) < 1)
+    floor = std::min(nucleus_floor(logits, floor, temperature, *params.top_p), logits[drawn]);
+  for (float& logit : logits)
+    logit = logit >= floor && logit != kImpossible ? bounded(logit / temperature) : kImpossible;
 }
 
 Token Sampler::draw(std::span<const float> logits, const SamplingParams& params, int position) {
@@ -104,11 +174,7 @@ Token Sampler::draw(std::span<const float> logits, const SamplingParams& params,
   const bool has_top_k = top_k > 0 && top_k < std::ssize(logits);
   if (!has_top_k && min_p == 0 && top_p >= 1) return draw_from_all(temperature, seed, position);
 
-  float floor = distribution_.max() + temperature * std::log(min_p);
-  if (has_top_k) {
-    floor = std::max(floor, logits[distribution_.top_k(top_k).back()]);
-  }
-  double mass = distribution_.exponentiate(temperature, floor);
+  double mass = distribution_.exponentiate(temperature, floor_of(logits, params));
   const double nucleus = top_p * mass;
   // A token is in the nucleus if those that outweigh it do not fill it. One that is not rules out all lighter
   // ones too, so each attempt halves the mass on average, and what is accepted has its right probability.
@@ -130,9 +196,10 @@ Token Sampler::draw_from_all(float temperature, uint64_t seed, int position) {
 }
 
 PositionLogprobs Sampler::logprobs(std::span<const float> logits, Token token, int alternatives,
-                                   std::span<const Token> listed) {
+                                   std::span<const Token> listed, bool as_logits) {
   load(logits);
-  const double log_total = distribution_.max() + std::log(distribution_.exponentiate(1, kImpossible));
+  const double log_total =
+      as_logits ? 0 : distribution_.max() + std::log(distribution_.exponentiate(1, kImpossible));
   const auto logprob = [&](Token of) { return static_cast<float>(logits[of] - log_total); };
   const auto ranked = [&](Token of) {
     return TokenLogprob{of, logprob(of), distribution_.count_above(logits[of]) + 1};

@@ -29,10 +29,13 @@ class Sampler {
 
   // The alternatives are those in `listed`, or if that is empty the likeliest.
   PositionLogprobs logprobs(std::span<const float> logits, Token token, int alternatives,
-                            std::span<const Token> listed = {});
+                            std::span<const Token> listed = {}, bool as_logits = false);
 
  private:
   void load(std::span<const float> logits);
+  Sample score(std::span<const float> logits, const SampleRow& row);
+  float floor_of(std::span<const float> logits, const SamplingParams& params);
+  void process(std::span<float> logits, const SamplingParams& params, Token drawn);
   Token draw_from_all(float temperature, uint64_t seed, int position);
 
   Distribution distribution_;

@@ -15,7 +15,7 @@
 
 namespace sluice {
 
-// Logprobs are the model's own, before penalties, masks and temperature.
+// What `logprob` holds depends on SamplingParams::logprobs_mode.
 struct TokenLogprob {
   Token token = 0;
   float logprob = 0;
@@ -25,6 +25,8 @@ struct TokenLogprob {
 struct PositionLogprobs {
   TokenLogprob chosen;
   std::vector<TokenLogprob> top;  // likeliest first
+  std::vector<Token> sampling_mask;
+  std::vector<float> listed_logprobs;  // of SampleRow::listed
 };
 
 // What it points to is needed only until ModelRunner::sample returns.
@@ -46,6 +48,7 @@ struct SampleRow {
   std::function<void(std::span<float>)> logits_processor;
   int vocab_size = INT_MAX;
   Token token = 0;
+  std::span<const Token> listed;  // with kScore; a negative one scores minus infinity
 };
 
 struct Sample {

@@ -32,7 +32,8 @@ AsyncLLM::AsyncLLM(EngineArgs args, LoadedTokenizer tokenizer, LoadedModel model
                .vocab_size = model.vocab_size,
                .defaults = std::move(tokenizer.sampling_defaults),
                .max_output_tokens = args_.model.override_generation_config.max_tokens,
-               .exclude_tools_when_tool_choice_none = args_.chat.exclude_tools_when_tool_choice_none}),
+               .exclude_tools_when_tool_choice_none = args_.chat.exclude_tools_when_tool_choice_none,
+               .logprobs_mode = args_.model.logprobs_mode}),
       loras_(std::move(model.loras)),
       queue_(*model.engine, args_.scheduler, stat_logger),
       recorder_(make_recorder(args_.observability.record)),
@@ -64,6 +65,7 @@ std::unique_ptr<RequestStream> AsyncLLM::submit(const GenerateRequest& request, 
 }
 
 std::vector<std::string> AsyncLLM::supported_tasks() const {
+  if (args_.model.render_only) return {"render"};
   if (!pooler_) return {generates() ? "generate" : "transcription"};
   return pooler_->tasks();
 }

@@ -1,5 +1,7 @@
 #include "llm/engine_client.h"
 
+#include <stdexcept>
+
 namespace sluice::llm {
 namespace {
 
@@ -20,7 +22,22 @@ class InprocClient final : public EngineClient {
   std::unique_ptr<engine::Engine> engine_;
 };
 
+class IdleClient final : public EngineClient {
+ public:
+  engine::RequestId submit(engine::Request /*request*/) override {
+    throw std::invalid_argument("no weights are loaded");
+  }
+  void cancel(engine::RequestId /*id*/) override {}
+  void resume(engine::RequestId /*id*/) override {}
+  void pause(engine::PauseMode /*mode*/) override {}
+  void unpause() override {}
+  void reset_prefix_cache() override {}
+  engine::Stats stats() const override { return {}; }
+};
+
 }  // namespace
+
+std::unique_ptr<EngineClient> make_idle_client() { return std::make_unique<IdleClient>(); }
 
 std::unique_ptr<EngineClient> make_engine_client(std::unique_ptr<engine::Engine> engine) {
   return std::make_unique<InprocClient>(std::move(engine));

@@ -25,4 +25,7 @@ class EngineClient {
 
 std::unique_ptr<EngineClient> make_engine_client(std::unique_ptr<engine::Engine> engine);
 
+// For a model that is loaded without its weights. It takes no request.
+std::unique_ptr<EngineClient> make_idle_client();
+
 }  // namespace sluice::llm

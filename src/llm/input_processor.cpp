@@ -32,17 +32,19 @@ void InputProcessor::check_tokens(std::span<const Token> tokens, const std::stri
   }
 }
 
+ImageProcessor& InputProcessor::require_images(size_t count) const {
+  if (images_) return *images_;
+  throw RequestError("images",
+                     fmt::format("images must be empty, as this model reads text only, but has {}", count));
+}
+
 Prompt InputProcessor::render_chat(const Conversation& conversation, std::string_view cache_salt,
                                    size_t max_tokens) const {
   if (conversation.images.empty()) return {chat_->render(conversation, {}, max_tokens)};
-  if (!images_) {
-    throw RequestError("images",
-                       fmt::format("images must be empty, as this model reads text only, but has {}",
-                                   conversation.images.size()));
-  }
   // Truncation may yet bring it within the context.
   const size_t max_image_tokens = size_t{2} * options_.max_model_len;
-  return images_->render(*chat_, conversation, max_tokens, max_image_tokens, cache_salt);
+  return require_images(conversation.images.size())
+      .render(*chat_, conversation, max_tokens, max_image_tokens, cache_salt);
 }
 
 Prompt InputProcessor::render(const Input& input, std::string_view cache_salt, size_t max_tokens) const {
@@ -81,6 +83,7 @@ Prompt InputProcessor::render_to_fit(const Input& input, const GenerateRequest& 
   } catch (const text::TooManyTokens& excess) {
     refuse_length(excess.estimate, context);
   }
+  if (!request.images.empty()) require_images(request.images.size()).attach(prompt, request);
   std::vector<Token>& tokens = prompt.tokens;
   if (tokens.empty()) throw RequestError("prompt", "the prompt is empty");
 
@@ -125,6 +128,9 @@ SamplingParams InputProcessor::resolve(const SamplingParams& requested, size_t p
     listed.erase(std::unique(listed.begin(), listed.end()), listed.end());
     if (!sampling.logprobs) sampling.logprobs = 0;
   }
+  fill(sampling.logprobs_mode, {}, options_.logprobs_mode);
+  if (sampling.return_sampling_mask && !sampling.logprobs) sampling.logprobs = 0;
+  if (!sampling.prompt_logprob_token_ids.empty() && !sampling.prompt_logprobs) sampling.prompt_logprobs = 0;
   const int room = options_.max_model_len - static_cast<int>(prompt_tokens);
   fill(sampling.max_tokens, defaults.max_tokens, room);
   sampling.max_tokens = std::min({*sampling.max_tokens, room, options_.max_output_tokens.value_or(room)});

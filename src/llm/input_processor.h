@@ -19,6 +19,7 @@ struct InputOptions {
   SamplingParams defaults;  // only its optional numbers are read
   std::optional<int> max_output_tokens;
   bool exclude_tools_when_tool_choice_none = false;
+  LogprobsMode logprobs_mode = LogprobsMode::kRawLogprobs;
 };
 
 // Any thread may call any method. Those that render may take a while, and throw RequestError.
@@ -47,6 +48,7 @@ class InputProcessor {
 
  private:
   Prompt render(const Input& input, std::string_view cache_salt, size_t max_tokens) const;
+  ImageProcessor& require_images(size_t count) const;
   Prompt render_chat(const Conversation& conversation, std::string_view cache_salt, size_t max_tokens) const;
 
   std::unique_ptr<chat::Processor> chat_;

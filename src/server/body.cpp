@@ -41,6 +41,13 @@ void Body::read_routing(api::Call& call) const {
   call.writer->kv_transfer_params = api::kv_transfer_reply(config);
 }
 
+api::ResponseCall Body::read_response() const {
+  api::ResponseCall read = api::read_response(
+      field, context, [&](std::string_view id) { return http_.serving.responses().find(id); });
+  read.call.request.adapter = adapter;
+  return read;
+}
+
 Origin Body::admit() const {
   if (http_.serving.refusing) throw Unavailable("the server is paused");
   api::log_ignored_fields(http_.route.path, value_, reads_);

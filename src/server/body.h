@@ -3,6 +3,7 @@
 
 #include "api/field.h"
 #include "api/ignored_fields.h"
+#include "api/responses.h"
 #include "api/writer.h"
 #include "server/routes.h"
 
@@ -26,6 +27,8 @@ class Body {
 
   // Takes in what a router has added: `kv_transfer_params`, and the engine that its header names.
   void read_routing(api::Call& call) const;
+
+  api::ResponseCall read_response() const;
 
   // For a request that has been read, and is about to run. Logs the fields that it ignores.
   Origin admit() const;

@@ -113,11 +113,11 @@ HttpResponse render_fingerprint(const RouteContext& http) {
 std::vector<Route> derender_routes() {
   return {
       {"POST", "/v1/chat/completions/derender", AccessLevel::kUser, false, derender<api::derender_chat>,
-       "A generate response as a chat completion", Capability::kGenerate},
+       "A generate response as a chat completion", Capability::kRender},
       {"POST", "/v1/completions/derender", AccessLevel::kUser, false, derender<api::derender_completion>,
-       "Generate responses as a completion", Capability::kGenerate},
+       "Generate responses as a completion", Capability::kRender},
       {"GET", "/inference/v1/render_fingerprint", AccessLevel::kUser, false, render_fingerprint,
-       "A hash of the tokenizer, the chat template and their settings", Capability::kGenerate},
+       "A hash of the tokenizer, the chat template and their settings", Capability::kRender},
   };
 }
 

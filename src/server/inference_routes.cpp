@@ -3,17 +3,13 @@
 #include "api/choices_writer.h"
 #include "api/completions.h"
 #include "api/generate.h"
-#include "api/hosted_tools.h"
 #include "api/infill.h"
 #include "api/input_items.h"
 #include "api/messages.h"
-#include "api/parameters.h"
-#include "api/parse_context.h"
 #include "api/query.h"
 #include "server/body.h"
 #include "server/reply_producer.h"
 #include "server/routes.h"
-#include "sluice/error.h"
 
 namespace sluice::server {
 namespace {
@@ -44,18 +40,11 @@ HttpResponse invoke(const RouteContext& http) {
   return http.serving.async_llm().pools() ? invoke_pooling(http) : generate<read_invocation>(http);
 }
 
-api::ResponseCall read_response(const RouteContext& http, const Body& body) {
-  api::ResponseCall read = api::read_response(
-      body.field, body.context, [&](std::string_view id) { return http.serving.responses().find(id); });
-  read.call.request.adapter = body.adapter;
-  return read;
-}
-
 HttpResponse create_response(const RouteContext& http) {
   json::object fields = api::parse_object(std::exchange(http.request.body, {}), "the body");
   http.serving.responses().limit_request(fields);
   const Body body(http, std::move(fields));
-  api::ResponseCall read = read_response(http, body);
+  api::ResponseCall read = body.read_response();
   read.call.request.cache_salt = body.cache_salt();
   body.read_routing(read.call);
   return http.serving.responses().start(http.serving, std::move(read), body.streams(), body.admit());
@@ -86,7 +75,7 @@ HttpResponse delete_response(const RouteContext& http) {
 HttpResponse count_response_tokens(const RouteContext& http) {
   const Body body(http);
   const chat::Prompt prompt =
-      body.inputs().render(read_response(http, body).call.request.inputs.front(), body.cache_salt());
+      body.inputs().render(body.read_response().call.request.inputs.front(), body.cache_salt());
   return json_response({{"object", "response.input_tokens"}, {"input_tokens", prompt.tokens.size()}});
 }
 
@@ -100,70 +89,9 @@ HttpResponse count_message_tokens(const RouteContext& http) {
                             .tokens.size()}});
 }
 
-// The characters of its text that each of `kept` stands for. Null unless the text alone gives the tokens,
-// which escaped control tokens keep it from doing.
-json::value token_offsets(const llm::InputProcessor& inputs, const Input& input, size_t kept,
-                          bool keeps_start) {
-  const llm::Prompt whole = inputs.render(input);
-  const auto* text = std::get_if<TextInput>(&input);
-  const bool adds_special = text != nullptr && text->add_special_tokens;
-  const text::Tokenizer& tokenizer = inputs.tokenizer();
-  if (whole.text.size() > text::kMaxChunkBytes || tokenizer.encode(whole.text, adds_special) != whole.tokens)
-    return nullptr;
-  std::vector<std::pair<int, int>> offsets = tokenizer.offsets(whole.text, adds_special);
-  const size_t added = adds_special ? tokenizer.post_processor_tokens().prefix.size() : 0;
-  const auto cut = offsets.begin() + static_cast<ptrdiff_t>(keeps_start ? kept : std::min(added, kept));
-  offsets.erase(cut, cut + static_cast<ptrdiff_t>(offsets.size() - kept));
-  json::array ranges;
-  for (const auto& [start, end] : offsets) ranges.push_back(json::array{start, end});
-  return ranges;
-}
-
-json::array generate_requests(const Body& body, const GenerateRequest& generation) {
-  GenerateRequest salted = generation;
-  salted.cache_salt = body.cache_salt();
-  json::array requests;
-  for (const Input& input : generation.inputs) {
-    const llm::Prompt prompt = body.inputs().render_to_fit(input, salted);
-    if (!prompt.processed_images.empty())
-      throw RequestError("messages", "a generate request holds tokens alone, so images cannot be rendered");
-    const SamplingParams sampling = body.inputs().resolve(generation.sampling, prompt.tokens.size());
-    json::object request =
-        api::generate_request(generation, sampling, prompt.tokens, body.context, body.streams());
-    request["request_id"] = api::reply_id(body.field, body.context);
-    const Field options = body.field["stream_options"];
-    if (!options.object_text().empty()) request["stream_options"] = options.value();
-    request["token_offsets"] =
-        body.field["return_token_offsets"].boolean().value_or(false)
-            ? token_offsets(body.inputs(), input, prompt.tokens.size(), generation.truncation.keep_start)
-            : nullptr;
-    // Only this server's own loop can run a hosted tool.
-    if (const auto* chat = std::get_if<Conversation>(&input);
-        chat != nullptr && !api::offers_hosted_tools(generation)) {
-      request["parse_context"] = api::parse_context(*chat, body.field);
-      request["reasoning_ended"] = !prompt.starts_in_reasoning && !prompt.may_open_reasoning;
-    }
-    requests.push_back(std::move(request));
-  }
-  return requests;
-}
-
-template <Reader kRead, bool kAsList = false>
-HttpResponse render(const RouteContext& http) {
-  const Body body(http);
-  json::array requests = generate_requests(body, kRead(body.field, body.context).request);
-  return {200, kAsList ? api::to_json(std::move(requests)) : api::to_json(requests.front())};
-}
-
-HttpResponse render_response(const RouteContext& http) {
-  const Body body(http);
-  return {200, api::to_json(generate_requests(body, read_response(http, body).call.request).front())};
-}
-
 HttpResponse tokenize(const RouteContext& http) {
   const Body body(http);
   const Field& field = body.field;
-  if (field["messages"]) api::refuse_unsupported(field, {"chat_template"});
   const Input input =
       field["messages"]
           ? Input(api::read_chat_conversation(field, body.context.takes_images, body.context.chat_template))
@@ -202,9 +130,11 @@ std::vector<Route> inference_routes() {
       post("/v1/completions", generate<api::read_completion>, "OpenAI Completions"),
       post("/infill", generate<api::read_infill>, "Fill-in-the-middle, as llama.cpp serves it"),
       post("/v1/messages", generate<api::read_messages, api::Protocol::kAnthropic>, "Anthropic Messages"),
-      post("/v1/messages/count_tokens", count_message_tokens, "The length of a Messages request's prompt"),
+      post("/v1/messages/count_tokens", count_message_tokens, "The length of a Messages request's prompt",
+           Capability::kRender),
       post("/v1/responses", create_response, "OpenAI Responses"),
-      post("/v1/responses/input_tokens", count_response_tokens, "The length of a Responses request's prompt"),
+      post("/v1/responses/input_tokens", count_response_tokens, "The length of a Responses request's prompt",
+           Capability::kRender),
       {"POST", "/v1/responses/{id}/cancel", AccessLevel::kUser, false, cancel_response,
        "Cancel a background response", Capability::kGenerate, Scope::kServer},
       // An id may hold slashes, so the longer path comes first.
@@ -217,12 +147,6 @@ std::vector<Route> inference_routes() {
       post("/invocations", invoke, "Whichever request the model takes, as SageMaker sends it",
            Capability::kGenerateOrPool),
       post("/inference/v1/generate", generate<api::read_generate>, "Token ids in, token ids out"),
-      post("/v1/chat/completions/render", render<api::read_chat_completion>,
-           "A chat request as a generate request"),
-      post("/v1/completions/render", render<api::read_completion, true>,
-           "A completion request as generate requests"),
-      post("/v1/messages/render", render<api::read_messages>, "A Messages request as a generate request"),
-      post("/v1/responses/render", render_response, "A Responses request as a generate request"),
       post("/tokenize", tokenize, "The token ids of `prompt` or `messages`", Capability::kNone),
       post("/detokenize", detokenize, "The text of `tokens`", Capability::kNone),
   };

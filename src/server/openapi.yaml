@@ -419,6 +419,7 @@ components:
     TemplateFields:
       members:
         model: *model
+        chat_template: {description: "A Jinja template, with --trust-request-chat-template."}
         chat_template_kwargs: *map
         documents: {type: [array, "null"], items: *object, maxItems: 20000}
         mm_processor_kwargs:
@@ -438,6 +439,8 @@ components:
         - members:
             type!: {enum: [image_url, input_image]}
             image_url!: {anyOf: [*string, {members: {url!: *string}}]}
+        - description: An image that came before, with the same uuid.
+          members: {type!: {const: image_url}, uuid!: {type: string, minLength: 1}}
         - members: {type!: {const: image}, source!: {members: {data: *text, url: *text}}}
         - members: {type!: {const: thinking}, thinking!: *string}
         - members: {type!: {const: tool_use}, id: *text, name: *text, input: {}}
@@ -515,6 +518,7 @@ components:
         echo: *flag
         include_reasoning: *flag
         return_prompt_text: *flag
+        mm_payload: {description: "For /render: tensors, metadata or none."}
         modalities: {type: [array, "null"], items: {const: text}}
         audio: *unsupported
     CompletionRequest:
@@ -567,9 +571,19 @@ components:
         sampling_params:
           anyOf:
             - {type: "null"}
-            - {allOf: [{$ref: Parameters}], members: {n: *choices, max_tokens: *from_0, logprobs: *alternatives}}
+            - allOf: [{$ref: Parameters}]
+              members:
+                n: *choices
+                max_tokens: *from_0
+                logprobs: *alternatives
+                prompt_logprob_start: *from_0
+                prompt_logprob_token_ids:
+                  description: For each scored token of the prompt, the ids to score in its place. -1 is padding.
+                  type: [array, "null"]
+                  items: {type: array, items: {type: integer, minimum: -1}, maxItems: 4096}
         output_mode: {enum: [tokens, text, derender, null]}
         parse_context: {type: [object, "null"], description: "From /render: the chat's tools and thinking."}
+        features: {type: [object, "null"], description: "From /render: the chat's images."}
         reasoning_ended: *flag
         token_offsets: {description: "From /render, with `return_token_offsets`: each token's range of characters."}
         cache_salt: *salt
@@ -620,7 +634,7 @@ components:
       items:
         type: [object, "null"]
         additionalProperties: {members: {logprob!: *number, rank!: *integer, decoded_token!: *string}}
-    TokenLogprob: {members: {token!: *string, logprob!: *number, bytes!: *integers}}
+    TokenLogprob: {members: {token!: *string, logprob!: *number, bytes!: {anyOf: [*integers, {type: "null"}]}}}
     ChatLogprobs:
       type: [object, "null"]
       members:
@@ -711,6 +725,7 @@ components:
         request_id!: *string
         object!: {enum: [generate, generate.chunk]}
         output_mode: {enum: [tokens, text, derender]}
+        prompt_token_id_logprobs: {type: string, description: A .npy file in base64.}
         choices!:
           type: array
           items:
@@ -718,6 +733,7 @@ components:
             members:
               token_ids!: *integers
               text: *string
+              sampling_mask: {type: array, items: *integers}
               message: {type: object, description: "With derender, as in a chat completion."}
               delta: {type: object, description: "Likewise, in a stream."}
               logprobs!:

@@ -23,6 +23,7 @@ struct Options {
   bool request_id_headers = false;
   bool force_usage = false;
   bool tokens_as_ids = false;
+  bool sampling_masks = false;
   bool per_request_metrics = false;
   bool prompt_tokens_details = false;
   bool takes_prompt_token_ids = false;  // in `kv_transfer_params`, even with no connector

@@ -26,8 +26,8 @@ const std::vector<Route>& all_routes() {
   static const std::vector<Route> routes = [] {
     std::vector<Route> all = inference_routes();
     for (const std::vector<Route>& more :
-         {derender_routes(), abort_routes(), pooling_routes(), speech_routes(), adapter_routes(),
-          operation_routes(), control_routes(), scaling_routes(), page_routes()})
+         {render_routes(), derender_routes(), abort_routes(), pooling_routes(), speech_routes(),
+          adapter_routes(), operation_routes(), control_routes(), scaling_routes(), page_routes()})
       all.insert(all.end(), more.begin(), more.end());
     return all;
   }();
@@ -47,11 +47,13 @@ bool serves(const Serving& serving, const Route& route) {
   if (card.tasks.empty()) return true;
   switch (route.needs) {
     case Capability::kGenerateOrPool:
-      return !card.has_task("transcription");
+      return !card.has_task("transcription") && !card.has_task("render");
+    case Capability::kRender:
+      return card.has_task("generate") || card.has_task("render");
     case Capability::kGenerate:
       return card.has_task("generate");
     case Capability::kPool:
-      return !card.has_task("generate") && !card.has_task("transcription");
+      return !card.has_task("generate") && !card.has_task("transcription") && !card.has_task("render");
     case Capability::kEmbed:
       return card.has_task("embed");
     case Capability::kClassify:
@@ -77,7 +79,8 @@ api::Failure unserved(const Serving& serving, const Route& route) {
   std::vector<std::string_view> paths;
   for (const Route& other : all_routes()) {
     const bool is_minor =
-        other.path.find('{') != std::string_view::npos || other.path.find("render") != std::string_view::npos;
+        other.path.find('{') != std::string_view::npos ||
+        (other.path.find("render") != std::string_view::npos && !serving.card().has_task("render"));
     if (other.needs != Capability::kNone && serves(serving, other) && !is_minor) paths.push_back(other.path);
   }
   return {404, fmt::format("the model {} cannot serve {}. It serves {}", serving.name(), route.path,

@@ -22,6 +22,7 @@ enum class Capability {
   kNone,
   kGenerateOrPool,
   kGenerate,
+  kRender,
   kPool,
   kEmbed,
   kClassify,
@@ -58,6 +59,7 @@ struct Route {
 };
 
 std::vector<Route> inference_routes();
+std::vector<Route> render_routes();
 std::vector<Route> derender_routes();
 std::vector<Route> abort_routes();
 std::vector<Route> pooling_routes();

@@ -136,7 +136,8 @@ SelectedModel Serving::select_model(const api::Field& body) const {
                           .takes_images = async_llm().inputs().images() != nullptr,
                           .chat_template = async_llm().inputs().chat().chat_template(),
                           .per_request_metrics = options_.per_request_metrics,
-                          .has_parser = async_llm().inputs().chat().has_parser()}};
+                          .has_parser = async_llm().inputs().chat().has_parser(),
+                          .sampling_masks = options_.sampling_masks}};
   if (services_.tool_servers != nullptr) selected.context.hosted_tools = services_.tool_servers->tools();
   if (named != names.end() && named - names.begin() >= std::ssize(options_.model_names))
     selected.adapter = model;

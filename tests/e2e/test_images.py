@@ -335,3 +335,46 @@ def test_a_request_sets_its_images_size_within_the_servers_limit(vlm, server):
     assert server.metric("vllm:mm_cache_hits_total") == hits + 1
     large = chat(server, file, mm_processor_kwargs={"max_pixels": 1024 * 1024})
     assert (large.status_code, large.json()["error"]["param"]) == (400, "mm_processor_kwargs")
+
+
+def with_image(url, **members):
+    part = {"type": "image_url", "image_url": {"url": url} if url else {}} | members
+    return [{"role": "user", "content": [part, {"type": "text", "text": "What?"}]}]
+
+
+def test_a_uuid_stands_for_the_image_that_last_came_with_it(server):
+    first, second = data_url(picture(64, 64, seed=7)), data_url(picture(64, 96, seed=8))
+
+    def ask(url, **fields):
+        return chat(server, messages=with_image(url, uuid="harbour"), **fields)
+
+    assert "uuid" in ask(None).json()["error"]["message"]
+    for url in (first, second):
+        assert scores(ask(url)) == scores(ask(None)) == scores(chat(server, messages=with_image(url)))
+    assert ask(None, cache_salt="another").status_code == 400
+
+
+def test_a_server_without_weights_renders_images_for_one_with_them(vlm, server, tmp_path):
+    shutil.copytree(vlm.folder, tmp_path / "model", ignore=shutil.ignore_patterns("*.safetensors"))
+    body = {
+        "messages": with_image(data_url(picture(200, 96, seed=9))),
+        "mm_processor_kwargs": {"max_pixels": 8192},
+    }
+    expected = chat(server, **body).json()
+    body |= {"max_tokens": NEW_TOKENS, "temperature": 0, "ignore_eos": True, "logprobs": True}
+    with serve(tmp_path / "model", "--render-only", "--served-model-name", server.model) as renderer:
+        request = renderer.post("/v1/chat/completions/render", **body)
+        bare = renderer.post("/v1/chat/completions/render", **body, mm_payload="none")
+        assert renderer.http.post("/v1/chat/completions", json=body).status_code == 404
+    assert request["token_ids"] == expected["prompt_token_ids"] and bare["features"]["kwargs_data"] is None
+
+    def generate(request, **changes):
+        return server.http.post("/inference/v1/generate", json=request | changes)
+
+    assert generate(bare).status_code == 400  # until that server has had the image with its hash
+    for sent, mode in [(request, "tokens"), (request, "text"), (bare, "derender")]:
+        found = [entry["logprob"] for entry in scores(generate(sent, output_mode=mode))]
+        assert found == [entry["logprob"] for entry in expected["choices"][0]["logprobs"]["content"]]
+    (place,) = request["features"]["mm_placeholders"]["image"]
+    shorter = request["token_ids"][: place["offset"]] + request["token_ids"][place["offset"] + 1 :]
+    assert f"of the {place['length'] - 1} tokens" in generate(request, token_ids=shorter).text

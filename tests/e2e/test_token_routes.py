@@ -66,6 +66,9 @@ def test_a_split_chat_is_the_whole_one(server, name):
     generated = server.post(GENERATE, **request)
     assert generated["choices"][0]["token_ids"] == expected["token_ids"]
     assert generated["choices"][0]["finish_reason"] == ("length" if name == "cut" else "stop")
+    if name == "hidden":  # as in vLLM, these routes give no bytes beside an id
+        for entry in expected["logprobs"]["content"]:
+            entry["bytes"] = None
 
     for reply in (
         server.post(GENERATE, **request, output_mode="derender"),
@@ -139,8 +142,19 @@ def test_the_original_request_may_be_left_out_or_lack_its_messages(server):
         (
             GENERATE,
             {"token_ids": [1], "sampling_params": {"prompt_logprob_token_ids": [[1]]}},
-            "sampling_params.prompt_logprob_token_ids",
+            "prompt_logprob_token_ids",
         ),
+        (
+            GENERATE,
+            {"token_ids": [1], "sampling_params": {"prompt_logprob_start": 1}},
+            "prompt_logprob_start",
+        ),
+        (
+            GENERATE,
+            {"token_ids": [1, 2], "sampling_params": {"prompt_logprob_token_ids": [[10**6]]}},
+            "prompt_logprob_token_ids",
+        ),
+        (GENERATE, {"token_ids": [1], "features": {"mm_hashes": {"image": ["a"]}}}, "images"),
         (CHAT + "/derender", {"generate_response": {}}, "chat_request"),
         (PLAIN + "/derender", {"generate_responses": [{}]}, "generate_responses[0].choices"),
         (PLAIN + "/derender", {"generate_responses": [{"choices": [{"token_ids": [10**6]}]}]}, "token_ids"),
@@ -250,3 +264,32 @@ def test_requests_are_aborted_by_id_or_all_at_once(server):
             assert server.post("/abort_requests")["aborted"] >= 1 and replies[2].result(60) == "abort"
         finally:
             server.http.post("/resume")
+
+
+def test_derendered_usage_and_metrics_say_what_is_unknown(server):
+    chat = CHATS["call"] | {"n": 2}
+    usage_only = {"choices": [], "usage": {"prompt_tokens": 3, "completion_tokens": 8}}
+    last = server.post(CHAT + "/derender", stream=True, generate_chunk=usage_only, chat_request=chat)
+    assert last["chunk"]["usage"]["completion_tokens_details"] is None
+    generated = {"choices": [{"token_ids": [72]}], "metrics": {"queue_time_ms": 2}}
+    metrics = server.post(PLAIN + "/derender", generate_responses=[generated])["metrics"]
+    assert metrics["queue_time_ms"] == 2 and metrics["mean_itl_ms"] is None
+
+
+def test_a_request_may_bring_its_template_where_that_is_trusted():
+    template = "{% for d in documents %}{{ d.text }}|{% endfor %}{{ messages[0].content }}{{ eos_token }}"
+    body = request_body("chat", "[text]<|im_end|>") | {
+        "documents": [{"text": "tide"}],
+        "chat_template": template,
+    }
+    with replay(SCRIPT, "--trust-request-chat-template", dialect="qwen3_coder", published=True) as server:
+        reply = server.post(CHAT, **body, return_prompt_text=True, return_token_ids=True)
+        assert reply["prompt_text"] == "tide|[text]<|im_end|><|im_end|>"
+        tokens = reply["prompt_token_ids"]
+        assert tokens.count(tokens[-1]) == 1  # what the user typed is still text
+        assert server.post("/tokenize", **body)["tokens"] == tokens
+        rendered = server.post(CHAT + "/render", **body)
+        assert server.post(GENERATE, **rendered, output_mode="derender")["usage"] == reply["usage"]
+        broken = server.http.post(CHAT, json=body | {"chat_template": "{% if"})
+        assert (broken.status_code, broken.json()["error"]["param"]) == (400, "chat_template")
+        assert "tide|" not in server.post(CHAT, **CHATS["stop"], return_prompt_text=True)["prompt_text"]

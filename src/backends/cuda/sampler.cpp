@@ -95,6 +95,8 @@ bool SampleBatch::add(const SampleRow& row, const DeviceLogits& logits) {
     set_draw(row, task);
   }
   if (row.mode == kSample) task.logprobs = params.logprobs.value_or(-1);
+  const bool is_raw = params.logprobs_mode.value_or(LogprobsMode::kRawLogprobs) == LogprobsMode::kRawLogprobs;
+  if (task.logprobs >= 0 && (!is_raw || params.return_sampling_mask || !row.listed.empty())) return false;
   if (task.logprobs > kMaxDeviceLogprobs ||
       shared_bytes_for(logits.width) + kStaticSharedBytes > kMaxSharedBytes)
     return false;

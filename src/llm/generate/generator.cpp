@@ -4,6 +4,7 @@
 
 #include <algorithm>
 
+#include "base/limits.h"
 #include "base/log.h"
 #include "llm/generate/beam_search.h"
 #include "llm/generate/generate_stream.h"
@@ -25,6 +26,7 @@ size_t bytes_per_choice(const GenerateRequest& request, const Input& input) {
   for (const std::string& stop : request.sampling.stop) bytes += stop.size();
   for (const std::string& word : request.sampling.bad_words) bytes += word.size();
   bytes += request.sampling.allowed_token_ids.size();
+  for (const std::vector<Token>& row : request.sampling.prompt_logprob_token_ids) bytes += 1 + row.size();
   if (const auto* conversation = std::get_if<Conversation>(&input)) {
     for (const Tool& tool : conversation->tools) bytes += tool.name.size() + tool.parameters.size();
   }
@@ -40,6 +42,19 @@ void check_copies(const GenerateRequest& request, const Input& input, size_t pro
       fmt::format("{} choices would each repeat the prompt, tools, stop strings and output format: "
                   "{} bytes in all, but the limit is {}; ask for fewer at a time",
                   choices, bytes, kMaxCopiedBytes));
+}
+
+// `sampling` has its defaults.
+void check_scores(const SamplingParams& sampling, int prompt_tokens) {
+  check_integer("prompt_logprob_start", sampling.prompt_logprob_start, 0, prompt_tokens - 1);
+  const int scored = prompt_tokens - 1 - sampling.prompt_logprob_start;
+  if (const auto rows = std::ssize(sampling.prompt_logprob_token_ids); rows != 0 && rows != scored)
+    refuse("prompt_logprob_token_ids", fmt::format("one row for each of the {} scored rows", scored),
+           fmt::format("{} rows", rows));
+  const bool is_bounded = *sampling.top_k > 0 && *sampling.top_k <= limits::kSamplingMaskTopK;
+  if (sampling.return_sampling_mask && *sampling.temperature > 0 && !is_bounded)
+    refuse("top_k", fmt::format("from 1 to {} with sampling masks", limits::kSamplingMaskTopK),
+           std::to_string(*sampling.top_k));
 }
 
 std::shared_ptr<const TokenFilter> make_filter(const SamplingParams& sampling, const InputProcessor& inputs) {
@@ -64,6 +79,8 @@ Generator::Generator(const EngineArgs& args, const InputProcessor& inputs, Reque
       seeds_(args.model.seed.value_or(std::random_device()())) {}
 
 void Generator::check(const GenerateRequest& request) const {
+  if (args_.model.render_only)
+    throw RequestError("model", "the model is loaded only to render, without its weights");
   validate(request);
   check_integer("data_parallel_rank", request.data_parallel_rank, 0);
   const SamplingParams& sampling = request.sampling;
@@ -83,6 +100,11 @@ void Generator::check(const GenerateRequest& request) const {
   inputs_.check_tokens(sampling.stop_token_ids, "stop_token_ids");
   inputs_.check_tokens(sampling.allowed_token_ids, "allowed_token_ids");
   inputs_.check_tokens(sampling.logprob_token_ids, "logprob_token_ids");
+  for (const std::vector<Token>& row : sampling.prompt_logprob_token_ids) {
+    for (const Token token : row) {
+      if (token != -1) inputs_.check_tokens({&token, 1}, "prompt_logprob_token_ids");
+    }
+  }
   if (request.use_beam_search && !args_.observability.replay.empty())
     refuse("use_beam_search", "false with --replay, as a script has no alternatives", "true");
   for (const auto& bias : sampling.logit_bias) inputs_.check_tokens({&bias.first, 1}, "logit_bias");
@@ -118,6 +140,7 @@ std::shared_ptr<RequestState> Generator::make_state(const GenerateRequest& reque
 engine::Request Generator::make_engine_request(const GenerateRequest& request, const Prompt& prompt,
                                                int index) {
   SamplingParams sampling = inputs_.resolve(request.sampling, prompt.tokens.size());
+  check_scores(sampling, static_cast<int>(prompt.tokens.size()));
   if (!sampling.seed) {
     const std::lock_guard lock(seeds_mutex_);
     sampling.seed = seeds_();

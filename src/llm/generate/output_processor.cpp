@@ -36,7 +36,9 @@ void merge_adjacent_deltas(std::vector<Event>& events) {
 OutputProcessor::OutputProcessor(std::shared_ptr<RequestState> state, std::shared_ptr<chat::Reply> reply,
                                  const engine::Request& request, int choice, int n)
     : state_(std::move(state)), reply_(std::move(reply)), last_token_(state_->arrival) {
-  if (request.sampling.prompt_logprobs) first_prompt_token_ = request.prompt.front();
+  if (request.sampling.prompt_logprobs)
+    unscored_tokens_.assign(request.prompt.begin(),
+                            request.prompt.begin() + request.sampling.prompt_logprob_start + 1);
   output_.choice = choice;
   stats_.prompt_tokens = static_cast<int>(request.prompt.size());
   stats_.max_tokens = *request.sampling.max_tokens;
@@ -60,7 +62,7 @@ ScoredPosition OutputProcessor::scored(const PositionLogprobs& logprobs) const {
     return TokenScore{entry.token, entry.logprob, entry.rank,
                       std::string(state_->processor.tokenizer().bytes(entry.token))};
   };
-  ScoredPosition position{score(logprobs.chosen)};
+  ScoredPosition position{score(logprobs.chosen), {}, logprobs.sampling_mask, logprobs.listed_logprobs};
   for (const TokenLogprob& entry : logprobs.top) position.top.push_back(score(entry));
   return position;
 }
@@ -71,7 +73,7 @@ void OutputProcessor::on_prompt(int cached_tokens, std::vector<PositionLogprobs>
     const int in_whole_blocks = stats_.prompt_tokens / kBlockTokens * kBlockTokens;
     result.cache_creation_tokens = std::max(0, in_whole_blocks - cached_tokens);
   }
-  if (first_prompt_token_) result.scores.push_back(scored({{*first_prompt_token_}}));
+  for (const Token token : unscored_tokens_) result.scores.push_back(scored({{token}}));
   for (const PositionLogprobs& position : logprobs) result.scores.push_back(scored(position));
   output_.prompt = std::move(result);
   stats_.cached_tokens = cached_tokens;

@@ -62,7 +62,7 @@ class OutputProcessor final : public engine::Listener {
   std::shared_ptr<chat::Reply> reply_;
   std::shared_ptr<void> queue_slot_;
   std::shared_ptr<void> adapter_use_;
-  std::optional<Token> first_prompt_token_;  // with prompt_logprobs
+  std::vector<Token> unscored_tokens_;  // at the start of the prompt, with prompt_logprobs
   RequestOutput output_;
   FinishedRequestStats stats_;
   std::optional<Clock::time_point> started_;

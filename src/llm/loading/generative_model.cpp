@@ -24,6 +24,7 @@ namespace {
 
 bool wants_images(const EngineArgs& args) {
   if (args.multimodal.language_model_only || args.multimodal.limit_images_per_prompt == 0) return false;
+  if (args.model.render_only) return true;
   if (has_dummy_weights(args.model)) return false;
   // ggml takes no images, and a model should not lose its GPU for their sake.
   return mpi::world_size() > 1 || choose_devices(args).empty();
@@ -121,6 +122,12 @@ std::filesystem::path local_media_folder(const std::filesystem::path& folder) {
   return std::filesystem::canonical(folder);
 }
 
+ImageOptions image_options(const MultiModalConfig& config) {
+  return {{config.allowed_media_domains, local_media_folder(config.allowed_local_media_path)},
+          static_cast<size_t>(config.limit_images_per_prompt.value_or(INT_MAX)),
+          static_cast<size_t>(config.mm_processor_cache_gb * (1 << 30))};
+}
+
 // The encoder shares the language model's first GPU, if that has any, and its memory is added to the profile.
 std::unique_ptr<ImageProcessor> make_image_processor(const EngineArgs& args, const models::Model& model,
                                                      MemoryProfile& profile) {
@@ -133,12 +140,7 @@ std::unique_ptr<ImageProcessor> make_image_processor(const EngineArgs& args, con
                               : single_device_backend(args, precision, {&vision.encoder, &vision.merger});
   if (!profile.devices.empty()) profile.devices.front().taken_bytes += image_encoder_bytes(*backend, vision);
   log::info(fmt::format("images: at most {} tokens each, {}", vision.max_tokens, backend->summary()));
-  const MultiModalConfig& config = args.multimodal;
-  return std::make_unique<ImageProcessor>(
-      model.vision, std::move(backend),
-      ImageOptions{{config.allowed_media_domains, local_media_folder(config.allowed_local_media_path)},
-                   static_cast<size_t>(config.limit_images_per_prompt.value_or(INT_MAX)),
-                   static_cast<size_t>(config.mm_processor_cache_gb * (1 << 30))});
+  return std::make_unique<ImageProcessor>(model.vision, std::move(backend), image_options(args.multimodal));
 }
 
 bool uses_kv_connector(const EngineArgs& args) {
@@ -225,6 +227,20 @@ LoadedModel load_generative_model(const EngineArgs& args, const std::filesystem:
   EngineArgs plain = args;
   plain.speculative.method = SpeculativeConfig::Method::kSuffix;
   return load_generative_model(plain, location, hooks);
+}
+
+LoadedModel load_for_rendering(const EngineArgs& args, const std::filesystem::path& location) {
+  const bool is_folder = std::filesystem::is_directory(location);
+  const models::Model model = load_target(
+      args, location, is_folder ? models::WeightSource::kDummy : models::WeightSource::kFiles, {});
+  check_model(args.model, model);
+  return {.engine = make_idle_client(),
+          .max_model_len = args.model.max_model_len.value_or(model.max_context),
+          .vocab_size = model.graph.nodes().back().width,
+          .stop_tokens = model.stop_tokens,
+          .images = model.vision ? std::make_unique<ImageProcessor>(model.vision, nullptr,
+                                                                    image_options(args.multimodal))
+                                 : nullptr};
 }
 
 Measurement measure_generative_model(const EngineArgs& args, const std::filesystem::path& location,

@@ -19,4 +19,7 @@ void run_generative_worker(const EngineArgs& args, const std::filesystem::path& 
 Measurement measure_generative_model(const EngineArgs& args, const std::filesystem::path& location,
                                      models::WeightSource source);
 
+// With no weights and no engine. Of a folder, only the configuration is read.
+LoadedModel load_for_rendering(const EngineArgs& args, const std::filesystem::path& location);
+
 }  // namespace sluice::llm

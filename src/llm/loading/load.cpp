@@ -42,9 +42,16 @@ std::filesystem::path locate_tokenizer(const ModelConfig& config, const std::fil
                                   : locate(config.tokenizer, config.tokenizer_revision, false, config);
 }
 
-std::pair<LoadedTokenizer, LoadedModel> load_replay(const EngineArgs& args) {
+LoadedModel load_replay(const EngineArgs& args, const std::string& script, const chat::Processor& processor) {
+  log::info("replaying a script: no weights are loaded");
+  return {.engine = make_replay_client(processor, script),
+          .max_model_len = args.model.max_model_len.value_or(kReplayMaxModelLen),
+          .vocab_size = processor.tokenizer().size()};
+}
+
+std::pair<LoadedTokenizer, LoadedModel> load_without_weights(const EngineArgs& args) {
   const std::filesystem::path& file = args.observability.replay;
-  const std::optional<std::string> script = checkpoint::read_text(file);
+  const std::optional<std::string> script = file.empty() ? "" : checkpoint::read_text(file);
   if (!script) throw ConfigError(fmt::format("--replay names {}, which does not exist", file.string()));
   if (args.lora.enable_lora) check_lora_and_ranks(args, false);
   const chat::Options options = chat_options(args.chat);
@@ -52,10 +59,8 @@ std::pair<LoadedTokenizer, LoadedModel> load_replay(const EngineArgs& args) {
   LoadedTokenizer tokenizer =
       load_tokenizer(args.model, options, location, locate_tokenizer(args.model, location));
   log::info(tokenizer.processor->describe());
-  log::info("replaying a script: no weights are loaded");
-  LoadedModel model{.engine = make_replay_client(*tokenizer.processor, *script),
-                    .max_model_len = args.model.max_model_len.value_or(kReplayMaxModelLen),
-                    .vocab_size = tokenizer.processor->tokenizer().size()};
+  LoadedModel model =
+      file.empty() ? load_for_rendering(args, location) : load_replay(args, *script, *tokenizer.processor);
   return {std::move(tokenizer), std::move(model)};
 }
 
@@ -131,7 +136,8 @@ RunnerType choose_runner_type(const ModelConfig& config, const std::filesystem::
 LLM load(const EngineArgs& given, const Hooks& hooks) {
   validate(given);
   EngineArgs args = with_implied_settings(given);
-  auto [tokenizer, model] = args.observability.replay.empty() ? load_weights(args, hooks) : load_replay(args);
+  const bool has_weights = args.observability.replay.empty() && !args.model.render_only;
+  auto [tokenizer, model] = has_weights ? load_weights(args, hooks) : load_without_weights(args);
   return LLM(
       std::make_unique<AsyncLLM>(std::move(args), std::move(tokenizer), std::move(model), hooks.stat_logger));
 }

@@ -106,6 +106,7 @@ chat::Options chat_options(const ChatConfig& config) {
       .disable_any_whitespace = structured.disable_any_whitespace,
       .disable_additional_properties = structured.disable_additional_properties,
       .enable_in_reasoning = structured.enable_in_reasoning,
+      .trust_request_chat_template = config.trust_request_chat_template,
       .warn = [](const std::string& line) { log::warning(line); }};
 }
 

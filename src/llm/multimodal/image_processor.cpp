@@ -3,8 +3,10 @@
 #include <fmt/core.h>
 
 #include <algorithm>
+#include <numeric>
 
 #include "engine/kv_cache/digest.h"
+#include "llm/validation/checks.h"
 #include "media/image.h"
 #include "models/config.h"
 #include "sluice/error.h"
@@ -25,6 +27,8 @@ std::string digest_of(const Range& bytes) {
   return {reinterpret_cast<const char*>(digest.data()), digest.size()};
 }
 
+std::string uuid_key(const Image& image) { return "uuid" + digest_of(image.uuid); }
+
 }  // namespace
 
 ImageProcessor::ImageProcessor(std::shared_ptr<const models::Vision> vision, std::unique_ptr<Backend> backend,
@@ -35,15 +39,17 @@ ImageProcessor::ImageProcessor(std::shared_ptr<const models::Vision> vision, std
       quota_("image data", options_.cache_bytes + kMaxHeldBytes),
       decoders_(kMaxDecoders) {}
 
+std::string ImageProcessor::Source::scope() const { return digest_of(cache_salt) + digest_of(kwargs); }
+
 size_t ImageProcessor::bytes_of(const ProcessedImage& processed) const {
   const size_t side = static_cast<size_t>(vision_->patch) * vision_->merge;
   return processed.grid.cells() * std::max(side * side * media::Pixels::kChannels,
                                            vision_->merger.nodes().back().width * sizeof(float));
 }
 
-std::shared_ptr<const ProcessedImage> ImageProcessor::find_cached(const std::string& file_digest) {
+std::shared_ptr<const ProcessedImage> ImageProcessor::find_cached(const std::string& digest) {
   const std::lock_guard lock(mutex_);
-  const auto found = by_digest_.find(file_digest);
+  const auto found = by_digest_.find(digest);
   ++cache_queries_;
   if (found == by_digest_.end()) return nullptr;
   ++cache_hits_;
@@ -51,28 +57,41 @@ std::shared_ptr<const ProcessedImage> ImageProcessor::find_cached(const std::str
   return found->second->processed;
 }
 
-void ImageProcessor::add_to_cache(const File& file) {
+void ImageProcessor::add_to_cache(const std::string& digest,
+                                  const std::shared_ptr<const ProcessedImage>& processed) {
   const std::lock_guard lock(mutex_);
-  if (by_digest_.contains(file.digest)) return;
-  lru_.push_front({file.digest, file.processed});
-  by_digest_[file.digest] = lru_.begin();
-  for (cached_bytes_ += bytes_of(*file.processed); cached_bytes_ > options_.cache_bytes; lru_.pop_back()) {
+  if (const auto old = by_digest_.find(digest); old != by_digest_.end()) {
+    cached_bytes_ -= bytes_of(*old->second->processed);
+    lru_.erase(old->second);
+  }
+  lru_.push_front({digest, processed});
+  by_digest_[digest] = lru_.begin();
+  for (cached_bytes_ += bytes_of(*processed); cached_bytes_ > options_.cache_bytes; lru_.pop_back()) {
     cached_bytes_ -= bytes_of(*lru_.back().processed);
-    by_digest_.erase(lru_.back().file_digest);
+    by_digest_.erase(lru_.back().digest);
   }
 }
 
-std::vector<std::shared_ptr<ImageProcessor::File>> ImageProcessor::read_files(
-    const Conversation& conversation, std::span<const int> order, std::string_view cache_salt) {
-  const std::vector<Image>& images = conversation.images;
+std::vector<std::shared_ptr<ImageProcessor::File>> ImageProcessor::read_files(const Source& source,
+                                                                              std::span<const int> order) {
+  const std::span<const Image> images = source.images;
+  const std::string scope = source.scope();
   ImageReader reader(options_.sources);
   std::map<std::string, std::shared_ptr<File>> distinct;
   std::vector<std::shared_ptr<File>> files;
   int64_t new_pixels = 0;
   for (const int index : order) {
+    if (const Image& image = images[index]; image.url.empty() && !image.uuid.empty()) {
+      std::shared_ptr<File>& named = distinct[uuid_key(image)];
+      if (!named) named = std::make_shared<File>(File{.processed = find_cached(scope + uuid_key(image))});
+      if (named->digest.empty() && !named->processed)
+        refuse(image.field, "an image with its data, as none with its uuid is in the cache",
+               quote(image.uuid));
+      files.push_back(named);
+      continue;
+    }
     std::string bytes = reader.read(images[index]);
-    const std::string digest =
-        digest_of(cache_salt) + digest_of(conversation.mm_processor_kwargs) + digest_of(bytes);
+    const std::string digest = scope + digest_of(bytes);
     std::shared_ptr<File>& file = distinct[digest];
     if (!file) {
       file = std::make_shared<File>(File{.digest = digest, .processed = find_cached(digest)});
@@ -86,6 +105,7 @@ std::vector<std::shared_ptr<ImageProcessor::File>> ImageProcessor::read_files(
                              new_pixels, kMaxNewPixels));
     }
     files.push_back(file);
+    if (!images[index].uuid.empty()) distinct[uuid_key(images[index])] = file;
   }
   return files;
 }
@@ -123,56 +143,90 @@ std::shared_ptr<const ProcessedImage> ImageProcessor::decode(const Image& image,
   return processed;
 }
 
-Prompt ImageProcessor::render(const chat::Processor& processor, const Conversation& conversation,
-                              size_t max_text_tokens, size_t max_image_tokens, std::string_view cache_salt) {
-  const models::Vision& vision = *vision_;
-  if (conversation.images.size() > options_.max_images) {
+void ImageProcessor::process(const Source& source, Prompt& prompt) {
+  if (source.images.size() > options_.max_images) {
     throw RequestError("",
                        fmt::format("the prompt has {} images, but the limit (--limit-mm-per-prompt) is {}",
-                                   conversation.images.size(), options_.max_images));
+                                   source.images.size(), options_.max_images));
   }
-  std::string spelling;
-  for (const Token token : {vision.open, vision.placeholder, vision.close})
-    spelling += processor.tokenizer().piece(token);
-  Prompt prompt{processor.render(conversation, spelling, max_text_tokens),
-                {.placeholder_token = vision.placeholder_token}};
-  if (std::ranges::count(prompt.tokens, vision.placeholder) != std::ssize(prompt.images))
-    throw RequestError("", "the prompt's text spells the token that stands for an image; take it out");
-
-  size_t image_tokens = 0;
-  std::vector<Token>& tokens = prompt.tokens;
-  auto next = tokens.begin();
-  const std::vector<std::shared_ptr<File>> files = read_files(conversation, prompt.images, cache_salt);
+  const std::vector<std::shared_ptr<File>> files = read_files(source, prompt.images);
+  size_t tokens = 0;
   size_t own_bytes = 0;
   for (size_t index = 0; index < files.size(); ++index) {
     File& file = *files[index];
+    const Image& image = source.images[prompt.images[index]];
     if (!file.processed) {
       quota_.check_room(own_bytes);
-      file.processed = decode(conversation.images[prompt.images[index]], std::exchange(file.bytes, {}),
-                              conversation.mm_processor_kwargs);
-      add_to_cache(file);
+      file.processed = decode(image, std::exchange(file.bytes, {}), source.kwargs);
+      add_to_cache(file.digest, file.processed);
     }
+    if (!image.uuid.empty()) add_to_cache(source.scope() + uuid_key(image), file.processed);
     const ProcessedImage& processed = *prompt.processed_images.emplace_back(file.processed);
     own_bytes += bytes_of(processed);
-    const int rows = processed.grid.cells();
-    image_tokens += rows;
-    if (image_tokens > max_image_tokens) {
-      throw RequestError(
-          "", fmt::format("prompt is too long: {} tokens > {} maximum", image_tokens, max_image_tokens),
-          ErrorKind::kContextOverflow);
+    tokens += processed.grid.cells();
+    if (tokens > source.max_tokens) {
+      throw RequestError("",
+                         fmt::format("prompt is too long: {} tokens > {} maximum", tokens, source.max_tokens),
+                         ErrorKind::kContextOverflow);
     }
+  }
+}
+
+void ImageProcessor::add_span(Prompt& prompt, int position, const ProcessedImage& processed) const {
+  prompt.media.placeholder_token = vision_->placeholder_token;
+  prompt.media.inputs_embeds.push_back({.position = position,
+                                        .rows = processed.grid.cells(),
+                                        .width = vision_->merger.nodes().back().width,
+                                        .grid_columns = processed.grid.columns,
+                                        .bidirectional = vision_->bidirectional});
+  prompt.media.hashes.push_back(processed.key);
+}
+
+Prompt ImageProcessor::render(const chat::Processor& processor, const Conversation& conversation,
+                              size_t max_text_tokens, size_t max_image_tokens, std::string_view cache_salt) {
+  const models::Vision& vision = *vision_;
+  std::string spelling;
+  for (const Token token : {vision.open, vision.placeholder, vision.close})
+    spelling += processor.tokenizer().piece(token);
+  Prompt prompt{processor.render(conversation, spelling, max_text_tokens)};
+  if (std::ranges::count(prompt.tokens, vision.placeholder) != std::ssize(prompt.images))
+    throw RequestError("", "the prompt's text spells the token that stands for an image; take it out");
+  process({conversation.images, conversation.mm_processor_kwargs, cache_salt, max_image_tokens}, prompt);
+
+  std::vector<Token>& tokens = prompt.tokens;
+  auto next = tokens.begin();
+  for (const std::shared_ptr<const ProcessedImage>& processed : prompt.processed_images) {
+    const int rows = processed->grid.cells();
     next = tokens.insert(std::find(next, tokens.end(), vision.placeholder), rows - 1, vision.placeholder);
     const auto position = static_cast<int>(next - tokens.begin());
     next += rows;
     for (int& hint : prompt.snapshot_hints) hint += hint > position ? rows - 1 : 0;
-    prompt.media.inputs_embeds.push_back({.position = position,
-                                          .rows = rows,
-                                          .width = vision.merger.nodes().back().width,
-                                          .grid_columns = processed.grid.columns,
-                                          .bidirectional = vision.bidirectional});
-    prompt.media.hashes.push_back(processed.key);
+    add_span(prompt, position, *processed);
   }
   return prompt;
+}
+
+void ImageProcessor::attach(Prompt& prompt, const GenerateRequest& request) {
+  const std::vector<Token>& tokens = prompt.tokens;
+  prompt.images.resize(request.images.size());
+  std::iota(prompt.images.begin(), prompt.images.end(), 0);
+  process({request.images, request.mm_processor_kwargs, request.cache_salt, tokens.size()}, prompt);
+
+  const Token placeholder = vision_->placeholder;
+  auto end = tokens.begin();
+  for (size_t index = 0; const std::shared_ptr<const ProcessedImage>& processed : prompt.processed_images) {
+    const auto first = std::find(end, tokens.end(), placeholder);
+    end = std::find_if(first, tokens.end(), [&](Token token) { return token != placeholder; });
+    if (end - first != processed->grid.cells()) {
+      refuse(request.images[index].field,
+             fmt::format("an image of the {} tokens that the prompt has for it", end - first),
+             fmt::format("one of {}", processed->grid.cells()));
+    }
+    add_span(prompt, static_cast<int>(first - tokens.begin()), *processed);
+    ++index;
+  }
+  if (std::find(end, tokens.end(), placeholder) != tokens.end())
+    refuse("images", "one for each place that the prompt has", std::to_string(request.images.size()));
 }
 
 std::shared_ptr<const std::vector<float>> ImageProcessor::encode(const ProcessedImage& processed) {
@@ -194,6 +248,7 @@ void keep_tokens(Prompt& prompt, int first, int count) {
   const engine::Media media =
       std::exchange(prompt.media, {.placeholder_token = prompt.media.placeholder_token});
   const auto processed_images = std::exchange(prompt.processed_images, {});
+  const std::vector<int> images = std::exchange(prompt.images, {});
   int end = first + count;
   if (const InputEmbeds* cut = embeds_at(media.inputs_embeds, end)) end = cut->position;
   if (const InputEmbeds* cut = embeds_at(media.inputs_embeds, first); cut != nullptr && cut->position < first)
@@ -205,6 +260,7 @@ void keep_tokens(Prompt& prompt, int first, int count) {
     prompt.media.inputs_embeds.emplace_back(media.inputs_embeds[index]).position -= first;
     prompt.media.hashes.push_back(media.hashes[index]);
     prompt.processed_images.push_back(processed_images[index]);
+    prompt.images.push_back(images[index]);
   }
 }
 

@@ -39,6 +39,7 @@ struct ImageOptions {
 
 class ImageProcessor {
  public:
+  // `backend` may be null if nothing is to be encoded.
   ImageProcessor(std::shared_ptr<const models::Vision> vision, std::unique_ptr<Backend> backend,
                  ImageOptions options);
 
@@ -47,6 +48,10 @@ class ImageProcessor {
   // keyed by `cache_salt` too.
   Prompt render(const chat::Processor& processor, const Conversation& conversation, size_t max_text_tokens,
                 size_t max_image_tokens, std::string_view cache_salt);
+
+  // Gives a prompt of token ids the spans of the request's images. Its placeholders must be those that
+  // `render` makes for them.
+  void attach(Prompt& prompt, const GenerateRequest& request);
 
   // For one thread. The encoder's weights are packed when it is first needed.
   std::shared_ptr<const std::vector<float>> encode(const ProcessedImage& processed);
@@ -57,7 +62,7 @@ class ImageProcessor {
 
  private:
   struct Entry {
-    std::string file_digest;
+    std::string digest;  // of its file or its uuid, and of what else decides how it is processed
     std::shared_ptr<const ProcessedImage> processed;
   };
 
@@ -68,14 +73,26 @@ class ImageProcessor {
     std::shared_ptr<const ProcessedImage> processed;
   };
 
+  // Where a prompt's images come from. Prompt::images holds indices into `images`.
+  struct Source {
+    std::span<const Image> images;
+    const std::string& kwargs;
+    std::string_view cache_salt;
+    size_t max_tokens;
+
+    std::string scope() const;  // the start of its images' keys in the cache
+  };
+
   // One for each of `order`. Those with the same bytes are one object.
-  std::vector<std::shared_ptr<File>> read_files(const Conversation& conversation, std::span<const int> order,
-                                                std::string_view cache_salt);
+  std::vector<std::shared_ptr<File>> read_files(const Source& source, std::span<const int> order);
+  // Fills Prompt::processed_images.
+  void process(const Source& source, Prompt& prompt);
+  void add_span(Prompt& prompt, int position, const ProcessedImage& processed) const;
   std::shared_ptr<const ProcessedImage> decode(const Image& image, std::string_view file,
                                                const std::string& kwargs);
   models::Grid grid_for(int height, int width, const std::string& kwargs) const;
-  std::shared_ptr<const ProcessedImage> find_cached(const std::string& file_digest);
-  void add_to_cache(const File& file);
+  std::shared_ptr<const ProcessedImage> find_cached(const std::string& digest);
+  void add_to_cache(const std::string& digest, const std::shared_ptr<const ProcessedImage>& processed);
   size_t bytes_of(const ProcessedImage& processed) const;
 
   std::shared_ptr<const models::Vision> vision_;

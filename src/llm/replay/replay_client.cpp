@@ -2,6 +2,7 @@
 #include "llm/replay/replay_client.h"
 
 #include <algorithm>
+#include <cmath>
 #include <condition_variable>
 #include <list>
 #include <mutex>
@@ -38,8 +39,15 @@ PositionLogprobs certain(Token token, int alternatives) {
 void start(Sequence& sequence) {
   const engine::Request& request = sequence.request;
   std::vector<PositionLogprobs> logprobs;
-  for (size_t at = 1; request.sampling.prompt_logprobs && at < request.prompt.size(); ++at) {
-    logprobs.push_back(certain(request.prompt[at], *request.sampling.prompt_logprobs));
+  const SamplingParams& sampling = request.sampling;
+  for (size_t at = sampling.prompt_logprob_start + 1; sampling.prompt_logprobs && at < request.prompt.size();
+       ++at) {
+    PositionLogprobs position = certain(request.prompt[at], *sampling.prompt_logprobs);
+    if (!sampling.prompt_logprob_token_ids.empty()) {
+      for (const Token token : sampling.prompt_logprob_token_ids[logprobs.size()])
+        position.listed_logprobs.push_back(token == request.prompt[at] ? 0 : -INFINITY);
+    }
+    logprobs.push_back(std::move(position));
   }
   request.listener->on_start();
   request.listener->on_prompt(0, std::move(logprobs));

@@ -94,6 +94,7 @@ void validate_conversation(const Conversation& conversation) {
   for (size_t index = 0; index < conversation.tools.size(); ++index)
     validate_tool(conversation.tools[index], fmt::format("tools[{}]", index));
   validate_images(conversation);
+  check_utf8("chat_template", conversation.chat_template);
   check_utf8("thinking.effort", conversation.thinking.effort);
   check_integer("thinking.token_budget", conversation.thinking.token_budget, 0);
   check_json_object("template_kwargs", conversation.template_kwargs);
@@ -112,14 +113,18 @@ void validate_beam_search(const GenerateRequest& request) {
     const auto* conversation = std::get_if<Conversation>(&input);
     return conversation != nullptr && conversation->tool_choice.mode >= ToolChoice::Mode::kRequired;
   });
-  for (const auto& [field, is_set] : {std::pair{"logit_bias", !sampling.logit_bias.empty()},
-                                      {"bad_words", !sampling.bad_words.empty()},
-                                      {"logprob_token_ids", !sampling.logprob_token_ids.empty()},
-                                      {"presence_penalty", sampling.presence_penalty.value_or(0) != 0},
-                                      {"frequency_penalty", sampling.frequency_penalty.value_or(0) != 0},
-                                      {"repetition_penalty", sampling.repetition_penalty.value_or(1) != 1},
-                                      {"response_format", request.format.kind != OutputFormat::Kind::kText},
-                                      {"tool_choice", must_call}}) {
+  for (const auto& [field, is_set] :
+       {std::pair{"logit_bias", !sampling.logit_bias.empty()},
+        {"bad_words", !sampling.bad_words.empty()},
+        {"logprob_token_ids", !sampling.logprob_token_ids.empty()},
+        {"return_sampling_mask", sampling.return_sampling_mask},
+        {"prompt_logprob_start", sampling.prompt_logprob_start != 0},
+        {"prompt_logprob_token_ids", !sampling.prompt_logprob_token_ids.empty()},
+        {"presence_penalty", sampling.presence_penalty.value_or(0) != 0},
+        {"frequency_penalty", sampling.frequency_penalty.value_or(0) != 0},
+        {"repetition_penalty", sampling.repetition_penalty.value_or(1) != 1},
+        {"response_format", request.format.kind != OutputFormat::Kind::kText},
+        {"tool_choice", must_call}}) {
     if (is_set) refuse(field, "left at its default for beam search", "set");
   }
 }
@@ -146,6 +151,11 @@ void validate(const SamplingParams& sampling, const std::string& prefix) {
   check_integer(prefix + "prompt_logprobs", sampling.prompt_logprobs, -1);
   validate_stops(sampling.bad_words, prefix + "bad_words");
   check_items(prefix + "logprob_token_ids", sampling.logprob_token_ids.size(), limits::kLogprobTokens);
+  size_t widest = 1;
+  for (const std::vector<int32_t>& row : sampling.prompt_logprob_token_ids)
+    widest = std::max(widest, row.size());
+  check_items(prefix + "prompt_logprob_token_ids", widest * sampling.prompt_logprob_token_ids.size(),
+              limits::kPromptLogprobIds);
   validate_repetition(sampling.repetition, prefix + "repetition_detection.");
 }
 
@@ -163,6 +173,12 @@ void validate(const GenerateRequest& request) {
   if (!request.prompt_token_ids.empty() &&
       (request.inputs.size() > 1 || !std::holds_alternative<Conversation>(request.inputs.front())))
     refuse("prompt_token_ids", "empty unless the input is one conversation", "set");
+  check_items("images", request.images.size(), limits::kImages);
+  check_json_object("mm_processor_kwargs", request.mm_processor_kwargs);
+  const bool has_ids = !request.prompt_token_ids.empty() ||
+                       std::holds_alternative<std::vector<int32_t>>(request.inputs.front());
+  if (!request.images.empty() && (request.inputs.size() > 1 || !has_ids))
+    refuse("images", "empty unless the input is one prompt of token ids", "set");
   if (request.use_beam_search) validate_beam_search(request);
 }
 
@@ -197,18 +213,23 @@ void validate(const TranscriptionRequest& request) {
   check_integer("max_tokens", sampling.max_tokens, 1);
   validate(sampling);
   // Ignoring these would give other output than the caller asked for.
-  for (const auto& [field, is_set] : {std::pair{"logit_bias", !sampling.logit_bias.empty()},
-                                      {"stop", !sampling.stop.empty()},
-                                      {"stop_token_ids", !sampling.stop_token_ids.empty()},
-                                      {"allowed_token_ids", !sampling.allowed_token_ids.empty()},
-                                      {"bad_words", !sampling.bad_words.empty()},
-                                      {"logprob_token_ids", !sampling.logprob_token_ids.empty()},
-                                      {"ignore_eos", sampling.ignore_eos},
-                                      {"skip_special_tokens", !sampling.skip_special_tokens},
-                                      {"min_tokens", sampling.min_tokens > 0},
-                                      {"logprobs", sampling.logprobs.has_value()},
-                                      {"prompt_logprobs", sampling.prompt_logprobs.has_value()},
-                                      {"repetition_detection", sampling.repetition.max_pattern_size > 0}}) {
+  for (const auto& [field, is_set] :
+       {std::pair{"logit_bias", !sampling.logit_bias.empty()},
+        {"stop", !sampling.stop.empty()},
+        {"stop_token_ids", !sampling.stop_token_ids.empty()},
+        {"allowed_token_ids", !sampling.allowed_token_ids.empty()},
+        {"bad_words", !sampling.bad_words.empty()},
+        {"logprob_token_ids", !sampling.logprob_token_ids.empty()},
+        {"ignore_eos", sampling.ignore_eos},
+        {"skip_special_tokens", !sampling.skip_special_tokens},
+        {"min_tokens", sampling.min_tokens > 0},
+        {"logprobs", sampling.logprobs.has_value()},
+        {"prompt_logprobs", sampling.prompt_logprobs.has_value()},
+        {"logprobs_mode", sampling.logprobs_mode.has_value()},
+        {"return_sampling_mask", sampling.return_sampling_mask},
+        {"prompt_logprob_start", sampling.prompt_logprob_start != 0},
+        {"prompt_logprob_token_ids", !sampling.prompt_logprob_token_ids.empty()},
+        {"repetition_detection", sampling.repetition.max_pattern_size > 0}}) {
     if (is_set) refuse(field, "left at its default for speech", "set");
   }
 }

@@ -52,6 +52,7 @@ function curl({ id: model, supported_tasks: tasks }) {
   ];
   const examples = {
     generate: ["/v1/chat/completions", ...json({ messages: [{ role: "user", content: "Hello" }] })],
+    render: ["/v1/chat/completions/render", ...json({ messages: [{ role: "user", content: "Hello" }] })],
     embed: ["/v1/embeddings", ...json({ input: "Hello" })],
     score: ["/v1/rerank", ...json({ query: "Hello", documents: ["Hi", "Goodbye"] })],
     transcription: [
