@@ -187,16 +187,23 @@ Task HarmonyParser::read_call(const std::string& name) {
   Output& output = state_.output;
   co_await input_.skip_space();
   const bool no_arguments = co_await sees_body_end();
-  if (!no_arguments && !co_await input_.at("{")) co_return false;
-  state_.start_call(name);
-  bool complete = no_arguments;
-  if (no_arguments) {
-    output.arguments() = "{";
-  } else {
+  if (!no_arguments && co_await input_.at("{")) {
+    state_.start_call(name);
     ValueParser parser(input_, LiteralSyntax::kJson, true);
-    complete = co_await parser.arguments(output.arguments());
+    co_return co_await end_call(co_await parser.arguments(output.arguments()));
   }
-  co_return co_await end_call(complete);
+  std::string arguments = "{";
+  if (!no_arguments) {
+    const size_t start = input_.position();
+    ValueParser parser(input_, LiteralSyntax::kJson);
+    if (!co_await input_.at("\"") || !co_await parser.encoded_arguments(arguments)) {
+      input_.rewind(start);
+      co_return false;
+    }
+  }
+  state_.start_call(name);
+  output.arguments() = std::move(arguments);
+  co_return co_await end_call(true);
 }
 
 Task HarmonyParser::read_code() {

@@ -5,7 +5,6 @@
 
 #include "chat/parser/tagged.h"
 #include "chat/parser/values.h"
-#include "chat/schema.h"
 #include "chat/white_space.h"
 
 namespace sluice::chat {
@@ -15,11 +14,6 @@ constexpr size_t kMaxNameBytes = 256;
 
 bool is_name_byte(int byte) {
   return std::isalnum(byte) != 0 || byte == '_' || byte == '-' || byte == '.' || byte == ':' || byte == '/';
-}
-
-std::string string_of(std::string_view json) {
-  const auto value = parse_json(text::to_valid_utf8(json));
-  return value && value->is_string() ? std::string(value->get_string()) : std::string();
 }
 
 }  // namespace
@@ -198,14 +192,7 @@ Task ToolCallParser::json_arguments() {
     if (!name_.empty()) begin_arguments(input_.position());
     co_return co_await parser.arguments(output_.arguments());
   }
-  // Some models write null, or a JSON-encoded string as in the OpenAI API.
-  std::string written;
-  if (!co_await parser.value(written)) co_return false;
-  const std::optional<std::string> object =
-      written == "null" || written == "\"\"" ? "{}" : literal_to_json(string_of(written));
-  if (!object || !object->starts_with('{')) co_return false;
-  output_.arguments() = object->substr(0, object->size() - 1);
-  co_return true;
+  co_return co_await parser.encoded_arguments(output_.arguments());
 }
 
 void ToolCallParser::begin_arguments(size_t offset) {

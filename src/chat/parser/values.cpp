@@ -4,7 +4,9 @@
 #include <cctype>
 
 #include "chat/dialects/dialect.h"
+#include "chat/schema.h"
 #include "chat/white_space.h"
+#include "text/utf8.h"
 
 namespace sluice::chat {
 namespace {
@@ -82,6 +84,16 @@ Task ValueParser::arguments(std::string& json) {
   input_.advance();
   if (!co_await container(true, json)) co_return false;
   co_return co_await input_.take(")");
+}
+
+Task ValueParser::encoded_arguments(std::string& json) {
+  std::string written;
+  if (!co_await value(written)) co_return false;
+  const std::optional<std::string> object =
+      written == "null" || written == "\"\"" ? "{}" : literal_to_json(string_of(written));
+  if (!object || !object->starts_with('{')) co_return false;
+  json = object->substr(0, object->size() - 1);
+  co_return true;
 }
 
 Task ValueParser::container(bool is_object, std::string& json) {
@@ -178,6 +190,11 @@ Task ValueParser::gemma_text_without_opener(std::string& json) {
   input_.rewind(start + end);
   append_quoted(trim(text.substr(0, end)), json);
   co_return true;
+}
+
+std::string string_of(std::string_view json) {
+  const auto value = parse_json(text::to_valid_utf8(json));
+  return value && value->is_string() ? std::string(value->get_string()) : std::string();
 }
 
 std::optional<std::string> literal_to_json(std::string_view text) {

@@ -21,6 +21,9 @@ class ValueParser {
   Task value(std::string& json);
   // Parses the object at `{` or `(`, and writes it without its closing brace.
   Task arguments(std::string& json);
+  // Likewise for null, or a JSON-encoded string as in the OpenAI API, which some models write. On failure
+  // `json` is unchanged.
+  Task encoded_arguments(std::string& json);
 
  private:
   Task container(bool is_object, std::string& json);
@@ -36,6 +39,9 @@ class ValueParser {
   std::string_view quote_;
   std::string closers_;  // of the open containers, innermost first
 };
+
+// The text of a JSON string, or empty for anything else.
+std::string string_of(std::string_view json);
 
 // Converts a text that is exactly one JSON value or Python literal to JSON.
 std::optional<std::string> literal_to_json(std::string_view text);
