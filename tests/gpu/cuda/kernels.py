@@ -23,6 +23,7 @@ from support.flashinfer_kernels import HEAD_SIZE, PAGE_SIZE, FlashInfer
 
 MODEL = MODELS["Qwen3-8B"]
 HEADS, KV_HEADS = MODEL.config["num_attention_heads"], MODEL.config["num_key_value_heads"]
+MAX_SHORT_CHUNK = 64
 SHAPES = ["1x1@2048", "64x1@2048", "256x1@192", "1x8192"]
 
 
@@ -86,6 +87,8 @@ def peers(gpu: Gpu, shape: str, kernel: str, launches: int) -> dict[str, float]:
         return {"cuBLAS": cublas(tokens, int(sizes[1]), int(sizes[2]), launches)}
     if not re.fullmatch(r"attention_\d+_\w+", kernel):
         return {}
+    if queries > MAX_SHORT_CHUNK and "prefill" not in kernel:
+        return {}  # the last layer's one row
     problem = (sequences, queries, depth + queries, launches)
     # With few sequences FlashInfer's own planner would split them, and the kit has only its kernels.
     is_fair = sequences * queries >= 32
