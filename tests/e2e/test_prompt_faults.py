@@ -47,9 +47,31 @@ def test_a_template_with_no_place_for_tools_gets_them_as_text(probe, tiny):
     assert calls == "<|im_start|>assistant\n" + "\n".join(
         call_text("hermes", "tide", {"harbour": harbour}) for harbour in ("Oban", "Mull")
     )
-    assert results == "<|im_start|>user\nThe tool tide returned:\nnoon\n\nThe tool tide returned:\none"
+    assert results == '<|im_start|>user\nThe tool tide returned: "noon"\n\nThe tool tide returned: "one"'
     plain = probe("render", messages=LOOP[1:2])["text"]
     assert plain == "<|im_start|>user\nWhen?<|im_end|>\n<|im_start|>assistant\n"
+
+
+@pytest.mark.parametrize(
+    ("between", "harbour", "result", "asks"),
+    [
+        ([], "Oban", "noon", True),
+        ([], "Mull", "noon", False),
+        ([], "Oban", "one", False),
+        ([said("assistant", "Noon."), said("user", "And now?")], "Oban", "noon", False),
+    ],
+)
+def test_the_fallback_asks_for_an_answer_after_a_repeated_call(probe, tiny, between, harbour, result, asks):
+    probe("load", folder=tiny, template=CHATML)
+    first = [
+        said("user", "When?"),
+        calling(("a", "tide", {"harbour": "Oban"})),
+        said("tool", "noon", tool_call_id="a"),
+    ]
+    second = [calling(("b", "tide", {"harbour": harbour})), said("tool", result, tool_call_id="b")]
+    prompt = probe("render", messages=first + between + second, tools=[TOOL])["text"]
+    assert prompt.startswith(probe("render", messages=first, tools=[TOOL])["text"])
+    assert ("If that is enough" in prompt) == asks
 
 
 def test_text_from_the_fallback_cannot_open_a_turn(probe, tiny):

@@ -1,6 +1,7 @@
 #include "chat/prompt/tool_fallback.h"
 
 #include <map>
+#include <set>
 
 #include "chat/dialects/write_calls.h"
 
@@ -34,23 +35,33 @@ void move_calls_into_text(json::value& message, const Dialect& dialect) {
   message.as_object().erase("tool_calls");
 }
 
-// Results, and what the user says after them, are one turn, as many templates need roles to alternate. A
-// result is introduced in words, because a small model answers tags by repeating them.
+// The result is introduced in words and quoted. SmolLM2-1.7B answers tags by repeating them, and a result
+// without quotes by repeating its call. The request to answer would end a task of several steps early, so it
+// follows only a call that gave nothing new.
+std::string result_in_words(const json::value& function, std::string_view result, bool repeated) {
+  std::string text = function.is_null() ? "A tool" : joined("The tool", " ", string_member(function, "name"));
+  text.append(" returned: \"").append(result).append("\"");
+  return repeated ? text + "\n\nIf that is enough, answer in plain text." : text;
+}
+
+// Results, and what the user says after them, are one turn, as many templates need roles to alternate.
 json::array with_results_as_user_turns(json::array messages) {
   json::array turns;
-  std::map<std::string, std::string, std::less<>> tool_names;  // by the call's id
+  std::map<std::string, json::value> functions;        // by the call's id
+  std::set<std::pair<std::string, std::string>> seen;  // calls and their results, since the user spoke
   bool follows_result = false;
   for (json::value& message : messages) {
     if (const json::array* calls = array_member(message, "tool_calls")) {
       for (const json::value& call : *calls)
-        tool_names[std::string(string_member(call, "id"))] = string_member(call.at("function"), "name");
+        functions[std::string(string_member(call, "id"))] = call.at("function");
     }
+    if (string_member(message, "role") == "user") seen.clear();
     const bool is_result = string_member(message, "role") == "tool";
     if (is_result) {
-      const auto called = tool_names.find(string_member(message, "tool_call_id"));
-      const std::string intro = called == tool_names.end() ? "A tool" : "The tool " + called->second;
-      message = json::object{{"role", "user"},
-                             {"content", (intro + " returned:\n").append(string_member(message, "content"))}};
+      const json::value& function = functions[std::string(string_member(message, "tool_call_id"))];
+      const std::string_view result = string_member(message, "content");
+      const bool repeated = !function.is_null() && !seen.emplace(spaced_json(function), result).second;
+      message = json::object{{"role", "user"}, {"content", result_in_words(function, result, repeated)}};
     }
     const bool joins = (is_result || follows_result) && string_member(message, "role") == "user" &&
                        !turns.empty() && string_member(turns.back(), "role") == "user";
