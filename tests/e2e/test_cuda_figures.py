@@ -33,6 +33,6 @@ def test_the_large_gemm_tiles_and_attention():
 def test_the_traffic_of_a_step():
     rows = figures("memory", "--models", "Qwen3.5-2B")
     assert 1 <= float(rows["Qwen3.5-2B"][0]) <= 1.05
-    for kernel in ("gemm_bf16_16", "gemm_bf16_128", "attention_256_f16"):
+    for kernel in ("gemm_bf16_16", "gemm_bf16_128", "attention_256_f16", "gated_delta"):
         wavefronts, _, useful, _ = rows[kernel]
         assert wavefronts == "1.00" and float(useful.rstrip("%")) >= 90, kernel

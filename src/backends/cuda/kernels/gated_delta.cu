@@ -97,9 +97,16 @@ SLUICE_DEVICE void solve(Chunk& chunk) {
   };
   for_each_element(scores, [&](float& x, int t, int s) { x = s <= t ? decayed(x, t, s) : 0; });
   chunk.scores[lane_index()] = as_transposed_operand(scores);
-  for_each_element(overlaps, [&](float x, int t, int s) {
-    chunk.matrix[t][s] = s < t ? chunk.gates[t].beta * decayed(x, t, s) : 0;
-  });
+  for_each_element(overlaps,
+                   [&](float& x, int t, int s) { x = s < t ? chunk.gates[t].beta * decayed(x, t, s) : 0; });
+  const auto own_pair = [&](int row, int half) -> float2& {
+    return reinterpret_cast<float2&>(chunk.matrix[own_row() + row][own_column(half)]);
+  };
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    own_pair(0, half) = {overlaps[half].x, overlaps[half].y};
+    own_pair(8, half) = {overlaps[half].z, overlaps[half].w};
+  }
   __syncwarp();
 
   // Forward substitution, with a column for each lane.
@@ -116,7 +123,11 @@ SLUICE_DEVICE void solve(Chunk& chunk) {
     for (int t = 0; t < kDeltaChunk; ++t) chunk.matrix[t][token] = column[t];
   }
   __syncwarp();
-  for_each_element(overlaps, [&](float& x, int t, int s) { x = chunk.matrix[t][s]; });
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    const float2 upper = own_pair(0, half), lower = own_pair(8, half);
+    overlaps[half] = {upper.x, upper.y, lower.x, lower.y};
+  }
   chunk.inverse[lane_index()] = as_transposed_operand(overlaps);
 }
 
@@ -160,7 +171,8 @@ class DeltaRule {
 
   static SLUICE_DEVICE int head() { return blockIdx.x; }
   static SLUICE_DEVICE int first_value() { return 16 * warp_index(); }
-  static SLUICE_DEVICE int own_quad(int i) { return i * kTokenLanes + threadIdx.x % kTokenLanes; }
+  // Odd tokens take their quads in another order, so that two tokens of a half warp use different banks.
+  static SLUICE_DEVICE int own_quad(int i) { return (i * kTokenLanes) ^ (threadIdx.x % (2 * kTokenLanes)); }
   static SLUICE_DEVICE int quad_offset(int token, int quad) {
     return swizzled<kRowBytes>(token % kDeltaChunk, quad / 2) + quad % 2 * 8;
   }
@@ -267,8 +279,10 @@ class DeltaRule {
     for (int half = 0; half < 2; ++half)
       errors[half] = each([](float value, float old) { return value - old; }, errors[half], recalled[half]);
     for_each_element(errors, [&](float& x, int, int t) { x *= chunk.gates[t].beta; });
-    multiply(changes, as_f16_operand(errors[0], errors[1]), chunk.inverse[lane_index()]);
-    multiply(outputs, as_f16_operand(changes[0], changes[1]), chunk.scores[lane_index()]);
+    // Through references these would be loaded in halves, which conflict in the banks.
+    const uint4 inverse = chunk.inverse[lane_index()], scores = chunk.scores[lane_index()];
+    multiply(changes, as_f16_operand(errors[0], errors[1]), inverse);
+    multiply(outputs, as_f16_operand(changes[0], changes[1]), scores);
     const float scale = 1 / sqrtf(p_.key_dim);
     for_each_element(outputs, [&](float x, int row, int t) {
       if (is_new(first + t) && first_value() + row < p_.value_dim)
