@@ -20,6 +20,9 @@ struct TranscriptionRequest {
   // Takes temperature (0 if unset), top_k, top_p, min_p, repetition_penalty, seed, and max_tokens for each
   // 30-second window.
   SamplingParams sampling;
+  // Above 1, each window's text is the best beam's. Of `sampling`, only max_tokens then applies.
+  int beam_width = 1;
+  float length_penalty = 1;  // as in BeamSearchParams
 };
 
 // The names are Whisper's. Times are in seconds, and the scores are those of the segment's window.

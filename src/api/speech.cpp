@@ -33,7 +33,6 @@ std::string_view read_format(const Field& fields) {
 
 // Ignoring these would give other output than the client asked for.
 void refuse_unsupported(const Field& fields) {
-  if (fields["n"].integer(1) > 1) fields["n"].refuse("1, as there is one transcript and no wider beam");
   fields["to_language"].one_of({"en"});
   for (const char* key : {"hotwords", "keywords"}) {
     if (fields[key]) fields[key].refuse("left out (its words can go in prompt)");
@@ -123,15 +122,17 @@ TranscriptionRequest read_speech(const Field& fields, std::span<const FormPart> 
   if (timed && fields["stream"].boolean() == true)
     fields["response_format"].refuse("json or text with stream");
   const std::optional<float> temperature = fields["temperature"].number(0, 2);
-  // A beam of width 1 is greedy decoding.
-  const bool is_greedy = fields["use_beam_search"].boolean().value_or(false);
+  const bool uses_beams = fields["use_beam_search"].boolean().value_or(false);
+  const int beam_width = fields["n"].integer(1).value_or(1);
+  if (beam_width > 1 && !uses_beams)
+    fields["n"].refuse("1 without use_beam_search, as there is one transcript");
   return {.file = file->content,
           .translate = translates,
           .language = std::string(fields["language"].text()),
           .prompt = std::string(fields["prompt"].text()),
           .timestamps = timed,
           .segment_scores = format == "verbose_json",
-          .sampling = {.temperature = is_greedy ? std::nullopt : temperature,
+          .sampling = {.temperature = uses_beams ? std::nullopt : temperature,
                        .top_k = fields["top_k"].integer(-1),
                        .top_p = fields["top_p"].number(1e-6, 1),
                        .min_p = fields["min_p"].number(0, 1),
@@ -139,7 +140,9 @@ TranscriptionRequest read_speech(const Field& fields, std::span<const FormPart> 
                        .frequency_penalty = fields["frequency_penalty"].number(-2, 2),
                        .repetition_penalty = fields["repetition_penalty"].number(0.001, 1000),
                        .seed = fields["seed"].integer(),
-                       .max_tokens = fields["max_completion_tokens"].integer(1)}};
+                       .max_tokens = fields["max_completion_tokens"].integer(1)},
+          .beam_width = beam_width,
+          .length_penalty = fields["length_penalty"].number(-1e30, 1e30).value_or(1)};
 }
 
 SpeechWriter::SpeechWriter(const Field& fields, const Context& context, const TranscriptionRequest& speech)

@@ -92,11 +92,15 @@ int RequestQueue::priority(int requested) const {
   return config_.policy == SchedulerConfig::Policy::kPriority ? requested : 0;
 }
 
-engine::RequestId RequestQueue::submit_tracked(engine::Request request) {
+engine::Request RequestQueue::tracked(engine::Request request) {
   request.priority = priority(request.priority);
   request.listener = std::make_shared<TrackingListener>(request, stat_logger_, take_slot());
+  return request;
+}
+
+engine::RequestId RequestQueue::submit_tracked(engine::Request request) {
   try {
-    return engine_.submit(std::move(request));
+    return engine_.submit(tracked(std::move(request)));
   } catch (const std::invalid_argument& error) {
     throw RequestError("", error.what());
   }

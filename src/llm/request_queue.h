@@ -28,7 +28,9 @@ class RequestQueue {
   // What the engine is given for a request's priority, under the scheduling policy.
   int priority(int requested) const;
 
-  // For pooling and speech, whose listeners neither hold a slot nor report statistics. Throws RequestError.
+  // For pooling and speech, whose listeners neither hold a slot nor report statistics.
+  engine::Request tracked(engine::Request request);
+  // Throws RequestError.
   engine::RequestId submit_tracked(engine::Request request);
 
  private:

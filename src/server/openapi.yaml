@@ -1079,7 +1079,8 @@ components:
         repetition_penalty: {type: number, minimum: 0.001, maximum: 1000}
         seed: {type: integer, minimum: -2147483648, maximum: 2147483647}
         max_completion_tokens: {type: integer, minimum: 1, maximum: 2147483647}
-        n: {type: integer, minimum: 1, maximum: 1}
+        n: {type: integer, minimum: 1, maximum: 8}
+        length_penalty: {type: number, minimum: -1.0e+30, maximum: 1.0e+30}
         presence_penalty: &form_penalty {type: number, minimum: -2, maximum: 2}
         frequency_penalty: *form_penalty
         use_beam_search: *switch

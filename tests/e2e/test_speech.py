@@ -18,6 +18,7 @@ from support.voices import RATE, WHISPER, encoded, features, speak
 
 ROUTE = "/v1/audio/transcriptions"
 SENTENCE = "The water comes in twice a day, and the people go home in the evening."
+HARD_TO_HEAR = "Neap tides lull."
 ID3_TAG = b"ID3\x03\0\0\0\0\x01\x02" + bytes(130)
 GERMAN = "Guten Morgen. Heute ist das Wetter sehr schön, und wir gehen in die Stadt."
 
@@ -176,7 +177,36 @@ def test_continuous_usage_and_a_beam_of_one(server, short):
     chunks = [json.loads(line[6:]) for line in lines.split("\n\n")[:-2]]
     assert [chunk["usage"]["completion_tokens"] for chunk in chunks] == [1, 2, 3, 3, 3]
     assert chunks[-2]["text"] == transcribe(server, encoded(short), max_completion_tokens=3)["text"]
-    assert send(server, encoded(short), use_beam_search=1, n=2).json()["error"]["param"] == "n"
+
+
+def test_beam_search_is_that_of_transformers(server, reference):
+    samples = speak(HARD_TO_HEAR)
+    file, fields = encoded(samples), {"use_beam_search": 1, "n": 2, "response_format": "json"}
+    with ThreadPoolExecutor(2) as pool:
+        first, second = pool.map(lambda _: transcribe(server, file, **fields)["text"], range(2))
+    assert first == second == reference.text(samples, num_beams=2) != reference.text(samples)
+
+
+@pytest.mark.slow
+def test_beam_search_keeps_the_language_and_the_timestamps(server):
+    file, fields = encoded(speak(GERMAN, "de")), {"response_format": "verbose_json"}
+    greedy = transcribe(server, file, **fields)
+    best = transcribe(server, file, **fields, use_beam_search=1, n=2)
+    assert best["language"] == greedy["language"] == "de"
+    assert best["segments"][0]["no_speech_prob"] == greedy["segments"][0]["no_speech_prob"]
+    assert 0 <= best["segments"][0]["start"] < best["segments"][0]["end"] <= 30
+
+
+@pytest.mark.parametrize(
+    ("fields", "param"),
+    [
+        ({"n": 2}, "n"),
+        ({"use_beam_search": 1, "n": 9}, "n"),
+        ({"use_beam_search": 1, "n": 2, "repetition_penalty": 2}, "repetition_penalty"),
+    ],
+)
+def test_what_beam_search_cannot_do_is_refused(server, short, fields, param):
+    assert send(server, encoded(short), **fields).json()["error"]["param"] == param
 
 
 def test_transcription_is_batch_invariant_and_a_client_may_disconnect(server, short, long):

@@ -25,12 +25,12 @@ struct Node {
 class BeamSearch final : public std::enable_shared_from_this<BeamSearch> {
  public:
   BeamSearch(std::shared_ptr<SequenceGroup> group, size_t first, std::vector<engine::Request> choices,
-             float length_penalty)
+             BeamOptions options)
       : group_(std::move(group)),
         first_(first),
         choices_(std::move(choices)),
         sampling_(choices_.front().sampling),
-        length_penalty_(length_penalty) {}
+        options_(std::move(options)) {}
 
   void submit_step();
 
@@ -50,7 +50,7 @@ class BeamSearch final : public std::enable_shared_from_this<BeamSearch> {
   const size_t first_;
   const std::vector<engine::Request> choices_;
   const SamplingParams& sampling_;
-  const double length_penalty_;
+  const BeamOptions options_;
 
   std::vector<Node> nodes_ = {{}};
   std::vector<int> beams_ = {0};
@@ -82,7 +82,8 @@ class BeamSearch::StepListener final : public engine::Listener {
   }
 
   void on_finish(const engine::Outcome& outcome) override {
-    if (outcome.finish != Finish::kLength) search_->interruption_ = outcome;
+    if (outcome.finish == Finish::kCancelled || outcome.finish == Finish::kFailed)
+      search_->interruption_ = outcome;
     if (--search_->open_ == 0) search_->end_step();
   }
 
@@ -103,10 +104,11 @@ engine::Request BeamSearch::step_request(size_t beam) {
   // With twice the width, enough candidates remain when some of them are stop tokens.
   request.sampling = {.temperature = 0,
                       .max_tokens = std::min(*sampling_.max_tokens, 1),
-                      .logprobs = std::max<int>(2 * choices_.size(), sampling_.logprobs.value_or(0)),
+                      .logprobs = std::max<int>(2 * options_.width, sampling_.logprobs.value_or(0)),
                       .prompt_logprobs = steps_ == 0 ? sampling_.prompt_logprobs : std::nullopt,
                       .logprob_token_ids = sampling_.allowed_token_ids};
-  request.guide = nullptr;
+  const auto tokens = std::span(request.prompt).subspan(choices_.front().prompt.size());
+  request.guide = options_.make_guide ? options_.make_guide(tokens) : nullptr;
   request.listener = std::make_shared<StepListener>(shared_from_this(), beam);
   return request;
 }
@@ -128,14 +130,16 @@ void BeamSearch::submit_step() {
 // As in transformers, the length counts a stop token and not the prompt.
 double BeamSearch::score(double logprob, int length) const {
   using Limits = std::numeric_limits<double>;
-  return logprob / std::clamp(std::pow(std::max(length, 1), length_penalty_), Limits::min(), Limits::max());
+  return logprob /
+         std::clamp(std::pow(std::max(length - options_.forced_tokens, 1), double{options_.length_penalty}),
+                    Limits::min(), Limits::max());
 }
 
 void BeamSearch::keep_best(std::vector<int>& nodes) const {
   std::ranges::sort(nodes, {}, [&](int node) {
     return std::pair(-score(nodes_[node].logprob, nodes_[node].length), node);
   });
-  nodes.resize(std::min(nodes.size(), choices_.size()));
+  nodes.resize(std::min(nodes.size(), options_.width));
 }
 
 void BeamSearch::extend_beams() {
@@ -157,7 +161,8 @@ void BeamSearch::extend_beams() {
   std::vector<Candidate> candidates;
   for (size_t beam = 0; beam < beams_.size(); ++beam) {
     const std::vector<TokenLogprob>& top = next_tokens_[beam].top;
-    for (const TokenLogprob& token : std::span(top).first(std::min(top.size(), 2 * choices_.size()))) {
+    for (const TokenLogprob& token : std::span(top).first(std::min(top.size(), 2 * options_.width))) {
+      if (token.logprob == -INFINITY) continue;
       const Candidate candidate{nodes_[beams_[beam]].logprob + token.logprob, beam, token};
       if (std::ranges::count(sampling_.stop_token_ids, token.token) == 0) {
         candidates.push_back(candidate);
@@ -169,7 +174,7 @@ void BeamSearch::extend_beams() {
   keep_best(completed_);
   std::ranges::sort(candidates, {},
                     [](const Candidate& of) { return std::tuple(-of.logprob, of.beam, of.token.token); });
-  std::vector<int> beams(std::min(candidates.size(), choices_.size()));
+  std::vector<int> beams(std::min(candidates.size(), options_.width));
   for (size_t index = 0; index < beams.size(); ++index) beams[index] = add_node(candidates[index]);
   beams_ = std::move(beams);
 }
@@ -177,9 +182,10 @@ void BeamSearch::extend_beams() {
 // True once no beam can overtake a completed one, even if all of its further tokens were certain.
 bool BeamSearch::is_settled() const {
   if (beams_.empty() || steps_ >= *sampling_.max_tokens) return true;
-  if (completed_.size() < choices_.size()) return false;
+  if (completed_.size() < options_.width) return false;
   const Node& worst = nodes_[completed_.back()];
-  return score(nodes_[beams_.front()].logprob, length_penalty_ > 0 ? *sampling_.max_tokens : steps_) <
+  const bool may_gain = options_.length_penalty > 0 && !options_.stops_early;
+  return score(nodes_[beams_.front()].logprob, may_gain ? *sampling_.max_tokens : steps_) <
          score(worst.logprob, worst.length);
 }
 
@@ -218,11 +224,12 @@ void BeamSearch::deliver(size_t choice, int node) {
 }  // namespace
 
 void start_beam_search(std::shared_ptr<SequenceGroup> group, size_t first,
-                       std::vector<engine::Request> choices, float length_penalty) {
+                       std::vector<engine::Request> choices, BeamOptions options) {
   std::vector<Token>& allowed = choices.front().sampling.allowed_token_ids;
   std::ranges::sort(allowed);
   allowed.erase(std::unique(allowed.begin(), allowed.end()), allowed.end());
-  std::make_shared<BeamSearch>(std::move(group), first, std::move(choices), length_penalty)->submit_step();
+  std::make_shared<BeamSearch>(std::move(group), first, std::move(choices), std::move(options))
+      ->submit_step();
 }
 
 }  // namespace sluice::llm

@@ -245,7 +245,8 @@ void Generator::Submission::start(size_t first) {
   if (!length_penalty) return group->submit(first, std::move(choices[first].request));
   std::vector<engine::Request> beams;
   for (Choice& choice : std::span(choices).subspan(first, n)) beams.push_back(std::move(choice.request));
-  start_beam_search(group, first, std::move(beams), *length_penalty);
+  start_beam_search(group, first, std::move(beams),
+                    {.width = static_cast<size_t>(n), .length_penalty = *length_penalty});
 }
 
 void Generator::submit_choices(Submission submission) {

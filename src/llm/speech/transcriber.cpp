@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <random>
 
+#include "llm/generate/beam_search.h"
 #include "llm/memory_quota.h"
 #include "llm/speech/segments.h"
 #include "llm/speech/window_guide.h"
@@ -80,7 +81,8 @@ class Transcriber::Transcription final : public engine::Listener,
         speech_(speech),
         callbacks_(std::move(callbacks)),
         language_(language_token(rules_, speech)),
-        prompt_(prompt_tokens(rules_, tokenizer_, speech.prompt)) {
+        prompt_(prompt_tokens(rules_, tokenizer_, speech.prompt)),
+        beams_(std::make_shared<SequenceGroup>(model_->queue.engine(), speech.beam_width)) {
     const std::vector<float> samples =
         media::decode_audio(std::exchange(speech_.file, {}), media::kSpeechRate, model_->max_seconds);
     output_.seconds = static_cast<double>(samples.size()) / media::kSpeechRate;
@@ -92,7 +94,7 @@ class Transcriber::Transcription final : public engine::Listener,
   }
 
   void submit_window() {
-    guide_ = std::make_shared<WindowGuide>(rules_, language_, speech_.translate, timestamps_);
+    detector_ = guide_ = make_guide();
     logprob_sum_ = 0;
     engine::Request request{.prompt = std::vector<Token>(rules_.audio_rows),
                             .sampling = sampling(),
@@ -104,12 +106,14 @@ class Transcriber::Transcription final : public engine::Listener,
     request.media.inputs_embeds = {
         rules_.window(left.first(std::min<size_t>(left.size(), rules_.window_frames() * rules_.bands)))};
     output_.prompt_tokens += static_cast<int>(request.prompt.size());
+    if (speech_.beam_width > 1) return search_beams(std::move(request));
 
     const std::lock_guard lock(mutex_);
     if (!cancelled_) id_ = model_->queue.submit_tracked(std::move(request));
   }
 
   void cancel() {
+    beams_->cancel();
     const std::lock_guard lock(mutex_);
     cancelled_ = true;
     model_->queue.engine().cancel(id_);
@@ -145,6 +149,29 @@ class Transcriber::Transcription final : public engine::Listener,
   }
 
  private:
+  std::shared_ptr<WindowGuide> make_guide() const {
+    return std::make_shared<WindowGuide>(rules_, language_, speech_.translate, timestamps_);
+  }
+
+  // The search keeps this alive, as its listener.
+  void search_beams(engine::Request request) {
+    const int room = rules_.audio_rows + rules_.text_tokens - static_cast<int>(request.prompt.size());
+    request.sampling.max_tokens = std::min(*request.sampling.max_tokens, room);
+    request.sampling.stop_token_ids = {rules_.end};
+    const auto guide_after = [this](std::span<const Token> beam) {
+      std::shared_ptr<WindowGuide> guide = make_guide();
+      if (beam.empty()) detector_ = guide;
+      for (const Token token : beam) guide->accept(token);
+      return guide;
+    };
+    start_beam_search(beams_, 0, {model_->queue.tracked(std::move(request))},
+                      {.width = static_cast<size_t>(speech_.beam_width),
+                       .length_penalty = speech_.length_penalty,
+                       .forced_tokens = guide_->header_length(),
+                       .stops_early = true,
+                       .make_guide = guide_after});
+  }
+
   size_t held_bytes() const {
     constexpr size_t kWindowCopies = 3;  // a window's rows overlap
     return (spectrogram_.size() + kWindowCopies * rules_.window_frames() * rules_.bands) * sizeof(float);
@@ -173,7 +200,7 @@ class Transcriber::Transcription final : public engine::Listener,
   }
 
   void finish_window() {
-    language_ = guide_->language();
+    language_ = detector_->language();
     output_.language = "en";
     for (const auto& [code, token] : rules_.languages) {
       if (token == language_) output_.language = code;
@@ -193,7 +220,7 @@ class Transcriber::Transcription final : public engine::Listener,
       segment.text = text_of(segment.tokens);
       if (segment.text.empty()) continue;
       segment.avg_logprob = logprob_sum_ / static_cast<double>(tokens.size() + 1);
-      segment.no_speech_prob = guide_->no_speech();
+      segment.no_speech_prob = detector_->no_speech();
       segment.compression_ratio = ratio;
       if (timestamps_) emit(segment.text);
       output_.segments.push_back(std::move(segment));
@@ -210,6 +237,7 @@ class Transcriber::Transcription final : public engine::Listener,
   TranscriptionCallbacks callbacks_;
   std::optional<Token> language_;
   std::vector<Token> prompt_;
+  const std::shared_ptr<SequenceGroup> beams_;
   std::vector<float> spectrogram_;
   std::shared_ptr<void> held_;
   int frames_ = 0;
@@ -218,6 +246,7 @@ class Transcriber::Transcription final : public engine::Listener,
   int seek_ = 0;  // the window's first frame
   int windows_ = 0;
   std::shared_ptr<WindowGuide> guide_;
+  std::shared_ptr<WindowGuide> detector_;  // the guide that saw the first logits, which tell the language
   double logprob_sum_ = 0;
   text::Utf8Stream characters_;
   TranscriptionOutput output_;

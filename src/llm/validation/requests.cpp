@@ -10,6 +10,9 @@
 namespace sluice::llm {
 namespace {
 
+// Each beam runs the encoder again for each token.
+constexpr int kSpeechBeamWidth = 8;
+
 void check_not_empty(const std::string& field, size_t count) {
   if (count == 0) refuse(field, "an array of at least one item", "an array of 0 items");
 }
@@ -104,10 +107,20 @@ void validate_conversation(const Conversation& conversation) {
 }
 
 // Beams are ranked by the model's own logprobs, so nothing that changes those can apply.
+void validate_beam_scores(const SamplingParams& sampling, float length_penalty) {
+  check_float("length_penalty", length_penalty, -1e30, 1e30);
+  for (const auto& [field, is_set] :
+       {std::pair{"presence_penalty", sampling.presence_penalty.value_or(0) != 0},
+        {"frequency_penalty", sampling.frequency_penalty.value_or(0) != 0},
+        {"repetition_penalty", sampling.repetition_penalty.value_or(1) != 1}}) {
+    if (is_set) refuse(field, "left at its default for beam search", "set");
+  }
+}
+
 void validate_beam_search(const GenerateRequest& request) {
   const SamplingParams& sampling = request.sampling;
   check_integer("n", request.n, 1, limits::kBeamWidth);
-  check_float("length_penalty", request.length_penalty, -1e30, 1e30);
+  validate_beam_scores(sampling, request.length_penalty);
   check_items("allowed_token_ids", sampling.allowed_token_ids.size(), limits::kLogprobTokens);
   const bool must_call = std::ranges::any_of(request.inputs, [](const Input& input) {
     const auto* conversation = std::get_if<Conversation>(&input);
@@ -120,9 +133,6 @@ void validate_beam_search(const GenerateRequest& request) {
         {"return_sampling_mask", sampling.return_sampling_mask},
         {"prompt_logprob_start", sampling.prompt_logprob_start != 0},
         {"prompt_logprob_token_ids", !sampling.prompt_logprob_token_ids.empty()},
-        {"presence_penalty", sampling.presence_penalty.value_or(0) != 0},
-        {"frequency_penalty", sampling.frequency_penalty.value_or(0) != 0},
-        {"repetition_penalty", sampling.repetition_penalty.value_or(1) != 1},
         {"response_format", request.format.kind != OutputFormat::Kind::kText},
         {"tool_choice", must_call}}) {
     if (is_set) refuse(field, "left at its default for beam search", "set");
@@ -232,6 +242,8 @@ void validate(const TranscriptionRequest& request) {
         {"repetition_detection", sampling.repetition.max_pattern_size > 0}}) {
     if (is_set) refuse(field, "left at its default for speech", "set");
   }
+  check_integer("n", request.beam_width, 1, kSpeechBeamWidth);
+  if (request.beam_width > 1) validate_beam_scores(sampling, request.length_penalty);
 }
 
 void validate_contents(const Input& input, const std::string& field) {
