@@ -207,14 +207,17 @@ std::string Weights::layout() const {
   return text;
 }
 
-// The pages are faulted in now, so that the first request does not wait for them.
+// Faulting in the pages would be half of start-up, so it goes on in the background. A request that comes
+// sooner faults in those that it reads.
 void Weights::map(const Tensor& entry) {
   auto* data = const_cast<uint8_t*>(reinterpret_cast<const uint8_t*>(entry.data));
   point_to({data});
   memory_.clear();
   mapped_ = entry.storage;
-  for_pieces(pool_, bytes(),
-             [&](size_t first, size_t size) { madvise(data + first, size, MADV_POPULATE_READ); });
+  prefault_ = std::jthread([data, size = bytes()](const std::stop_token& stop) {
+    for (size_t first = 0; first < size && !stop.stop_requested(); first += kWorkItemBytes)
+      madvise(data + first, std::min(kWorkItemBytes, size - first), MADV_POPULATE_READ);
+  });
 }
 
 void Weights::copy(const Tensor& entry) {

@@ -4,6 +4,7 @@
 #include <deque>
 #include <map>
 #include <string>
+#include <thread>
 #include <vector>
 
 #include "backends/cpu/memory.h"
@@ -68,6 +69,7 @@ class Weights {
   std::vector<size_t> node_bytes_;
   std::vector<Memory> memory_;  // for each node, unless the next is set
   std::shared_ptr<const Storage> mapped_;
+  std::jthread prefault_;  // after the mapping, which must outlive it
 };
 
 }  // namespace sluice::cpu
