@@ -179,10 +179,10 @@ def conversations(server, count=4, tokens=40):
     fields = {"max_tokens": tokens, "ignore_eos": True, "logprobs": 2, "seed": 5, "return_token_ids": True}
 
     def complete(prompt, **more):
-        choices = server.post("/v1/completions", prompt=prompt, **fields | more)["choices"]
+        (reply,) = server.complete_together([{"prompt": prompt} | fields | more], sequences=len(prompt))
         return [
             {key: choice.get(key) for key in ("token_ids", "logprobs", "prompt_logprobs")}
-            for choice in choices
+            for choice in reply["choices"]
         ]
 
     first = complete(prompts, temperature=1)
@@ -192,11 +192,11 @@ def conversations(server, count=4, tokens=40):
         first,
         complete(longer, temperature=0),
         complete(prompts[:2], temperature=0.7, **grammar),
-        complete(prompts[0], temperature=0.7, frequency_penalty=0.5, prompt_logprobs=1),
+        complete(prompts[:1], temperature=0.7, frequency_penalty=0.5, prompt_logprobs=1),
     ]
 
 
-SMALL = ["--max-model-len", 160, "--max-num-batched-tokens", 40, "--threads", 1]
+SMALL = ["--max-model-len", 160, "--max-num-batched-tokens", 40, "--threads", 1, "--enable-control-routes"]
 
 
 def assert_same_as_plain(folder, head, *flags, env=None, **sizes):

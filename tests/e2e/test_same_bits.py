@@ -3,7 +3,6 @@
 import importlib
 import json
 import random
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 import pytest
@@ -11,7 +10,7 @@ from support import tiny
 from support.disk_cache import wait_until_quiet
 from support.server import ROOT, SLUICE, serve
 
-CONTEXT = ["--max-model-len", 256]
+CONTEXT = ["--max-model-len", 256, "--enable-control-routes"]
 
 
 def make_requests(count):
@@ -36,8 +35,7 @@ def complete(server, request):
 
 
 def complete_together(server, requests):
-    with ThreadPoolExecutor(len(requests)) as clients:
-        return list(clients.map(lambda request: complete(server, request), requests))
+    return [reply["choices"][0]["logprobs"] for reply in server.complete_together(requests, len(requests))]
 
 
 @dataclass
@@ -85,10 +83,7 @@ def test_at_any_chunk_size_and_thread_count(reference, chunk, threads):
 
 @pytest.mark.parametrize("caching", ["--enable-prefix-caching", "--no-enable-prefix-caching"])
 def test_after_preemption(reference, caching):
-    """One call carries all the prompts, so they compete for the pool whatever the machine's speed.
-
-    Drafts would let some end before the others need room; test_speculation.py preempts with drafts.
-    """
+    """Drafts would let some end before the others need room; test_speculation.py preempts with drafts."""
     greedy = reference.requests[::2]
     together = greedy[0] | {"prompt": [request["prompt"] for request in greedy], "max_tokens": 128}
     # Sliding-window layers give their old blocks back, so it takes a smaller cache to preempt them.
@@ -96,7 +91,7 @@ def test_after_preemption(reference, caching):
     with serve(
         reference.model, *CONTEXT, caching, "--num-gpu-blocks-override", blocks, "--no-speculation"
     ) as server:
-        choices = server.post("/v1/completions", **together)["choices"]
+        choices = server.complete_together([together], len(greedy))[0]["choices"]
         assert server.metric("vllm:num_preemptions_total") > 0
         alone = [complete(server, request | {"max_tokens": 128, "cache_salt": "cold"}) for request in greedy]
     assert [choice["logprobs"]["top_logprobs"] for choice in choices] == [
@@ -138,7 +133,7 @@ def test_with_speculation(reference, method):
         else {"prompt_lookup_min": 1}
     )
     with serve(reference.model, *CONTEXT, "--speculative-config", json.dumps(config)) as server:
-        # Alone first, since drafts may not pay in a batch, whose size depends on the machine's speed.
+        # Alone first, since drafts may not pay in a batch.
         assert [complete(server, one) for one in reference.requests[:6]] == reference.replies[:6]
         assert complete_together(server, reference.requests) == reference.replies
         drafted = server.metric("vllm:spec_decode_num_draft_tokens_total")

@@ -23,7 +23,7 @@ def complete(url, **body):
 
 
 def generate(url, prompts, count):
-    """One call carries all the prompts, so they share batches whatever the machine's speed."""
+    """One call carries all the prompts, so that they share batches."""
     options = {"max_tokens": count, "ignore_eos": True, "seed": 1, "logprobs": 0, "return_token_ids": True}
     reply = complete(url, prompt=prompts, **options)
     turns = [

@@ -6,7 +6,8 @@ import socket
 import subprocess
 import tempfile
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -88,6 +89,20 @@ class Server:
         reply = self.http.post(route, json={"model": self.model, **body})
         assert reply.status_code == 200, reply.text
         return reply.json()
+
+    def complete_together(self, bodies: Sequence[Mapping[str, Any]], sequences: int) -> list[Any]:
+        """Completions whose `sequences` all wait before the first step. Needs --enable-control-routes.
+
+        Even the prompts of one call arrive one by one, and a tiny model can finish one within a time slice.
+        """
+        self.http.post("/pause?mode=keep&clear_cache=false").raise_for_status()
+        with ThreadPoolExecutor(len(bodies)) as clients:
+            replies = clients.map(lambda body: self.post("/v1/completions", **body), bodies)
+            try:
+                wait_for(lambda: self.metric("vllm:num_requests_waiting") == sequences)
+            finally:
+                self.http.post("/resume").raise_for_status()
+            return list(replies)
 
     def metric(self, name: str, label: str = "") -> float:
         """The sum of a metric over its samples, or over those that show `label`."""

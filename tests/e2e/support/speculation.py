@@ -1,13 +1,13 @@
 """Checks that a server with drafts gives the bits of plain decoding."""
 
 import random
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from support.server import Server, serve
 
+FLAGS = ["--max-model-len", 256, "--enable-control-routes"]
 # Too little for the requests of `replies` together.
-SMALL_CACHE = ["--max-model-len", 256, "--num-gpu-blocks-override", 16]
+SMALL_CACHE = [*FLAGS, "--num-gpu-blocks-override", 16]
 SCHEMA = {
     "type": "array",
     "minItems": 9,
@@ -34,32 +34,28 @@ def replies(server: Server) -> list[Any]:
         {"temperature": 1, "stop": ["e"], "min_tokens": 20},
         {"temperature": 1, **grammar},
         {"temperature": 0, "logprobs": None, **grammar},  # so that forced tokens are not sampled
-        # One call, so that they compete for the cache whatever the machine's speed.
         {"temperature": 1, "prompt": prompts, "max_tokens": 200, "ignore_eos": True},
     ]
-
-    def complete(request: dict[str, Any]) -> Any:
-        return server.post("/v1/completions", **common | request)["choices"]
-
     # Later drafts follow the measured cost of a row, and so the machine's load. A server's first does not:
     # here it is 7, 7, 8 and so on, where the reply has only 7s.
     repeated = [*tokens[60:80], 7, 7, 7, 8, 9, *tokens[60:80]]
-    first = complete({"prompt": repeated, "logit_bias": {"7": 100}, "max_tokens": 8, "temperature": 0})
-    with ThreadPoolExecutor(len(requests)) as clients:
-        return [first, *clients.map(complete, requests)]
+    sevens = {"prompt": repeated, "logit_bias": {"7": 100}, "max_tokens": 8, "temperature": 0}
+    first = server.post("/v1/completions", **common | sevens)
+    # The batch evicts whatever the small cache holds, so only a repeat before it is sure of a hit.
+    again = server.post("/v1/completions", **common | sevens)
+    batch = server.complete_together([common | request for request in requests], sequences=6 + len(prompts))
+    return [reply["choices"] for reply in (first, again, *batch)]
 
 
 def plain_replies(model: Any, *flags: Any) -> list[Any]:
-    with serve(
-        model, "--max-model-len", 256, "--no-speculation", "--no-enable-prefix-caching", *flags
-    ) as server:
+    with serve(model, *FLAGS, "--no-speculation", "--no-enable-prefix-caching", *flags) as server:
         found = replies(server)
         assert counts(server) == (0, 0)
     return found
 
 
 def assert_same_as_plain(model: Any, *flags: Any, expected: list[Any] | None = None) -> tuple[float, float]:
-    """In a batch, with grammars, after preemption, and then from the cache. Returns `counts`."""
+    """From the cache, in a batch, with grammars and after preemption. Returns `counts`."""
     expected = expected or plain_replies(model)
     with serve(model, *SMALL_CACHE, *flags) as server:
         for _ in range(2):
