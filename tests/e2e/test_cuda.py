@@ -1,5 +1,6 @@
 """The CUDA backend through the server, on the emulator: families, the choice of device and the self-check."""
 
+import contextlib
 import functools
 import random
 import re
@@ -14,8 +15,14 @@ from support.adapters import write_adapter
 from support.disk_cache import NO_LOOKUP, drafted_before_and_after_restart
 from support.emulator import LIBRARY, needs_emulator
 from support.families import ALL_VARIANTS, MORE_VARIANTS
-from support.mixed_batches import FLAGS
-from support.parity import assert_close, logprobs_with_f16_cache, prompt_logprobs, random_tokens
+from support.mixed_batches import CONTEXT, FLAGS
+from support.parity import (
+    assert_close,
+    logprobs_with_f16_cache,
+    near_ties_turned,
+    prompt_logprobs,
+    random_tokens,
+)
 from support.quantized import dequantized_model, quantize
 from support.server import SLUICE, run, serve
 from support.tiny import PASSAGE, VARIANTS, write_checkpoint, write_encoder
@@ -57,6 +64,16 @@ def checkpoint(tmp_path_factory):
     return write
 
 
+def references(model, tokens):
+    """Logprobs with the router's near ties as they fall, and turned: rounding may do either."""
+    # transformers scales RoPE by the length of its input, and the server by --max-model-len.
+    padded = tokens + [0] * (CONTEXT - len(tokens))
+    for ties in (contextlib.nullcontext(), near_ties_turned()):
+        with ties:
+            logprobs = logprobs_with_f16_cache(model, padded)
+        yield logprobs[: len(tokens) - 1]
+
+
 def check_mixed_batches(server, reference):
     """Two turns of three conversations share steps, and the second comes from the cache.
 
@@ -76,7 +93,7 @@ def check_mixed_batches(server, reference):
         assert torch.equal(alone[len(history) - 1 - NEW_TOKENS :][:NEW_TOKENS], torch.tensor(early))
         assert torch.equal(alone[-NEW_TOKENS:], torch.tensor(late))
         found.append(alone)
-        expected.append(logprobs_with_f16_cache(reference, whole))
+        expected.append(min(references(reference, whole), key=alone.dist))
     return torch.cat(found), torch.cat(expected)
 
 

@@ -9,8 +9,9 @@ import statistics
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 
+CONTEXT = 256
 # Prefill chunks, KV blocks and windows never line up, and the cache is small enough to clear quickly.
-FLAGS = ["--max-model-len", "256", "--max-num-batched-tokens", "44", "--kv-cache-memory-bytes", "32M"]
+FLAGS = ["--max-model-len", str(CONTEXT), "--max-num-batched-tokens", "44", "--kv-cache-memory-bytes", "32M"]
 DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 

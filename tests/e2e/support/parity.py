@@ -50,6 +50,21 @@ def logprobs_with_f16_cache(model, tokens):
         return reference_logprobs(model, tokens)
 
 
+def near_ties_turned(gap=3e-5):
+    """While it is entered, a top-k takes the first score left out, if that is within `gap` of the last."""
+    topk = torch.topk
+
+    def turned(scores, k, dim=-1, **options):
+        if dim != -1 or k == scores.shape[-1]:
+            return topk(scores, k, dim, **options)
+        values, indices = topk(scores, k + 1)
+        is_tie = values[..., k - 1] - values[..., k] < gap
+        indices[..., k - 1] = indices[..., k].where(is_tie, indices[..., k - 1])
+        return torch.return_types.topk((scores.gather(-1, indices[..., :k]), indices[..., :k]))
+
+    return mock.patch.object(torch, "topk", turned)
+
+
 def prompt_logprobs(server, tokens):
     reply = server.post("/v1/completions", prompt=tokens, max_tokens=1, prompt_logprobs=0)
     entries = reply["choices"][0]["prompt_logprobs"][1:]
