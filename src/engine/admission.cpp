@@ -102,12 +102,12 @@ bool Scheduler::is_following(const Sequence& sequence) const {
 // Finds the running sequence with the longest common prefix (the leader), and has it take a snapshot at the
 // end of that prefix. Returns true if this sequence should wait for the leader to get there.
 bool Scheduler::follow_leader(Sequence& sequence, int cached) {
-  if (!cache_.prefix_caching()) return false;
+  if (!cache_.prefix_caching() || !sequence.is_cacheable()) return false;
   const TokenSpan reusable = TokenSpan(sequence.tokens).first(sequence.first_logit_position());
   Sequence* leader = nullptr;
   int longest = cached + kMinSharedPrefixGain - 1;
   for (const auto& [place, other] : running_) {
-    if (other->cache_salt != sequence.cache_salt) continue;
+    if (other->cache_salt != sequence.cache_salt || !other->is_cacheable()) continue;
     const int shared = common_length(reusable, other->tokens);
     if (shared <= longest) continue;
     if (other->blocks.is_loaded() && shared <= other->blocks.position) {

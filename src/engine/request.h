@@ -57,12 +57,15 @@ struct Media {
   using Encoder = std::function<Values()>;
 
   std::vector<InputEmbeds> inputs_embeds;
-  // A hash of each one's content, for the prefix cache.
+  // A hash of each one's content, for the prefix cache. Without them the request does not use that cache.
   std::vector<std::string> hashes;
   Token placeholder_token = 0;  // what the model reads as the token at their positions
   // Empty, or one for each. It is called, on the engine's encoder thread, only if the embeddings have no
   // values and their positions are not cached. An exception fails the request.
   std::vector<Encoder> encoders;
+  // The first positions, if they are the input of an encoder-decoder model. Its encoder keeps no keys and
+  // values of its own, so a cached prefix must hold all of them or none.
+  int encoder_rows = 0;
 };
 
 struct Request {

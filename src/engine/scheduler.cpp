@@ -224,7 +224,7 @@ bool Scheduler::start(Sequence& sequence) {
   if (sequence.started) return false;
   sequence.started = true;
   sequence.cached_tokens = sequence.blocks.position;
-  if (cache_.prefix_caching()) queried_tokens_ += sequence.prompt_length;
+  if (sequence.blocks.is_cacheable) queried_tokens_ += sequence.prompt_length;
   hit_tokens_ += sequence.cached_tokens;
   if (cache_.has_connector()) {
     const int stored = std::min(sequence.stored_tokens, sequence.cached_tokens);

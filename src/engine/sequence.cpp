@@ -141,6 +141,17 @@ bool Sequence::may_jump_forward() const {
   return !outcome && !is_blocked() && uncomputed() <= kMaxForcedTokens;
 }
 
+CacheRequest Sequence::cache_request() const {
+  return {.salt = cache_salt,
+          .tokens = tokens,
+          .reusable = is_cacheable() ? first_logit_position() : 0,
+          .prompt_length = prompt_length,
+          .snapshot_hints = snapshot_hints,
+          .connector = kv_connector,
+          .min_reused = media.encoder_rows,
+          .is_cacheable = is_cacheable()};
+}
+
 void Sequence::add_placeholder() {
   tokens.push_back(0);
   has_placeholder_ = true;

@@ -45,9 +45,8 @@ class Sequence {
   // `rows`, or fewer if that chunk would end inside bidirectional input embeddings.
   int unsplit_rows(int rows) const;
   bool may_jump_forward() const;
-  CacheRequest cache_request() const {
-    return {cache_salt, tokens, first_logit_position(), prompt_length, snapshot_hints, kv_connector};
-  }
+  bool is_cacheable() const { return media.hashes.size() >= media.inputs_embeds.size(); }
+  CacheRequest cache_request() const;
 
   // For async scheduling: `tokens` ends with a placeholder for the token that is being sampled, so that the
   // next step can be planned. It must be removed before that token is appended.

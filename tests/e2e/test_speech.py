@@ -19,6 +19,7 @@ from support.voices import RATE, WHISPER, encoded, features, speak
 ROUTE = "/v1/audio/transcriptions"
 SENTENCE = "The water comes in twice a day, and the people go home in the evening."
 HARD_TO_HEAR = "Neap tides lull."
+AUDIO_ROWS = 1500
 ID3_TAG = b"ID3\x03\0\0\0\0\x01\x02" + bytes(130)
 GERMAN = "Guten Morgen. Heute ist das Wetter sehr schön, und wir gehen in die Stadt."
 
@@ -187,7 +188,21 @@ def test_beam_search_is_that_of_transformers(server, reference):
     assert first == second == reference.text(samples, num_beams=2) != reference.text(samples)
 
 
-@pytest.mark.slow
+def test_beams_share_one_pass_of_the_encoder_and_no_bit_changes(server):
+    file = encoded(speak(HARD_TO_HEAR))
+    fields = {"use_beam_search": 1, "n": 2, "response_format": "verbose_json", "max_completion_tokens": 4}
+
+    def reply_and_windows(server):
+        before = server.metric("sluice:prompt_tokens_computed_total")
+        reply = transcribe(server, file, **fields)
+        return reply, (server.metric("sluice:prompt_tokens_computed_total") - before) // AUDIO_ROWS
+
+    with serve(WHISPER, "--no-enable-prefix-caching") as uncached:
+        expected, windows = reply_and_windows(uncached)
+    assert windows > 4 and expected["segments"]
+    assert reply_and_windows(server) == reply_and_windows(server) == (expected, 1)
+
+
 def test_beam_search_keeps_the_language_and_the_timestamps(server):
     file, fields = encoded(speak(GERMAN, "de")), {"response_format": "verbose_json"}
     greedy = transcribe(server, file, **fields)

@@ -1,6 +1,7 @@
 // Prompts with input embeddings, and pooling requests.
 #include <atomic>
 #include <latch>
+#include <set>
 
 #include "engine/rig.h"
 
@@ -40,6 +41,36 @@ TEST(InputsEmbeds, TheCacheTellsThemApartByTheirKeys) {
   EXPECT_EQ(cached("a cat"), 0);
   EXPECT_EQ(cached("a dog"), 50);
   EXPECT_EQ(cached("a cat"), 199);
+}
+
+TEST(InputsEmbeds, WithoutKeysTheyAreNeverCached) {
+  Rig rig(fake_layout({0}, false));
+  Request request = with_embeds(make_request(random_tokens(200, 1), 2), 50, 100, "");
+  request.media.hashes.clear();
+  const auto first = rig.submit(request);
+  const auto second = rig.submit(request);
+  rig.drain();
+  EXPECT_EQ(first->cached_tokens + second->cached_tokens, 0);
+  EXPECT_EQ(rig.complete(request).cached_tokens, 0);
+  EXPECT_EQ(rig.complete(make_request(request.prompt, 2)).cached_tokens, 0);
+  EXPECT_EQ(rig.complete(request).cached_tokens, 0);
+}
+
+TEST(InputsEmbeds, AnEncodersRowsComeFromTheCacheWholeOrNotAtAll) {
+  const CacheLayout layout = fake_layout({0}, false);
+  Request request = with_embeds(make_request(random_tokens(110, 1), 2), 0, 100, "a window");
+  request.media.encoder_rows = 100;
+  // Each longer prompt in between evicts more of the first one's blocks, from the end.
+  std::set<int> cached;
+  for (int length = 20; length < Rig::options().max_model_len - 2; length += 8) {
+    Rig rig(layout, Rig::options(), min_cache_bytes(layout, Rig::options()));
+    rig.complete(request);
+    rig.complete(make_request(random_tokens(length, 2), 2));
+    const Reply reply = rig.complete(request);
+    rig.expect_exact(reply, request);
+    cached.insert(reply.cached_tokens);
+  }
+  EXPECT_EQ(cached, (std::set{0, 109}));
 }
 
 Request with_encoder(Request request, Media::Encoder encode) {

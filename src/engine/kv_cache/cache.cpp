@@ -75,6 +75,7 @@ Match Cache::match(const CacheRequest& request) const {
   const TokenSpan tail = block_tokens(reusable, match.blocks.size());
   Node* nearest = node->nearest_child(tail);
   match.shared = node->end + (nearest == nullptr ? 0 : common_length(nearest->tokens, tail));
+  if (match.shared < request.min_reused) return {.root = match.root};
 
   if (!spec_.needs_snapshots()) {
     match.position = match.shared;
@@ -131,8 +132,10 @@ bool Cache::has_room(const CacheRequest& request, const Match& match, int runnin
 }
 
 SequenceBlocks Cache::open(const CacheRequest& request, const Match& match) {
-  SequenceBlocks blocks{
-      .position = match.position, .load = {.connector = request.connector}, .turn = ++last_turn_};
+  SequenceBlocks blocks{.position = match.position,
+                        .load = {.connector = request.connector},
+                        .is_cacheable = prefix_caching_ && request.is_cacheable,
+                        .turn = ++last_turn_};
   const std::span whole = whole_blocks(match);
   blocks.path.push_back(&trie_.root(match.root));
   blocks.path.insert(blocks.path.end(), whole.begin(), whole.end());
@@ -195,7 +198,7 @@ StepSequence Cache::step_sequence(const SequenceBlocks& blocks, int first_row, i
 
 void Cache::commit(SequenceBlocks& blocks, TokenSpan tokens, int position) {
   blocks.position = position;
-  if (!prefix_caching_) return;
+  if (!blocks.is_cacheable) return;
   for (auto index = static_cast<int>(blocks.path.size()) - 1; index < position / kBlockTokens; ++index) {
     Node& parent = *blocks.path.back();
     Node* node = parent.child(block_tokens(tokens, index));

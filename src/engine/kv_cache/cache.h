@@ -28,9 +28,10 @@ struct SequenceBlocks {
   int position = 0;                      // tokens computed
   std::vector<std::vector<int>> tables;  // of ids; kNoId for blocks that have left a sliding window
   int state = kNoId;
-  int saved_state = kNoId;  // the state at `position`, while a draft is verified
-  std::vector<Node*> path;  // the root, then a node for each whole block; the last is pinned
-  Load load;                // what must come from the connector before the sequence can run
+  int saved_state = kNoId;    // the state at `position`, while a draft is verified
+  std::vector<Node*> path;    // the root, then a node for each whole block; the last is pinned
+  Load load;                  // what must come from the connector before the sequence can run
+  bool is_cacheable = false;  // whether its blocks go into the trie
 
   uint64_t turn = 0;                           // names its snapshots in the trie
   bool is_first_turn = false;                  // it continues no conversation
@@ -48,6 +49,8 @@ struct CacheRequest {
   int prompt_length = 0;
   std::span<const int> snapshot_hints;
   std::shared_ptr<KvConnector> connector;  // in place of the cache's; may be null
+  int min_reused = 0;                      // a shorter match counts as none
+  bool is_cacheable = true;                // whether what it computes is kept for others
 };
 
 // A waiting sequence's search of the connector, which is made once.

@@ -58,7 +58,7 @@ void Cache::share_prefix(SequenceBlocks& blocks, TokenSpan tokens, int position)
 
 // A point that is already computed renews the snapshot there, which the next turn may need.
 void Cache::plan_snapshots(SequenceBlocks& blocks, const CacheRequest& request, const Match& match) {
-  if (!prefix_caching_) return;
+  if (!blocks.is_cacheable) return;
   std::map<int, SnapshotUse>& points = blocks.snapshot_points;
   if (blocks.position > 0 && (match.stored || spec_.needs_snapshots()))
     want(points, blocks.position, SnapshotUse::kRetry);
@@ -151,7 +151,7 @@ Node* Cache::add_snapshot(SequenceBlocks& blocks, TokenSpan tail, int position, 
 
 void Cache::cache_prefix_at(SequenceBlocks& blocks, TokenSpan tokens, int position, SnapshotUse use,
                             bool closing) {
-  if (!prefix_caching_ || position == 0) return;
+  if (!blocks.is_cacheable || position == 0) return;
   const Node& parent = *blocks.path[position / kBlockTokens];
   const TokenSpan tail = tokens.subspan(parent.end, position - parent.end);
   Node* node = node_at(blocks, tokens, position);

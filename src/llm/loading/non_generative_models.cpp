@@ -15,7 +15,7 @@
 namespace sluice::llm {
 namespace {
 
-// An encoder keeps nothing in the KV cache between requests, so the cache needs room for only a few steps.
+// No request reads what another's encoder left in the KV cache, so it needs room for only a few steps.
 constexpr int kStepsInCache = 8;
 
 // Of the memory that holds the model.
@@ -42,7 +42,7 @@ EngineSizes size_engine(const EngineArgs& args, const models::Model& model, int 
   engine::Options options = engine_options(args, *backend, max_model_len);
   const int step = options.max_num_batched_tokens;
   options.max_num_batched_tokens = pools ? std::max(step, encoder_rows) : step + encoder_rows;
-  if (encoder_rows > 0) options.enable_prefix_caching = false;
+  if (pools && encoder_rows > 0) options.enable_prefix_caching = false;
 
   const MemoryProfile profile = backend->profile(model.graph, engine::plan_limits({}, options, 0));
   size_t cache_bytes = spare_bytes(profile, args.cache) / 2;

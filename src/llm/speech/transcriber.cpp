@@ -4,6 +4,7 @@
 #include <zlib.h>
 
 #include <algorithm>
+#include <atomic>
 #include <random>
 
 #include "llm/generate/beam_search.h"
@@ -105,6 +106,7 @@ class Transcriber::Transcription final : public engine::Listener,
     const auto left = std::span(spectrogram_).subspan(static_cast<size_t>(seek_) * rules_.bands);
     request.media.inputs_embeds = {
         rules_.window(left.first(std::min<size_t>(left.size(), rules_.window_frames() * rules_.bands)))};
+    request.media.encoder_rows = rules_.audio_rows;
     output_.prompt_tokens += static_cast<int>(request.prompt.size());
     if (speech_.beam_width > 1) return search_beams(std::move(request));
 
@@ -158,6 +160,10 @@ class Transcriber::Transcription final : public engine::Listener,
     const int room = rules_.audio_rows + rules_.text_tokens - static_cast<int>(request.prompt.size());
     request.sampling.max_tokens = std::min(*request.sampling.max_tokens, room);
     request.sampling.stop_token_ids = {rules_.end};
+    // The beams find the encoder's output in the prefix cache. A number in place of the sound's hash keeps
+    // other clients from timing what was sent.
+    static std::atomic<uint64_t> searches = 0;
+    request.media.hashes = {std::to_string(++searches)};
     const auto guide_after = [this](std::span<const Token> beam) {
       std::shared_ptr<WindowGuide> guide = make_guide();
       if (beam.empty()) detector_ = guide;
