@@ -64,7 +64,7 @@ def checkpoint(tmp_path_factory):
     return write
 
 
-def references(model, tokens):
+def either_side_of_ties(model, tokens):
     """Logprobs with the router's near ties as they fall, and turned: rounding may do either."""
     # transformers scales RoPE by the length of its input, and the server by --max-model-len.
     padded = tokens + [0] * (CONTEXT - len(tokens))
@@ -74,7 +74,11 @@ def references(model, tokens):
         yield logprobs[: len(tokens) - 1]
 
 
-def check_mixed_batches(server, reference):
+def exactly(model, tokens):
+    return [logprobs_with_f16_cache(model, tokens)]
+
+
+def check_mixed_batches(server, reference, references=exactly):
     """Two turns of three conversations share steps, and the second comes from the cache.
 
     Each then has transformers' logprobs, and the very bits that it has alone in a prefill.
@@ -118,7 +122,7 @@ def test_other_family(checkpoint, env, variant):
     """Some have near ties between experts, which rounding can turn. That moves a few tokens far."""
     folder, reference = checkpoint(variant)
     with serve(folder, *CUDA, *FLAGS, *FLOAT32, env=env) as server:
-        found, expected = check_mixed_batches(server, reference)
+        found, expected = check_mixed_batches(server, reference, either_side_of_ties)
     distances = (found - expected).abs()
     assert distances.quantile(0.9) <= BOUNDS["worst"] and distances.median() <= BOUNDS["mean"]
 
