@@ -179,7 +179,7 @@ def conversations(server, count=4, tokens=40):
     fields = {"max_tokens": tokens, "ignore_eos": True, "logprobs": 2, "seed": 5, "return_token_ids": True}
 
     def complete(prompt, **more):
-        (reply,) = server.complete_together([{"prompt": prompt} | fields | more], sequences=len(prompt))
+        (reply,) = server.complete_together([{"prompt": prompt} | fields | more])
         return [
             {key: choice.get(key) for key in ("token_ids", "logprobs", "prompt_logprobs")}
             for choice in reply["choices"]
@@ -192,7 +192,7 @@ def conversations(server, count=4, tokens=40):
         first,
         complete(longer, temperature=0),
         complete(prompts[:2], temperature=0.7, **grammar),
-        complete(prompts[:1], temperature=0.7, frequency_penalty=0.5, prompt_logprobs=1),
+        complete(prompts[0], temperature=0.7, frequency_penalty=0.5, prompt_logprobs=1),
     ]
 
 

@@ -35,7 +35,7 @@ def complete(server, request):
 
 
 def complete_together(server, requests):
-    return [reply["choices"][0]["logprobs"] for reply in server.complete_together(requests, len(requests))]
+    return [reply["choices"][0]["logprobs"] for reply in server.complete_together(requests)]
 
 
 @dataclass
@@ -91,7 +91,7 @@ def test_after_preemption(reference, caching):
     with serve(
         reference.model, *CONTEXT, caching, "--num-gpu-blocks-override", blocks, "--no-speculation"
     ) as server:
-        choices = server.complete_together([together], len(greedy))[0]["choices"]
+        choices = server.complete_together([together])[0]["choices"]
         assert server.metric("vllm:num_preemptions_total") > 0
         alone = [complete(server, request | {"max_tokens": 128, "cache_salt": "cold"}) for request in greedy]
     assert [choice["logprobs"]["top_logprobs"] for choice in choices] == [

@@ -90,11 +90,15 @@ class Server:
         assert reply.status_code == 200, reply.text
         return reply.json()
 
-    def complete_together(self, bodies: Sequence[Mapping[str, Any]], sequences: int) -> list[Any]:
-        """Completions whose `sequences` all wait before the first step. Needs --enable-control-routes.
+    def complete_together(self, bodies: Sequence[Mapping[str, Any]]) -> list[Any]:
+        """Completions whose sequences all wait before the first step. Needs --enable-control-routes.
 
         Even the prompts of one call arrive one by one, and a tiny model can finish one within a time slice.
         """
+        sequences = sum(
+            body.get("n", 1) * (len(body["prompt"]) if isinstance(body["prompt"][0], list) else 1)
+            for body in bodies
+        )
         self.http.post("/pause?mode=keep&clear_cache=false").raise_for_status()
         with ThreadPoolExecutor(len(bodies)) as clients:
             replies = clients.map(lambda body: self.post("/v1/completions", **body), bodies)

@@ -43,7 +43,7 @@ def replies(server: Server) -> list[Any]:
     first = server.post("/v1/completions", **common | sevens)
     # The batch evicts whatever the small cache holds, so only a repeat before it is sure of a hit.
     again = server.post("/v1/completions", **common | sevens)
-    batch = server.complete_together([common | request for request in requests], sequences=6 + len(prompts))
+    batch = server.complete_together([common | request for request in requests])
     return [reply["choices"] for reply in (first, again, *batch)]
 
 
